@@ -1,0 +1,6 @@
+"""`python -m ckptbench`."""
+
+from ckptbench.cli.main import main
+
+if __name__ == "__main__":
+    main()

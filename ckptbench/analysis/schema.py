@@ -1,0 +1,215 @@
+"""The result file. Fields may be added, with defaults; none may be removed or change meaning."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from ckptbench.planning.config import Config
+
+SCHEMA_VERSION = 1
+
+Status = Literal["ok", "failed", "interrupted"]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Count = Annotated[int, Meta(ge=0)]
+
+
+class CaseWarning(Struct, kw_only=True, omit_defaults=True):
+    code: str
+    message: str
+    ranks: list[int] = []
+
+
+class StorageInfo(Struct, kw_only=True):
+    filesystem: str | None = None
+    mount_point: str | None = None
+    mount_options: str | None = None
+    endpoint: str | None = None
+    io_mode: str | None = None
+    """`direct` or `buffered`, on a file system."""
+    durability: str = "acknowledged"
+    """`fsync`, `acknowledged` (by an object store), `none` or `unknown`."""
+    cache: str = "none"
+    """The client's cache: `bypassed`, `evicted`, `none`, or `uncontrolled`."""
+    free_bytes: int | None = None
+
+
+class Requests(Struct, kw_only=True):
+    """The successful requests of one operation and size class, with a histogram of latencies."""
+
+    phase: str = ""
+    op: str
+    size_class: str
+    count: Count = 0
+    size_bytes: Count = 0
+    retries: Count = 0
+    buckets: dict[Annotated[int, Meta(ge=0, le=5000)], Count] = {}
+
+
+class Span(Struct, array_like=True):
+    """One request in a trace."""
+
+    op: str
+    start_s: float
+    duration_s: float
+    size_bytes: int
+    thread: int
+
+
+class RankSample(Struct, kw_only=True, omit_defaults=True):
+    rank: int
+    start_s: float
+    """Since the case's first barrier, on this rank's clock."""
+    done_s: Seconds
+    """From `start_s` until this rank's files were durable, or its tensors on its device."""
+    payload_bytes: Count
+    cpu_s: float
+    requests: Count
+    retries: Count
+    trace: list[Span] = []
+
+
+class RankSave(RankSample, kw_only=True):
+    stall_s: Seconds
+    snapshot_s: Seconds
+    backpressure_s: Seconds
+    stored_bytes: Count
+
+
+class RankLoad(RankSample, kw_only=True):
+    read_bytes: Count
+    device_read_bytes: Count
+    cached_bytes: Count
+    """Still in the page cache after eviction."""
+
+
+class Save(Struct, kw_only=True):
+    step: int
+    warmup: bool = False
+    stall_s: Seconds
+    save_s: Seconds
+    commit_s: Seconds | None = None
+    """The part of `save_s` that wrote the manifest."""
+    retention_s: Seconds | None = None
+    stored_bytes: Count | None = None
+    ranks: list[RankSave] = []
+
+
+class Load(Struct, kw_only=True):
+    step: int
+    load_s: Seconds
+    verified: bool
+    read_bytes: Count | None = None
+    ranks: list[RankLoad] = []
+
+
+class RankInfo(Struct, kw_only=True):
+    rank: int
+    host: str
+    pid: int = 0
+    device: str
+    idle_host_bytes: Count
+    """Resident memory before the state was allocated."""
+    peak_host_bytes: Count
+    peak_device_bytes: Count
+
+
+class Spread(Struct, kw_only=True):
+    median: float
+    mean: float
+    stdev: float
+    min: float
+    max: float
+    count: int
+
+
+class Latency(Struct, kw_only=True):
+    phase: str
+    op: str
+    size_class: str
+    count: int
+    retries: int
+    p50_s: float
+    p95_s: float
+    p99_s: float
+
+
+class Summary(Struct, kw_only=True):
+    stall_s: Spread | None = None
+    save_s: Spread | None = None
+    load_s: Spread | None = None
+    save_mb_s: float | None = None
+    load_mb_s: float | None = None
+    save_first_rank_s: float | None = None
+    save_last_rank_s: float | None = None
+    load_first_rank_s: float | None = None
+    load_last_rank_s: float | None = None
+    min_interval_s: float | None = None
+    """The shortest time from one save's start to the next that the storage kept up with."""
+    peak_host_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    retries: int = 0
+    latencies: list[Latency] = []
+
+
+class Case(Struct, kw_only=True):
+    id: str
+    status: Status = "ok"
+    exit_code: int = 0
+    error: str | None = None
+    traceback: str | None = None
+    config: Config
+    location: str = ""
+    kept: bool = False
+    payload_bytes: Count
+    files: Count = 0
+    plan_digest: str = ""
+    storage: StorageInfo = field(default_factory=StorageInfo)
+    warnings: list[CaseWarning] = []
+    saves: list[Save] = []
+    loads: list[Load] = []
+    ranks: list[RankInfo] = []
+    requests: list[Requests] = []
+    summary: Summary = field(default_factory=Summary)
+
+    @property
+    def measured_saves(self) -> list[Save]:
+        return [save for save in self.saves if not save.warmup]
+
+    @property
+    def verified_loads(self) -> list[Load]:
+        return [load for load in self.loads if load.verified]
+
+
+class Gpu(Struct, kw_only=True):
+    name: str
+    memory_bytes: int
+
+
+class Host(Struct, kw_only=True):
+    name: str
+    system: str
+    cpu: str
+    cpus: float
+    memory_bytes: int
+    gpus: list[Gpu] = []
+
+
+class Environment(Struct, kw_only=True):
+    launcher: str = "local"
+    versions: dict[str, str] = {}
+    hosts: list[Host] = []
+
+
+class Result(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    command: str = "run"
+    run_id: str
+    started_at: str
+    duration_s: float = 0.0
+    status: Status = "ok"
+    exit_code: int = 0
+    error: str | None = None
+    traceback: str | None = None
+    environment: Environment = field(default_factory=Environment)
+    labels: dict[str, str] = {}
+    cases: list[Case]

@@ -1,0 +1,74 @@
+"""The figures of a case, computed from its saves and loads. Warm-ups are left out."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+
+from ckptbench.analysis.latency import percentile
+from ckptbench.analysis.schema import Case, Latency, Load, Save, Spread, Summary
+from ckptbench.units import MB
+
+
+def summarize(case: Case) -> Summary:
+    saves, loads = case.measured_saves, case.verified_loads
+    save_s = spread([save.save_s for save in saves])
+    load_s = spread([load.load_s for load in loads])
+    return Summary(
+        stall_s=spread([save.stall_s for save in saves]),
+        save_s=save_s,
+        load_s=load_s,
+        save_mb_s=rate_mb_s(case.payload_bytes, save_s.mean) if save_s else None,
+        load_mb_s=rate_mb_s(case.payload_bytes, load_s.mean) if load_s else None,
+        save_first_rank_s=_rank_done(saves, min),
+        save_last_rank_s=_rank_done(saves, max),
+        load_first_rank_s=_rank_done(loads, min),
+        load_last_rank_s=_rank_done(loads, max),
+        min_interval_s=max((save.save_s for save in saves), default=None),
+        peak_host_bytes=max((rank.peak_host_bytes for rank in case.ranks), default=None),
+        peak_device_bytes=max((rank.peak_device_bytes for rank in case.ranks), default=None),
+        retries=sum(requests.retries for requests in case.requests),
+        latencies=[
+            Latency(
+                phase=requests.phase,
+                op=requests.op,
+                size_class=requests.size_class,
+                count=requests.count,
+                retries=requests.retries,
+                p50_s=percentile(requests.buckets, 0.50),
+                p95_s=percentile(requests.buckets, 0.95),
+                p99_s=percentile(requests.buckets, 0.99),
+            )
+            for requests in case.requests
+            if requests.count
+        ],
+    )
+
+
+def spread(values: Sequence[float]) -> Spread | None:
+    if not values:
+        return None
+    return Spread(
+        median=statistics.median(values),
+        mean=statistics.fmean(values),
+        stdev=statistics.stdev(values) if len(values) > 1 else 0.0,
+        min=min(values),
+        max=max(values),
+        count=len(values),
+    )
+
+
+def rate_mb_s(size_bytes: float, seconds: float) -> float | None:
+    """Given a mean time, this is total bytes over total seconds, and no mean of rates."""
+    return size_bytes / seconds / MB if seconds > 0 else None
+
+
+def median_or_none(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
+
+
+def _rank_done(
+    samples: Sequence[Save] | Sequence[Load], pick: Callable[[list[float]], float]
+) -> float | None:
+    """Ranks with nothing to move are done at once, and would hide the first real one."""
+    times = ([rank.done_s for rank in sample.ranks if rank.payload_bytes] for sample in samples)
+    return median_or_none(pick(done) for done in times if done)

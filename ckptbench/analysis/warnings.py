@@ -1,0 +1,87 @@
+"""Every warning that a case can carry: when it applies, and its words."""
+
+from collections.abc import Iterator
+
+from ckptbench.analysis.schema import Case, CaseWarning
+from ckptbench.units import format_duration, format_size
+
+NOISY_VARIATION = 0.25
+# Below this, the scheduler alone makes more noise than that.
+_NOISE_FLOOR_S = 0.005
+_CACHED_SHARE = 0.01
+
+
+def warnings_for(case: Case) -> list[CaseWarning]:
+    checks = (_storage, _loads, _stall, _noise)
+    return [
+        CaseWarning(code=code, message=message) for check in checks for code, message in check(case)
+    ]
+
+
+def _storage(case: Case) -> Iterator[tuple[str, str]]:
+    if case.config.sandbox:
+        yield (
+            "sandbox",
+            "This ran against a throw-away server on this machine, and measures no cloud. "
+            "Give --target to measure a real store.",
+        )
+    if case.saves and not case.config.fsync:
+        yield "no-fsync", "With --no-fsync a save ends in the page cache, and is not durable."
+    elif case.saves and case.storage.durability == "none":
+        yield "not-durable", f"{case.storage.filesystem} lives in memory: no save is durable."
+    elif case.saves and case.storage.durability == "unknown":
+        yield (
+            "durability-unknown",
+            f"{case.storage.filesystem} may confirm a write before it is durable, and ckptbench "
+            "cannot check that.",
+        )
+    if case.summary.retries:
+        yield (
+            "retries",
+            f"Retried requests: {case.summary.retries:,}. Their time is in the saves and loads, "
+            "and not in the request latencies.",
+        )
+
+
+def _loads(case: Case) -> Iterator[tuple[str, str]]:
+    if not case.loads:
+        return
+    cached = max(sum(rank.cached_bytes for rank in load.ranks) for load in case.loads)
+    if case.storage.cache == "uncontrolled":
+        yield (
+            "cached-read",
+            f"The cache of {case.storage.filesystem} cannot be emptied and checked, so loads may "
+            "come from memory.",
+        )
+    elif cached > _CACHED_SHARE * case.payload_bytes:
+        yield "cached-read", f"{format_size(cached)} stayed in the page cache after eviction."
+    if len({load.step for load in case.loads}) < len(case.loads):
+        advice = " Raise --keep-last to load each once." if case.saves else ""
+        yield (
+            "reread",
+            f"Some checkpoints were loaded again, which favours a server's cache.{advice}",
+        )
+
+
+def _stall(case: Case) -> Iterator[tuple[str, str]]:
+    if not case.measured_saves:
+        return
+    if case.config.device == "cpu":
+        yield "cpu-stall", "The state was in host memory, so the stall is not a GPU's."
+    if case.config.strategy != "sync" and case.config.interval_s is None:
+        shortest = format_duration(case.summary.min_interval_s or 0)
+        yield (
+            "best-case-stall",
+            f"No save waited for the one before, so the stall is a best case. The storage "
+            f"sustains a save every {shortest}; --interval tries your own.",
+        )
+
+
+def _noise(case: Case) -> Iterator[tuple[str, str]]:
+    noisy = [
+        f"{name} took {format_duration(times.min)} to {format_duration(times.max)}"
+        for name, times in (("saves", case.summary.save_s), ("loads", case.summary.load_s))
+        if times and times.stdev > max(NOISY_VARIATION * times.mean, _NOISE_FLOOR_S)
+    ]
+    if noisy:
+        yield "noisy", f"The {' and '.join(noisy)}. More --iterations steady the median."

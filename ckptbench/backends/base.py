@@ -1,0 +1,170 @@
+"""The backend protocol: blocking, thread-safe requests. `Store` adds the parallelism."""
+
+import random
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar
+
+from ckptbench.analysis.schema import StorageInfo
+from ckptbench.backends.meter import Meter
+from ckptbench.errors import (
+    MissingError,
+    RejectedError,
+    StorageError,
+    TransientError,
+    unknown_name,
+)
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.redaction import redact
+
+T = TypeVar("T")
+
+ATTEMPTS = 8
+_FIRST_PAUSE_S = 0.05
+_LONGEST_PAUSE_S = 8.0
+
+
+class Upload(ABC):
+    """One file that arrives in parts, in any order and from any thread."""
+
+    @abstractmethod
+    def put(self, index: int, offset: int, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> Sequence[str]:
+        """Make the file durable. Returns temporary keys, which the caller deletes."""
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
+class Backend(ABC):
+    """Keys are relative to the target, with `/` between their parts."""
+
+    option_names: ClassVar[tuple[str, ...] | None] = ()
+    """The valid storage options, or `None` for any."""
+    max_parts: ClassVar[int] = 10_000
+    delete_batch: ClassVar[int] = 1
+    ordered_parts: ClassVar[bool] = False
+    """Whether an upload needs its parts one after another."""
+
+    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+        self.target = target
+        self.config = config
+        self.meter = meter
+        self.attempts = ATTEMPTS
+        for name in target.options:
+            if self.option_names is not None and name not in self.option_names:
+                raise unknown_name(f"{target.backend} storage option", name, self.option_names)
+
+    @property
+    def timeout_s(self) -> float:
+        """Of a silent connection: short enough for a retry before the rank counts as hung."""
+        return min(60.0, self.config.hang_timeout_s / 3)
+
+    @abstractmethod
+    def describe(self) -> StorageInfo: ...
+
+    @abstractmethod
+    def put(self, key: str, data: memoryview) -> None:
+        """Write a whole file durably."""
+
+    @abstractmethod
+    def begin(self, key: str, size_bytes: int | None) -> Upload: ...
+
+    @abstractmethod
+    def get(self, key: str, offset: int, into: memoryview) -> None:
+        """Fill `into`, or raise `MissingError`."""
+
+    @abstractmethod
+    def size(self, key: str) -> int:
+        """Raises `MissingError` for an absent file."""
+
+    @abstractmethod
+    def listing(self, folder: str) -> dict[str, int]:
+        """The size of each file at any depth below a folder, by key. `""` is the target."""
+
+    @abstractmethod
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folders right inside one."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Up to `delete_batch` keys. An absent one is no error."""
+
+    @abstractmethod
+    def classify(self, error: Exception) -> StorageError | None:
+        """Our error for one of the client library's, or `None` if it is a bug."""
+
+    def publish(self, key: str, data: memoryview) -> None:
+        """Write a file that appears whole or not at all."""
+        self.put(key, data)
+
+    def retract(self, key: str) -> None:
+        """Delete a file durably, so that no later delete can outlast it in a crash."""
+        self.delete([key])
+
+    def seal(self, keys: Sequence[str]) -> None:
+        """Make the names of newly written files durable."""
+        return
+
+    def evict(self, key: str) -> int:
+        """Drop a file from the client's cache. Returns the bytes that stayed there."""
+        return 0
+
+    def make_folder(self, folder: str) -> None:
+        return
+
+    def prune(self, folder: str) -> None:
+        """Remove a folder and those below it, as far as they are empty."""
+        return
+
+    def abort_uploads(self, folder: str) -> None:
+        """Abort the unfinished uploads below a folder, which no listing shows."""
+        return
+
+    def connect(self) -> None:
+        """Prepare this thread for requests, so that no measured one pays for that."""
+        try:
+            self.size(".ckptbench-connect")
+        except (MissingError, RejectedError):
+            return
+
+    def request(self, op: str, key: str, call: Callable[[], T], size_bytes: int = 0) -> T:
+        """Make one timed request. Each attempt has its own clock, and only a success counts."""
+        thread, attempt = threading.get_ident(), 1
+        self.meter.in_flight[thread] = op, key
+        try:
+            while True:
+                start_s = time.monotonic()
+                try:
+                    answer = call()
+                except Exception as error:
+                    failure = error if isinstance(error, StorageError) else self.classify(error)
+                    if failure is None:
+                        raise
+                    if not isinstance(failure, TransientError) or attempt >= self.attempts:
+                        tries = f" ({attempt} attempts)" if attempt > 1 else ""
+                        message = f"cannot {op} {self.url(key)}: {failure}{tries}"
+                        final = type(failure)(redact(message))
+                        final.reason = redact(str(failure))
+                        raise final from error
+                    self.meter.record_retry(op, size_bytes)
+                    pause_s = min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S)
+                    time.sleep(pause_s * random.uniform(0.5, 1))
+                    attempt += 1
+                else:
+                    self.meter.record(op, size_bytes, start_s)
+                    return answer
+        finally:
+            self.meter.in_flight.pop(thread, None)
+
+    def url(self, key: str) -> str:
+        return self.target.child(key).shown if key else self.target.shown
+
+
+def too_short(size_needed: int) -> MissingError:
+    return MissingError(f"the file ends before byte {size_needed:,}")

@@ -1,0 +1,77 @@
+"""Time and count requests, and show the rank's watcher that it is making progress."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ckptbench.analysis.latency import bucket_of, size_class
+from ckptbench.analysis.schema import Requests, Span
+
+MAX_SPANS = 20_000
+
+
+class Tally(Struct, kw_only=True):
+    """What a meter saw in one save or load."""
+
+    requests: list[Requests] = []
+    spans: list[Span] = []
+    """With `start_s` on the host's monotonic clock."""
+
+    @property
+    def count(self) -> int:
+        return sum(requests.count for requests in self.requests)
+
+    @property
+    def retries(self) -> int:
+        return sum(requests.retries for requests in self.requests)
+
+
+class Meter:
+    """Shared by a rank's threads."""
+
+    def __init__(self, *, trace: bool = False) -> None:
+        self.ticks = 0
+        self.in_flight: dict[int, tuple[str, str]] = {}
+        self.before_transfer: Callable[[bool, int], None] | None = None
+        """Called with whether it is a write, and its size, before payload moves."""
+        self._trace = trace
+        self._lock = threading.Lock()
+        self._requests: dict[tuple[str, str], Requests] = {}
+        self._spans: list[Span] = []
+        self._threads: dict[int, int] = {}
+
+    def tick(self) -> None:
+        # A lost update does no harm: watchers only ask whether the number changed.
+        self.ticks += 1
+
+    def record(self, op: str, size_bytes: int, start_s: float) -> None:
+        duration_s = time.monotonic() - start_s
+        bucket = bucket_of(duration_s)
+        self.ticks += 1
+        with self._lock:
+            requests = self._entry(op, size_bytes)
+            requests.count += 1
+            requests.size_bytes += size_bytes
+            requests.buckets[bucket] = requests.buckets.get(bucket, 0) + 1
+            if self._trace and len(self._spans) < MAX_SPANS:
+                thread = self._threads.setdefault(threading.get_ident(), len(self._threads))
+                self._spans.append(Span(op, start_s, duration_s, size_bytes, thread))
+
+    def record_retry(self, op: str, size_bytes: int) -> None:
+        with self._lock:
+            self._entry(op, size_bytes).retries += 1
+
+    def take(self) -> Tally:
+        """All since the last call."""
+        with self._lock:
+            tally = Tally(requests=list(self._requests.values()), spans=self._spans)
+            self._requests, self._spans = {}, []
+        return tally
+
+    def _entry(self, op: str, size_bytes: int) -> Requests:
+        key = op, size_class(size_bytes)
+        if key not in self._requests:
+            self._requests[key] = Requests(op=op, size_class=key[1])
+        return self._requests[key]

@@ -1,0 +1,113 @@
+"""System calls for direct I/O and for the page cache."""
+
+import ctypes
+import errno
+import mmap
+import os
+import threading
+
+from ckptbench.planning.image import PAGE_BYTES, round_up
+from ckptbench.units import GIB, KIB
+
+_BOUNCE_BYTES = 512 * KIB
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+_per_thread = threading.local()
+
+
+def aligned_bytes(view: memoryview, offset: int) -> int:
+    """How much of a buffer direct I/O can move at this offset in a file."""
+    if view.readonly or len(view) < PAGE_BYTES or offset % PAGE_BYTES:
+        return 0
+    if ctypes.addressof(ctypes.c_char.from_buffer(view)) % PAGE_BYTES:
+        return 0
+    return len(view) - len(view) % PAGE_BYTES
+
+
+def bounce_buffer() -> memoryview:
+    """This thread's aligned memory, for what direct I/O cannot move in place."""
+    if not hasattr(_per_thread, "bounce"):
+        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        _per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES, flags))
+    view: memoryview = _per_thread.bounce
+    return view
+
+
+def write_all(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def read_buffered(fd: int, into: memoryview, offset: int) -> int:
+    done = 0
+    while done < len(into) and (count := os.preadv(fd, [into[done:]], offset + done)):
+        done += count
+    return done
+
+
+def read_direct(fd: int, into: memoryview, offset: int) -> int:
+    """Returns fewer bytes than asked for only at the end of the file."""
+    done = 0
+    while done < len(into):
+        rest, position = into[done:], offset + done
+        if wanted := min(aligned_bytes(rest, position), GIB):
+            count = os.preadv(fd, [rest[:wanted]], position)
+        else:
+            skip = position % PAGE_BYTES
+            bounce = bounce_buffer()[: round_up(skip + len(rest), PAGE_BYTES)]
+            count = min(os.preadv(fd, [bounce], position - skip) - skip, len(rest))
+            if count > 0:
+                rest[:count] = bounce[skip : skip + count]
+        if count <= 0:
+            break
+        done += count
+    return done
+
+
+def preallocate(fd: int, size_bytes: int) -> None:
+    """Lets parallel direct writes proceed without extending the file one at a time.
+
+    `posix_fallocate` would write to every block where the file system lacks the call.
+    """
+    if _libc.fallocate(fd, 0, 0, size_bytes):
+        number = ctypes.get_errno()
+        if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(number, os.strerror(number))
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder, as their server orders names.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(fd)
+
+
+def evict(fd: int) -> int:
+    """Drop a file from the page cache, and return the bytes that stayed."""
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_bytes(fd):
+        os.fsync(fd)  # Only clean pages are dropped.
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return cached_bytes(fd)
+    return 0
+
+
+def cached_bytes(fd: int) -> int:
+    size = os.fstat(fd).st_size
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+    if address == ctypes.c_void_p(-1).value:
+        return 0  # What cannot be mapped has no pages in the cache.
+    pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    _libc.mincore(address, size, pages)
+    _libc.munmap(address, size)
+    return min(size, (len(pages) - pages.raw.count(0)) * mmap.PAGESIZE)

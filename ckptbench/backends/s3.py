@@ -1,0 +1,285 @@
+"""S3 and compatible stores, on boto3: multipart uploads from memory and ranged reads into it."""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import boto3
+import botocore.config
+import botocore.exceptions as boto_errors
+import botocore.handlers
+import botocore.parsers
+import urllib3.exceptions
+
+from ckptbench.analysis.schema import StorageInfo
+from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.meter import Meter
+from ckptbench.backends.views import ViewReader
+from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.option import FLAG
+from ckptbench.planning.targets import Target
+from ckptbench.redaction import redact
+from ckptbench.units import KIB, MIB
+
+_READ_STEP_BYTES = MIB
+# Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
+_INLINE_BYTES = 64 * KIB
+_TRANSIENT_CODES = (
+    "RequestTimeout",
+    "SlowDown",
+    "InternalError",
+    "OperationAborted",
+    "IncompleteBody",
+    "ConditionalRequestConflict",
+    "ServiceUnavailable",
+)
+_BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
+_WRITE_OPTIONS = {
+    "sse": "ServerSideEncryption",
+    "sse_kms_key_id": "SSEKMSKeyId",
+    "storage_class": "StorageClass",
+}
+_CLIENT_OPTIONS = {
+    "access_key_id": "aws_access_key_id",
+    "secret_access_key": "aws_secret_access_key",
+    "session_token": "aws_session_token",
+    "region": "region_name",
+    "profile": "profile_name",
+}
+
+
+class S3Backend(Backend):
+    option_names = (
+        *_CLIENT_OPTIONS,
+        *_WRITE_OPTIONS,
+        "addressing_style",
+        "ca_bundle",
+        "requester_pays",
+    )
+    delete_batch = 1000
+
+    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+        super().__init__(target, config, meter)
+        bucket, self._prefix = target.bucket_and_prefix()
+        options = target.options
+        self._common = {"Bucket": bucket}
+        if FLAG.parse(options.get("requester_pays", "false")):
+            self._common["RequestPayer"] = "requester"
+        self._on_write = {name: options[o] for o, name in _WRITE_OPTIONS.items() if o in options}
+        try:
+            self._client = self._make_client()
+        except (boto_errors.BotoCoreError, ValueError) as error:
+            raise UsageError(redact(f"cannot set up the S3 client: {error}")) from error
+
+    def _make_client(self) -> Any:
+        options = self.target.options
+        # A signed or checksummed payload is hashed on the client, which then limits the rate.
+        # Every load is verified byte for byte in any case.
+        s3_settings: dict[str, object] = {"payload_signing_enabled": False}
+        if "addressing_style" in options:
+            s3_settings["addressing_style"] = options["addressing_style"].lower()
+        session = boto3.Session(
+            **{name: options[o] for o, name in _CLIENT_OPTIONS.items() if o in options}
+        )
+        client = session.client(
+            "s3",
+            endpoint_url=self.target.endpoint_url,
+            verify=options.get("ca_bundle"),
+            config=botocore.config.Config(
+                max_pool_connections=self.config.concurrency + 2,
+                retries={"mode": "standard", "total_max_attempts": 1},
+                connect_timeout=min(10.0, self.timeout_s),
+                read_timeout=self.timeout_s,
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+                parameter_validation=False,
+                tcp_keepalive=True,
+                s3=s3_settings,
+            ),
+        )
+        # Waiting for "100 Continue" costs every upload a round trip.
+        client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
+        client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
+        return client
+
+    def call(self, method: str, key: str | None = None, **arguments: object) -> Any:
+        if key is not None:
+            arguments["Key"] = self._prefix + key
+        return getattr(self._client, method)(**self._common, **arguments)
+
+    def body(self, data: memoryview) -> bytes | ViewReader:
+        return bytes(data) if len(data) <= _INLINE_BYTES else ViewReader(data, self.meter.tick)
+
+    def describe(self) -> StorageInfo:
+        return StorageInfo(endpoint=redact(self._client.meta.endpoint_url))
+
+    def put(self, key: str, data: memoryview) -> None:
+        def send() -> None:
+            self.call("put_object", key, Body=self.body(data), **self._on_write)
+
+        self.request("put", key, send, len(data))
+
+    def begin(self, key: str, size_bytes: int | None) -> Upload:
+        create = partial(self.call, "create_multipart_upload", key, **self._on_write)
+        return _Multipart(self, key, self.request("begin", key, create)["UploadId"])
+
+    def get(self, key: str, offset: int, into: memoryview) -> None:
+        def receive() -> None:
+            answer = self.call("get_object", key, Range=f"bytes={offset}-{offset + len(into) - 1}")
+            body = answer["Body"]
+            try:
+                if answer["ContentLength"] < len(into):
+                    raise too_short(offset + len(into))
+                if answer["ContentLength"] > len(into):
+                    raise StorageError("the store ignored the range that was asked for")
+                done = 0
+                while done < len(into):
+                    if not (count := body.readinto(into[done : done + _READ_STEP_BYTES])):
+                        raise TransientError("the answer ended early")
+                    done += count
+                    self.meter.tick()
+            except BaseException:
+                body.close()
+                raise
+
+        self.request("get", key, receive, len(into))
+
+    def size(self, key: str) -> int:
+        return int(
+            self.request("head", key, partial(self.call, "head_object", key))["ContentLength"]
+        )
+
+    def listing(self, folder: str) -> dict[str, int]:
+        return {
+            entry["Key"].removeprefix(self._prefix): entry["Size"]
+            for page in self._pages(folder)
+            for entry in page.get("Contents", ())
+        }
+
+    def folders(self, folder: str) -> list[str]:
+        return sorted(
+            entry["Prefix"].split("/")[-2]
+            for page in self._pages(folder, Delimiter="/")
+            for entry in page.get("CommonPrefixes", ())
+        )
+
+    def delete(self, keys: Sequence[str]) -> None:
+        def send() -> None:
+            objects = [{"Key": self._prefix + key} for key in keys]
+            answer = self.call("delete_objects", Delete={"Objects": objects, "Quiet": True})
+            for error in answer.get("Errors", ()):
+                if error.get("Code") != "NoSuchKey":
+                    kind = (
+                        TransientError if error.get("Code") in _TRANSIENT_CODES else RejectedError
+                    )
+                    raise kind(f"{error.get('Code')} for {error.get('Key')}")
+
+        self.request("delete", keys[0], send)
+
+    def abort_uploads(self, folder: str) -> None:
+        prefix = self._folder_prefix(folder)
+        uploads = list(self._uploads(prefix))
+        if not uploads:
+            # MinIO takes only a whole key, or nothing, as the prefix.
+            with suppress(RejectedError):
+                uploads = [u for u in self._uploads("") if u["Key"].startswith(prefix)]
+        for upload in uploads:
+            _Multipart(self, upload["Key"].removeprefix(self._prefix), upload["UploadId"]).abort()
+
+    def classify(self, error: Exception) -> StorageError | None:
+        if isinstance(error, boto_errors.ClientError):
+            return self._classify_answer(error.response)
+        if isinstance(error, boto_errors.NoCredentialsError):
+            return RejectedError("no credentials were found; set AWS_PROFILE or AWS_ACCESS_KEY_ID")
+        if isinstance(error, boto_errors.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return RejectedError(f"{error}; name a private CA in AWS_CA_BUNDLE")
+        broken_link = (
+            boto_errors.ConnectionError,
+            boto_errors.HTTPClientError,
+            boto_errors.IncompleteReadError,
+            botocore.parsers.ResponseParserError,
+            urllib3.exceptions.HTTPError,
+            ConnectionError,
+        )
+        if isinstance(error, broken_link):
+            return TransientError(str(error))
+        return RejectedError(str(error)) if isinstance(error, boto_errors.BotoCoreError) else None
+
+    def _classify_answer(self, response: dict[str, Any]) -> StorageError:
+        code = response.get("Error", {}).get("Code", "")
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        reason = f"{code}: {response.get('Error', {}).get('Message', '')}".rstrip(": .")
+        if code == "NoSuchBucket":
+            return RejectedError(f"the bucket '{self._common['Bucket']}' does not exist")
+        if code in _BAD_CREDENTIALS:
+            return RejectedError(f"the store refused the credentials ({reason})")
+        if status in (404, 416):
+            return MissingError("the file ends too early" if status == 416 else reason)
+        if code in _TRANSIENT_CODES or status in (408, 429, 500, 502, 503, 504):
+            return TransientError(reason)
+        return RejectedError(reason)
+
+    def _folder_prefix(self, folder: str) -> str:
+        return f"{self._prefix}{folder}/" if folder else self._prefix
+
+    def _pages(self, folder: str, **arguments: str) -> Iterator[dict[str, Any]]:
+        arguments["Prefix"] = self._folder_prefix(folder)
+        while True:
+            page = self.request("list", folder, lambda: self.call("list_objects_v2", **arguments))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _uploads(self, prefix: str) -> Iterator[dict[str, str]]:
+        arguments = {"Prefix": prefix}
+        while True:
+            page = self.request(
+                "list", "", lambda: self.call("list_multipart_uploads", **arguments)
+            )
+            yield from page.get("Uploads", ())
+            if not page.get("IsTruncated"):
+                return
+            arguments["KeyMarker"] = page["NextKeyMarker"]
+            arguments["UploadIdMarker"] = page["NextUploadIdMarker"]
+
+
+class _Multipart(Upload):
+    def __init__(self, backend: S3Backend, key: str, upload_id: str) -> None:
+        self._backend, self._key = backend, key
+        self._call = partial(backend.call, key=key, UploadId=upload_id)
+        self._parts: dict[int, tuple[str, int]] = {}
+
+    def put(self, index: int, offset: int, data: memoryview) -> None:
+        def send() -> Any:
+            return self._call("upload_part", PartNumber=index + 1, Body=self._backend.body(data))
+
+        answer = self._backend.request("put", self._key, send, len(data))
+        self._parts[index + 1] = answer["ETag"], len(data)
+
+    def finish(self) -> Sequence[str]:
+        parts = [{"PartNumber": n, "ETag": tag} for n, (tag, _) in sorted(self._parts.items())]
+        complete = partial(
+            self._call, "complete_multipart_upload", MultipartUpload={"Parts": parts}
+        )
+        try:
+            self._backend.request("complete", self._key, complete)
+        except MissingError:
+            # The answer to an attempt that succeeded may have been lost.
+            if self._backend.size(self._key) != sum(size for _, size in self._parts.values()):
+                raise
+        return ()
+
+    def abort(self) -> None:
+        with suppress(MissingError):
+            self._backend.request("abort", self._key, partial(self._call, "abort_multipart_upload"))
+
+
+def _add_content_md5(params: dict[str, Any], **_: object) -> None:
+    """boto3 now sends a CRC here, and many compatible stores still demand the MD5."""
+    digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
+    params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()

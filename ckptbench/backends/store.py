@@ -1,0 +1,181 @@
+"""Move many files through any backend in parallel, straight from and into callers' memory."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from ckptbench.backends.base import Backend, Upload
+from ckptbench.backends.workers import Job, Workers
+from ckptbench.errors import StorageError
+from ckptbench.planning.image import round_up
+from ckptbench.units import GIB, MIB
+
+
+class Memory(Protocol):
+    """Bytes that can be shown to the host one range at a time."""
+
+    def reading(self, start: int, size: int) -> AbstractContextManager[memoryview]: ...
+
+    def writing(self, start: int, size: int) -> AbstractContextManager[memoryview]: ...
+
+
+class PlainMemory:
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+
+    def reading(self, start: int, size: int) -> AbstractContextManager[memoryview]:
+        return nullcontext(self.view[start : start + size])
+
+    writing = reading
+
+
+class Extent(NamedTuple):
+    """A range of memory and its file. A write covers the whole file; a read may start inside."""
+
+    key: str
+    memory: Memory
+    start: int
+    size_bytes: int
+    file_offset: int = 0
+
+
+class Store:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.meter = backend.meter
+        self.workers = Workers(backend.config.concurrency)
+        self.part_bytes = backend.config.part_size_bytes or 16 * MIB
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.workers.close()
+
+    def connect(self) -> None:
+        self.workers.on_each(self.backend.connect)
+        self.meter.take()
+
+    def part_bytes_for(self, size_bytes: int) -> int:
+        """The configured part size, or more where the file would have too many parts."""
+        least = -(-size_bytes // self.backend.max_parts)
+        return self.part_bytes if least <= self.part_bytes else round_up(least, MIB)
+
+    def write(self, files: Sequence[Extent]) -> None:
+        """Returns when every file, and its name, is durable."""
+        uploads: list[_PartedFile] = []
+        jobs: list[Job] = []
+        for file in _largest_first(files):
+            # A header's worth past the part size is no reason for a multipart upload.
+            if file.size_bytes <= largest_part_bytes(self.part_bytes):
+                jobs.append(partial(self._put, file))
+            else:
+                uploads.append(_PartedFile(self, file))
+                jobs += uploads[-1].jobs()
+        try:
+            self.workers.run(jobs)
+        except BaseException:
+            for upload in uploads:
+                upload.abort()
+            raise
+        self.delete([key for upload in uploads for key in upload.temporary_keys])
+        self.backend.seal([file.key for file in files])
+
+    def read(self, extents: Sequence[Extent]) -> None:
+        self.workers.run(
+            partial(self._get, extent, offset, size)
+            for extent in _largest_first(extents)
+            for offset, size in _parts(extent.size_bytes, self.part_bytes)
+        )
+
+    def read_bytes(self, key: str, size_bytes: int | None = None) -> bytes:
+        data = bytearray(self.backend.size(key) if size_bytes is None else size_bytes)
+        if data:
+            self.backend.get(key, 0, memoryview(data))
+        return bytes(data)
+
+    def evict(self, keys: Sequence[str]) -> int:
+        """Returns the bytes that stayed in the client's cache."""
+        return sum(self.backend.evict(key) for key in keys)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        batch = self.backend.delete_batch
+        self.workers.run(
+            partial(self.backend.delete, keys[start : start + batch])
+            for start in range(0, len(keys), batch)
+        )
+
+    def announce(self, *, writing: bool, size_bytes: int) -> None:
+        if self.meter.before_transfer:
+            self.meter.before_transfer(writing, size_bytes)
+
+    def _put(self, file: Extent) -> None:
+        self.announce(writing=True, size_bytes=file.size_bytes)
+        with file.memory.reading(file.start, file.size_bytes) as view:
+            self.backend.put(file.key, view)
+
+    def _get(self, extent: Extent, offset: int, size: int) -> None:
+        self.announce(writing=False, size_bytes=size)
+        with extent.memory.writing(extent.start + offset, size) as view:
+            self.backend.get(extent.key, extent.file_offset + offset, view)
+
+
+class _PartedFile:
+    """Its first job begins the upload and its last one finishes it, so that few are open."""
+
+    def __init__(self, store: Store, file: Extent) -> None:
+        self._store, self._file = store, file
+        self._parts = list(_parts(file.size_bytes, store.part_bytes_for(file.size_bytes)))
+        self._left = len(self._parts)
+        self._lock = threading.Lock()
+        self._upload: Upload | None = None
+        self._begun = False
+        self.temporary_keys: Sequence[str] = ()
+
+    def jobs(self) -> list[Job]:
+        jobs: list[Job] = [partial(self._put, index) for index in range(len(self._parts))]
+        return [lambda: [job() for job in jobs]] if self._store.backend.ordered_parts else jobs
+
+    def abort(self) -> None:
+        if self._upload:
+            with suppress(StorageError):
+                self._upload.abort()
+
+    def _put(self, index: int) -> None:
+        file, (offset, size) = self._file, self._parts[index]
+        with self._lock:
+            if not self._begun:
+                self._begun = True
+                self._upload = self._store.backend.begin(file.key, file.size_bytes)
+        if (upload := self._upload) is None:
+            return  # The job that failed to begin it reports why.
+        self._store.announce(writing=True, size_bytes=size)
+        with file.memory.reading(file.start + offset, size) as view:
+            upload.put(index, offset, view)
+        with self._lock:
+            self._left -= 1
+            last = self._left == 0
+        if last:
+            self.temporary_keys = upload.finish()
+            self._upload = None
+
+
+def largest_part_bytes(part_bytes: int) -> int:
+    """With the remainder that a last part may take on, where S3's 5 GiB leave room for it."""
+    return part_bytes if part_bytes > 4 * GIB else part_bytes + part_bytes // 64
+
+
+def _parts(size_bytes: int, part_bytes: int) -> Iterator[tuple[int, int]]:
+    """Offsets and sizes. A small remainder joins the last part, and saves a request."""
+    offset = 0
+    while size_bytes - offset > largest_part_bytes(part_bytes):
+        yield offset, part_bytes
+        offset += part_bytes
+    if size_bytes > offset:
+        yield offset, size_bytes - offset
+
+
+def _largest_first(extents: Sequence[Extent]) -> list[Extent]:
+    return sorted(extents, key=lambda extent: -extent.size_bytes)

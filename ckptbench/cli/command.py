@@ -1,0 +1,96 @@
+"""Turn a function and its table of options into a command, with the one exit for errors."""
+
+import inspect
+import signal
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import typer
+
+from ckptbench.cli import console
+from ckptbench.errors import BUG_EXIT_CODE, Interrupted, exit_code_of, message_of
+from ckptbench.planning.option import FLAG, Option, option_name
+
+Raw = dict[str, object]
+
+
+class Argument(NamedTuple):
+    metavar: str
+    help: str
+    many: bool = False
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    call: Callable[..., int]
+    """Takes the argument, if there is one, and the raw options. Its docstring is the help."""
+    options: Mapping[str, Option]
+    argument: Argument | None = None
+    examples: tuple[str, ...] = ()
+
+    def add_to(self, app: typer.Typer) -> None:
+        def callback(**given: Any) -> None:
+            raise typer.Exit(self._invoke(given))
+
+        parameters = [_option(field, option) for field, option in self.options.items()]
+        if self.argument:
+            metavar, text, many = self.argument
+            default = typer.Argument(metavar=metavar, help=text, show_default=False)
+            parameters.insert(0, _parameter("argument", list[str] if many else str, default))
+        callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        callback.__annotations__ = {each.name: each.annotation for each in parameters}
+        examples = "\n\n".join(f"$ ckptbench {self.name} {example}" for example in self.examples)
+        app.command(self.name, help=inspect.getdoc(self.call), epilog=examples)(callback)
+
+    def _invoke(self, given: dict[str, Any]) -> int:
+        arguments = [given.pop("argument")] if self.argument else []
+        raw: Raw = {field: value for field, value in given.items() if value not in (None, [])}
+        for field, value in raw.items():
+            if self.options[field].sweep and isinstance(value, list):
+                raw[field] = ",".join(value)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _interrupt)
+        try:
+            return self.call(*arguments, raw)
+        except (Exception, KeyboardInterrupt) as error:
+            if given.get("verbose"):
+                console.tell("", "".join(traceback.format_exception(error)))
+            code = exit_code_of(error)
+            hint = " (--verbose shows where)" if code == BUG_EXIT_CODE else ""
+            console.error(message_of(error) + hint)
+            return code
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    """`timeout` and wrappers deliver one signal twice, so a second must not cut the clean-up."""
+    for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(each, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, lambda *_: signal.signal(signal.SIGINT, _interrupt))
+    signal.alarm(1)  # From then on, another Ctrl-C skips what is left.
+    raise Interrupted(number)
+
+
+def _option(field: str, option: Option) -> inspect.Parameter:
+    name = option_name(field)
+    flags = [f"--{name}/--no-{name}" if option.negatable else f"--{name}"]
+    default = typer.Option(
+        None,
+        *flags,
+        *filter(None, [option.short]),
+        metavar=(option.kind.metavar + (",.." if option.sweep else "")) or None,
+        help=option.help,
+        show_default=False,
+        rich_help_panel=option.group,
+    )
+    many = option.repeat or option.sweep
+    kind = bool | None if option.kind is FLAG else list[str] | None if many else str | None
+    return _parameter(field, kind, default)
+
+
+def _parameter(name: str, kind: object, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)

@@ -1,0 +1,51 @@
+"""The `ckptbench` command."""
+
+import os
+import sys
+import threading
+from typing import Annotated
+
+import typer
+
+from ckptbench.cli import clean, console, plan, restore, run, workloads
+from ckptbench.version import __version__
+
+app = typer.Typer(
+    name="ckptbench",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for module in (run, plan, restore, workloads, clean):
+    module.COMMAND.add_to(app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        console.write(f"ckptbench {__version__}\n")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", help="Show the version.", callback=_print_version, is_eager=True
+)
+
+
+@app.callback()
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
+    """Benchmark checkpoint storage for PyTorch training. Start with `ckptbench run`."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ckptbench")
+    except SystemExit as done:
+        # Python would wait for ever for a thread that is stuck on a dead mount.
+        threading.Thread(target=_exit_soon, args=(done.code,), daemon=True).start()
+        raise
+
+
+def _exit_soon(code: object) -> None:
+    threading.Event().wait(3)
+    sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else 0)

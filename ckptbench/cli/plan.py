@@ -1,0 +1,50 @@
+"""`ckptbench plan`."""
+
+from pathlib import Path
+
+from ckptbench import host
+from ckptbench.cli import console
+from ckptbench.cli.command import Command, Raw
+from ckptbench.planning.cases import Capacity
+from ckptbench.planning.preview import CasePreview, preview
+from ckptbench.planning.request import parse_request, run_options
+from ckptbench.report.jsonfile import to_json
+from ckptbench.report.tables import line, printable
+from ckptbench.units import counted, format_size
+
+
+def plan(raw: Raw) -> int:
+    """Show the files, bytes, memory and space that `run` would need. Touches no storage."""
+    request = parse_request(raw, run_options())
+    planned = preview(request, Capacity(gpus=host.likely_gpus()))
+    for notice in planned.notices:
+        console.note(notice)
+    for name in request.invocation.output:
+        console.note(f"-o {Path(name).name} is left to `run`; --json prints the plan")
+    if request.invocation.json:
+        console.write(to_json(planned))
+    else:
+        for case in planned.cases:
+            console.show([line(case.id, "bold"), *_facts(case), ""])
+    return 0
+
+
+def _facts(case: CasePreview) -> list[str]:
+    config, needs = case.config, case.needs
+    memory = f"{format_size(needs.host_memory_bytes)} on the host"
+    if needs.device_memory_bytes:
+        memory += f", {format_size(needs.device_memory_bytes)} on the GPU"
+    facts = {
+        "target": "a throw-away server" if config.sandbox else case.target,
+        "checkpoint": f"{format_size(case.payload_bytes)} in {counted(case.files, 'file')}",
+        "ranks": f"{config.ranks:,} on {config.device}",
+        "memory": f"{memory}, for each rank",
+        "space": f"{format_size(needs.space_bytes)} at the peak, for "
+        + counted(needs.checkpoints, "checkpoint"),
+        "traffic": f"{format_size(case.payload_bytes * (config.warmup + config.iterations))} "
+        f"written, {format_size(case.payload_bytes * config.iterations)} read",
+    }
+    return [printable(f"  {name:<11} {value}") for name, value in facts.items()]
+
+
+COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))

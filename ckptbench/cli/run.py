@@ -1,0 +1,25 @@
+"""`ckptbench run`."""
+
+from ckptbench.cli.command import Command, Raw
+from ckptbench.planning.request import parse_request, run_options
+
+
+def run(raw: Raw) -> int:
+    """Measure checkpoint saves and loads. A comma list sweeps an option."""
+    from ckptbench.cli.measuring import measure_and_report
+    from ckptbench.control import run as control
+
+    request = parse_request(raw, run_options())
+    return measure_and_report(request.invocation, lambda view: control.run(request, view))
+
+
+COMMAND = Command(
+    "run",
+    run,
+    run_options(),
+    examples=(
+        "--target /mnt/nfs --workload gb --ranks 8",
+        "--target s3://bucket/prefix --strategy async -o result.csv",
+        "--backend s3 --ranks 2,4",
+    ),
+)

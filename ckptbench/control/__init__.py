@@ -1,0 +1,1 @@
+"""What the leading process does: check, run the cases, collect the result, clean up."""

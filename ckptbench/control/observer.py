@@ -1,0 +1,20 @@
+"""What a running benchmark tells whoever watches it. This one is silent."""
+
+from ckptbench.analysis.schema import Case, Result
+
+
+class Observer:
+    def notice(self, message: str) -> None:
+        return
+
+    def case_started(self, case: Case, number: int, count: int, samples: int) -> None:
+        return
+
+    def sampled(self, case: Case) -> None:
+        """The case has one more save or load."""
+
+    def case_ended(self, case: Case) -> None:
+        return
+
+    def result_so_far(self, result: Result) -> None:
+        """Comes before each clean-up, which a scheduler's SIGKILL may cut short."""

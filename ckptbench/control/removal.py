@@ -1,0 +1,26 @@
+"""Delete a folder of ours, in an order that a crash cannot turn into a false checkpoint."""
+
+from functools import partial
+
+from ckptbench.backends.store import Store
+from ckptbench.control.marker import MARKER
+from ckptbench.measure.manifest import MANIFEST
+
+# A request of a killed rank can still land after the first listing.
+_PASSES = 3
+
+
+def remove_folder(store: Store, folder: str) -> None:
+    """Manifests go first. The marker goes last, so that `clean` can finish what this began."""
+    backend, marker = store.backend, f"{folder}/{MARKER}"
+    for _ in range(_PASSES):
+        listing = backend.listing(folder)
+        keys = [key for key in listing if key != marker]
+        if not keys:
+            break
+        manifests = {key for key in keys if key.endswith(f"/{MANIFEST}")}
+        store.workers.run(partial(backend.retract, key) for key in manifests)
+        store.delete([key for key in keys if key not in manifests])
+    if marker in listing:
+        backend.delete([marker])
+    backend.prune(folder)

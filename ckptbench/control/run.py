@@ -1,0 +1,100 @@
+"""`run`: check every case, then measure them one after another."""
+
+import shutil
+from collections import Counter
+from contextlib import ExitStack
+
+from ckptbench.analysis.schema import Result
+from ckptbench.backends import sandbox
+from ckptbench.control import preflight
+from ckptbench.control.execute import execute, new_case
+from ckptbench.control.observer import Observer
+from ckptbench.control.outcome import failing, new_result, record_failure, recording
+from ckptbench.control.runfolder import RunFolder
+from ckptbench.errors import CkptbenchError
+from ckptbench.launch.local import local_fleet
+from ckptbench.measure.job import Job
+from ckptbench.planning.cases import Capacity, CasePlan, plan_cases
+from ckptbench.planning.needs import needs_of
+from ckptbench.planning.request import Request
+
+
+def run(request: Request, observer: Observer) -> Result:
+    """Raises for bad input. Whatever goes wrong after that is in the result."""
+    draft = plan_cases(request, Capacity())
+    result = new_result("run", request)
+    for notice in draft.notices:
+        observer.notice(notice)
+    with recording(result), ExitStack() as stack:
+        fleet = stack.enter_context(local_fleet())
+        # The targets are probed while the agent loads torch, which alone knows the GPUs.
+        folders = _open_targets(draft.cases, result.run_id, stack, observer)
+        result.environment = fleet.environment()
+        capacity = preflight.capacity_of(result.environment, request.settings.get("device"))
+        admitted = _admit(plan_cases(request, capacity).cases, folders, result, observer)
+        for number, (plan, folder) in enumerate(admitted, start=1):
+            case = new_case(plan)
+            result.cases.append(case)
+            samples = plan.config.warmup + 2 * plan.config.iterations
+            observer.case_started(case, number, len(admitted), samples)
+            try:
+                with failing(case, observer):
+                    location = folder.add_case(plan.folder, case)
+                    job = Job(config=plan.config, location=location, work=plan.work)
+                    execute(case, job, fleet, observer)
+            finally:
+                observer.result_so_far(result)
+            folder.settle(plan.folder)
+    return result
+
+
+def _open_targets(
+    plans: list[CasePlan], run_id: str, stack: ExitStack, observer: Observer
+) -> dict[str, RunFolder | CkptbenchError]:
+    folders: dict[str, RunFolder | CkptbenchError] = {}
+    for plan in {plan.target.name: plan for plan in plans}.values():
+        target = plan.target
+        try:
+            if target.sandbox:
+                server = sandbox.server_name(target.backend)
+                observer.notice(f"starting a throw-away {server} server, which measures no cloud")
+                target = stack.enter_context(sandbox.serve(target))
+            folder = RunFolder(target, plan.config, run_id, observer)
+            # Two names for one place would share a marker, and clean up each other's cases.
+            twins = (f for f in folders.values() if isinstance(f, RunFolder) and f.is_at(target))
+            folders[target.name] = next(twins, None) or stack.enter_context(folder)
+        except CkptbenchError as error:
+            folders[target.name] = error
+    return folders
+
+
+def _admit(
+    plans: list[CasePlan],
+    folders: dict[str, RunFolder | CkptbenchError],
+    result: Result,
+    observer: Observer,
+) -> list[tuple[CasePlan, RunFolder]]:
+    """The cases that can run. The others enter the result as failed, before any starts."""
+    admitted = []
+    kept_bytes: Counter[str | None] = Counter()
+    for plan in plans:
+        folder = folders[plan.target.name]
+        try:
+            if isinstance(folder, CkptbenchError):
+                raise folder
+            needs = needs_of(plan.config, plan.work)
+            preflight.check_memory(plan.config, needs, result.environment)
+            if plan.target.sandbox:
+                scratch = sandbox.scratch_folder()
+                preflight.check_space(needs, shutil.disk_usage(scratch).free, scratch)
+            elif (free_bytes := folder.storage.free_bytes) is not None:
+                mount = folder.storage.mount_point
+                preflight.check_space(needs, free_bytes - kept_bytes[mount], plan.target.shown)
+                kept_bytes[mount] += needs.space_bytes if plan.config.keep_data else 0
+            admitted.append((plan, folder))
+        except CkptbenchError as error:
+            result.cases.append(new_case(plan))
+            record_failure(result.cases[-1], error)
+    for case in result.cases if admitted else ():
+        observer.case_ended(case)
+    return admitted

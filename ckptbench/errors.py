@@ -1,0 +1,78 @@
+"""The error hierarchy. Each class carries the exit code that it ends a command with."""
+
+import difflib
+from collections.abc import Iterable
+
+BUG_EXIT_CODE = 5
+
+
+class CkptbenchError(Exception):
+    """Base of every error that ckptbench raises on purpose."""
+
+    exit_code = BUG_EXIT_CODE
+
+
+class UsageError(CkptbenchError):
+    """Bad input, or a run that was refused before its start."""
+
+    exit_code = 2
+
+
+class StorageError(CkptbenchError):
+    """The storage failed a request."""
+
+    exit_code = 3
+    reason = ""
+    """The cause alone, without the request that met it."""
+
+
+class TransientError(StorageError):
+    """A failed request that is worth another attempt."""
+
+
+class RejectedError(StorageError):
+    """The storage answered no: credentials, permissions, a missing bucket or a lack of space."""
+
+
+class MissingError(StorageError):
+    """A file is absent, or ends before the bytes that were asked for."""
+
+
+class RankError(CkptbenchError):
+    """A rank died or hung."""
+
+    exit_code = 3
+
+
+class DataError(CkptbenchError):
+    """Data came back wrong, missing or unreadable."""
+
+    exit_code = 4
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked us to stop. Not an `Exception`, so that no library swallows it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("interrupted" if signal_number == 2 else "terminated")
+        self.exit_code = 128 + signal_number
+
+
+def exit_code_of(error: BaseException) -> int:
+    if isinstance(error, CkptbenchError | Interrupted):
+        return error.exit_code
+    return 130 if isinstance(error, KeyboardInterrupt) else BUG_EXIT_CODE
+
+
+def message_of(error: BaseException) -> str:
+    if isinstance(error, CkptbenchError | KeyboardInterrupt):
+        return str(error) or "interrupted"
+    return f"a bug in ckptbench: {type(error).__name__}: {error}"
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
+    """An error for a name that is not among `valid`, with the nearest one that is."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(names)}"
+    return UsageError(f"unknown {kind} '{name}'; {hint}")

@@ -1,0 +1,83 @@
+"""A rank's line to the leader: heartbeats, reports and its last words."""
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from msgspec import Raw, Struct
+
+from ckptbench.backends.meter import Meter
+from ckptbench.errors import RankError, exit_code_of, message_of
+from ckptbench.launch.wire import Channel, Failed, Heartbeat, Report, Seat, encode
+from ckptbench.redaction import redact
+
+
+class PeerLostError(RankError):
+    """A collective failed, most likely because another rank has ended."""
+
+
+class Link:
+    def __init__(self, channel: Channel, seat: Seat, listen_fd: int | None = None) -> None:
+        self.seat = seat
+        self.listen_fd = listen_fd
+        """Rank 0's socket for the group's rendezvous."""
+        self.meter = Meter()
+        self._channel = channel
+        self._doing: dict[object, str] = {}
+        self._resting = False
+
+    def report(self, body: Struct) -> None:
+        self._channel.send(Report(self.seat.rank, Raw(encode(body))))
+
+    @contextmanager
+    def working(self, what: str) -> Iterator[None]:
+        """Inside this, a meter that stops ticking means that this rank hangs."""
+        token = object()
+        self._doing[token] = what
+        self.meter.tick()
+        try:
+            yield
+        finally:
+            del self._doing[token]
+            self.meter.tick()
+
+    def rest(self, seconds: float) -> None:
+        """Sleep, and say that this is no hang."""
+        self._resting = True
+        time.sleep(max(seconds, 0))
+        self._resting = False
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """Tell the leader, and wait to be killed: to exit would make the peers fail too."""
+        if isinstance(error, MemoryError):
+            error = RankError("it ran out of memory")
+        self._channel.send(
+            Failed(
+                rank=self.seat.rank,
+                message=redact(message_of(error)),
+                exit_code=exit_code_of(error),
+                traceback=redact("".join(traceback.format_exception(error))),
+                secondary=isinstance(error, PeerLostError),
+            )
+        )
+        while True:
+            time.sleep(60)
+
+    def beat(self, every_s: float) -> None:
+        with suppress(OSError):
+            while True:
+                doing = ", ".join(dict.fromkeys(self._doing.copy().values()))
+                request = " ".join(next(iter(self.meter.in_flight.copy().values()), ()))
+                self._channel.send(
+                    Heartbeat(self.seat.rank, self.meter.ticks, doing, request, self._resting)
+                )
+                time.sleep(every_s)
+        os.killpg(0, signal.SIGKILL)  # The agent has gone. A rank leads a group of its own.
+
+    def start_heartbeat(self, every_s: float) -> None:
+        threading.Thread(target=self.beat, args=(every_s,), name="heartbeat", daemon=True).start()

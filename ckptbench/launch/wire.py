@@ -1,0 +1,125 @@
+"""What the leader, its agents and their ranks say to each other: one line of JSON a message.
+
+The leader is the command that the user started. It never loads torch. An agent loads torch once
+for its host, and forks fresh ranks for each case.
+"""
+
+import socket
+import threading
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from ckptbench.analysis.schema import Host
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Seat(Struct, frozen=True):
+    rank: int
+    local_rank: int
+    node_rank: int
+    world_size: int
+    local_world_size: int
+
+
+class Start(Message):
+    entry: str
+    """`module:function`, called in each rank with its `Link` and the payload."""
+    preload: list[str]
+    payload: Raw
+    seats: list[Seat]
+    master_address: str
+    master_port: int
+    heartbeat_s: float
+
+
+class Stop(Message):
+    pass
+
+
+class Hello(Message):
+    host: Host
+    versions: dict[str, str]
+
+
+class Ready(Message):
+    """The agent has no ranks, and listens on this port for the next rank 0."""
+
+    port: int
+
+
+class Heartbeat(Message):
+    rank: int
+    ticks: int
+    doing: str
+    """Its own work. Empty while it only waits for other ranks, or rests."""
+    request: str
+    resting: bool
+
+
+class Report(Message):
+    rank: int
+    body: Raw
+
+
+class Failed(Message):
+    rank: int
+    message: str
+    exit_code: int
+    traceback: str
+    secondary: bool
+    """It only lost a peer, so the cause lies elsewhere."""
+
+
+class Exited(Message):
+    rank: int
+    status: int
+    """The exit code, or minus the signal's number."""
+
+
+Order = Start | Stop
+Event = Hello | Ready | Heartbeat | Report | Failed | Exited
+
+
+class Channel:
+    """Lines over a socket. Any thread may send."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._pending = bytearray()
+        self._lock = threading.Lock()
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def send(self, message: Message) -> None:
+        self.send_line(encode(message))
+
+    def send_line(self, line: bytes) -> None:
+        with self._lock:
+            self.connection.sendall(line + b"\n")
+
+    def receive(self) -> list[bytes] | None:
+        """The lines that one read completes, or `None` once the other side has gone."""
+        try:
+            data = self.connection.recv(1 << 20)
+        except OSError:
+            return None
+        if not data:
+            return None
+        self._pending += data
+        if b"\n" not in data:
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
+        return [bytes(line) for line in lines]
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+def encode(value: Any) -> bytes:
+    return msgspec.json.encode(value)

@@ -1,0 +1,1 @@
+"""What a rank does: the loop, the clocks, commit and retention."""

@@ -1,0 +1,60 @@
+"""`manifest.json`: what makes a folder a checkpoint, and all that a restore needs."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ckptbench.errors import DataError, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.workloads import AnyWork
+from ckptbench.textfile import decode, parse_json
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class Manifest(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    step: int
+    config: Config
+    work: AnyWork
+    files: dict[str, int]
+    """Sizes, by name within the checkpoint's folder."""
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    document = msgspec.to_builtins(manifest)
+    return msgspec.json.encode(document | {"sha256": _checksum(document)})
+
+
+def decode_manifest(data: bytes, name: str) -> Manifest:
+    try:
+        document = parse_json(decode(data, name), name)
+    except UsageError as error:
+        raise DataError(str(error)) from None
+    if not isinstance(document, dict):
+        raise DataError(f"{name} is no manifest of ckptbench's")
+    version = document.get("format_version")
+    # Every version keeps this checksum, so that damage is never taken for a newer format.
+    if document.pop("sha256", None) != _checksum(document):
+        raise DataError(f"{name} is damaged: its checksum does not match")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"{name} has format version {version}; upgrade ckptbench to read it")
+    try:
+        manifest = msgspec.convert(document, Manifest)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{name} is damaged: {error}") from None
+    for file in (*manifest.files, *manifest.work.names()):
+        if {"", ".", ".."} & set(file.split("/")) or "\0" in file:
+            raise DataError(f"{name} names a file outside its checkpoint: {file!r}")
+    return manifest
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values, so that it survives an editor that only changes the white space."""
+    try:
+        return hashlib.sha256(msgspec.json.encode(document, order="sorted")).hexdigest()
+    except UnicodeError:
+        return "not text"

@@ -1,0 +1,124 @@
+"""Every setting of one case. The same struct drives the ranks and lands in the result."""
+
+from functools import partial
+from typing import Annotated
+
+from msgspec import Struct
+
+from ckptbench.planning.option import (
+    DURATION,
+    FLAG,
+    SIZE,
+    Option,
+    choice,
+    positive,
+    text,
+    whole,
+)
+
+MAX_RANKS = 131_072
+MAX_SEED = 2**53 - 1  # The largest integer that every JSON reader keeps exactly.
+ENGINES = ("native",)
+STRATEGIES = ("sync", "async")
+
+_Storage = partial(Option, group="Storage")
+_Workload = partial(Option, group="Workload")
+_Training = partial(Option, group="Ranks and method")
+_Schedule = partial(Option, group="Schedule")
+_Tuning = partial(Option, group="Tuning")
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    backend: Annotated[
+        str,
+        _Storage(
+            text("NAME"),
+            "local, s3 or gcs; inferred from the target. With no target, s3 and gcs start a "
+            "throw-away server.",
+            sweep=True,
+        ),
+    ] = "local"
+    target: str = ""
+    endpoint_url: Annotated[
+        str | None, _Storage(text("URL"), "An S3-compatible store or a GCS emulator.")
+    ] = None
+    sandbox: bool = False
+    direct: Annotated[
+        bool, _Storage(FLAG, "Direct I/O on a folder. Default: on.", negatable=True)
+    ] = True
+    fsync: Annotated[
+        bool, _Storage(FLAG, "Sync files and folders. Default: on.", negatable=True)
+    ] = True
+
+    workload: Annotated[
+        str,
+        _Workload(text("NAME|FILE"), "A preset or a file. Default: mixed.", sweep=True),
+    ] = "mixed"
+    size_per_rank_bytes: Annotated[
+        int | None,
+        _Workload(SIZE, "Reach this payload by resizing the largest files.", sweep=True),
+    ] = None
+    data: Annotated[
+        str,
+        _Workload(
+            choice("random", "weights", "zeros"),
+            "How well the bytes compress: random (default), weights or zeros.",
+        ),
+    ] = "random"
+    seed: Annotated[
+        int, _Workload(whole(0, MAX_SEED), "The data's seed. Default: a fresh one for each case.")
+    ] = 0
+
+    ranks: Annotated[
+        int,
+        _Training(whole(1, MAX_RANKS), "Processes. Default: 2, or one for each GPU.", sweep=True),
+    ] = 2
+    device: Annotated[
+        str,
+        _Training(choice("auto", "cpu", "cuda"), "Where the state lives: auto, cpu or cuda."),
+    ] = "auto"
+    engine: Annotated[
+        str, _Training(choice(*ENGINES), f"{', '.join(ENGINES)}. Default: native.", sweep=True)
+    ] = "native"
+    strategy: Annotated[
+        str,
+        _Training(
+            choice(*STRATEGIES), f"{', '.join(STRATEGIES)}. Default: sync,async.", sweep=True
+        ),
+    ] = "sync"
+
+    iterations: Annotated[
+        int, _Schedule(whole(1, 100_000), "Measured saves, and as many loads. Default: 5.")
+    ] = 5
+    warmup: Annotated[int, _Schedule(whole(0, 1000), "Unmeasured saves. Default: 1.")] = 1
+    interval_s: Annotated[
+        float | None,
+        _Schedule(
+            DURATION,
+            "Training time between saves. Default: until the last save has committed.",
+            sweep=True,
+        ),
+    ] = None
+    compute: Annotated[
+        str, _Schedule(choice("idle"), "A step sleeps (idle), as a host does while its GPU works.")
+    ] = "idle"
+    step_time_s: Annotated[float, _Schedule(DURATION, "Length of an idle step. Default: 50ms.")] = (
+        0.05
+    )
+    keep_last: Annotated[
+        int | None,
+        _Schedule(whole(1, 1_000_000), "Retain only the newest N checkpoints. Default: all."),
+    ] = None
+    keep_data: Annotated[bool, _Schedule(FLAG, "Leave the checkpoints on the target.")] = False
+
+    part_size_bytes: Annotated[
+        int,
+        _Tuning(SIZE, "Bytes in one request. Default: to suit backend and size.", sweep=True),
+    ] = 0
+    concurrency: Annotated[
+        int, _Tuning(whole(1, 1024), "Requests in flight for each rank. Default: 16.", sweep=True)
+    ] = 16
+    hang_timeout_s: Annotated[
+        float,
+        _Tuning(positive(DURATION), "The longest a rank may make no progress. Default: 300s."),
+    ] = 300.0

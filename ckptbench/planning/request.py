@@ -1,0 +1,104 @@
+"""What a user asked for: the command line or keyword arguments, over a config file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Struct
+
+from ckptbench.errors import UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.option import FLAG, PAIR, Option, options_of, parse_options, text, whole
+from ckptbench.textfile import read_toml
+
+REACH = ("backend", "endpoint_url", "storage_option")
+READER_FIELDS = ("direct", "device", "part_size_bytes", "concurrency", "hang_timeout_s")
+"""In a restore these are the reader's. Every other setting is the checkpoint's own."""
+_OUTPUT = ("config", "label", "output", "json", "no_save", "verbose")
+
+_Storage = partial(Option, group="Storage")
+_Output = partial(Option, group="Output")
+
+
+class Invocation(Struct, frozen=True, kw_only=True):
+    """The options that hold for a whole command, and not for one case."""
+
+    target: Annotated[
+        tuple[str, ...],
+        _Storage(
+            text("[NAME=]PLACE"),
+            "A folder, s3:// or gs:// URL; repeat it to compare stores. Default: "
+            "CKPTBENCH_TARGET, or the current folder.",
+            repeat=True,
+        ),
+    ] = ()
+    storage_option: Annotated[
+        tuple[tuple[str, str], ...],
+        _Storage(PAIR, "A setting of the backend, such as region=eu-west-1.", repeat=True),
+    ] = ()
+    config: Annotated[
+        str | None, Option(text("FILE"), "A TOML file of these options, by the same names.")
+    ] = None
+    label: Annotated[
+        tuple[tuple[str, str], ...], _Output(PAIR, "A free tag for the result.", repeat=True)
+    ] = ()
+    output: Annotated[
+        tuple[str, ...],
+        _Output(text("FILE"), "Export by extension; repeatable.", repeat=True, short="-o"),
+    ] = ()
+    json: Annotated[bool, _Output(FLAG, "Print JSON alone on standard output.")] = False
+    no_save: Annotated[bool, _Output(FLAG, "Do not put the JSON in results/.")] = False
+    verbose: Annotated[bool, _Output(FLAG, "Show tracebacks.", short="-v")] = False
+
+
+@dataclass(frozen=True)
+class Request:
+    invocation: Invocation
+    settings: Mapping[str, Any]
+    """The fields of `Config` that were given. One that can sweep holds a tuple."""
+
+
+def run_options() -> dict[str, Option]:
+    return options_of(Invocation) | options_of(Config)
+
+
+def pick_options(*fields: str) -> dict[str, Option]:
+    table = run_options()
+    return {field: table[field] for field in fields}
+
+
+def restore_options() -> dict[str, Option]:
+    table = pick_options(*REACH, *READER_FIELDS, "ranks", "iterations", *_OUTPUT)
+    table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it.")
+    table["iterations"] = replace(table["iterations"], help="Loads. Default: 1.")
+    return {"from_step": Option(whole(0, 10**18), "The step to load. Default: the newest.")} | table
+
+
+def parse_request(raw: Mapping[str, object], table: Mapping[str, Option]) -> Request:
+    """Read the options in `table`. Those in `raw` win over those in its config file."""
+    values = parse_options(raw, table)
+    if "config" in values:
+        values = _merge(_read_config(Path(values["config"]).expanduser(), table), values)
+    if "target" in table and not values.get("target") and os.environ.get("CKPTBENCH_TARGET"):
+        values["target"] = (os.environ["CKPTBENCH_TARGET"],)
+    own = {field: values.pop(field) for field in options_of(Invocation) if field in values}
+    return Request(Invocation(**own), values)
+
+
+def _read_config(path: Path, table: Mapping[str, Option]) -> dict[str, Any]:
+    document = read_toml(path)
+    try:
+        return parse_options(document, {k: v for k, v in table.items() if k != "config"})
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _merge(from_file: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    merged = from_file | given
+    for field in ("label", "storage_option"):
+        if field in from_file and field in given:
+            merged[field] = from_file[field] + given[field]
+    return merged

@@ -1,0 +1,174 @@
+"""Places to measure: from what the user typed to a description that any process can open."""
+
+import os
+import re
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from urllib.parse import unquote
+
+from msgspec import Struct, structs
+
+from ckptbench.errors import UsageError, unknown_name
+from ckptbench.planning.request import Request
+from ckptbench.redaction import SECRET_NAME, redact_url, remember
+
+ENTRY_POINT_GROUP = "ckptbench.backends"
+BUILT_IN = ("local", "s3", "gcs")
+BUCKET_SCHEMES = {"s3": "s3", "gcs": "gs"}
+
+_ALIASES = {"gs": "gcs", "file": "local", "s3a": "s3", "nfs": "local"}
+_URL = re.compile(r"([A-Za-z][\w+.-]*(?:::[\w+.-]+)*)://(.*)", re.S)
+_NAMED = re.compile(r"(\w[\w .-]*)=(.*)", re.S)
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """A folder or prefix, and how to reach it. It may hold secrets, so no result stores it."""
+
+    name: str
+    backend: str
+    place: str
+    endpoint_url: str | None = None
+    options: dict[str, str] = {}
+    sandbox: bool = False
+
+    def child(self, key: str) -> "Target":
+        return structs.replace(self, place=f"{self.place.rstrip('/')}/{key}")
+
+    def parent(self) -> tuple["Target", str]:
+        """The folder above, and this one's name in it."""
+        above, _, name = self.place.rpartition("/")
+        return structs.replace(self, place=above or "/"), name
+
+    @property
+    def shown(self) -> str:
+        return redact_url(self.place)
+
+    def remember_secrets(self) -> None:
+        for key, value in self.options.items():
+            if SECRET_NAME.search(key):
+                remember(value)
+        for url in (self.place, self.endpoint_url or ""):
+            if password := re.search(r"://[^/:]*:(.+)@", url):
+                remember(password[1])
+
+    def bucket_and_prefix(self) -> tuple[str, str]:
+        """The bucket, and the prefix that goes before a key: empty, or ending in a slash."""
+        bucket, _, prefix = self.place.partition("://")[2].partition("/")
+        return bucket, f"{prefix}/" if prefix else ""
+
+
+def plugin_backends() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def backend_name(typed: str) -> str:
+    name = _ALIASES.get(typed.lower(), typed.lower())
+    if name not in BUILT_IN and name not in plugin_backends():
+        raise unknown_name("backend", typed, [*BUILT_IN, *plugin_backends()])
+    return name
+
+
+def resolve_targets(request: Request) -> list[Target]:
+    """One target for each `--target`, and a default one for each backend that has none."""
+    backends = list(dict.fromkeys(backend_name(b) for b in request.settings.get("backend", ())))
+    targets = []
+    for typed in request.invocation.target:
+        named = _NAMED.fullmatch(typed)
+        name, place = (named[1].strip(), named[2].strip()) if named else ("", typed)
+        targets += [
+            locate(place, request, backend, name) for backend in _backends_for(place, backends)
+        ]
+    served = {target.backend for target in targets}
+    for backend in backends or ([] if targets else ["local"]):
+        if backend not in served:
+            targets.append(_default_target(backend, request))
+    return _with_unique_names(targets)
+
+
+def locate(place: str, request: Request, backend: str | None = None, name: str = "") -> Target:
+    """The target for one folder or URL."""
+    if backend is None:
+        wanted = [backend_name(b) for b in request.settings.get("backend", ())]
+        backend = _backends_for(place, wanted)[0]
+    target = Target(
+        name=name,
+        backend=backend,
+        place=place,
+        endpoint_url=None if backend == "local" else _endpoint(request),
+        options={} if backend == "local" else dict(request.invocation.storage_option),
+    )
+    target.remember_secrets()
+    return structs.replace(target, place=_normal_place(place, backend))
+
+
+def _backends_for(place: str, wanted: Sequence[str]) -> list[str]:
+    url = _URL.fullmatch(place)
+    if not url and re.match(r"(s3|gs|gcs):", place, re.I):
+        raise UsageError(f"'{redact_url(place)}' lacks a slash; write it like s3://bucket/prefix")
+    scheme = url[1].lower() if url else "local"
+    if scheme in ("http", "https", "nfs"):
+        raise UsageError(
+            f"{redact_url(place)} is no target: give a mounted folder, or s3://bucket with the "
+            "store's address in --endpoint-url"
+        )
+    native = _ALIASES.get(scheme, scheme)
+    if not wanted:
+        return [backend_name(native)]
+    fitting = [name for name in wanted if name == native or name not in BUILT_IN]
+    if not fitting:
+        raise UsageError(f"--backend {','.join(wanted)} cannot reach {redact_url(place)}")
+    return fitting
+
+
+def _normal_place(place: str, backend: str) -> str:
+    url = _URL.fullmatch(place)
+    if backend == "local":
+        path = unquote(url[2].removeprefix("localhost")) if url else place
+        if not path or "\0" in path:
+            raise UsageError("the target's folder has no valid name")
+        return os.path.abspath(os.path.expanduser(path))
+    if backend not in BUCKET_SCHEMES or not url:
+        return place.rstrip("/")
+    parts = [part for part in url[2].split("/") if part]
+    if not parts or not re.fullmatch(r"[\w.-]+", parts[0], re.ASCII):
+        raise UsageError(
+            f"{redact_url(place)} names no valid bucket; credentials come from the SDK's usual "
+            "places, and a store's address goes in --endpoint-url"
+        )
+    if {".", ".."} & set(parts):
+        raise UsageError(f"{redact_url(place)}: a prefix cannot hold '.' or '..'")
+    return f"{BUCKET_SCHEMES[backend]}://{'/'.join(parts)}"
+
+
+def _endpoint(request: Request) -> str | None:
+    url: str | None = request.settings.get("endpoint_url")
+    if url is not None and not re.match(r"https?://[^/]", url, re.I):
+        raise UsageError(f"--endpoint-url '{redact_url(url)}' must start with http:// or https://")
+    return url and url.rstrip("/")
+
+
+def _default_target(backend: str, request: Request) -> Target:
+    if backend == "local":
+        return locate(".", request, backend)
+    if backend not in BUCKET_SCHEMES or "endpoint_url" in request.settings:
+        example = f"{BUCKET_SCHEMES.get(backend, 'PROTOCOL')}://BUCKET/PREFIX"
+        raise UsageError(f"--backend {backend} needs a place here: add --target {example}")
+    place = f"{BUCKET_SCHEMES[backend]}://sandbox"
+    return Target(name="", backend=backend, place=place, sandbox=True)
+
+
+def _with_unique_names(targets: list[Target]) -> list[Target]:
+    named: dict[str, Target] = {}
+    for target in targets:
+        name = target.name or target.backend
+        twin = named.get(name)
+        if twin and target.name and twin.place != target.place:
+            raise UsageError(f"two targets are named '{name}'")
+        if twin and target.name:
+            name = f"{name}-{target.backend}"
+        stem, number = name, 1
+        while name in named:
+            number += 1
+            name = f"{stem}-{number}"
+        named[name] = structs.replace(target, name=name)
+    return list(named.values())

@@ -1,0 +1,30 @@
+"""Part sizes: what each backend allows, and the default that keeps every connection busy."""
+
+from ckptbench.errors import UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.image import PAGE_BYTES
+from ckptbench.units import GIB, KIB, MIB, exact_size
+
+# Least, most, and a number that the size must be a multiple of.
+_LIMITS = {
+    "local": (PAGE_BYTES, GIB, PAGE_BYTES),
+    "s3": (5 * MIB, 5 * GIB, 1),
+    "gcs": (256 * KIB, 5 * GIB, 256 * KIB),
+}
+_DEFAULT_RANGE = {"local": (16 * MIB, 16 * MIB), "gcs": (8 * MIB, 16 * MIB)}
+
+
+def part_size_bytes(config: Config, rank_payload_bytes: int) -> int:
+    given = config.part_size_bytes
+    if not given:
+        least, most = _DEFAULT_RANGE.get(config.backend, (8 * MIB, 32 * MIB))
+        share = max(rank_payload_bytes // config.concurrency, 1)
+        return max(least, min(most, 1 << (share.bit_length() - 1)))
+    least, most, multiple = _LIMITS.get(config.backend, (PAGE_BYTES, 5 * GIB, 1))
+    if not least <= given <= most or given % multiple:
+        rule = f", in multiples of {exact_size(multiple)}" if multiple > 1 else ""
+        raise UsageError(
+            f"--part-size {exact_size(given)}: {config.backend} takes {exact_size(least)} to "
+            f"{exact_size(most)}{rule}"
+        )
+    return given

@@ -1,0 +1,51 @@
+"""The sentences about a case that every kind of report shares."""
+
+from collections.abc import Iterable
+
+from ckptbench.analysis.schema import Case
+from ckptbench.report.tables import duration, rate
+from ckptbench.units import counted, format_size
+
+
+def answer(case: Case) -> str:
+    summary, parts = case.summary, []
+    if summary.stall_s and summary.save_s:
+        durable = "written" if case.storage.durability == "none" else "durable"
+        parts.append(f"stalls {duration(summary.stall_s.median)}")
+        parts.append(f"{durable} in {duration(summary.save_s.median)}")
+        parts[-1] += f" ({rate(summary.save_mb_s)} MB/s)"
+    if summary.load_s:
+        parts.append(f"loads in {duration(summary.load_s.median)}")
+        parts[-1] += f" ({rate(summary.load_mb_s)} MB/s)"
+    if summary.load_s and not case.saves:
+        parts.append(f"step {case.loads[0].step} is verified")
+    sentence = ", ".join(parts)
+    return f"{sentence[0].upper()}{sentence[1:]}." if parts else "Nothing was measured."
+
+
+def setting(case: Case) -> str:
+    config = case.config
+    work = f"{format_size(case.payload_bytes)} in {counted(case.files, 'file')}"
+    return f"{work}, {counted(config.ranks, 'rank')} on {config.device}; {storage(case)}"
+
+
+def storage(case: Case) -> str:
+    info = case.storage
+    if case.config.sandbox:
+        return f"{case.config.backend} sandbox, which measures no cloud"
+    if info.filesystem:
+        return f"{info.filesystem} at {info.mount_point}, {info.io_mode} I/O"
+    return f"{case.config.backend} at {info.endpoint}" if info.endpoint else case.config.backend
+
+
+def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
+    """Each warning's code and text once, with its cases' names unless it holds for all."""
+    cases = list(cases)
+    holders: dict[tuple[str, str], list[str]] = {}
+    for case in cases:
+        for warning in case.warnings:
+            holders.setdefault((warning.code, warning.message), []).append(case.id)
+    return [
+        (code, message if len(ids) == len(cases) else f"{', '.join(ids)}: {message}")
+        for (code, message), ids in holders.items()
+    ]

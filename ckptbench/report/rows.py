@@ -1,0 +1,70 @@
+"""Results as flat rows, for CSV files and data frames."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from ckptbench.analysis.schema import Case, Load, Result, Save
+from ckptbench.analysis.summary import rate_mb_s
+
+Cell = str | float | bool | None
+Row = dict[str, Cell]
+
+
+def sample_rows(results: Sequence[Result]) -> Iterator[Row]:
+    """One for each save and each load, warm-ups included and marked."""
+    for result in results:
+        for case in result.cases:
+            for sample in _samples(case):
+                yield _identity(result, case) | _sample(case, sample) | _settings(result, case)
+
+
+def _samples(case: Case) -> list[Save | Load]:
+    return [*case.saves, *case.loads]
+
+
+def _identity(result: Result, case: Case) -> Row:
+    return {
+        "run_id": result.run_id,
+        "started_at": result.started_at,
+        "case": case.id,
+        "status": case.status,
+    }
+
+
+def _sample(case: Case, sample: Save | Load) -> Row:
+    save = sample if isinstance(sample, Save) else None
+    load = sample if isinstance(sample, Load) else None
+    seconds = sample.save_s if isinstance(sample, Save) else sample.load_s
+    done = [rank.done_s for rank in sample.ranks if rank.payload_bytes]
+    return {
+        "kind": "save" if save else "load",
+        "step": sample.step,
+        "warmup": bool(save and save.warmup),
+        "stall_s": save.stall_s if save else None,
+        "save_s": save.save_s if save else None,
+        "load_s": load.load_s if load else None,
+        "mb_s": rate_mb_s(case.payload_bytes, seconds) if not load or load.verified else None,
+        "verified": load.verified if load else None,
+        "first_rank_s": min(done, default=None),
+        "last_rank_s": max(done, default=None),
+        "commit_s": save.commit_s if save else None,
+        "retention_s": save.retention_s if save else None,
+        "cpu_s": sum(rank.cpu_s for rank in sample.ranks),
+        "requests": sum(rank.requests for rank in sample.ranks),
+        "retries": sum(rank.retries for rank in sample.ranks),
+        "stored_bytes": save.stored_bytes if save else None,
+        "read_bytes": load.read_bytes if load else None,
+    }
+
+
+def _settings(result: Result, case: Case) -> Row:
+    config = structs.asdict(case.config)
+    config["warmup_saves"] = config.pop("warmup")  # A sample's own `warmup` says if it is one.
+    return (
+        {"payload_bytes": case.payload_bytes, "files": case.files}
+        | config
+        | {"filesystem": case.storage.filesystem, "io_mode": case.storage.io_mode}
+        | {"warnings": " ".join(warning.code for warning in case.warnings)}
+        | {f"label_{key}": value for key, value in result.labels.items()}
+    )

@@ -1,0 +1,1 @@
+"""A rank's tensors: fill, advance, verify. All device-specific code."""

@@ -1,0 +1,126 @@
+"""A rank's training state: filled once, changed by each step, and checked after each load."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ckptbench.planning.image import FileImage, Layout
+from ckptbench.planning.shards import Rectangle, Shard
+from ckptbench.state.arena import Accelerator, Arena, DeviceArena, HostArena
+from ckptbench.state.pattern import PERIOD_BYTES, Bytes, Pattern
+from ckptbench.units import MIB
+
+_SPOILED = 0xA5
+_TILE_BYTES = 16 * PERIOD_BYTES
+# The most that filling or verifying moves at once.
+_PIECE_BYTES = MIB
+
+
+class State:
+    def __init__(
+        self,
+        layout: Layout,
+        pattern: Pattern,
+        *,
+        device: Accelerator | None = None,
+        buffer_bytes: int = 0,
+        buffers: int = 1,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """On a device, I/O goes through `buffers` pinned buffers that hold its largest request."""
+        self.layout, self.device = layout, device
+        self.step = 0
+        self._pattern, self._on_progress = pattern, on_progress
+        self.arena: Arena
+        if device is None:
+            self.arena = HostArena(layout.size_bytes, on_progress)
+        else:
+            buffer_bytes = max(buffer_bytes, _PIECE_BYTES)
+            self.arena = DeviceArena(device, layout.size_bytes, buffer_bytes, buffers)
+
+    def new_snapshot(self) -> HostArena:
+        """Host memory for a copy of the files that this rank writes."""
+        snapshot = HostArena(self.layout.snapshot_bytes, self._on_progress)
+        if self.device:
+            self.device.pin(snapshot.tensor)
+        return snapshot
+
+    def fill(self, step: int) -> None:
+        for file in self.layout.files:
+            self._put(file.offset, np.frombuffer(file.header, np.uint8))
+        for shard, start in self.layout.placed_shards():
+            for offset, data in self._pattern.chunks(shard, step):
+                self._put(start + offset, data)
+        self.step = step
+
+    def advance(self) -> None:
+        """Transform the bytes that are there, so that an earlier mistake stays visible."""
+        tiles: dict[str, torch.Tensor] = {}
+        for shard, start in self.layout.placed_shards():
+            if shard.dtype not in tiles:
+                old, new = (self._pattern.mask(shard.dtype, self.step + n) for n in (0, 1))
+                tile = np.tile(old ^ new, _TILE_BYTES // PERIOD_BYTES + 1)
+                tiles[shard.dtype] = torch.from_numpy(tile).to(self.arena.tensor.device)
+            data, box = self.arena.tensor[start : start + shard.size_bytes], shard.rectangle()
+            (_xor_run if box.contiguous else _xor_rows)(data, tiles[shard.dtype], box)
+            self._on_progress()
+        self.arena.settle()
+        self.step += 1
+
+    def spoil(self) -> None:
+        self.arena.tensor.fill_(_SPOILED)
+        self.arena.settle()
+
+    def wrong_tensors(self, step: int) -> list[tuple[FileImage, Shard, int]]:
+        """The first tensor of each file that differs from a step's, with its first wrong byte."""
+        wrong = []
+        for file in self.layout.files:
+            for shard, start in file.shards:
+                found = (
+                    offset + index
+                    for offset, data in self._pattern.chunks(shard, step)
+                    if (index := self.difference(file.offset + start + offset, data)) is not None
+                )
+                if (index := next(found, None)) is not None:
+                    wrong.append((file, shard, index))
+                    break
+        return wrong
+
+    def difference(self, start: int, expected: Bytes) -> int | None:
+        """The index of the first byte that the arena holds otherwise."""
+        for offset in range(0, len(expected), _PIECE_BYTES):
+            piece = expected[offset : offset + _PIECE_BYTES]
+            with self.arena.reading(start + offset, len(piece)) as view:
+                differs = np.frombuffer(view, np.uint8) != piece
+            self._on_progress()
+            if differs.any():
+                return offset + int(differs.argmax())
+        return None
+
+    def _put(self, start: int, data: Bytes) -> None:
+        for offset in range(0, len(data), _PIECE_BYTES):
+            piece = data[offset : offset + _PIECE_BYTES]
+            with self.arena.writing(start + offset, len(piece)) as view:
+                view[:] = piece.data
+            self._on_progress()
+
+
+def _xor_run(data: torch.Tensor, tile: torch.Tensor, box: Rectangle) -> None:
+    tile = tile[box.position % PERIOD_BYTES :][:_TILE_BYTES]
+    bulk = len(data) - len(data) % _TILE_BYTES
+    if bulk:
+        data[:bulk].view(-1, _TILE_BYTES).bitwise_xor_(tile)
+    data[bulk:].bitwise_xor_(tile[: len(data) - bulk])
+
+
+def _xor_rows(data: torch.Tensor, tile: torch.Tensor, box: Rectangle) -> None:
+    """Each row of a column shard starts at a phase of its own."""
+    repeated = tile[:PERIOD_BYTES].repeat(box.width_bytes // PERIOD_BYTES + 2)
+    windows = repeated.unfold(0, box.width_bytes, 1)
+    rows = data.view(box.rows, box.width_bytes)
+    numbers = torch.arange(box.rows, device=data.device)
+    phases = (box.position + numbers * box.stride_bytes) % PERIOD_BYTES
+    batch = max(1, _PIECE_BYTES // max(box.width_bytes, 1))
+    for row in range(0, box.rows, batch):
+        rows[row : row + batch].bitwise_xor_(windows[phases[row : row + batch]])

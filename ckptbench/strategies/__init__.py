@@ -1,0 +1,1 @@
+"""When the trainer waits: snapshots and background writes."""

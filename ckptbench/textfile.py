@@ -1,0 +1,106 @@
+"""Read users' text files as editors really save them, and write ours without tearing them."""
+
+import codecs
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from ckptbench.errors import UsageError
+from ckptbench.units import MIB, format_size
+
+MAX_SETTINGS_BYTES = 16 * MIB
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(data: bytes, name: str) -> str:
+    encoding = next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:64]:
+        raise UsageError(f"{name} is binary, or UTF-16 with no byte order mark; save it as UTF-8")
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{name}, line {line}: not valid {error.encoding.upper()} (it may be Latin-1 or "
+            "Windows-1252); save it as UTF-8"
+        ) from None
+
+
+def read_text(path: Path, limit_bytes: int = MAX_SETTINGS_BYTES) -> str:
+    chunks: list[bytes] = []
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(MIB):
+                chunks.append(chunk)
+                if max(len(chunks) * MIB, os.fstat(file.fileno()).st_size) > limit_bytes:
+                    raise UsageError(f"{path} is past the limit of {format_size(limit_bytes)}")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return decode(b"".join(chunks), str(path))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply") from None
+
+
+def parse_json(text: str, name: str) -> Any:
+    if not text.strip():
+        raise UsageError(f"{name} is empty")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cause = "is cut off" if cut_off else "is not valid JSON, or is cut off"
+        raise UsageError(f"{name} {cause}: {error}") from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{name} is nested too deeply, or holds an absurd number") from None
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now what `write_text` would fail on after a long run. Creates nothing."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if _is_stream(path):
+        return
+    parent = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+    if not parent.is_dir():
+        raise UsageError(f"cannot write {path}: {parent} is not a folder")
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise UsageError(f"cannot write {path}: {parent} is not writable")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a failure leaves the old one whole."""
+    data = text.encode("utf-8", "backslashreplace")
+    try:
+        if _is_stream(path):
+            path.write_bytes(data)
+            return
+        real = path.resolve()
+        real.parent.mkdir(parents=True, exist_ok=True)
+        temporary = real.with_name(f".ckptbench-{os.getpid()}.tmp")
+        try:
+            temporary.write_bytes(data)
+            temporary.replace(real)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
