@@ -31,6 +31,12 @@ folder=$1; shift; exec 3<&0
 (read -r _ <&3; kill -9 $server) & watcher=$!
 wait $server; kill $watcher; tail -n 3 "$folder/log"; rm -rf "$folder"
 """
+# Its queue holds five connections, and each one past that would wait a second to try again.
+_GCS_EMULATOR = """
+import runpy, socketserver
+socketserver.TCPServer.request_queue_size = 1024
+runpy.run_module("gcp_storage_emulator", run_name="__main__")
+"""
 
 
 def server_name(backend: str) -> str:
@@ -96,7 +102,7 @@ def _command(name: str, port: int, folder: str, target: Target) -> list[str]:
         return [minio, "--no-compat", "server", "--quiet", *places]
     if name == "moto":
         return [sys.executable, "-m", "moto.server", "-H", LOOPBACK, "-p", str(port)]
-    start = [sys.executable, "-m", "gcp_storage_emulator", "start", "--quiet", "--in-memory"]
+    start = [sys.executable, "-c", _GCS_EMULATOR, "start", "--quiet", "--in-memory"]
     bucket, _ = target.bucket_and_prefix()
     return [*start, f"--host={LOOPBACK}", f"--port={port}", f"--default-bucket={bucket}"]
 

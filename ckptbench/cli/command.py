@@ -82,7 +82,7 @@ def _option(field: str, option: Option) -> inspect.Parameter:
         None,
         *flags,
         *filter(None, [option.short]),
-        metavar=(option.kind.metavar + (",.." if option.sweep else "")) or None,
+        metavar=(option.kind.metavar + (",..." if option.sweep else "")) or " ",
         help=option.help,
         show_default=False,
         rich_help_panel=option.group,

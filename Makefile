@@ -1,0 +1,36 @@
+# Everything is installed inside this folder: Python packages in .venv, servers in .tools.
+PYTHON ?= python3
+PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: demo test lint benchmark servers
+
+demo: .venv/installed
+	.venv/bin/ckptbench run
+
+test: .venv/installed servers
+	.venv/bin/pytest -n 2 $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+benchmark: .venv/installed servers
+	.venv/bin/python -m benchmarks $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or newer: make PYTHON=...")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	$(PIP) $$(grep '^torch==' constraints.txt)
+	$(PIP) -e '.[dev]'
+	touch $@
+
+servers:
+	@if ! command -v minio >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server; \
+	fi; \
+	command -v minio >/dev/null || { \
+		echo "MinIO is missing, and micromamba did not install it: S3 tests fall back to moto."; \
+		test "$$CI" != true || { echo "With CI=true that is a failure."; exit 1; }; }

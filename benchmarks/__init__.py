@@ -1,0 +1,1 @@
+"""ckptbench beside its peers. `python -m benchmarks --help` lists the comparisons."""

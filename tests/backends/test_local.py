@@ -1,0 +1,80 @@
+import errno
+import fcntl
+import mmap
+import os
+
+import pytest
+from msgspec import structs
+
+from ckptbench.backends import posix
+from ckptbench.backends.store import Extent, PlainMemory
+from ckptbench.errors import MissingError
+from ckptbench.units import MIB
+from tests.support.needs import tmpfs
+from tests.support.servers import store_at
+
+
+def round_trip(store, size):
+    source, copy = mmap.mmap(-1, size), mmap.mmap(-1, size)
+    source.write(os.urandom(size))
+    store.write([Extent("file", PlainMemory(memoryview(source)), 0, size)])
+    store.read([Extent("file", PlainMemory(memoryview(copy)), 0, size)])
+    assert copy[:] == source[:]
+
+
+def cached(target):
+    with open(f"{target.place}/file", "rb") as file:
+        return posix.cached_bytes(file.fileno())
+
+
+@pytest.fixture
+def disk(local):
+    with store_at(local) as store:
+        if store.backend.describe().cache == "uncontrolled":
+            pytest.skip("needs a temporary folder on a disk")
+    return local
+
+
+@pytest.mark.parametrize("size", [MIB, 5 * MIB])
+def test_direct_io_leaves_the_page_cache_alone(disk, size):
+    with store_at(disk, part_size_bytes=2 * MIB) as store:
+        round_trip(store, size)
+        assert store.backend.describe().io_mode == "direct"
+    assert cached(disk) == 0
+
+
+def test_eviction_empties_the_cache_even_of_unsynced_pages(disk):
+    with store_at(disk, direct=False, fsync=False) as store:
+        round_trip(store, MIB)
+        assert cached(disk) == MIB
+        assert store.evict(["file"]) == cached(disk) == 0
+        info = store.backend.describe()
+        assert (info.io_mode, info.cache, info.durability) == ("buffered", "evicted", "none")
+        assert not any("fsync" in entry.op for entry in store.meter.take().requests)
+
+
+def test_a_file_system_that_refuses_direct_io_gets_buffered_io(local, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    with store_at(local, part_size_bytes=MIB) as store:
+        round_trip(store, 3 * MIB + 5)
+        assert store.backend.describe().io_mode == "buffered"
+
+
+def test_memory_is_not_called_durable_or_cold(local, tmp_path):
+    with tmpfs(tmp_path / "a mount", "8m") as folder:
+        store = store_at(structs.replace(local, place=str(folder)))
+        round_trip(store, MIB)
+        info = store.backend.describe()
+        assert store.evict(["file"]) == MIB
+    assert (info.filesystem, info.durability, info.cache) == ("tmpfs", "none", "uncontrolled")
+    assert info.mount_point == str(folder) and "size=8192k" in info.mount_options
+
+
+def test_a_target_that_vanished_is_not_made_again(local):
+    os.rmdir(local.place)
+    with store_at(local) as store, pytest.raises(MissingError):
+        store.backend.put("step/file", memoryview(b"x"))
+    assert not os.path.exists(local.place)

@@ -1,0 +1,79 @@
+"""Keep every test on loopback, and offer the servers and the command as fixtures."""
+
+import os
+import shutil
+import uuid
+
+import pytest
+from hypothesis import settings
+
+from tests.support.command import Ckptbench
+
+for name in list(os.environ):
+    if name.startswith(("AWS_", "GOOGLE_", "CKPTBENCH_", "SLURM_", "GITHUB_STEP", "STORAGE_EMU")):
+        del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test-key-id",
+    AWS_SECRET_ACCESS_KEY="test-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    GLOO_SOCKET_IFNAME="lo",
+    no_proxy="127.0.0.1",
+    NO_COLOR="1",
+)
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"S3 server: {'MinIO' if shutil.which('minio') else 'moto, as MinIO is not on the PATH'}"
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The real command, in a folder of its own."""
+    with Ckptbench(tmp_path) as command:
+        yield command
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.support import servers
+
+    with servers.s3() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    from tests.support import servers
+
+    with servers.gcs() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """A fresh prefix."""
+    return s3_server.child(uuid.uuid4().hex)
+
+
+@pytest.fixture
+def gcs(gcs_server):
+    return gcs_server.child(uuid.uuid4().hex)
+
+
+@pytest.fixture
+def local(tmp_path):
+    from ckptbench.planning.targets import Target
+
+    (tmp_path / "target").mkdir()
+    return Target(name="local", backend="local", place=str(tmp_path / "target"))
+
+
+@pytest.fixture(params=["local", "s3", "gcs"])
+def target(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,104 @@
+"""Run the real command, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+TINY = ("--workload", "gb", "--size-per-rank", "256KiB", "--step-time", "0", "--device", "cpu")
+ONCE = ("--iterations", "1", "--warmup", "0")
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+class Process:
+    """A started command. Its output goes to files, so that a test can look while it runs."""
+
+    def __init__(self, argv, folder, env):
+        self._tag = uuid.uuid4().hex
+        self._out, self._err = (folder / f".{self._tag}.{name}" for name in ("out", "err"))
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.popen = subprocess.Popen(
+                list(map(str, argv)),
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": str(ROOT), **env, "TEST_TAG": self._tag},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text()
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    @property
+    def errors(self):
+        return [line for line in self.stderr.splitlines() if line.startswith("error: ")]
+
+    def finish(self, code=0):
+        assert self.popen.wait(200) == code, self.stdout[-2000:] + self.stderr
+        return self
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.stderr or self.popen.poll() is not None)
+        assert text in self.stderr, self.stderr
+
+    def family(self):
+        """Every live process that the command started, even an orphan."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_TAG") == self._tag:
+                    found.append(process)
+        return found
+
+    def rank(self, number):
+        name = f"ckpt-rank-{number}"
+        return wait_until(lambda: next((p for p in self.family() if p.name() == name), None))
+
+    def assert_nothing_left(self):
+        wait_until(lambda: not self.family(), timeout_s=10)
+
+
+class Ckptbench:
+    def __init__(self, folder):
+        self.folder = folder
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for started in self._started:
+            if started.popen.poll() is None:
+                started.popen.kill()
+                started.popen.wait()
+
+    def start(self, *arguments, env=None, under=(), module="ckptbench"):
+        argv = [*under, sys.executable, "-m", module, *arguments]
+        self._started.append(Process(argv, self.folder, env or {}))
+        return self._started[-1]
+
+    def __call__(self, *arguments, code=0, **options):
+        return self.start(*arguments, **options).finish(code)

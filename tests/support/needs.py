@@ -1,0 +1,32 @@
+"""What a test needs from the machine. Absent, the test skips, unless that must not happen."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+
+def program(name, required_by="REQUIRE_TOOLS"):
+    """`.ci/run` installs every tool, and sets the variable that makes a missing one a failure."""
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get(required_by) == "true" else pytest.skip)(f"needs {name}")
+    return shutil.which(name)
+
+
+def server(name):
+    return program(name, required_by="CI")
+
+
+@contextmanager
+def tmpfs(folder, size):
+    """A small file system, for filling up."""
+    folder.mkdir(exist_ok=True)
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)

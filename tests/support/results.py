@@ -1,0 +1,66 @@
+"""Results with chosen figures."""
+
+import itertools
+
+from ckptbench.analysis.schema import Case, Load, RankLoad, RankSave, Result, Save, StorageInfo
+from ckptbench.analysis.summary import summarize
+from ckptbench.analysis.warnings import warnings_for
+from ckptbench.planning.config import Config
+
+PAYLOAD_BYTES = 1_000_000_000
+_numbers = itertools.count()
+
+
+def make_case(saves=(1.0,) * 5, loads=(0.5,) * 5, stalls=None, id="case", ranks=2, **settings):
+    config = Config(**{"target": "local", "device": "cuda", "ranks": ranks, **settings})
+    share = {"payload_bytes": PAYLOAD_BYTES // ranks, "cpu_s": 0.1, "requests": 4, "retries": 0}
+
+    def parts(kind, step, seconds, **own):
+        done = [seconds * (rank + 1) / ranks for rank in range(ranks)]
+        return [
+            kind(rank=r, start_s=step * 10, done_s=s, **share, **own) for r, s in enumerate(done)
+        ]
+
+    def save(step, seconds, stall):
+        own = {"stall_s": stall, "snapshot_s": 0, "backpressure_s": 0, "stored_bytes": 1}
+        each = parts(RankSave, step, seconds, **own)
+        return Save(step=step, stall_s=stall, save_s=seconds, ranks=each)
+
+    def load(step, seconds):
+        each = parts(
+            RankLoad, step + 100, seconds, read_bytes=1, device_read_bytes=1, cached_bytes=0
+        )
+        return Load(step=step, load_s=seconds, verified=True, ranks=each)
+
+    case = Case(
+        id=id,
+        config=config,
+        payload_bytes=PAYLOAD_BYTES,
+        files=4,
+        storage=StorageInfo(
+            filesystem="ext4",
+            mount_point="/",
+            io_mode="direct",
+            durability="fsync",
+            cache="bypassed",
+        ),
+        saves=[
+            save(n, *pair) for n, pair in enumerate(zip(saves, stalls or saves, strict=True), 1)
+        ],
+        loads=[load(n, seconds) for n, seconds in enumerate(loads, 1)],
+    )
+    return refreshed(case)
+
+
+def refreshed(case):
+    case.summary = summarize(case)
+    case.warnings = warnings_for(case)
+    return case
+
+
+def make_result(*cases, **fields):
+    """Each is newer than the one before."""
+    number = next(_numbers)
+    started_at = f"2026-01-31T12:00:00.{number:06}Z"
+    fields = {"run_id": f"run-{number}", "started_at": started_at, **fields}
+    return Result(cases=list(cases) or [make_case()], **fields)

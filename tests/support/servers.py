@@ -1,0 +1,53 @@
+"""Real servers on loopback, as targets."""
+
+import os
+
+from msgspec import structs
+
+from ckptbench.backends import sandbox
+from ckptbench.backends.registry import open_store
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from tests.support.needs import server
+
+
+def s3():
+    if os.environ.get("CI") == "true":
+        server("minio")
+    return sandbox.serve(Target(name="s3", backend="s3", place="s3://tests"))
+
+
+def gcs():
+    return sandbox.serve(Target(name="gcs", backend="gcs", place="gs://tests"))
+
+
+def reach(target):
+    """The flags that reach a target's server."""
+    flags = ["--endpoint-url", target.endpoint_url] if target.endpoint_url else []
+    return flags + [f"--storage-option={key}={value}" for key, value in target.options.items()]
+
+
+def flags(target):
+    return ["--target", target.place, *reach(target)]
+
+
+def store_at(target, **settings):
+    return open_store(target, Config(**settings))
+
+
+def contents(target):
+    with store_at(target) as store:
+        return store.backend.listing("")
+
+
+def open_uploads(target):
+    """Asks the server itself, past the backend's own listing."""
+    with store_at(target) as store:
+        uploads = store.backend.call("list_multipart_uploads").get("Uploads", [])
+    return [
+        each["Key"] for each in uploads if each["Key"].startswith(target.bucket_and_prefix()[1])
+    ]
+
+
+def with_options(target, **options):
+    return structs.replace(target, options=target.options | options)
