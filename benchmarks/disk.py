@@ -1,6 +1,7 @@
 """A local folder: ckptbench beside fio."""
 
 import json
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +10,10 @@ from pathlib import Path
 
 from benchmarks.harness import ONE_SAVE, OURS, Figures, Medians, Row, Setup, rates, run_case
 
+# Our arena has huge pages, which make direct I/O much cheaper. This gives fio the same.
+_HUGE_PAGES = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 FIO_SETTINGS = {
+    "fio io_uring 4M x 8": ("--ioengine=io_uring", "--bs=4M", "--iodepth=8", "--fixedbufs"),
     "fio libaio 1M x 64": ("--ioengine=libaio", "--bs=1M", "--iodepth=64"),
     "fio libaio 4M x 16": ("--ioengine=libaio", "--bs=4M", "--iodepth=16"),
     "fio libaio 16M x 8": ("--ioengine=libaio", "--bs=16M", "--iodepth=8"),
@@ -41,6 +45,10 @@ def _fio(parent: Path, options: tuple[str, ...]) -> Figures:
 def _fio_rate(folder: str, direction: str, *options: str) -> float:
     command = ["fio", "--name=peer", "--output-format=json", "--group_reporting", *options]
     done = subprocess.run(
-        [*command, f"--rw={direction}"], cwd=folder, capture_output=True, check=True
+        [*command, f"--rw={direction}"],
+        cwd=folder,
+        env=_HUGE_PAGES,
+        capture_output=True,
+        check=True,
     )
     return float(json.loads(done.stdout)["jobs"][0][direction]["bw_bytes"]) / 1e6
