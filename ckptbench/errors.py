@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
+GATE_EXIT_CODE = 1
 BUG_EXIT_CODE = 5
 
 

@@ -51,6 +51,14 @@ def parse_duration(text: str) -> float:
     return float(number * _TIME_UNITS[unit])
 
 
+def parse_rate(text: str) -> float:
+    """Bytes a second. A bare number is MB/s."""
+    number, unit = _split(re.sub(r"/s(ec)?\s*$", "", text, flags=re.I))
+    if unit not in _SIZE_UNITS:
+        raise UsageError(f"'{text}' is not a rate; write it like 500MB/s or 2GiB/s")
+    return float(number * (_SIZE_UNITS[unit] if unit else MB))
+
+
 def parse_share(text: str) -> float:
     """`25%` or `0.25`. A bare number above 1 could mean either, and is refused."""
     number, unit = _split(text)

@@ -10,7 +10,8 @@ SCHEMA_VERSION = 1
 
 Status = Literal["ok", "failed", "interrupted"]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-Count = Annotated[int, Meta(ge=0)]
+Offset = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class CaseWarning(Struct, kw_only=True, omit_defaults=True):
@@ -49,20 +50,20 @@ class Span(Struct, array_like=True):
     """One request in a trace."""
 
     op: str
-    start_s: float
-    duration_s: float
-    size_bytes: int
-    thread: int
+    start_s: Offset
+    duration_s: Seconds
+    size_bytes: Count
+    thread: Count
 
 
 class RankSample(Struct, kw_only=True, omit_defaults=True):
     rank: int
-    start_s: float
+    start_s: Offset
     """Since the case's first barrier, on this rank's clock."""
     done_s: Seconds
     """From `start_s` until this rank's files were durable, or its tensors on its device."""
     payload_bytes: Count
-    cpu_s: float
+    cpu_s: Seconds
     requests: Count
     retries: Count
     trace: list[Span] = []
@@ -200,16 +201,27 @@ class Environment(Struct, kw_only=True):
     hosts: list[Host] = []
 
 
+class HistoryNote(Struct, kw_only=True):
+    """Added by the gate that recorded a result."""
+
+    recorded_at: str
+    cases: list[str]
+    """Those that passed the gate. No other is a baseline."""
+    accepted: str | None = None
+    """The reason for an intended change. Older entries of these cases no longer count."""
+
+
 class Result(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     command: str = "run"
     run_id: str
     started_at: str
-    duration_s: float = 0.0
+    duration_s: Seconds = 0.0
     status: Status = "ok"
     exit_code: int = 0
     error: str | None = None
     traceback: str | None = None
     environment: Environment = field(default_factory=Environment)
     labels: dict[str, str] = {}
+    history: HistoryNote | None = None
     cases: list[Case]

@@ -31,12 +31,12 @@ class Tally(Struct, kw_only=True):
 class Meter:
     """Shared by a rank's threads."""
 
-    def __init__(self, *, trace: bool = False) -> None:
+    def __init__(self) -> None:
         self.ticks = 0
         self.in_flight: dict[int, tuple[str, str]] = {}
         self.before_transfer: Callable[[bool, int], None] | None = None
         """Called with whether it is a write, and its size, before payload moves."""
-        self._trace = trace
+        self.trace = False
         self._lock = threading.Lock()
         self._requests: dict[tuple[str, str], Requests] = {}
         self._spans: list[Span] = []
@@ -55,7 +55,7 @@ class Meter:
             requests.count += 1
             requests.size_bytes += size_bytes
             requests.buckets[bucket] = requests.buckets.get(bucket, 0) + 1
-            if self._trace and len(self._spans) < MAX_SPANS:
+            if self.trace and len(self._spans) < MAX_SPANS:
                 thread = self._threads.setdefault(threading.get_ident(), len(self._threads))
                 self._spans.append(Span(op, start_s, duration_s, size_bytes, thread))
 

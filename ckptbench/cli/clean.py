@@ -5,8 +5,8 @@ from ckptbench.cli.command import Argument, Command, Raw
 from ckptbench.planning.option import FLAG, Option
 from ckptbench.planning.request import REACH, parse_request, pick_options
 from ckptbench.planning.targets import locate
-from ckptbench.report.jsonfile import to_json
-from ckptbench.report.tables import line, table
+from ckptbench.report.document import Grid, Line
+from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import counted, format_size
 
 _OPTIONS = {
@@ -27,7 +27,7 @@ def clean(place: str, raw: Raw) -> int:
     if request.invocation.json:
         console.write(to_json({"runs": runs}))
     elif not runs:
-        console.show([line(f"No runs in {target.shown}.")])
+        console.show([Line(f"No runs in {target.shown}.")])
     else:
         verb = "removed" if delete else "to remove"
         rows = [
@@ -40,7 +40,7 @@ def clean(place: str, raw: Raw) -> int:
             )
             for run in runs
         ]
-        console.show([table(("run", "state", "action", "files", "size"), rows, left=3)])
+        console.show([Grid(("run", "state", "action", "files", "size"), rows, left=3)])
     if not delete and (count := sum(run.removable for run in runs)):
         console.note(f"nothing was deleted; --yes removes {counted(count, 'run')}")
     if not kept_too and any(run.state == "kept" for run in runs):

@@ -6,23 +6,28 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from ckptbench.redaction import redact
-from ckptbench.report.tables import line
+from ckptbench.report.document import Block, printable
+from ckptbench.report.formats.terminal import to_terminal
 
 # A log has no edge to wrap at, and wrapped names cannot be searched for.
 _LOG_WIDTH = 200
 
 
-def show(blocks: Iterable[RenderableType], stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
+def show(blocks: Iterable[Block]) -> None:
+    _print(to_terminal(blocks), sys.stdout)
+
+
+def _print(parts: Iterable[Text | Table], stream: TextIO, *, wrap: bool = True) -> None:
     width = None if stream.isatty() or "COLUMNS" in os.environ else _LOG_WIDTH
     console = Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
     with console.capture() as captured:
-        for block in blocks:
-            console.print(block, soft_wrap=isinstance(block, Text))
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, Text) and not (wrap and width is None))
     write("".join(f"{row.rstrip()}\n" for row in captured.get().splitlines()), stream)
 
 
@@ -39,8 +44,8 @@ def write(text: str, stream: TextIO | None = None) -> None:
 
 
 def tell(label: str, message: str, style: str = "") -> None:
-    prefix = line(f"{label}: ", style) if label else line("")
-    show([prefix + line(redact(message))], sys.stderr)
+    text = Text.assemble((f"{label}: " if label else "", style), printable(redact(message)))
+    _print([text], sys.stderr, wrap=False)
 
 
 def note(message: str) -> None:

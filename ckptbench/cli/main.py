@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from ckptbench.cli import clean, console, plan, restore, run, workloads
+from ckptbench.cli import (
+    advise,
+    clean,
+    compare,
+    console,
+    gate,
+    plan,
+    report,
+    restore,
+    run,
+    workloads,
+)
 from ckptbench.version import __version__
 
 app = typer.Typer(
@@ -16,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (run, plan, restore, workloads, clean):
+for module in (run, plan, restore, report, compare, gate, advise, workloads, clean):
     module.COMMAND.add_to(app)
 
 

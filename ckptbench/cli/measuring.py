@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,12 +14,16 @@ from ckptbench.cli.progress import ProgressView
 from ckptbench.control.observer import Observer
 from ckptbench.errors import DataError, UsageError
 from ckptbench.planning.request import Invocation
-from ckptbench.report import phrases, terminal
-from ckptbench.report.exports import exporter_for
-from ckptbench.report.jsonfile import to_json
-from ckptbench.textfile import check_writable, write_text
+from ckptbench.report import phrases
+from ckptbench.report.exports import RESULT_FORMATS, Export, format_named, plan_exports
+from ckptbench.report.formats.jsonfile import to_json
+from ckptbench.report.pages import result as result_page
+from ckptbench.textfile import check_writable
 
 RESULTS_FOLDER = Path("results")
+
+_Export = Export[Sequence[Result]]
+_JSON = format_named("json", RESULT_FORMATS)
 
 
 def measure_and_report(invocation: Invocation, measure: Callable[[Observer], Result]) -> int:
@@ -33,7 +37,7 @@ def measure_and_report(invocation: Invocation, measure: Callable[[Observer], Res
         console.write(to_json(result))
     else:
         console.write("\n" if saved else "", sys.stderr)
-        console.show(terminal.render(result))
+        console.show(result_page.measured(result))
     for code, message in phrases.warnings(result.cases):
         console.warn(code, message)
     _tell_places(result, saved)
@@ -45,24 +49,21 @@ def measure_and_report(invocation: Invocation, measure: Callable[[Observer], Res
 
 class _Outputs:
     def __init__(self, invocation: Invocation) -> None:
-        self._named = [Path(name).expanduser() for name in invocation.output]
+        self._named = plan_exports(invocation.output, RESULT_FORMATS)
         self._default = not invocation.no_save and not any(map(_is_json, self._named))
-        for path in self._named:
-            exporter_for(path)
-            check_writable(path)
         if self._default:
             try:
                 check_writable(RESULTS_FOLDER / "result.json")
             except UsageError as error:
                 raise UsageError(f"{error}; give -o FILE.json or --no-save") from None
 
-    def save(self, result: Result) -> tuple[list[Path], list[str]]:
+    def save(self, result: Result) -> tuple[list[_Export], list[str]]:
         """The files that were written, and why the others were not."""
         saved, problems = [], []
-        for path in self._paths(result):
+        for export in self._exports(result):
             try:
-                write_text(path, exporter_for(path)([result]))
-                saved.append(path)
+                export.write([result])
+                saved.append(export)
             except UsageError as error:
                 problems.append(str(error))
         return saved, problems
@@ -70,28 +71,28 @@ class _Outputs:
     def save_partial(self, result: Result) -> None:
         reason = "the run was killed before its end"
         partial = structs.replace(result, status="interrupted", exit_code=137, error=reason)
-        for path in filter(_is_json, self._paths(result)):
-            if path.is_file() or not path.exists():
+        for export in filter(_is_json, self._exports(result)):
+            if export.path.is_file() or not export.path.exists():
                 with suppress(UsageError):
-                    write_text(path, to_json(partial))
+                    export.write([partial])
 
-    def _paths(self, result: Result) -> list[Path]:
+    def _exports(self, result: Result) -> list[_Export]:
         started = any(case.location for case in result.cases)
-        default = [RESULTS_FOLDER / f"{result.run_id}.json"] if self._default and started else []
-        return [*default, *self._named]
+        default = Export(_JSON, RESULTS_FOLDER / f"{result.run_id}.json")
+        return [default, *self._named] if self._default and started else self._named
 
 
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
+def _is_json(export: _Export) -> bool:
+    return export.format is _JSON
 
 
-def _tell_places(result: Result, saved: list[Path]) -> None:
+def _tell_places(result: Result, saved: list[_Export]) -> None:
     for case in result.cases:
         if case.kept and result.command != "restore":
             evidence = case.exit_code == DataError.exit_code
             console.tell("kept as evidence" if evidence else "kept", shlex.quote(case.location))
-    for path in saved:
-        console.tell("saved", str(path))
+    for export in saved:
+        console.tell("saved", str(export.path))
 
 
 def _tell_errors(result: Result, told: set[str], *, verbose: bool) -> None:

@@ -8,8 +8,8 @@ from ckptbench.cli.command import Command, Raw
 from ckptbench.planning.cases import Capacity
 from ckptbench.planning.preview import CasePreview, preview
 from ckptbench.planning.request import parse_request, run_options
-from ckptbench.report.jsonfile import to_json
-from ckptbench.report.tables import line, printable
+from ckptbench.report.document import Block, Heading, Line
+from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import counted, format_size
 
 
@@ -24,12 +24,11 @@ def plan(raw: Raw) -> int:
     if request.invocation.json:
         console.write(to_json(planned))
     else:
-        for case in planned.cases:
-            console.show([line(case.id, "bold"), *_facts(case), ""])
+        console.show(block for case in planned.cases for block in _facts(case))
     return 0
 
 
-def _facts(case: CasePreview) -> list[str]:
+def _facts(case: CasePreview) -> list[Block]:
     config, needs = case.config, case.needs
     memory = f"{format_size(needs.host_memory_bytes)} on the host"
     if needs.device_memory_bytes:
@@ -44,7 +43,7 @@ def _facts(case: CasePreview) -> list[str]:
         "traffic": f"{format_size(case.payload_bytes * (config.warmup + config.iterations))} "
         f"written, {format_size(case.payload_bytes * config.iterations)} read",
     }
-    return [printable(f"  {name:<11} {value}") for name, value in facts.items()]
+    return [Heading(case.id), *(Line(f"  {name:<11} {value}") for name, value in facts.items())]
 
 
 COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))

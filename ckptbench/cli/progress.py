@@ -11,7 +11,8 @@ from ckptbench.analysis.schema import Case, Result
 from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.cli import console
 from ckptbench.control.observer import Observer
-from ckptbench.report.tables import duration, printable, rate
+from ckptbench.report.document import printable
+from ckptbench.report.figures import duration, rate
 
 
 class ProgressView(Observer):

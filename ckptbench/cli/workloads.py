@@ -5,8 +5,8 @@ from ckptbench.cli.command import Command, Raw
 from ckptbench.planning.config import Config
 from ckptbench.planning.request import parse_request, pick_options
 from ckptbench.planning.workloads import load_workload, preset_files
-from ckptbench.report.jsonfile import to_json
-from ckptbench.report.tables import table
+from ckptbench.report.document import Grid
+from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import format_size
 
 _OPTIONS = pick_options("json", "verbose")
@@ -33,7 +33,7 @@ def workloads(raw: Raw) -> int:
         (preset.name, preset.description, f"{w.file_count():,}", format_size(w.payload_bytes()))
         for preset, w in works
     ]
-    console.show([table(("name", "", "files a rank", "size a rank"), rows, left=2)])
+    console.show([Grid(("name", "", "files a rank", "size a rank"), rows, left=2)])
     return 0
 
 

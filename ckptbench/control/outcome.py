@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.control.observer import Observer
 from ckptbench.errors import exit_code_of, message_of
@@ -19,7 +20,7 @@ def new_result(command: str, request: Request) -> Result:
     return Result(
         command=command,
         run_id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}",
-        started_at=f"{now:%Y-%m-%dT%H:%M:%S.%f}Z",
+        started_at=stamp(now),
         labels={key: redact(value) for key, value in request.invocation.label},
         cases=[],
     )

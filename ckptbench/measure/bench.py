@@ -41,10 +41,12 @@ class Bench:
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
         self.origin_s = time.monotonic()
+        link.meter.trace = job.config.trace
 
     def collect(self, phase: str, own: S, tally: Tally) -> tuple[list[S], Sample] | None:
         """Bring every rank's part of a save or load to rank 0. The others get `None`."""
         requests = [structs.replace(requests, phase=phase) for requests in tally.requests]
+        own.trace = [structs.replace(s, start_s=s.start_s - self.origin_s) for s in tally.spans]
         parts: list[tuple[S, list[Requests], RankInfo]]
         parts = self.group.gather((own, requests, self._info()))
         if not parts:

@@ -122,3 +122,6 @@ class Config(Struct, frozen=True, kw_only=True):
         float,
         _Tuning(positive(DURATION), "The longest a rank may make no progress. Default: 300s."),
     ] = 300.0
+    trace: Annotated[
+        bool, Option(FLAG, "Keep single requests, for -o FILE.trace.json.", group="Output")
+    ] = False

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptbench.errors import UsageError, unknown_name
 from ckptbench.redaction import redact
-from ckptbench.units import parse_duration, parse_size
+from ckptbench.units import parse_duration, parse_share, parse_size
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -105,6 +105,7 @@ FLAG = Kind("", _truth)
 NUMBER = Kind("X", _number)
 SIZE = positive(Kind("SIZE", parse_size))
 DURATION = Kind("TIME", parse_duration)
+SHARE = Kind("PERCENT", parse_share)
 PAIR = Kind("K=V", _pair)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Struct
 
@@ -15,9 +15,13 @@ from ckptbench.planning.option import FLAG, PAIR, Option, options_of, parse_opti
 from ckptbench.textfile import read_toml
 
 REACH = ("backend", "endpoint_url", "storage_option")
-READER_FIELDS = ("direct", "device", "part_size_bytes", "concurrency", "hang_timeout_s")
+READER_FIELDS = ("direct", "device", "part_size_bytes", "concurrency", "hang_timeout_s", "trace")
 """In a restore these are the reader's. Every other setting is the checkpoint's own."""
 _OUTPUT = ("config", "label", "output", "json", "no_save", "verbose")
+
+CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", sweep=True)
+
+S = TypeVar("S", bound=Struct)
 
 _Storage = partial(Option, group="Storage")
 _Output = partial(Option, group="Output")
@@ -47,7 +51,12 @@ class Invocation(Struct, frozen=True, kw_only=True):
     ] = ()
     output: Annotated[
         tuple[str, ...],
-        _Output(text("FILE"), "Export by extension; repeatable.", repeat=True, short="-o"),
+        _Output(
+            text("FILE"),
+            "Export by extension, or as FORMAT=FILE; repeatable.",
+            repeat=True,
+            short="-o",
+        ),
     ] = ()
     json: Annotated[bool, _Output(FLAG, "Print JSON alone on standard output.")] = False
     no_save: Annotated[bool, _Output(FLAG, "Do not put the JSON in results/.")] = False
@@ -58,7 +67,11 @@ class Invocation(Struct, frozen=True, kw_only=True):
 class Request:
     invocation: Invocation
     settings: Mapping[str, Any]
-    """The fields of `Config` that were given. One that can sweep holds a tuple."""
+    """The other options that were given, by field. One that can sweep holds a tuple."""
+
+    def holder(self, kind: type[S]) -> S:
+        """The struct that declares some of these options."""
+        return kind(**{k: v for k, v in self.settings.items() if k in options_of(kind)})
 
 
 def run_options() -> dict[str, Option]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from ckptbench.analysis.schema import Case
-from ckptbench.report.tables import duration, rate
+from ckptbench.analysis.resultfile import moment
+from ckptbench.analysis.runs import runs_of
+from ckptbench.analysis.schema import Case, Result
+from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size
 
 
@@ -36,6 +38,21 @@ def storage(case: Case) -> str:
     if info.filesystem:
         return f"{info.filesystem} at {info.mount_point}, {info.io_mode} I/O"
     return f"{case.config.backend} at {info.endpoint}" if info.endpoint else case.config.backend
+
+
+def origin(result: Result) -> str:
+    hosts = result.environment.hosts
+    where = hosts[0].name if len(hosts) == 1 else counted(len(hosts), "host")
+    text = f"Started {moment(result.started_at):%Y-%m-%d %H:%M %Z}"
+    labels = ", ".join(f"{key}={value}" for key, value in result.labels.items())
+    return text + (f" on {where}." if hosts else ".") + (f" Labels: {labels}" if labels else "")
+
+
+def problems(result: Result) -> list[str]:
+    faults = [f"{run.case.id}: {run.fault}" for run in runs_of([result]) if run.fault]
+    if result.status != "ok" and not any(case.error == result.error for case in result.cases):
+        faults.append(f"The run {result.status.replace('interrupted', 'stopped')}: {result.error}")
+    return faults
 
 
 def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:

@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
+from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.runs import runs_of
 from ckptbench.analysis.schema import Case, Load, Result, Save
 from ckptbench.analysis.summary import rate_mb_s
 
 Cell = str | float | bool | None
 Row = dict[str, Cell]
+
+_OF_ALL_RANKS = ("kind", "step", "warmup", "verified")
 
 
 def sample_rows(results: Sequence[Result]) -> Iterator[Row]:
@@ -17,6 +21,31 @@ def sample_rows(results: Sequence[Result]) -> Iterator[Row]:
         for case in result.cases:
             for sample in _samples(case):
                 yield _identity(result, case) | _sample(case, sample) | _settings(result, case)
+
+
+def case_rows(results: Sequence[Result]) -> Iterator[Row]:
+    """One for each case, with every metric. A case that failed has no figures."""
+    for run in runs_of(results):
+        result, case = run
+        costs = {name: None if run.fault else m.cost(case) for name, m in METRICS.items()}
+        figures = {n: cost and METRICS[n].value(cost, case) for n, cost in costs.items()}
+        counts = {"saves": len(case.measured_saves), "loads": len(case.verified_loads)}
+        ending: Row = {"retries": case.summary.retries, "error": run.fault}
+        yield _identity(result, case) | figures | counts | ending | _settings(result, case)
+
+
+def rank_rows(results: Sequence[Result]) -> Iterator[Row]:
+    """One for each rank's part in each save and load."""
+    for result, case in runs_of(results):
+        hosts = {info.rank: info.host for info in case.ranks}
+        identity, settings = _identity(result, case), _settings(result, case)
+        for sample in _samples(case):
+            shared = {k: v for k, v in _sample(case, sample).items() if k in _OF_ALL_RANKS}
+            for part in sample.ranks:
+                own = structs.asdict(part)
+                del own["trace"]
+                own["rank_payload_bytes"] = own.pop("payload_bytes")
+                yield identity | shared | {"host": hosts.get(part.rank)} | own | settings
 
 
 def _samples(case: Case) -> list[Save | Load]:

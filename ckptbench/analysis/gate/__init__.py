@@ -1,0 +1,1 @@
+"""Pass or fail new results, against a history, a pinned reference and budgets."""

@@ -1,0 +1,67 @@
+"""Which of the stored results count as a case's baseline."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from ckptbench.analysis.resultfile import moment
+from ckptbench.analysis.runs import Run, matches, runs_of
+from ckptbench.analysis.schema import Result
+
+
+def unfit(result: Result) -> str | None:
+    """Why a result may not enter a history."""
+    runs = runs_of([result])
+    if result.status != "ok" or not runs or any(run.fault for run in runs):
+        return "it failed"
+    return "it had faults injected" if any(run.injected for run in runs) else None
+
+
+class History:
+    def __init__(
+        self,
+        sources: Sequence[Sequence[Result]],
+        candidates: Sequence[Result],
+        patterns: Sequence[str] = (),
+    ) -> None:
+        """Each source is the results of one file, folder or prefix."""
+        own = {result.run_id for result in candidates}
+        stored = {result.run_id: result for source in sources for result in source}
+        self.held = len(stored)
+        self.own = len(own & set(stored))
+        left_out = own | {run_id for run_id, result in stored.items() if unfit(result)}
+        self.unfit = len(left_out - own)
+        self._sources = [
+            [
+                run
+                for run in runs_of(source)
+                if run.result.run_id not in left_out
+                and matches(run.case.id, patterns)
+                and (not run.result.history or run.case.id in run.result.history.cases)
+            ]
+            for source in sources
+        ]
+        self._by_id: dict[str, dict[str, Run]] = {}
+        for run in (run for source in self._sources for run in source):
+            self._by_id.setdefault(run.case.id, {})[run.result.run_id] = run
+
+    def __bool__(self) -> bool:
+        return bool(self._by_id)
+
+    def of(self, case_id: str) -> list[Run]:
+        """Newest first, back to the last accepted change."""
+        runs = list(self._by_id.get(case_id, {}).values())
+        accepted = [_entered(r) for r in runs if r.result.history and r.result.history.accepted]
+        current = [run for run in runs if not accepted or _entered(run) >= max(accepted)]
+        return sorted(current, key=lambda run: run.started, reverse=True)
+
+    def expected(self) -> list[Run]:
+        """The cases that entered each source last. New results must hold them too."""
+        latest: dict[str, Run] = {}
+        for source in filter(None, self._sources):
+            last = max(map(_entered, source))
+            latest |= {run.case.id: run for run in source if _entered(run) == last}
+        return list(latest.values())
+
+
+def _entered(run: Run) -> datetime:
+    return moment(run.result.history.recorded_at) if run.result.history else run.started

@@ -1,0 +1,49 @@
+"""The options that decide a gate's verdict."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+from msgspec import Struct
+
+from ckptbench.analysis.gate.budgets import BUDGET, Budget
+from ckptbench.analysis.metrics import METRIC
+from ckptbench.planning.option import FLAG, SHARE, Option, text
+from ckptbench.planning.request import CASES
+
+DEFAULT_MAX_SLOWDOWN = 0.25
+
+_Rule = partial(Option, group="Rules")
+_History = partial(Option, group="History")
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    init: Annotated[
+        bool, _History(FLAG, "If the history is empty, start it with these results.")
+    ] = False
+    accept: Annotated[
+        str | None,
+        _History(text("REASON"), "Make these results the new baseline, for an intended change."),
+    ] = None
+    metric: Annotated[
+        tuple[str, ...],
+        _Rule(METRIC, "The figures to check. Default: stall_s,save_s,load_s.", sweep=True),
+    ] = ()
+    case: Annotated[tuple[str, ...], replace(CASES, group="Rules")] = ()
+    min_effect: Annotated[
+        float, _Rule(SHARE, "The t-test fails no smaller slowdown. Default: 10%.")
+    ] = 0.10
+    max_slowdown: Annotated[
+        float | None,
+        _Rule(SHARE, "Always fail above this. Default: 25%, with under five baseline runs."),
+    ] = None
+    budget: Annotated[
+        tuple[Budget, ...],
+        _Rule(BUDGET, "A limit such as 'save_mb_s>=500' or 'async:stall_s<=2s'.", repeat=True),
+    ] = ()
+    strict: Annotated[bool, _Rule(FLAG, "Fail on an inconclusive or incomparable row too.")] = False
+    allow_sandbox: Annotated[bool, _Rule(FLAG, "Take results from a throw-away server.")] = False
+
+    @property
+    def threshold(self) -> float:
+        return DEFAULT_MAX_SLOWDOWN if self.max_slowdown is None else self.max_slowdown

@@ -1,0 +1,93 @@
+"""What defines a case's work, and what merely surrounds it."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from ckptbench.analysis.runs import Run
+
+Setting = str | float | bool | None
+Settings = dict[str, Setting]
+
+_DEFINING = (
+    "data",
+    "ranks",
+    "engine",
+    "strategy",
+    "interval_s",
+    "compute",
+    "backend",
+    "device",
+    "fsync",
+    "direct",
+)
+_IMMATERIAL = ("seed", "keep_data", "hang_timeout_s", "sandbox", "endpoint_url")
+
+
+class Difference(Struct, frozen=True):
+    setting: str
+    before: Setting
+    after: Setting
+
+
+def definition(run: Run) -> Settings:
+    """Two cases with one id compare only if these agree."""
+    case = run.case
+    return {field: getattr(case.config, field) for field in _DEFINING} | {
+        "command": run.result.command,
+        "hosts": run.hosts,
+        "payload_bytes": case.payload_bytes,
+        "files": case.files,
+        "plan": case.plan_digest,
+        "filesystem": case.storage.filesystem,
+        "durability": case.storage.durability,
+        "cache": case.storage.cache,
+        "sandbox": run.sandbox,
+    }
+
+
+def surroundings(run: Run) -> Settings:
+    """These may explain a change, and do not forbid a comparison."""
+    case, environment = run.case, run.result.environment
+    config = structs.asdict(case.config)
+    hosts = environment.hosts
+    return (
+        {field: value for field, value in config.items() if field not in _DEFINING + _IMMATERIAL}
+        | {
+            "path": None if run.sandbox else _target_place(run),
+            "endpoint": None if run.sandbox else case.storage.endpoint,
+            "mount_options": case.storage.mount_options,
+            "launcher": environment.launcher,
+            "host": _joined([host.name for host in hosts]),
+            "cpu": _joined([f"{host.cpus:g} × {host.cpu}" for host in hosts]),
+            "gpu": _joined([gpu.name for host in hosts for gpu in host.gpus]),
+            "system": _joined([host.system for host in hosts]),
+        }
+        | environment.versions
+    )
+
+
+def frozen(settings: Mapping[str, Setting]) -> tuple[tuple[str, Setting], ...]:
+    return tuple(sorted(settings.items()))
+
+
+def differences(before: Settings, after: Settings) -> list[Difference]:
+    names = varying([before, after])
+    return [Difference(name, before.get(name), after.get(name)) for name in names]
+
+
+def varying(settings: Sequence[Settings]) -> list[str]:
+    """The names of those that are not the same in all."""
+    names = dict.fromkeys(name for each in settings for name in each)
+    return [name for name in names if len({each.get(name) for each in settings}) > 1]
+
+
+def _target_place(run: Run) -> str:
+    above, found, _ = run.case.location.rpartition("/ckptbench-")
+    return above if found else run.case.location
+
+
+def _joined(names: list[str]) -> str | None:
+    distinct = sorted(set(names))
+    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+    return ", ".join(distinct[:3]) + more or None

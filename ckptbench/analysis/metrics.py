@@ -1,0 +1,110 @@
+"""The figures that a gate, a budget or a comparison can name."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from ckptbench.analysis.latency import merge, percentile
+from ckptbench.analysis.schema import Case, Requests
+from ckptbench.errors import unknown_name
+from ckptbench.planning.option import Kind
+from ckptbench.units import MB, MIB
+
+Unit = Literal["s", "mb_s", "bytes"]
+
+FLOOR_S = 0.005
+FLOOR_BYTES = 16 * MIB
+_TINY = 1e-9
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Statistics work on a *cost*, of which more is worse. For a rate it is the mean time."""
+
+    name: str
+    unit: Unit
+    raw_samples: Callable[[Case], list[float]]
+    per_byte: bool = False
+    """Whether the cost grows with the payload."""
+
+    def samples(self, case: Case) -> list[float]:
+        return [max(sample, _TINY) for sample in self.raw_samples(case)]
+
+    def cost(self, case: Case) -> float | None:
+        if not (samples := self.samples(case)):
+            return None
+        return statistics.fmean(samples) if self.unit == "mb_s" else statistics.median(samples)
+
+    def value(self, cost: float, case: Case) -> float:
+        """A cost in the metric's own unit."""
+        return case.payload_bytes / cost / MB if self.unit == "mb_s" else cost
+
+    @property
+    def floor(self) -> float:
+        """A difference in cost up to this comes from the scheduler or the allocator."""
+        return FLOOR_BYTES if self.unit == "bytes" else FLOOR_S
+
+
+def _of_saves(field: str, case: Case) -> list[float]:
+    values = (getattr(save, field) for save in case.measured_saves)
+    return [value for value in values if value is not None]
+
+
+def _load_times(case: Case) -> list[float]:
+    return [load.load_s for load in case.verified_loads]
+
+
+def _cpu(samples: str, case: Case) -> list[float]:
+    return [sum(r.cpu_s for r in each.ranks) for each in getattr(case, samples) if each.ranks]
+
+
+def _peak(field: str, case: Case) -> list[float]:
+    peak = getattr(case.summary, field)
+    return [peak] if peak else []
+
+
+def _latency(ops: tuple[str, ...], share: float, case: Case) -> list[float]:
+    """Over requests of all sizes."""
+    alike = (
+        Requests(op="", size_class="", buckets=r.buckets) for r in case.requests if r.op in ops
+    )
+    return [percentile(total.buckets, share) for total in merge(alike) if total.buckets]
+
+
+_REQUESTS = {"write": ("write", "put"), "read": ("read", "get"), "fsync": ("fsync",)}
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("stall_s", "s", partial(_of_saves, "stall_s"), per_byte=True),
+        Metric("save_s", "s", partial(_of_saves, "save_s"), per_byte=True),
+        Metric("load_s", "s", _load_times, per_byte=True),
+        Metric("save_mb_s", "mb_s", partial(_of_saves, "save_s"), per_byte=True),
+        Metric("load_mb_s", "mb_s", _load_times, per_byte=True),
+        Metric("commit_s", "s", partial(_of_saves, "commit_s")),
+        Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True),
+        Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True),
+        Metric("peak_host_bytes", "bytes", partial(_peak, "peak_host_bytes")),
+        Metric("peak_device_bytes", "bytes", partial(_peak, "peak_device_bytes")),
+        *(
+            Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100))
+            for name, ops in _REQUESTS.items()
+            for rank in (50, 95, 99)
+        ),
+    )
+}
+DEFAULT_METRICS = ("stall_s", "save_s", "load_s")
+
+
+def metric_name(typed: str) -> str:
+    """In any letter case, with or without the unit."""
+    name = typed.strip().lower().replace("-", "_").replace("/", "_")
+    for spelling in (name, f"{name}_s", f"{name}_bytes"):
+        if spelling in METRICS:
+            return spelling
+    raise unknown_name("metric", typed, METRICS)
+
+
+METRIC = Kind("NAME", metric_name)

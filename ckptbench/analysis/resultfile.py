@@ -1,0 +1,63 @@
+"""Read a saved result. Its summaries are computed anew from its saves and loads."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from ckptbench.analysis.schema import SCHEMA_VERSION, Result
+from ckptbench.analysis.summary import summarize
+from ckptbench.errors import UsageError
+from ckptbench.textfile import parse_json
+from ckptbench.units import GIB
+
+MAX_RESULT_BYTES = GIB
+
+
+class NotAResultError(UsageError):
+    """Sound JSON of some other kind."""
+
+
+def decode_results(text: str, name: str) -> list[Result]:
+    """A file holds one result, or a list of them."""
+    document = parse_json(text, name)
+    documents = document if isinstance(document, list) and document else [document]
+    return [_decode(each, name) for each in documents]
+
+
+def moment(text: str) -> datetime:
+    """A time with no zone is UTC."""
+    parsed = datetime.fromisoformat(text)
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def stamp(now: datetime) -> str:
+    return f"{now:%Y-%m-%dT%H:%M:%S.%f}Z"
+
+
+def _decode(document: Any, name: str) -> Result:
+    if not isinstance(document, dict) or "schema_version" not in document:
+        raise NotAResultError(f"{name} is no ckptbench result: it has no schema_version")
+    version = document["schema_version"]
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{name} is damaged: its schema_version is {version!r}")
+    if version > SCHEMA_VERSION:
+        raise UsageError(
+            f"{name} has schema version {version}, which is newer than this ckptbench reads "
+            f"({SCHEMA_VERSION}); upgrade ckptbench"
+        )
+    cases = document.get("cases")
+    for case in cases if isinstance(cases, list) else ():
+        if isinstance(case, dict):
+            case.pop("summary", None)
+    try:
+        result = msgspec.convert(document, Result, str_keys=True)
+        moment(result.started_at)
+        moment(result.history.recorded_at if result.history else result.started_at)
+    except ValueError as error:
+        raise UsageError(f"{name} is damaged: {error}") from None
+    if len({case.id for case in result.cases}) < len(result.cases):
+        raise UsageError(f"{name} is damaged: two of its cases have the same id")
+    for case in result.cases:
+        case.summary = summarize(case)
+    return result

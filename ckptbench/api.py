@@ -1,0 +1,71 @@
+"""The Python API. Heavy modules load on first use."""
+
+import logging
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
+
+from ckptbench.analysis.schema import Result
+from ckptbench.errors import CkptbenchError, unknown_name
+from ckptbench.planning.request import REACH, parse_request, pick_options, run_options
+
+if TYPE_CHECKING:
+    import pandas
+
+Place = str | os.PathLike[str]
+
+_log = logging.getLogger("ckptbench")
+_ONLY_IN_COMMANDS = ("json", "no_save", "verbose")
+
+
+class RunError(CkptbenchError):
+    """A benchmark failed. `result` holds what it measured until then."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.error)
+        self.result, self.exit_code = result, result.exit_code
+
+
+def run(*, check: bool = True, **options: object) -> Result:
+    """Measure, as `ckptbench run` does with the same options. A list sweeps one.
+
+    It prints nothing, and writes only the files named in `output`. Bad input raises `UsageError`.
+    A failure raises `RunError`, or with `check=False` is left in the result.
+    """
+    from ckptbench.control import run as control
+    from ckptbench.control.observer import Observer
+    from ckptbench.report.exports import RESULT_FORMATS, plan_exports
+
+    table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
+    request = parse_request(options, table)
+    exports = plan_exports(request.invocation.output, RESULT_FORMATS)
+    result = control.run(request, Observer())
+    for each in exports:
+        each.write([result])
+    if result.status == "interrupted":
+        raise KeyboardInterrupt
+    if check and result.exit_code:
+        raise RunError(result)
+    return result
+
+
+def load_results(*places: Place, **reach: object) -> list[Result]:
+    """Read files, folders or bucket prefixes. `endpoint_url` and `storage_option` reach those."""
+    from ckptbench.control.archive import read_results
+
+    request = parse_request(reach, pick_options(*REACH))
+    return read_results([os.fspath(place) for place in places], request, _log.info)
+
+
+def to_dataframe(
+    results: Result | Iterable[Result], by: Literal["sample", "case", "rank"] = "sample"
+) -> "pandas.DataFrame":
+    """The rows of the CSV exports. Warm-ups are among the samples, marked in `warmup`."""
+    import pandas
+
+    from ckptbench.report import rows
+
+    makers = {"sample": rows.sample_rows, "case": rows.case_rows, "rank": rows.rank_rows}
+    if by not in makers:
+        raise unknown_name("kind of row", by, makers)
+    return pandas.DataFrame(makers[by]([results] if isinstance(results, Result) else list(results)))

@@ -1,0 +1,39 @@
+"""`ckptbench compare`."""
+
+from ckptbench.analysis import compare as analysis
+from ckptbench.analysis.metrics import METRIC
+from ckptbench.analysis.runs import pick
+from ckptbench.cli import console
+from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
+from ckptbench.cli.command import Command, Raw
+from ckptbench.control.archive import read_results
+from ckptbench.planning.option import FLAG, Option
+from ckptbench.planning.request import CASES, parse_request
+from ckptbench.report import phrases
+from ckptbench.report.exports import page_formats
+from ckptbench.report.pages.comparison import page
+
+_OPTIONS = {
+    "metric": Option(METRIC, "The figures to show. Default: stall_s,save_s,load_s.", sweep=True),
+    "case": CASES,
+    "pool": Option(FLAG, "Take runs with equal settings and labels as repeats of one case."),
+} | shared_options("Also write FILE.json or FILE.md.")
+
+
+def compare(places: list[str], raw: Raw) -> int:
+    """Put cases side by side, with ratios to the first."""
+    request = parse_request(raw, _OPTIONS)
+    given = request.settings
+    presenter = Presenter(request.invocation, page_formats(page), places)
+    runs = pick(read_results(places, request, console.note), given.get("case", ()))
+    comparison = analysis.compare(runs, given.get("metric", ()), pool=given.get("pool", False))
+    presenter.present(comparison, page)
+    for code, message in phrases.warnings(run.case for run in runs):
+        if code != "best-case-stall":
+            console.warn(code, message)
+    return 0
+
+
+COMMAND = Command(
+    "compare", compare, _OPTIONS, RESULTS, examples=("nfs.json s3.json", "results --pool")
+)

@@ -1,0 +1,45 @@
+"""The metrics of Ray's checkpoint release test: means over ranks, as flat `TARGET/NAME` keys."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+from ckptbench.analysis.runs import distinct_names, runs_of
+from ckptbench.analysis.schema import Case, Result
+from ckptbench.analysis.summary import rate_mb_s
+from ckptbench.report.formats.jsonfile import to_json
+from ckptbench.units import MB
+
+
+def to_ray_metrics(results: Sequence[Result]) -> str:
+    """A target's name stands for its first case. If it has several, each has its id too."""
+    runs = [run for run in runs_of(results) if not run.fault]
+    counts = Counter(run.case.config.target for run in runs)
+    named: dict[str, Case] = {}
+    for name, run in zip(distinct_names(runs), runs, strict=True):
+        target = run.case.config.target
+        named.setdefault(target or run.case.config.backend, run.case)
+        if counts[target] > 1:
+            named[name] = run.case
+    return to_json(
+        {f"{name}/{key}": v for name, case in named.items() for key, v in _metrics(case).items()}
+    )
+
+
+def _metrics(case: Case) -> dict[str, float | None]:
+    """`save_to_disk` is the phase before the upload: the snapshot, of which `sync` has none."""
+    saves = [rank for save in case.measured_saves for rank in save.ranks]
+    loads = [rank for load in case.verified_loads for rank in load.ranks]
+    phases = {
+        "save_to_disk": [rank.snapshot_s for rank in saves],
+        "report": [max(rank.done_s - rank.snapshot_s, 0) for rank in saves]
+        or [save.save_s for save in case.measured_saves],
+        "load": [rank.done_s for rank in loads] or [load.load_s for load in case.verified_loads],
+    }
+    rank_bytes = case.payload_bytes / max(case.config.ranks, 1)
+    metrics: dict[str, float | None] = {"checkpoint_size_mb": rank_bytes / MB}
+    for name, times in phases.items():
+        if times:
+            metrics[f"{name}_avg_s"] = statistics.fmean(times)
+            metrics[f"{name}_speed_mbps"] = rate_mb_s(rank_bytes, statistics.fmean(times))
+    return metrics

@@ -1,0 +1,41 @@
+"""Blocks for a terminal."""
+
+from collections.abc import Iterable, Iterator
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from ckptbench.report.document import Block, Grid, Heading, Line, printable
+
+_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+_STYLES = {"": "", "quiet": "dim", "good": "green", "bad": "red", "wary": "yellow"}
+
+
+def to_terminal(blocks: Iterable[Block]) -> Iterator[Text | Table]:
+    """A blank line goes before each heading, and around each table."""
+    previous = None
+    for block in blocks:
+        spaced = isinstance(block, Grid) and not isinstance(previous, Heading)
+        if previous and (spaced or isinstance(block, Heading) or isinstance(previous, Grid)):
+            yield Text()
+        yield _table(block) if isinstance(block, Grid) else _text(block)
+        previous = block
+
+
+def _text(block: str | Line | Heading) -> Text:
+    text, tone = (block, "") if isinstance(block, str) else block
+    weight = "bold " if isinstance(block, Heading) else ""
+    return Text(printable(text), (weight + _STYLES[tone]).strip())
+
+
+def _table(grid: Grid) -> Table:
+    table = Table(box=_RULE, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(grid.headers):
+        if index < grid.left:
+            table.add_column(_text(header), overflow="fold")
+        else:
+            table.add_column(_text(header), justify="right", no_wrap=True)
+    for row in grid.rows:
+        table.add_row(*map(_text, row))
+    return table

@@ -1,0 +1,145 @@
+"""Lay out the report: the answer first, then the charts, then what qualifies them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from ckptbench.analysis.compare import compare
+from ckptbench.analysis.identity import definition, frozen, surroundings
+from ckptbench.analysis.runs import Run, distinct_names, runs_of
+from ckptbench.analysis.schema import Result
+from ckptbench.report import phrases
+from ckptbench.report.document import Block, Grid, Heading, Line, printable
+from ckptbench.report.figures import setting, setting_name
+from ckptbench.report.html import charts
+from ckptbench.report.html.charts import Chart
+from ckptbench.report.pages import result as result_page
+from ckptbench.report.pages.comparison import conclusion
+from ckptbench.units import counted, format_size
+from ckptbench.version import __version__
+
+
+class Section(NamedTuple):
+    title: str
+    caption: str = ""
+    charts: Sequence[Chart] = ()
+    """The reader picks one."""
+    blocks: Sequence[Block] = ()
+
+
+def to_html(results: Sequence[Result]) -> str:
+    series = _series(results)
+    names = distinct_names([each[-1] for each in series])
+    latest = {name: each[-1] for name, each in zip(names, series, strict=True)}
+    sound = {name: run for name, run in latest.items() if not run.fault}
+    shown = list({id(run.result): run.result for run in latest.values()}.values()) or results
+    trends = [
+        charts.trend(name, good)
+        for name, each in zip(names, series, strict=True)
+        if len(good := [run for run in each if not run.fault]) > 1
+    ]
+    sections = [section for section in _sections(latest, sound, trends, shown) if any(section[2:])]
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.tests |= {
+        "grid": lambda b: isinstance(b, Grid),
+        "heading": lambda b: isinstance(b, Heading),
+    }
+    return pages.get_template("page.html.jinja").render(
+        answer=_answer(sound),
+        origins=[f"Run {result.run_id}. {phrases.origin(result)}" for result in shown],
+        alarms=[*_alarms(shown, sound.values())],
+        sections=sections,
+        version=__version__,
+        plotly=Markup(get_plotlyjs()),
+    )
+
+
+def _series(results: Sequence[Result]) -> list[list[Run]]:
+    """The runs of the same work on the same storage, oldest first."""
+    series: dict[object, list[Run]] = {}
+    for run in runs_of(results):
+        place = run.case.storage.mount_point or surroundings(run)["endpoint"]
+        series.setdefault((run.case.id, place, frozen(definition(run))), []).append(run)
+    return [sorted(each, key=lambda run: run.started) for each in series.values()]
+
+
+def _answer(sound: dict[str, Run]) -> str:
+    if len(sound) > 1:
+        return conclusion(compare(list(sound.values())))
+    return next((phrases.answer(run.case) for run in sound.values()), "No case ended well.")
+
+
+def _alarms(results: Iterable[Result], sound: Iterable[Run]) -> Iterator[str]:
+    """What a reader must know before the first figure."""
+    yield from (problem for result in results for problem in phrases.problems(result))
+    grave = ("sandbox", "injected", "no-fsync", "not-durable")
+    yield from (text for code, text in phrases.warnings(r.case for r in sound) if code in grave)
+
+
+def _sections(
+    latest: dict[str, Run], sound: dict[str, Run], trends: list[Chart], results: Sequence[Result]
+) -> Iterator[Section]:
+    yield Section(
+        "Stall, save and load",
+        "Stall is how long training waits for a checkpoint, save is the time until it is durable, "
+        "and load is a cold restore. Shorter is better. Bars are medians, and whiskers the range.",
+        [charts.costs(sound)] if sound else [],
+        [result_page.overview(list(latest.values()))],
+    )
+    yield Section(
+        "Timeline of ranks",
+        "A checkpoint takes as long as its slowest rank. Gaps are training and verification.",
+        [chart for name, run in latest.items() if (chart := charts.ranks(name, run.case))],
+    )
+    yield Section(
+        "Request latency",
+        "The share of requests that finished within a time. Further left is better.",
+        [chart for name, run in sound.items() if (chart := charts.latencies(name, run.case))],
+    )
+    yield Section(
+        "Throughput over a sweep", "Higher is better.", [*charts.sweeps([*sound.values()])]
+    )
+    yield Section("Trend", "The median of each run. The other charts show the newest.", trends)
+    warnings = phrases.warnings(run.case for run in latest.values())
+    yield Section("Warnings", blocks=[Grid(("code", ""), warnings, left=2)] if warnings else [])
+    yield Section("Cases", blocks=[*_cases(sound)])
+    yield Section("Environment", blocks=[*_environment(results)])
+
+
+def _cases(sound: dict[str, Run]) -> Iterator[Block]:
+    for name, run in sound.items():
+        yield Heading(name)
+        yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")
+        yield from result_page.details(run.case)
+        settings = definition(run) | surroundings(run)
+        known = ((k, v) for k, v in settings.items() if v not in (None, ""))
+        yield Line("; ".join(f"{setting_name(k)}: {setting(k, v)}" for k, v in known), "quiet")
+
+
+def _environment(results: Sequence[Result]) -> Iterator[Block]:
+    hosts = {
+        (
+            host.name,
+            host.system,
+            f"{host.cpus:g} × {host.cpu}",
+            f"{counted(len(host.gpus), 'GPU')}: {host.gpus[0].name}" if host.gpus else "none",
+            format_size(host.memory_bytes),
+        ): None
+        for result in results
+        for host in result.environment.hosts
+    }
+    if hosts:
+        yield Grid(("host", "system", "CPU", "GPUs", "memory"), list(hosts), left=4)
+    versions = (f"{k} {v}" for result in results for k, v in result.environment.versions.items())
+    if text := ", ".join(dict.fromkeys(versions)):
+        yield Line(text, "quiet")

@@ -1,0 +1,101 @@
+"""Advice: the answer, the ranked cases, and the assumptions behind them."""
+
+from collections.abc import Callable, Iterator
+
+from ckptbench.analysis.advice import GPU_HOURS_PER_FAILURE, Advice, Choice
+from ckptbench.report.document import Block, Grid, Heading, Line
+from ckptbench.report.figures import duration
+from ckptbench.units import counted, format_rate, format_size
+
+_DOUBTS = {
+    "sandbox": "ran against a sandbox, and says nothing of a cloud",
+    "cpu-stall": "ran on CPU, so its stall is not a GPU's",
+    "cached-read": "may have loaded from memory",
+    "no-fsync": "did not wait for its saves to be durable",
+    "not-durable": "saved to memory",
+    "client-bound": "was limited by the client's CPU",
+}
+
+
+def page(advice: Advice) -> Iterator[Block]:
+    yield Heading(_answer(advice))
+    for name, cause in advice.left_out.items():
+        yield Line(f"Left out: {name}: {cause}", "wary")
+    rows = [
+        (
+            choice.name + (" (ceiling)" if choice.ceiling else ""),
+            _interval(choice),
+            _goodput(choice),
+            _span(
+                format_rate, choice.best.lost_gpu_hours_per_day, choice.worst.lost_gpu_hours_per_day
+            ),
+        )
+        for choice in advice.choices
+    ]
+    yield Grid(("case", "interval", "goodput", "GPU-h lost a day"), rows)
+    costs = [
+        (
+            choice.name,
+            _span(duration, choice.best.cost_s, choice.worst.cost_s),
+            _span(duration, choice.best.save_s, choice.worst.save_s),
+            _span(duration, choice.best.load_s, choice.worst.load_s),
+        )
+        for choice in advice.choices
+    ]
+    yield Grid(("one checkpoint", "training lost", "save", "load"), costs)
+    yield Heading("Assumptions")
+    yield from map(Line, _assumptions(advice))
+    for code, doubt in _DOUBTS.items():
+        if names := [choice.name for choice in advice.choices if code in choice.warnings]:
+            who = "Each case" if len(names) == len(advice.choices) else ", ".join(names)
+            yield Line(f"{who} {doubt}.", "wary")
+
+
+def _answer(advice: Advice) -> str:
+    first = advice.choices[0]
+    plan = f"save every {_interval(first)}, for a goodput of {_goodput(first)}"
+    if advice.winner or len(advice.choices) == 1:
+        return f"{first.name}{' is the best' if advice.winner else ''}: {plan}."
+    if len({choice.checkpoint_size_bytes for choice in advice.choices}) > 1:
+        return "No winner: the cases' checkpoints differ in size. --checkpoint-size sets one."
+    if any(choice.best != choice.worst for choice in advice.choices):
+        return "No winner: the bounds overlap. Results from more hosts narrow them."
+    return "No winner: the leading cases are within noise of each other."
+
+
+def _assumptions(advice: Advice) -> Iterator[str]:
+    gpu_hours = advice.mtbf_s * advice.gpus / 3600
+    source = ", MLCommons' figure" if round(gpu_hours) == GPU_HOURS_PER_FAILURE else ""
+    yield (
+        f"{counted(advice.gpus, 'GPU')} fail once in {duration(advice.mtbf_s)}: once in "
+        f"{gpu_hours:,.0f} GPU-hours{source} (--mtbf)."
+    )
+    yield f"A restart takes {duration(advice.restart_time_s)}, and then the load (--restart-time)."
+    sizes = [choice.checkpoint_size_bytes for choice in advice.choices]
+    yield f"A checkpoint is {_span(format_size, min(sizes), max(sizes))} (--checkpoint-size)."
+    yield "The interval is Young's, and never shorter than a save."
+    scaled = {
+        f"{', '.join(map(str, choice.measured_ranks))} ranks on "
+        f"{counted(max(choice.measured_hosts), 'host')}"
+        for choice in advice.choices
+        if advice.gpus not in choice.measured_ranks
+    }
+    if scaled:
+        yield (
+            f"Measured with {' or '.join(sorted(scaled))}. A range spans two bounds: the rate "
+            "grows with hosts, or the total rate is already the store's limit."
+        )
+    if any(choice.ceiling for choice in advice.choices):
+        yield "The native engine is the storage's ceiling: a framework gets that much at most."
+
+
+def _interval(choice: Choice) -> str:
+    return _span(duration, *sorted((choice.best.interval_s, choice.worst.interval_s)))
+
+
+def _goodput(choice: Choice) -> str:
+    return _span(lambda share: f"{share:.1%}", choice.worst.goodput, choice.best.goodput)
+
+
+def _span(shown: Callable[[float], str], low: float, high: float) -> str:
+    return " to ".join(dict.fromkeys((shown(low), shown(high))))

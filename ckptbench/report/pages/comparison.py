@@ -1,0 +1,69 @@
+"""A comparison: the conclusion, the settings that differ, and the ratios."""
+
+from collections.abc import Iterator
+
+from ckptbench.analysis.compare import CLEAR_LEAD, Comparison, Figure, Lead
+from ckptbench.analysis.metrics import METRICS
+from ckptbench.report.document import Block, Grid, Heading, Line
+from ckptbench.report.figures import NONE, measure, setting, setting_name, times
+
+_VERBS = {"stall_s": "stalls least", "save_s": "saves fastest", "load_s": "loads fastest"}
+
+
+def page(comparison: Comparison) -> Iterator[Block]:
+    rows = comparison.rows
+    yield Heading(conclusion(comparison))
+    for name, fault in comparison.left_out.items():
+        yield Line(f"Left out: {name}: {fault}", "wary")
+    if rows[0].settings:
+        yield _settings(comparison)
+    for metric in comparison.metrics:
+        cells = [(row.name, *_cells(metric, row.figures.get(metric))) for row in rows]
+        per_byte = comparison.per_byte and METRICS[metric].per_byte and METRICS[metric].unit == "s"
+        ratio = "ratio a byte" if per_byte else "ratio"
+        yield Grid(("case", metric, ratio, "95% interval"), cells)
+    yield Line(f"Ratios are to {rows[0].name}.", "quiet")
+    if not comparison.pooled:
+        yield Line(
+            "A single run's interval comes from its iterations, and runs differ by more than that. "
+            f"So a lead must be {CLEAR_LEAD - 1:.0%} too; --pool measures it from repeated runs.",
+            "quiet",
+        )
+
+
+def conclusion(comparison: Comparison) -> str:
+    won: dict[str, list[str]] = {}
+    for metric, lead in comparison.leads.items():
+        if lead:
+            won.setdefault(lead.name, []).append(_claim(metric, lead))
+    clauses = [f"{name} {' and '.join(claims)}" for name, claims in won.items()]
+    if not clauses:
+        return f"No case is clearly ahead in {', '.join(comparison.metrics)}."
+    if open_ones := [metric for metric, lead in comparison.leads.items() if not lead]:
+        clauses.append(f"none is clearly ahead in {', '.join(open_ones)}")
+    return "; ".join(clauses) + (", byte for byte." if comparison.per_byte else ".")
+
+
+def _claim(metric: str, lead: Lead) -> str:
+    return f"{_VERBS.get(metric, f'has the best {metric}')} (by {times(lead.factor)})"
+
+
+def _settings(comparison: Comparison) -> Grid:
+    """Whichever are fewer, cases or settings, run across."""
+    rows = comparison.rows
+    names = list(rows[0].settings)
+    table = [["case", *map(setting_name, names)]]
+    table += [[row.name, *(setting(name, row.settings[name]) for name in names)] for row in rows]
+    if len(names) > len(rows):
+        table = [list(column) for column in zip(*table, strict=True)]
+        table[0][0] = "setting"
+    return Grid(table[0], table[1:], left=len(table[0]))
+
+
+def _cells(metric: str, figure: Figure | None) -> tuple[str, str, str]:
+    if figure is None:
+        return NONE, NONE, NONE
+    ratio = NONE if figure.ratio is None else times(figure.ratio)
+    known = figure.low is not None and figure.high is not None
+    interval = f"{times(figure.low or 0)} to {times(figure.high or 0)}" if known else NONE
+    return measure(metric, figure.value), ratio, interval

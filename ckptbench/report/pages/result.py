@@ -1,0 +1,86 @@
+"""Results: each case's answer, then its figures, then all side by side."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptbench.analysis.runs import Run, distinct_names, runs_of
+from ckptbench.analysis.schema import Case, Result, Spread
+from ckptbench.report import phrases
+from ckptbench.report.document import Block, Grid, Heading, Line
+from ckptbench.report.figures import NONE, duration, rate
+
+# These take no time on most file systems. The JSON has them all.
+_MINOR_OPS = ("allocate", "close", "rename")
+_MINOR_S = 0.01
+
+
+def measured(result: Result) -> Iterator[Block]:
+    """The figures alone, for a command that tells warnings and errors on standard error."""
+    cases = [case for case in result.cases if case.summary.save_s or case.summary.load_s]
+    for case in cases:
+        yield Heading(case.id if case.status == "ok" else f"{case.id} ({case.status})")
+        yield Line(phrases.answer(case))
+        yield Line(phrases.setting(case), "quiet")
+        yield from details(case)
+    if cases and len(result.cases) > 1:
+        yield overview(runs_of([result]))
+
+
+def saved(results: Sequence[Result]) -> Iterator[Block]:
+    """All that a reader of saved results needs."""
+    for result in results:
+        yield Heading(f"Run {result.run_id}")
+        yield Line(phrases.origin(result), "quiet")
+        yield from (Line(problem, "bad") for problem in phrases.problems(result))
+        yield from measured(result)
+        for code, message in phrases.warnings(result.cases):
+            yield Line(f"warning ({code}): {message}", "wary")
+
+
+def details(case: Case) -> Iterator[Grid]:
+    s = case.summary
+    rows = [
+        _row("stall", s.stall_s, None, None, None),
+        _row("save", s.save_s, s.save_mb_s, s.save_first_rank_s, s.save_last_rank_s),
+        _row("load", s.load_s, s.load_mb_s, s.load_first_rank_s, s.load_last_rank_s),
+    ]
+    headers = ("", "median", "min", "max", "MB/s", "first rank", "last rank")
+    yield Grid(headers, [row for row in rows if row])
+    if s.latencies:
+        yield _latencies(case)
+
+
+def overview(runs: Sequence[Run]) -> Grid:
+    rows = [(name, *_medians(run)) for name, run in zip(distinct_names(runs), runs, strict=True)]
+    return Grid(("case", "stall", "save", "load", "save MB/s", "load MB/s"), rows)
+
+
+def _medians(run: Run) -> Sequence[str]:
+    summary = run.case.summary
+    if run.fault:
+        return "unverified" if run.case.status == "ok" else run.case.status, *[NONE] * 4
+    spreads = summary.stall_s, summary.save_s, summary.load_s
+    medians = (duration(spread.median) if spread else NONE for spread in spreads)
+    return *medians, rate(summary.save_mb_s), rate(summary.load_mb_s)
+
+
+def _row(
+    name: str, times: Spread | None, mb_s: float | None, first_s: float | None, last_s: float | None
+) -> Sequence[str]:
+    if times is None:
+        return ()
+    spread = map(duration, (times.median, times.min, times.max))
+    return name, *spread, rate(mb_s), duration(first_s), duration(last_s)
+
+
+def _latencies(case: Case) -> Grid:
+    rows = [
+        (
+            entry.op,
+            "" if entry.size_class == "none" else entry.size_class,
+            f"{entry.count:,}",
+            *map(duration, (entry.p50_s, entry.p95_s, entry.p99_s)),
+        )
+        for entry in case.summary.latencies
+        if entry.op not in _MINOR_OPS or entry.p50_s > _MINOR_S
+    ]
+    return Grid(("request", "size", "count", "p50", "p95", "p99"), rows, left=2)
