@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from ckptbench.analysis.compare import CLEAR_LEAD
+from ckptbench.analysis.compare import LEAST_LEAD
 from ckptbench.analysis.identity import definition, frozen, surroundings
 from ckptbench.analysis.runs import Run, distinct_names
 from ckptbench.analysis.scaling import rate_bounds
@@ -191,6 +191,6 @@ def _winner(choices: Sequence[Choice], cluster: Cluster, waits: bool) -> str | N
     if {choice.checkpoint_size_bytes for choice in others} != {leader.checkpoint_size_bytes}:
         return None
     times = (leader.worst.cost_s, leader.worst.save_s, leader.worst.load_s)
-    cost_s, save_s, load_s = (seconds * CLEAR_LEAD for seconds in times)
+    cost_s, save_s, load_s = (seconds * LEAST_LEAD for seconds in times)
     unlucky = forecast(cluster, cost_s, save_s, load_s, waits)
     return leader.name if all(unlucky.goodput > other.best.goodput for other in others) else None

@@ -13,8 +13,9 @@ from ckptbench.analysis.metrics import DEFAULT_METRICS, METRICS, Metric
 from ckptbench.analysis.runs import Run, distinct_names
 from ckptbench.errors import UsageError
 
-CLEAR_LEAD = 1.10
-"""Single runs differ by about this much for no reason that their iterations show."""
+CLEAR_LEAD, LEAST_LEAD = 1.25, 1.10
+"""Runs differ by more than their iterations show. Without repeated runs, a lead must be the
+first of these, and the low end of its interval the second."""
 # The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = math.sqrt(math.pi / 2)
 
@@ -153,8 +154,8 @@ def _lead(metric: Metric, estimates: dict[str, _Estimate]) -> Lead | None:
     leader = estimates[best]
     for other in (estimates[name] for name in others):
         ratio, span = _ratio(other, leader)
-        least = 1.0 if leader.between_runs and other.between_runs else CLEAR_LEAD
-        if span is None or ratio <= max(span, least):
+        repeated = leader.between_runs and other.between_runs
+        if span is None or ratio <= (span if repeated else max(span * LEAST_LEAD, CLEAR_LEAD)):
             return None
         if other.cost * (1 - 1 / ratio) <= metric.floor:
             return None

@@ -28,7 +28,7 @@ def measure(metric: str, value: float | None) -> str:
 def percent(share: float | None, sign: str = "") -> str:
     if share is None:
         return NONE
-    return f"{share:{sign}.1%}" if abs(share) < 0.995 else f"{share:{sign},.0%}"
+    return f"{share:{sign}z.1%}" if abs(share) < 0.995 else f"{share:{sign},.0%}"
 
 
 def times(factor: float) -> str:

@@ -1,6 +1,6 @@
 """The sentences about a case that every kind of report shares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.runs import runs_of
@@ -23,6 +23,27 @@ def answer(case: Case) -> str:
         parts.append(f"step {case.loads[0].step} is verified")
     sentence = ", ".join(parts)
     return f"{sentence[0].upper()}{sentence[1:]}." if parts else "Nothing was measured."
+
+
+def overall(cases: Sequence[Case]) -> str:
+    if len(cases) < 2:
+        return answer(cases[0]) if cases else "No case ended well."
+    summaries = [case.summary for case in cases]
+    figures = (
+        ("saves run at {} MB/s", rate, [s.save_mb_s for s in summaries if s.save_mb_s]),
+        ("loads run at {} MB/s", rate, [s.load_mb_s for s in summaries if s.load_mb_s]),
+        (
+            "a save stalls training for {}",
+            duration,
+            [s.stall_s.median for s in summaries if s.stall_s],
+        ),
+    )
+    clauses = [
+        words.format(" to ".join(dict.fromkeys(map(shown, (min(values), max(values))))))
+        for words, shown, values in figures
+        if values
+    ]
+    return f"Over {len(cases)} cases, {'; '.join(clauses)}."
 
 
 def setting(case: Case) -> str:

@@ -2,10 +2,20 @@
 
 import itertools
 
-from ckptbench.analysis.schema import Case, Load, RankLoad, RankSave, Result, Save, StorageInfo
+from ckptbench.analysis.schema import (
+    Case,
+    Load,
+    RankInfo,
+    RankLoad,
+    RankSave,
+    Result,
+    Save,
+    StorageInfo,
+)
 from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
 from ckptbench.planning.config import Config
+from ckptbench.report.formats.jsonfile import to_json
 
 PAYLOAD_BYTES = 1_000_000_000
 _numbers = itertools.count()
@@ -64,3 +74,31 @@ def make_result(*cases, **fields):
     started_at = f"2026-01-31T12:00:00.{number:06}Z"
     fields = {"run_id": f"run-{number}", "started_at": started_at, **fields}
     return Result(cases=list(cases) or [make_case()], **fields)
+
+
+def timed(save_s=1.0, load_s=0.5, stall_s=None, **settings):
+    """A result of one case, whose iterations all take the same time."""
+    return make_result(make_case([save_s] * 3, [load_s] * 3, [stall_s or save_s] * 3, **settings))
+
+
+def failed(result, error="the disk is full"):
+    for outcome in (result, result.cases[-1]):
+        outcome.status, outcome.exit_code, outcome.error = "failed", 3, error
+    return result
+
+
+def on_hosts(result, count):
+    case = result.cases[0]
+    memory = {"idle_host_bytes": 1, "peak_host_bytes": 10**9, "peak_device_bytes": 0}
+    case.ranks = [
+        RankInfo(rank=rank, host=f"host-{rank % count}", device="cpu", **memory)
+        for rank in range(case.config.ranks)
+    ]
+    refreshed(case)
+    return result
+
+
+def write(path, result):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(to_json(result))
+    return path

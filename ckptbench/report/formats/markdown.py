@@ -7,7 +7,7 @@ from ckptbench.report.document import Block, Grid, Heading, Line, printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # An underscore inside a word starts nothing, and metrics' names are full of them.
-_SPECIAL = re.compile(r"[&<>\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+=]|(?<=^\d)[.)]")
+_SPECIAL = re.compile(r"[&<>\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+](?=[ -])")
 
 
 def to_markdown(blocks: Iterable[Block]) -> str:

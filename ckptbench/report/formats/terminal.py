@@ -16,8 +16,7 @@ def to_terminal(blocks: Iterable[Block]) -> Iterator[Text | Table]:
     """A blank line goes before each heading, and around each table."""
     previous = None
     for block in blocks:
-        spaced = isinstance(block, Grid) and not isinstance(previous, Heading)
-        if previous and (spaced or isinstance(block, Heading) or isinstance(previous, Grid)):
+        if previous and (not isinstance(block, Line) or isinstance(previous, Grid)):
             yield Text()
         yield _table(block) if isinstance(block, Grid) else _text(block)
         previous = block

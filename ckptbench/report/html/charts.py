@@ -98,7 +98,7 @@ def latencies(name: str, case: Case) -> Chart | None:
                 }
             )
     layout = _layout("", {"title": {"text": "% of requests"}}, 340)
-    layout["xaxis"] = {"type": "log", "dtick": "D2", "title": {"text": "milliseconds"}}
+    layout["xaxis"] = {"type": "log", "dtick": 1, "ticksuffix": " ms", "automargin": True}
     return Chart(name, curves, layout) if curves else None
 
 
@@ -141,6 +141,7 @@ def _sweep(field: str, lines: Mapping[str, Mapping[float, Case]]) -> Chart:
         "type": "category",
         "categoryarray": [setting(field, value) for value in values],
         "title": {"text": option_name(field)},
+        "automargin": True,
     }
     return Chart(f"--{option_name(field)}", curves, layout)
 

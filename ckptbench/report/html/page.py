@@ -55,7 +55,8 @@ def to_html(results: Sequence[Result]) -> str:
         "heading": lambda b: isinstance(b, Heading),
     }
     return pages.get_template("page.html.jinja").render(
-        answer=_answer(sound),
+        answer=phrases.overall([run.case for run in sound.values()]),
+        conclusion=conclusion(compare(list(sound.values()))) if len(sound) > 1 else "",
         origins=[f"Run {result.run_id}. {phrases.origin(result)}" for result in shown],
         alarms=[*_alarms(shown, sound.values())],
         sections=sections,
@@ -71,12 +72,6 @@ def _series(results: Sequence[Result]) -> list[list[Run]]:
         place = run.case.storage.mount_point or surroundings(run)["endpoint"]
         series.setdefault((run.case.id, place, frozen(definition(run))), []).append(run)
     return [sorted(each, key=lambda run: run.started) for each in series.values()]
-
-
-def _answer(sound: dict[str, Run]) -> str:
-    if len(sound) > 1:
-        return conclusion(compare(list(sound.values())))
-    return next((phrases.answer(run.case) for run in sound.values()), "No case ended well.")
 
 
 def _alarms(results: Iterable[Result], sound: Iterable[Run]) -> Iterator[str]:

@@ -32,7 +32,7 @@ def page(advice: Advice) -> Iterator[Block]:
         )
         for choice in advice.choices
     ]
-    yield Grid(("case", "interval", "goodput", "GPU-h lost a day"), rows)
+    yield Grid(("case", "interval", "goodput", "GPU-h/day"), rows)
     costs = [
         (
             choice.name,
@@ -74,16 +74,13 @@ def _assumptions(advice: Advice) -> Iterator[str]:
     sizes = [choice.checkpoint_size_bytes for choice in advice.choices]
     yield f"A checkpoint is {_span(format_size, min(sizes), max(sizes))} (--checkpoint-size)."
     yield "The interval is Young's, and never shorter than a save."
-    scaled = {
-        f"{', '.join(map(str, choice.measured_ranks))} ranks on "
-        f"{counted(max(choice.measured_hosts), 'host')}"
-        for choice in advice.choices
-        if advice.gpus not in choice.measured_ranks
-    }
-    if scaled:
+    yield "GPU-h/day is the GPU time that checkpoints and failures cost together."
+    if scaled := [choice for choice in advice.choices if advice.gpus not in choice.measured_ranks]:
+        ranks = counted(max(max(choice.measured_ranks) for choice in scaled), "rank")
+        hosts = counted(max(max(choice.measured_hosts) for choice in scaled), "host")
         yield (
-            f"Measured with {' or '.join(sorted(scaled))}. A range spans two bounds: the rate "
-            "grows with hosts, or the total rate is already the store's limit."
+            f"At most {ranks} on {hosts} were measured. A range spans two bounds: the rate grows "
+            "with hosts, or the total rate is already the store's limit."
         )
     if any(choice.ceiling for choice in advice.choices):
         yield "The native engine is the storage's ceiling: a framework gets that much at most."
@@ -98,4 +95,7 @@ def _goodput(choice: Choice) -> str:
 
 
 def _span(shown: Callable[[float], str], low: float, high: float) -> str:
-    return " to ".join(dict.fromkeys((shown(low), shown(high))))
+    start, end = shown(low), shown(high)
+    unit = end.lstrip("0123456789.,")
+    bare = start.removesuffix(unit) if start.lstrip("0123456789.,") == unit else start
+    return end if start == end else f"{bare}-{end}"

@@ -17,6 +17,8 @@ def page(comparison: Comparison) -> Iterator[Block]:
         yield Line(f"Left out: {name}: {fault}", "wary")
     if rows[0].settings:
         yield _settings(comparison)
+    else:
+        yield Line("No setting differs: any lead is noise, or a change in the storage.", "wary")
     for metric in comparison.metrics:
         cells = [(row.name, *_cells(metric, row.figures.get(metric))) for row in rows]
         per_byte = comparison.per_byte and METRICS[metric].per_byte and METRICS[metric].unit == "s"
@@ -38,10 +40,14 @@ def conclusion(comparison: Comparison) -> str:
             won.setdefault(lead.name, []).append(_claim(metric, lead))
     clauses = [f"{name} {' and '.join(claims)}" for name, claims in won.items()]
     if not clauses:
-        return f"No case is clearly ahead in {', '.join(comparison.metrics)}."
+        return f"No case is clearly ahead in {_listed(comparison.metrics)}."
     if open_ones := [metric for metric, lead in comparison.leads.items() if not lead]:
-        clauses.append(f"none is clearly ahead in {', '.join(open_ones)}")
+        clauses.append(f"none is clearly ahead in {_listed(open_ones)}")
     return "; ".join(clauses) + (", byte for byte." if comparison.per_byte else ".")
+
+
+def _listed(metrics: list[str]) -> str:
+    return " or ".join(name.removesuffix("_s") if name in _VERBS else name for name in metrics)
 
 
 def _claim(metric: str, lead: Lead) -> str:

@@ -1,0 +1,83 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from ckptbench.analysis.schema import CaseWarning
+from tests.support.link import behind_link
+from tests.support.results import failed, timed, write
+from tests.support.servers import contents, flags, reach
+
+
+def test_a_history_is_started_grown_guarded_and_reset(cli, target):
+    def gate(result, *more, code=0):
+        path = write(cli.folder / "new.json", result)
+        return cli("gate", path, "--baseline", target.place, *reach(target), *more, code=code)
+
+    assert "--init" in gate(timed(), "--record", code=2).stderr
+    gate(timed(), "--init")
+    second = timed(1.05)
+    assert "a fixed threshold" in gate(second, "--record").stdout
+    assert "already" in gate(second, "--record").stdout
+    gate(timed(2.0), "--record", "--init", code=1)
+    gate(failed(timed()), "--accept", "no", code=1)
+    assert len(contents(target)) == 2
+
+    gate(timed(2.0), "--accept", "a slower disk")
+    assert gate(timed(2.1), "--json").json["checks"][0]["baseline_runs"] == 1
+    assert "ranks was 2, now 4" in gate(timed(ranks=4), code=2).errors[0]
+    gate(timed(id="renamed"), "--accept", "a new name")
+    gate(timed(id="renamed"))
+    assert len(contents(target)) == 4
+
+
+def test_an_injected_run_is_judged_and_never_recorded(cli):
+    result = timed()
+    result.cases[0].warnings.append(CaseWarning(code="injected", message=""))
+    write(cli.folder / "history/old.json", timed())
+    done = cli("gate", write(cli.folder / "new.json", result), "--baseline", "history", "--record")
+    assert "not recorded" in done.stdout and len(list(cli.folder.glob("history/*"))) == 1
+
+
+def test_it_writes_junit_markdown_and_the_step_summary_without_loading_torch(cli):
+    old, new = (write(cli.folder / f"{s}.json", timed(s, stall_s=0.1)) for s in (1.0, 2.0))
+    summary = cli.folder / "summary"
+    summary.write_text("earlier\n")
+    env = {"GITHUB_STEP_SUMMARY": str(summary), "PYTHONPROFILEIMPORTTIME": "1"}
+    done = cli("gate", new, "--baseline", old, "-o", "g.xml", "-o", "g.md", code=1, env=env)
+    assert "ckptbench.cli" in done.stderr and "torch" not in done.stderr.replace(
+        str(old.parent), ""
+    )
+    suite = ElementTree.parse(cli.folder / "g.xml").getroot()
+    assert (suite.get("tests"), suite.get("failures")) == ("3", "1")
+    markdown = (cli.folder / "g.md").read_text()
+    assert "| save_s | 1 s | 2 s | +100% | 25.0% | **regression** |" in markdown
+    assert summary.read_text() == f"earlier\n\n{markdown}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "nothing to check against"),
+        (["--baseline", "gone.json"], "gone.json does not exist"),
+        (["--baseline", "old.json", "--record"], "a history is a folder"),
+        (["--baseline", "old.json", "-o", "old.json"], "would overwrite"),
+        (["--baseline", "old.json", "--case", "typo"], "no case matches 'typo'"),
+        (["--baseline", "old.json", "--max-slowdown", "25"], "like 25%"),
+        (["--baseline", "."], "cut.json is cut off"),
+    ],
+)
+def test_bad_input_is_refused(cli, arguments, cause):
+    write(cli.folder / "old.json", timed())
+    (cli.folder / "cut.json").write_text('{"schema_version": 1, ')
+    done = cli("gate", write(cli.folder / "new.json", timed()), *arguments, code=2)
+    assert cause in done.errors[0]
+
+
+def test_on_a_real_server_a_link_of_half_the_speed_fails_and_an_unchanged_one_passes(cli, s3):
+    work = ["--workload", "gb", "--size-per-rank", "2MB", "--strategy", "sync", "--iterations", "3"]
+    for name, rate in (("old", 4e6), ("same", 4e6), ("half", 2e6)):
+        with behind_link(s3, rate=rate) as target:
+            cli("run", *flags(target), *work, "--warmup", "0", "-o", f"{name}.json")
+    cli("gate", "same.json", "--baseline", "old.json")
+    outcome = cli("gate", "half.json", "--baseline", "old.json", "--json", code=1).json
+    assert [check["verdict"] for check in outcome["checks"]] == ["regression"] * 3

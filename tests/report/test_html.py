@@ -1,0 +1,51 @@
+import html
+import os
+import re
+import subprocess
+
+import ckptbench
+from ckptbench.report.html.page import to_html
+from tests.support.command import ROOT
+from tests.support.needs import program
+from tests.support.results import failed, timed
+
+HOSTILE = "</script><script>document.title='owned'</script><b>=1+1</b>"
+OFFLINE = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
+)
+
+
+def drawn(tmp_path, results):
+    """The page after its scripts have run, less those scripts."""
+    page = tmp_path / "report.html"
+    page.write_text(to_html(results))
+    argv = [program("chromium"), *OFFLINE.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
+    argv += ["--no-sandbox"] * (os.getuid() == 0)
+    argv += [f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
+    done = subprocess.run(argv, capture_output=True, text=True, check=True, timeout=120)
+    assert "CONSOLE" not in done.stderr, done.stderr
+    return re.sub(r"<(script|style).*?</\1>", "", done.stdout, flags=re.S)
+
+
+def test_a_browser_draws_every_chart_of_real_results_offline(tmp_path):
+    results = ckptbench.load_results(ROOT / "results/reference/local-sweep.json")
+    dom = drawn(tmp_path, [*results, timed(1.0), timed(1.2)])
+    sections = {re.search("<h2>(.*?)<", part)[1]: part for part in dom.split("<section>")[1:]}
+    assert [title for title, part in sections.items() if 'class="trace ' in part] == [
+        "Stall, save and load",
+        "Timeline of ranks",
+        "Request latency",
+        "Throughput over a sweep",
+        "Trend",
+    ]
+    assert "cpu-stall" in sections["Warnings"] and "torch 2." in sections["Environment"]
+
+
+def test_users_text_stays_text_in_the_page_and_its_charts(tmp_path):
+    result = timed(id=HOSTILE)
+    result.labels[HOSTILE] = HOSTILE
+    dom = drawn(tmp_path, [result, failed(timed(id="bad"), HOSTILE)])
+    assert "<title>Checkpoint storage report</title>" in dom
+    assert f">{html.escape(HOSTILE, quote=False)}</text>" in dom
+    assert f'class="alarm">bad: failed: {html.escape(HOSTILE, quote=False)}' in dom

@@ -1,0 +1,36 @@
+"""Runs with the noise of real storage: 5% within a run, 5% between runs, 5% outliers of 2×."""
+
+import math
+import random
+
+from ckptbench.analysis.gate.judge import judge
+from ckptbench.analysis.gate.rules import Rules
+from ckptbench.analysis.schema import Case, Load, Save
+from ckptbench.planning.config import Config
+from tests.support.results import make_result
+
+ITERATIONS = 10
+
+
+def noisy_run(rng, slowdown=0.0):
+    def times(seconds):
+        luck = rng.gauss(0, 0.05)
+        return [
+            seconds * math.exp(luck + rng.gauss(0, 0.05)) * (2 if rng.random() < 0.05 else 1)
+            for _ in range(ITERATIONS)
+        ]
+
+    pairs = zip(times(0.5), times(2 * (1 + slowdown)), strict=True)
+    saves = [Save(step=1, stall_s=stall_s, save_s=save_s) for stall_s, save_s in pairs]
+    loads = [Load(step=1, load_s=load_s, verified=True) for load_s in times(1)]
+    return make_result(Case(id="a", config=Config(), payload_bytes=1, saves=saves, loads=loads))
+
+
+def alarm_rate(slowdown, candidates, trials, history=10, seed=1):
+    """How often the gate fails at all, or with a slowdown of `save_s`, how often it names that."""
+    rng, alarms = random.Random(seed), 0
+    for _ in range(trials):
+        baseline = [noisy_run(rng) for _ in range(history)]
+        outcome = judge([noisy_run(rng, slowdown) for _ in range(candidates)], Rules(), [baseline])
+        alarms += any(c.fails and (c.metric == "save_s" or not slowdown) for c in outcome.checks)
+    return alarms / trials
