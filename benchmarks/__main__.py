@@ -6,10 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import disk, s3
+from benchmarks import alarms, disk, s3
 from benchmarks.harness import Row, Setup
 
-COMPARISONS = {"disk": disk.large_file, "s3": s3.large_object}
+COMPARISONS = {"disk": disk.large_file, "s3": s3.large_object, "alarms": alarms.false_alarms}
 
 
 def main() -> int:

@@ -63,13 +63,17 @@ class Medians:
         )
 
 
-def run_case(*options: object) -> dict[str, Any]:
-    """The one case of a real `ckptbench run`."""
-    command = [sys.executable, "-m", "ckptbench", "run", "--json", "--no-save", *map(str, options)]
+def run_command(*arguments: object) -> str:
+    command = [sys.executable, "-m", "ckptbench", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
-    [case] = json.loads(done.stdout)["cases"]
+    return done.stdout
+
+
+def run_case(*options: object) -> dict[str, Any]:
+    """The one case of a real `ckptbench run`."""
+    [case] = json.loads(run_command("run", "--json", "--no-save", *options))["cases"]
     return dict(case)
 
 
