@@ -45,6 +45,10 @@ class RankError(CkptbenchError):
     exit_code = 3
 
 
+class PeerLostError(RankError):
+    """A collective failed, most likely because another rank has ended or failed."""
+
+
 class DataError(CkptbenchError):
     """Data came back wrong, missing or unreadable."""
 
@@ -77,3 +81,9 @@ def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(names)}"
     return UsageError(f"unknown {kind} '{name}'; {hint}")
+
+
+def lost_peer(error: RuntimeError) -> PeerLostError | None:
+    """Ours for an error of gloo's."""
+    first = str(error).partition("\n")[0]
+    return PeerLostError(f"it lost the other ranks: {first}") if "gloo" in first.lower() else None

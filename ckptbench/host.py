@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -72,6 +73,21 @@ def memory_bytes(field: str) -> int:
     return _field(_read("/proc/self/status"), field) * 1024
 
 
+def private_bytes(pid: int) -> int:
+    """The memory that a process shares with no other."""
+    return _field(_read(f"/proc/{pid}/smaps_rollup"), "Private_Dirty") * 1024
+
+
+def cpu_s(pid: int) -> float:
+    """Of a process, and of the children that it has waited for. 0 once it has gone."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    try:
+        own_s = time.clock_gettime(~pid << 3 | 2)  # As `clock_getcpuclockid` makes it.
+        return own_s + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+    except (OSError, IndexError):
+        return 0.0
+
+
 def device_read_bytes() -> int:
     """Bytes that the kernel has fetched from block devices for this process."""
     return _field(_read("/proc/self/io"), "read_bytes")
@@ -118,6 +134,10 @@ def die_with_parent(parent_pid: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(1)
+
+
+def outlive_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
 
 
 def set_process_name(name: str) -> None:

@@ -33,7 +33,9 @@ class Cluster(Struct, frozen=True, kw_only=True):
     ] = 600.0
     checkpoint_size_bytes: Annotated[
         int | None,
-        Option(SIZE, "Of the whole job. Default: the measured size of a rank, times --gpus."),
+        Option(
+            SIZE, "Of the whole job. Default: a model's full size, or else a rank's times --gpus."
+        ),
     ] = None
 
     @property
@@ -142,9 +144,12 @@ def _waits(case: Case) -> bool:
 
 
 def _own_cost_s(case: Case) -> float:
-    """Of a background save. Back-pressure is left out, since the advised interval has none."""
+    """Of a background save, with its slowdown. Back-pressure is left out: the interval has none."""
     return statistics.fmean(
-        max((rank.stall_s - rank.backpressure_s for rank in save.ranks), default=save.stall_s)
+        max(
+            (rank.stall_s - rank.backpressure_s + (rank.slowdown_s or 0) for rank in save.ranks),
+            default=save.stall_s,
+        )
         for save in case.measured_saves
     )
 
@@ -158,10 +163,16 @@ def _choice(name: str, top: Run, family: Sequence[Run], cluster: Cluster) -> Cho
 
     case = top.case
     rank_bytes = case.payload_bytes / case.config.ranks
-    size_bytes = cluster.checkpoint_size_bytes or round(rank_bytes * cluster.gpus)
+    whole_model = case.config.layout or case.parameters
+    players = case.config.world_size or case.config.ranks if whole_model else cluster.gpus
+    size_bytes = cluster.checkpoint_size_bytes or round(
+        rank_bytes * players / (case.config.scale or 1)
+    )
     save_rates = by_ranks(lambda each: (each.summary.save_mb_s or 0) * 1e6)
     load_rates = by_ranks(lambda each: (each.summary.load_mb_s or 0) * 1e6)
-    own_s = by_ranks(_own_cost_s)[case.config.ranks] * size_bytes / cluster.gpus / rank_bytes
+    # Only a sharded layout gives each rank less as the job grows.
+    writers = case.config.ranks if case.config.layout == "rank0" else cluster.gpus
+    own_s = by_ranks(_own_cost_s)[case.config.ranks] * size_bytes / writers / rank_bytes
     bounds = zip(*(rate_bounds(r, cluster.gpus) for r in (save_rates, load_rates)), strict=True)
     worst, best = (
         forecast(

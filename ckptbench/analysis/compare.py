@@ -87,7 +87,7 @@ def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = Fals
     ]
     per_byte = "payload_bytes" in differing
     leads = {}
-    for metric in (METRICS[name] for name in names or DEFAULT_METRICS):
+    for metric in (METRICS[name] for name in names or (*DEFAULT_METRICS, "lost_s")):
         estimates = [_estimate(metric, group, per_byte) for group in groups]
         if names and not any(estimates):
             raise UsageError(f"--metric {metric.name}: none of these cases measured it")

@@ -52,8 +52,9 @@ def _of_saves(field: str, case: Case) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def _load_times(case: Case) -> list[float]:
-    return [load.load_s for load in case.verified_loads]
+def _of_loads(field: str, case: Case) -> list[float]:
+    values = (getattr(load, field) for load in case.verified_loads)
+    return [value for value in values if value is not None]
 
 
 def _cpu(samples: str, case: Case) -> list[float]:
@@ -80,9 +81,16 @@ METRICS = {
     for metric in (
         Metric("stall_s", "s", partial(_of_saves, "stall_s"), per_byte=True),
         Metric("save_s", "s", partial(_of_saves, "save_s"), per_byte=True),
-        Metric("load_s", "s", _load_times, per_byte=True),
+        Metric("load_s", "s", partial(_of_loads, "load_s"), per_byte=True),
         Metric("save_mb_s", "mb_s", partial(_of_saves, "save_s"), per_byte=True),
-        Metric("load_mb_s", "mb_s", _load_times, per_byte=True),
+        Metric("load_mb_s", "mb_s", partial(_of_loads, "load_s"), per_byte=True),
+        *(
+            Metric(n, "s", partial(_of_saves, n), per_byte=True)
+            for n in ("lost_s", "stage_s", "upload_s")
+        ),
+        Metric("download_s", "s", partial(_of_loads, "download_s"), per_byte=True),
+        Metric("step_s", "s", partial(_of_saves, "step_s")),
+        Metric("busy_step_s", "s", partial(_of_saves, "busy_step_s")),
         Metric("commit_s", "s", partial(_of_saves, "commit_s")),
         Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True),
         Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True),

@@ -74,9 +74,14 @@ class RankSave(RankSample, kw_only=True):
     snapshot_s: Seconds
     backpressure_s: Seconds
     stored_bytes: Count
+    step_s: Seconds | None = None
+    busy_step_s: Seconds | None = None
+    slowdown_s: Seconds | None = None
+    """What its steps took longer, in all, while this save was in flight."""
 
 
 class RankLoad(RankSample, kw_only=True):
+    download_s: Seconds | None = None
     read_bytes: Count
     device_read_bytes: Count
     cached_bytes: Count
@@ -92,6 +97,14 @@ class Save(Struct, kw_only=True):
     """The part of `save_s` that wrote the manifest."""
     retention_s: Seconds | None = None
     stored_bytes: Count | None = None
+    stage_s: Seconds | None = None
+    upload_s: Seconds | None = None
+    """The two phases of a `staged` save, each of its slowest rank."""
+    step_s: Seconds | None = None
+    busy_step_s: Seconds | None = None
+    """A training step without and with this save in flight, under `--compute train`."""
+    lost_s: Seconds | None = None
+    """The stall and the slowdown together, of the rank that lost the most."""
     ranks: list[RankSave] = []
 
 
@@ -99,7 +112,10 @@ class Load(Struct, kw_only=True):
     step: int
     load_s: Seconds
     verified: bool
+    download_s: Seconds | None = None
     read_bytes: Count | None = None
+    needed_bytes: Count | None = None
+    """The tensors of all ranks, so a replicated one counts for each replica."""
     ranks: list[RankLoad] = []
 
 
@@ -138,6 +154,14 @@ class Summary(Struct, kw_only=True):
     stall_s: Spread | None = None
     save_s: Spread | None = None
     load_s: Spread | None = None
+    stage_s: Spread | None = None
+    upload_s: Spread | None = None
+    download_s: Spread | None = None
+    step_s: Spread | None = None
+    busy_step_s: Spread | None = None
+    lost_s: Spread | None = None
+    read_amplification: float | None = None
+    """The bytes read over the bytes needed."""
     save_mb_s: float | None = None
     load_mb_s: float | None = None
     save_first_rank_s: float | None = None
@@ -163,6 +187,7 @@ class Case(Struct, kw_only=True):
     kept: bool = False
     payload_bytes: Count
     files: Count = 0
+    parameters: Count | None = None
     plan_digest: str = ""
     storage: StorageInfo = field(default_factory=StorageInfo)
     warnings: list[CaseWarning] = []

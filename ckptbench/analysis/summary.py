@@ -16,6 +16,17 @@ def summarize(case: Case) -> Summary:
         stall_s=spread([save.stall_s for save in saves]),
         save_s=save_s,
         load_s=load_s,
+        stage_s=spread(save.stage_s for save in saves),
+        upload_s=spread(save.upload_s for save in saves),
+        download_s=spread(load.download_s for load in loads),
+        step_s=spread(save.step_s for save in saves),
+        busy_step_s=spread(save.busy_step_s for save in saves),
+        lost_s=spread(save.lost_s for save in saves),
+        read_amplification=median_or_none(
+            load.read_bytes / load.needed_bytes
+            for load in loads
+            if load.read_bytes and load.needed_bytes
+        ),
         save_mb_s=rate_mb_s(case.payload_bytes, save_s.mean) if save_s else None,
         load_mb_s=rate_mb_s(case.payload_bytes, load_s.mean) if load_s else None,
         save_first_rank_s=_rank_done(saves, min),
@@ -43,7 +54,8 @@ def summarize(case: Case) -> Summary:
     )
 
 
-def spread(values: Sequence[float]) -> Spread | None:
+def spread(samples: Iterable[float | None]) -> Spread | None:
+    values = [sample for sample in samples if sample is not None]
     if not values:
         return None
     return Spread(

@@ -12,7 +12,7 @@ _CACHED_SHARE = 0.01
 
 
 def warnings_for(case: Case) -> list[CaseWarning]:
-    checks = (_storage, _loads, _stall, _noise)
+    checks = (_storage, _loads, _stall, _subset, _noise)
     return [
         CaseWarning(code=code, message=message) for check in checks for code, message in check(case)
     ]
@@ -35,6 +35,8 @@ def _storage(case: Case) -> Iterator[tuple[str, str]]:
             f"{case.storage.filesystem} may confirm a write before it is durable, and ckptbench "
             "cannot check that.",
         )
+    if case.config.backend == "fsspec":
+        yield "uncounted-retries", "fsspec retries by itself, so any retry is hidden in a latency."
     if case.summary.retries:
         yield (
             "retries",
@@ -66,14 +68,33 @@ def _loads(case: Case) -> Iterator[tuple[str, str]]:
 def _stall(case: Case) -> Iterator[tuple[str, str]]:
     if not case.measured_saves:
         return
-    if case.config.device == "cpu":
+    if case.config.device == "cpu" and case.config.engine == "megatron":
+        yield (
+            "cpu-stall",
+            "Megatron ran on stand-ins for its CUDA calls, so its stall tells nothing of a GPU's.",
+        )
+    elif case.config.device == "cpu":
         yield "cpu-stall", "The state was in host memory, so the stall is not a GPU's."
+    if case.config.strategy != "sync" and case.config.compute == "idle":
+        yield (
+            "idle-compute",
+            "The trainer slept, so this shows no contention with training; --compute train does.",
+        )
     if case.config.strategy != "sync" and case.config.interval_s is None:
         shortest = format_duration(case.summary.min_interval_s or 0)
         yield (
             "best-case-stall",
             f"No save waited for the one before, so the stall is a best case. The storage "
             f"sustains a save every {shortest}; --interval tries your own.",
+        )
+
+
+def _subset(case: Case) -> Iterator[tuple[str, str]]:
+    if world := case.config.world_size:
+        yield (
+            "subset",
+            f"Only the first {case.config.ranks:,} of {world:,} ranks ran. The whole job would "
+            "share the storage among all of them.",
         )
 
 

@@ -88,7 +88,7 @@ class LocalBackend(Backend):
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def read() -> None:
-            fd = os.open(self.path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            fd = self.open_to_read(key)
             try:
                 direct = self.set_direct(fd, True)
                 count = (posix.read_direct if direct else posix.read_buffered)(fd, into, offset)
@@ -132,7 +132,7 @@ class LocalBackend(Backend):
 
     def evict(self, key: str) -> int:
         def drop() -> int:
-            fd = os.open(self.path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            fd = self.open_to_read(key)
             try:
                 return posix.evict(fd)
             finally:
@@ -163,6 +163,10 @@ class LocalBackend(Backend):
         if error.errno == errno.EMFILE:
             reason += "; raise `ulimit -n` or lower --concurrency"
         return (RejectedError if error.errno in _REJECTIONS else StorageError)(reason)
+
+    def open_to_read(self, key: str) -> int:
+        """Follows no link, and does not wait for a pipe."""
+        return os.open(self.path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def create(self, key: str) -> int:
         """Makes folders below the target only: a target that has vanished must stay an error."""

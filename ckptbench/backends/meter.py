@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ckptbench.analysis.latency import bucket_of, size_class
+from ckptbench.analysis.latency import bucket_of, merge, size_class
 from ckptbench.analysis.schema import Requests, Span
 
 MAX_SPANS = 20_000
+_HELPER_THREADS = 2000
 
 
 class Tally(Struct, kw_only=True):
@@ -37,6 +39,8 @@ class Meter:
         self.before_transfer: Callable[[bool, int], None] | None = None
         """Called with whether it is a write, and its size, before payload moves."""
         self.trace = False
+        self.helpers: list[int] = []
+        """The processes that write for this one."""
         self._lock = threading.Lock()
         self._requests: dict[tuple[str, str], Requests] = {}
         self._spans: list[Span] = []
@@ -63,6 +67,15 @@ class Meter:
         with self._lock:
             self._entry(op, size_bytes).retries += 1
 
+    def add(self, tally: Tally) -> None:
+        """Count what another process saw."""
+        with self._lock:
+            merged = merge([*self._requests.values(), *tally.requests])
+            self._requests = {(each.op, each.size_class): each for each in merged}
+            self._spans += [
+                replace(span, thread=span.thread + _HELPER_THREADS) for span in tally.spans
+            ]
+
     def take(self) -> Tally:
         """All since the last call."""
         with self._lock:
@@ -75,3 +88,17 @@ class Meter:
         if key not in self._requests:
             self._requests[key] = Requests(op=op, size_class=key[1])
         return self._requests[key]
+
+
+class SideMeter(Meter):
+    """For I/O that is progress, but no request to the target."""
+
+    def __init__(self, main: Meter) -> None:
+        super().__init__()
+        self._main, self.in_flight = main, main.in_flight
+
+    def tick(self) -> None:
+        self._main.tick()
+
+    def record(self, op: str, size_bytes: int, start_s: float) -> None:
+        self._main.tick()

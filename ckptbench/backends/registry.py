@@ -13,6 +13,7 @@ _BUILT_IN = {
     "local": "ckptbench.backends.local:LocalBackend",
     "s3": "ckptbench.backends.s3:S3Backend",
     "gcs": "ckptbench.backends.gcs:GcsBackend",
+    "fsspec": "ckptbench.backends.fsspec:FsspecBackend",
 }
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from ckptbench.backends.base import Backend, Upload
+from ckptbench.backends.buffers import Buffers
 from ckptbench.backends.workers import Job, Workers
 from ckptbench.errors import StorageError
 from ckptbench.planning.image import round_up
@@ -46,6 +47,7 @@ class Store:
         self.backend = backend
         self.meter = backend.meter
         self.workers = Workers(backend.config.concurrency)
+        self.buffers = Buffers()
         self.part_bytes = backend.config.part_size_bytes or 16 * MIB
 
     def __enter__(self) -> "Store":

@@ -20,9 +20,8 @@ RESULTS = Argument("RESULT...", "Result files, or folders or bucket prefixes of 
 
 
 def shared_options(output_help: str) -> dict[str, Option]:
-    table = pick_options(
-        *(name for name in REACH if name != "backend"), "output", "json", "verbose"
-    )
+    table = pick_options(*REACH, "output", "json", "verbose")
+    del table["backend"]  # It would apply to the result files too.
     return table | {"output": replace(table["output"], help=output_help)}
 
 

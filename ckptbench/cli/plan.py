@@ -36,14 +36,19 @@ def _facts(case: CasePreview) -> list[Block]:
     facts = {
         "target": "a throw-away server" if config.sandbox else case.target,
         "checkpoint": f"{format_size(case.payload_bytes)} in {counted(case.files, 'file')}",
-        "ranks": f"{config.ranks:,} on {config.device}",
+        "parameters": case.parameters and f"{case.parameters:,}",
+        "ranks": f"{config.ranks:,} on {config.device}"
+        + (f", a subset of {config.world_size:,}" if case.subset else ""),
         "memory": f"{memory}, for each rank",
         "space": f"{format_size(needs.space_bytes)} at the peak, for "
         + counted(needs.checkpoints, "checkpoint"),
         "traffic": f"{format_size(case.payload_bytes * (config.warmup + config.iterations))} "
         f"written, {format_size(case.payload_bytes * config.iterations)} read",
     }
-    return [Heading(case.id), *(Line(f"  {name:<11} {value}") for name, value in facts.items())]
+    return [
+        Heading(case.id),
+        *(Line(f"  {name:<11} {value}") for name, value in facts.items() if value),
+    ]
 
 
 COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))

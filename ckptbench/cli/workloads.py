@@ -1,10 +1,13 @@
 """`ckptbench workloads`."""
 
+from msgspec import Struct
+
 from ckptbench.cli import console
 from ckptbench.cli.command import Command, Raw
 from ckptbench.planning.config import Config
 from ckptbench.planning.request import parse_request, pick_options
-from ckptbench.planning.workloads import load_workload, preset_files
+from ckptbench.planning.workloads.catalog import load_workload, preset_files
+from ckptbench.planning.workloads.kinds import Workload
 from ckptbench.report.document import Grid
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import format_size
@@ -12,29 +15,47 @@ from ckptbench.units import format_size
 _OPTIONS = pick_options("json", "verbose")
 
 
+class Listed(Struct):
+    name: str
+    description: str
+    parameters: int | None
+    ranks: int
+    """The files and the size are for this many."""
+    files: int
+    size_bytes: int
+
+
 def workloads(raw: Raw) -> int:
     """List the preset workloads."""
     request = parse_request(raw, _OPTIONS)
     presets = [load_workload(name) for name in preset_files()]
-    works = [(preset, preset.resolve(Config(ranks=1))) for preset in presets]
+    listed = sorted(map(_listed, presets), key=lambda each: each.size_bytes * bool(each.parameters))
     if request.invocation.json:
-        listed = [
-            {
-                "name": preset.name,
-                "description": preset.description,
-                "files_per_rank": work.file_count(),
-                "size_per_rank_bytes": work.payload_bytes(),
-            }
-            for preset, work in works
-        ]
         console.write(to_json({"workloads": listed}))
         return 0
     rows = [
-        (preset.name, preset.description, f"{w.file_count():,}", format_size(w.payload_bytes()))
-        for preset, w in works
+        (
+            each.name,
+            each.description,
+            f"{each.parameters:,}" if each.parameters else "",
+            format_size(each.size_bytes) + ("" if each.parameters else " a rank"),
+        )
+        for each in listed
     ]
-    console.show([Grid(("name", "", "files a rank", "size a rank"), rows, left=2)])
+    console.show([Grid(("name", "", "parameters", "checkpoint"), rows, left=2)])
     return 0
+
+
+def _listed(preset: Workload) -> Listed:
+    work = preset.resolve(Config(ranks=preset.default_ranks(Config(ranks=1))))
+    return Listed(
+        preset.name,
+        preset.description,
+        work.parameters(),
+        work.ranks,
+        work.file_count(),
+        work.payload_bytes(),
+    )
 
 
 COMMAND = Command("workloads", workloads, _OPTIONS)

@@ -12,6 +12,8 @@ from ckptbench.launch.fleet import Fleet
 from ckptbench.measure.checkpoints import damaged, step_folder
 from ckptbench.measure.job import Job, Sample
 from ckptbench.planning.cases import CasePlan
+from ckptbench.planning.config import Config
+from ckptbench.planning.methods import ENGINE_CLASSES, data_files
 
 RANK_ENTRY = "ckptbench.measure.rank:main"
 
@@ -21,7 +23,8 @@ def new_case(plan: CasePlan) -> Case:
         id=plan.id,
         config=plan.config,
         payload_bytes=plan.work.payload_bytes(),
-        files=plan.work.file_count(),
+        files=data_files(plan.config, plan.work),
+        parameters=plan.work.parameters(),
         plan_digest=plan.digest,
     )
 
@@ -39,13 +42,21 @@ def execute(case: Case, job: Job, fleet: Fleet, observer: Observer) -> None:
             RANK_ENTRY,
             msgspec.json.encode(job),
             ranks=job.config.ranks,
-            preload=[RANK_ENTRY.partition(":")[0], backend_entry(job.config.backend).module],
+            preload=_modules(job.config),
+            scratch=job.scratch,
             hang_timeout_s=job.config.hang_timeout_s,
             on_report=receive,
         )
     finally:
         case.summary = summarize(case)
         case.warnings += warnings_for(case)
+
+
+def _modules(config: Config) -> list[str]:
+    """Those that the agents import once, for all their ranks."""
+    entries = RANK_ENTRY, ENGINE_CLASSES[config.engine], backend_entry(config.backend).value
+    optimizers = ["torch._dynamo"] if config.compute == "train" else []
+    return [entry.partition(":")[0] for entry in entries] + optimizers
 
 
 def _add(case: Case, sample: Sample) -> None:

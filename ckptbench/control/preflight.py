@@ -1,11 +1,15 @@
 """Refuse, before the start, a case that the hosts or the target cannot hold."""
 
+import shutil
+from pathlib import Path
+
 from ckptbench import host
 from ckptbench.analysis.schema import Environment
 from ckptbench.errors import UsageError
 from ckptbench.planning.cases import Capacity
 from ckptbench.planning.config import Config
 from ckptbench.planning.needs import Needs
+from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size
 
 
@@ -44,3 +48,15 @@ def check_space(needs: Needs, free_bytes: int | None, place: str) -> None:
             f"{counted(needs.checkpoints, 'checkpoint')}, and {format_size(max(free_bytes, 0))} is "
             "free; lower --keep-last, --iterations or --size-per-rank"
         )
+
+
+def check_staging(config: Config, needs: Needs) -> None:
+    if folder := config.staging_dir:
+        check_writable(Path(folder, "file"))
+        existing = next(path for path in Path(folder, "file").parents if path.exists())
+        needed, free = config.ranks * needs.staging_bytes, shutil.disk_usage(existing).free
+        if needed > free:
+            raise UsageError(
+                f"not enough space to stage in {folder}: {format_size(needed)} is needed, and "
+                f"{format_size(free)} is free; give another --staging-dir"
+            )

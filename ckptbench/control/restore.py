@@ -1,5 +1,6 @@
 """`restore`: find a kept checkpoint, then load and verify it. It never writes there."""
 
+from collections.abc import Collection
 from typing import Any
 
 from msgspec import structs
@@ -19,10 +20,13 @@ from ckptbench.measure.checkpoints import Checkpoints, step_of
 from ckptbench.measure.job import Job
 from ckptbench.measure.manifest import MANIFEST, Manifest
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
-from ckptbench.planning.config import Config
+from ckptbench.planning.config import DIVIDING_FIELDS, Config
+from ckptbench.planning.methods import RESHARDING_ENGINES, data_files
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import READER_FIELDS, Request
 from ckptbench.planning.targets import Target, locate
+from ckptbench.planning.workloads.kinds import AnyWork, described
+from ckptbench.planning.workloads.model import ModelWork
 
 _MOST_LISTED = 10
 
@@ -46,14 +50,20 @@ def restore(place: str, request: Request, observer: Observer) -> Result:
         for number, plan in enumerate(plans, start=1):
             config, case = plan.config, new_case(plan)
             case.location, case.kept = location.shown, True
+            case.files = data_files(manifest.config, manifest.work)
             result.cases.append(case)
             observer.case_started(case, number, len(plans), config.iterations)
             with failing(case, observer):
                 needs = needs_of(structs.replace(config, strategy="sync"), plan.work)
                 preflight.check_memory(config, needs, result.environment)
                 patiently(store, lambda: Checkpoints(store, folder).audit(manifest))
+                saved = None if plan.work == manifest.work else manifest.work
                 job = Job(
-                    config=config, location=location, work=plan.work, restore_step=manifest.step
+                    config=config,
+                    location=location,
+                    work=plan.work,
+                    restore_step=manifest.step,
+                    saved=saved,
                 )
                 execute(case, job, fleet, observer)
     return result
@@ -106,18 +116,35 @@ def _plan(
     manifest: Manifest, location: Target, request: Request, capacity: Capacity
 ) -> list[CasePlan]:
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
-    given |= {"iterations": 1, "warmup": 0, "keep_last": None}
+    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "staging_dir": None}
     points, swept = sweep(request.settings)
     plans = []
     for point in points:
         point.pop("from_step", None)
         config = structs.replace(manifest.config, **(given | point))
-        if config.ranks != manifest.work.ranks:
-            raise UsageError(
-                f"--ranks {config.ranks}: each of the {manifest.work.ranks} ranks that saved this "
-                "checkpoint has tensors of its own, so it cannot be resharded"
-            )
-        config = structs.replace(config, device=capacity.device(config.device))
-        config = on_target(config, location, manifest.work)
-        plans.append(CasePlan(case_id(config, swept), config, location, manifest.work))
+        work = _divided(manifest, config, point.keys())
+        config = structs.replace(described(config, work), device=capacity.device(config.device))
+        config = on_target(config, location, work)
+        plans.append(CasePlan(case_id(config, swept), config, location, work))
     return plans
+
+
+def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyWork:
+    """The saved tensors, divided among the ranks that load them."""
+    saved = manifest.work
+    if all(getattr(config, f) == getattr(manifest.config, f) for f in ("ranks", *DIVIDING_FIELDS)):
+        return saved
+    refusal = f"this checkpoint of {saved.ranks} ranks cannot be resharded"
+    if not isinstance(saved, ModelWork) or saved.is_subset:
+        raise UsageError(
+            f"{refusal}: each rank has tensors of its own, and no part of a whole model"
+        )
+    if config.engine not in RESHARDING_ENGINES:
+        raise UsageError(
+            f"{refusal}: only {', '.join(RESHARDING_ENGINES)} can, and not {config.engine}"
+        )
+    try:
+        return saved.divided_as(config)
+    except UsageError:  # The saved degrees do not fit these ranks, so only the given ones hold.
+        dropped = {field: None for field in DIVIDING_FIELDS[1:] if field not in given}
+        return saved.divided_as(structs.replace(config, **dropped))

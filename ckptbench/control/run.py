@@ -14,14 +14,15 @@ from ckptbench.control.runfolder import RunFolder
 from ckptbench.errors import CkptbenchError
 from ckptbench.launch.local import local_fleet
 from ckptbench.measure.job import Job
-from ckptbench.planning.cases import Capacity, CasePlan, plan_cases
+from ckptbench.planning.cases import Capacity, CasePlan, Planner
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import Request
 
 
 def run(request: Request, observer: Observer) -> Result:
     """Raises for bad input. Whatever goes wrong after that is in the result."""
-    draft = plan_cases(request, Capacity())
+    planner = Planner(request)
+    draft = planner.plan(Capacity())
     result = new_result("run", request)
     for notice in draft.notices:
         observer.notice(notice)
@@ -31,7 +32,7 @@ def run(request: Request, observer: Observer) -> Result:
         folders = _open_targets(draft.cases, result.run_id, stack, observer)
         result.environment = fleet.environment()
         capacity = preflight.capacity_of(result.environment, request.settings.get("device"))
-        admitted = _admit(plan_cases(request, capacity).cases, folders, result, observer)
+        admitted = _admit(planner.plan(capacity).cases, folders, result, observer)
         for number, (plan, folder) in enumerate(admitted, start=1):
             case = new_case(plan)
             result.cases.append(case)
@@ -40,7 +41,10 @@ def run(request: Request, observer: Observer) -> Result:
             try:
                 with failing(case, observer):
                     location = folder.add_case(plan.folder, case)
-                    job = Job(config=plan.config, location=location, work=plan.work)
+                    scratch = plan.scratch(result.run_id)
+                    job = Job(
+                        config=plan.config, location=location, work=plan.work, scratch=scratch
+                    )
                     execute(case, job, fleet, observer)
             finally:
                 observer.result_so_far(result)
@@ -84,6 +88,7 @@ def _admit(
                 raise folder
             needs = needs_of(plan.config, plan.work)
             preflight.check_memory(plan.config, needs, result.environment)
+            preflight.check_staging(plan.config, needs)
             if plan.target.sandbox:
                 scratch = sandbox.scratch_folder()
                 preflight.check_space(needs, shutil.disk_usage(scratch).free, scratch)

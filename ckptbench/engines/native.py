@@ -1,36 +1,77 @@
 """Safetensors files, straight from the arena and straight back into it."""
 
+import json
+
 import numpy as np
 
-from ckptbench.backends.store import Extent
-from ckptbench.engines.base import Engine, Files
+from ckptbench.backends.store import Extent, PlainMemory
+from ckptbench.engines.base import Engine, Files, parsing
+from ckptbench.engines.reshard import Resharder
 from ckptbench.planning.image import FileImage
+from ckptbench.planning.shards import Shard
+from ckptbench.planning.workloads.model import ModelWork
 from ckptbench.state.arena import Arena
+from ckptbench.state.state import State
 
 
 class NativeEngine(Engine):
-    def write(self, source: Arena, folder: str) -> Files:
-        files = self.state.layout.written
-        self.store.write([self._extent(file, source, folder) for file in files])
-        return {self.file_name(file): file.size_bytes for file in files}
+    trainer_file = "trainer.json"
+    _resharder: Resharder | None = None
 
-    def read(self, folder: str) -> None:
-        arena = self.state.arena
-        self.store.read([self._extent(file, arena, folder) for file in self.state.layout.files])
+    def write(self, source: Arena, folder: str, step: int) -> Files:
+        extents = {_name(file): _extent(file, source, folder) for file in self.layout.written}
+        if self.role.rank == 0 and (text := self._trainer_text(step)):
+            memory = PlainMemory(memoryview(text))
+            extents[self.trainer_file] = Extent(
+                f"{folder}/{self.trainer_file}", memory, 0, len(text)
+            )
+        self.store.write(list(extents.values()))
+        return {name: extent.size_bytes for name, extent in extents.items()}
 
-    def file_name(self, file: FileImage) -> str:
-        return f"{file.plan.name}.safetensors"
+    def prepare_read(self, state: State, folder: str) -> list[str]:
+        if isinstance(self.role.saved, ModelWork):
+            self._resharder = Resharder(self.role.saved, state, self.store)
+        files = self._resharder.sources if self._resharder else self.layout.files
+        return [*map(_name, files), *[self.trainer_file] * self.role.work.has_trainer_state]
 
-    def problems(self) -> dict[str, str]:
-        differences = (
-            (file, self.state.difference(file.offset, np.frombuffer(file.header, np.uint8)))
-            for file in self.state.layout.files
-        )
-        return {
-            self.file_name(file): f"its header differs at byte {index:,}"
-            for file, index in differences
-            if index is not None
-        }
+    def read(self, state: State, folder: str) -> None:
+        if self._resharder:
+            self.store.read(self._resharder.extents(lambda file: f"{folder}/{_name(file)}"))
+            state.arena.settle()
+        else:
+            self.store.read([_extent(file, state.arena, folder) for file in self.layout.files])
+        if self.role.work.has_trainer_state:
+            text = self.store.read_bytes(f"{folder}/{self.trainer_file}")
+            with parsing(self.trainer_file):
+                self.loaded_trainer_state = json.loads(text)
 
-    def _extent(self, file: FileImage, arena: Arena, folder: str) -> Extent:
-        return Extent(f"{folder}/{self.file_name(file)}", arena, file.offset, file.size_bytes)
+    def source_of(self, file: FileImage, shard: Shard) -> str:
+        sources = self._resharder.holders(shard) if self._resharder else [file]
+        return " or ".join(map(_name, sources))
+
+    def problems(self, state: State, step: int) -> dict[str, str]:
+        if self._resharder:
+            wrong = {_name(file): "its header differs" for file in self._resharder.wrong_headers()}
+        else:
+            differences = (
+                (file, state.difference(file.offset, np.frombuffer(file.header, np.uint8)))
+                for file in self.layout.files
+            )
+            wrong = {
+                _name(file): f"its header differs at byte {index:,}"
+                for file, index in differences
+                if index is not None
+            }
+        return wrong | super().problems(state, step)
+
+    def _trainer_text(self, step: int) -> bytes:
+        trainer = self.role.trainer_state(step)
+        return json.dumps(trainer).encode() if trainer else b""
+
+
+def _name(file: FileImage) -> str:
+    return f"{file.plan.name}.safetensors"
+
+
+def _extent(file: FileImage, arena: Arena, folder: str) -> Extent:
+    return Extent(f"{folder}/{_name(file)}", arena, file.offset, file.size_bytes)

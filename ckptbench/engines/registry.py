@@ -1,12 +1,12 @@
-"""Find an engine by name."""
+"""Find an engine by name. A framework is imported only when its engine is used."""
+
+import pkgutil
 
 from ckptbench.backends.store import Store
-from ckptbench.engines.base import Engine
-from ckptbench.engines.native import NativeEngine
-from ckptbench.state.state import State
-
-_ENGINES: dict[str, type[Engine]] = {"native": NativeEngine}
+from ckptbench.engines.base import Engine, Role
+from ckptbench.planning.methods import ENGINE_CLASSES
 
 
-def open_engine(name: str, store: Store, state: State) -> Engine:
-    return _ENGINES[name](store, state)
+def open_engine(store: Store, role: Role) -> Engine:
+    kind: type[Engine] = pkgutil.resolve_name(ENGINE_CLASSES[role.config.engine])
+    return kind(store, role)

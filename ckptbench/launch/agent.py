@@ -8,6 +8,7 @@ import importlib
 import os
 import pkgutil
 import select
+import shutil
 import signal
 import socket
 import time
@@ -31,6 +32,7 @@ class Agent:
         self._leader, self._address = leader, address
         self._ranks: dict[int, tuple[Seat, Channel]] = {}
         self._listener = socket.socket()
+        self._scratch = ""
 
     def serve(self) -> None:
         try:
@@ -83,6 +85,8 @@ class Agent:
         for module in order.preload:
             with suppress(Exception):  # The rank meets the same error, and reports it.
                 importlib.import_module(module)
+        self._scratch = order.scratch
+        host.outlive_parent()  # From here on it sees the leader go, and cleans up.
         gc.freeze()  # Or each rank's collections would walk, and so copy, all of torch's objects.
         parent = os.getpid()
         for seat in order.seats:
@@ -127,6 +131,8 @@ class Agent:
                 time.sleep(0.005)
             channel.close()
         self._ranks.clear()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]:

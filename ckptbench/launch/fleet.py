@@ -70,6 +70,7 @@ class Fleet:
         preload: list[str],
         hang_timeout_s: float,
         on_report: Callable[[bytes], None],
+        scratch: str = "",
     ) -> None:
         """Call `entry` in fresh ranks. However this ends, none of them is left."""
         self._await_ready(_START_TIMEOUT_S)
@@ -79,7 +80,9 @@ class Fleet:
         try:
             for node, seats in zip(self.nodes, _seat(ranks, len(self.nodes)), strict=True):
                 node.port, node.seats = None, seats
-                order = wire.Start(entry, preload, Raw(payload), seats, *rendezvous, heartbeat_s)
+                order = wire.Start(
+                    entry, preload, Raw(payload), seats, *rendezvous, heartbeat_s, scratch
+                )
                 with suppress(OSError):  # Its closed channel tells of the loss.
                     node.channel.send(order)
             self._supervise(ranks, hang_timeout_s, on_report)

@@ -12,13 +12,11 @@ from typing import NoReturn
 from msgspec import Raw, Struct
 
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import RankError, exit_code_of, message_of
+from ckptbench.errors import PeerLostError, RankError, exit_code_of, message_of
 from ckptbench.launch.wire import Channel, Failed, Heartbeat, Report, Seat, encode
 from ckptbench.redaction import redact
 
-
-class PeerLostError(RankError):
-    """A collective failed, most likely because another rank has ended."""
+_START_ALLOWANCE_S = 120
 
 
 class Link:
@@ -29,7 +27,7 @@ class Link:
         self.meter = Meter()
         self._channel = channel
         self._doing: dict[object, str] = {}
-        self._resting = False
+        self._resting_until_s = 0.0
 
     def report(self, body: Struct) -> None:
         self._channel.send(Report(self.seat.rank, Raw(encode(body))))
@@ -46,11 +44,21 @@ class Link:
             del self._doing[token]
             self.meter.tick()
 
+    @contextmanager
+    def starting(self, what: str) -> Iterator[None]:
+        """Like `working`, for a framework whose processes import torch and show no progress."""
+        self.excuse(_START_ALLOWANCE_S)
+        with self.working(what):
+            yield
+        self.excuse(0)
+
+    def excuse(self, seconds: float) -> None:
+        """For this long the trainer is meant to train, so a lack of I/O is no hang."""
+        self._resting_until_s = time.monotonic() + seconds
+
     def rest(self, seconds: float) -> None:
-        """Sleep, and say that this is no hang."""
-        self._resting = True
+        self.excuse(seconds)
         time.sleep(max(seconds, 0))
-        self._resting = False
 
     def fail(self, error: BaseException) -> NoReturn:
         """Tell the leader, and wait to be killed: to exit would make the peers fail too."""
@@ -73,8 +81,9 @@ class Link:
             while True:
                 doing = ", ".join(dict.fromkeys(self._doing.copy().values()))
                 request = " ".join(next(iter(self.meter.in_flight.copy().values()), ()))
+                resting = time.monotonic() < self._resting_until_s
                 self._channel.send(
-                    Heartbeat(self.seat.rank, self.meter.ticks, doing, request, self._resting)
+                    Heartbeat(self.seat.rank, self.meter.ticks, doing, request, resting)
                 )
                 time.sleep(every_s)
         os.killpg(0, signal.SIGKILL)  # The agent has gone. A rank leads a group of its own.

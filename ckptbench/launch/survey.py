@@ -21,7 +21,7 @@ def survey() -> Hello:
     versions["torch"] = str(torch.__version__)
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-    for package in ("numpy", "boto3", "google-cloud-storage"):
+    for package in ("numpy", "boto3", "google-cloud-storage", "fsspec", "megatron-core"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     described = Host(

@@ -38,7 +38,9 @@ class Watch:
         """Let time pass. Returns the message for a hang, if there is one now."""
         self._now_s += elapsed_s
         limit_s = self._now_s - self._timeout_s
-        stuck = [seen for seen in self._seen.values() if seen.moved_s < limit_s]
+        # One that works but has no request open may be waiting, in its engine, for a slow peer.
+        still = (seen for seen in self._seen.values() if seen.moved_s < limit_s)
+        stuck = [seen for seen in still if seen.beat.request or seen.heard_s < limit_s]
         if not stuck and self._any_moved_s >= limit_s:
             return None
         span = f"{format_duration(self._timeout_s)} (--hang-timeout)"

@@ -35,6 +35,8 @@ class Start(Message):
     master_address: str
     master_port: int
     heartbeat_s: float
+    scratch: str
+    """A folder that the ranks may make, and that the agent removes after them."""
 
 
 class Stop(Message):

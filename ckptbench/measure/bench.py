@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import structs
@@ -13,31 +14,36 @@ from ckptbench.analysis.schema import RankInfo, RankSample, Requests
 from ckptbench.backends.meter import Tally
 from ckptbench.backends.registry import open_store
 from ckptbench.backends.store import largest_part_bytes
+from ckptbench.engines.base import Role
 from ckptbench.engines.registry import open_engine
 from ckptbench.launch.link import Link
 from ckptbench.measure.checkpoints import Checkpoints
 from ckptbench.measure.group import Group
 from ckptbench.measure.job import Job, Sample
-from ckptbench.planning.image import lay_out
+from ckptbench.planning.image import Layout
 from ckptbench.state.arena import Accelerator
 from ckptbench.state.pattern import Pattern
 from ckptbench.state.state import State
+from ckptbench.strategies.process import WriterProcess
 
 S = TypeVar("S", bound=RankSample)
 
 
 class Bench:
-    def __init__(self, link: Link, job: Job, device: Accelerator | None) -> None:
+    def __init__(self, link: Link, job: Job, open_device: Callable[[], Accelerator | None]) -> None:
         self.link, self.job, self.config = link, job, job.config
+        self.rank = link.seat.rank
+        role = Role(job.config, job.work, self.rank, job.saved)
+        self.writer = WriterProcess(job.location, role) if job.needs_writer_process else None
+        device = open_device()
         self.group = Group.join(link)
-        self.rank = self.group.rank
         with link.working("connecting"):
             self.store = open_store(job.location, job.config, link.meter)
             self.store.connect()
         self._idle_bytes = host.memory_bytes("VmRSS")
         with link.working("allocating its state"):
-            self.state = self._new_state(device)
-            self.engine = open_engine(job.config.engine, self.store, self.state)
+            self.state = self._new_state(role.layout, device)
+            self.engine = open_engine(self.store, role)
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
         self.origin_s = time.monotonic()
@@ -60,6 +66,10 @@ class Bench:
         )
         return [part for part, _, _ in parts], sample
 
+    def cpu_s(self) -> float:
+        """Of this process and its writers, both the live and the ended ones."""
+        return sum(map(host.cpu_s, (os.getpid(), *self.link.meter.helpers)))
+
     def _info(self) -> RankInfo:
         device = self.state.device
         return RankInfo(
@@ -68,12 +78,12 @@ class Bench:
             pid=os.getpid(),
             device=device.name if device else "cpu",
             idle_host_bytes=self._idle_bytes,
-            peak_host_bytes=host.memory_bytes("VmHWM"),
+            peak_host_bytes=host.memory_bytes("VmHWM")
+            + sum(map(host.private_bytes, self.link.meter.helpers)),
             peak_device_bytes=device.peak_bytes() if device else 0,
         )
 
-    def _new_state(self, device: Accelerator | None) -> State:
-        layout = lay_out(self.job.work.files_of(self.rank), self.rank)
+    def _new_state(self, layout: Layout, device: Accelerator | None) -> State:
         largest = max((file.size_bytes for file in layout.files), default=0)
         request_bytes = min(largest, largest_part_bytes(self.store.part_bytes_for(largest)))
         requests = sum(-(-file.size_bytes // self.store.part_bytes) for file in layout.files)

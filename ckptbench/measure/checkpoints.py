@@ -22,7 +22,10 @@ def step_of(folder: str) -> int | None:
 
 
 def damaged(place: str, problems: dict[str, str]) -> DataError:
-    lines = [f"  {name}: {problem}" for name, problem in sorted(problems.items())[:_MOST_NAMED]]
+    lines = [
+        f"  {name}: {why}".removesuffix(": ")
+        for name, why in sorted(problems.items())[:_MOST_NAMED]
+    ]
     if len(problems) > _MOST_NAMED:
         lines.append(f"  and {len(problems) - _MOST_NAMED:,} more")
     return DataError("\n".join([f"{counted(len(problems), 'bad file')} in {place}:", *lines]))

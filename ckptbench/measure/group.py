@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ckptbench.launch.link import Link, PeerLostError
+from ckptbench.errors import PeerLostError
+from ckptbench.launch.link import Link
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class Group:
             dist.init_process_group(
                 "gloo", store=store, rank=seat.rank, world_size=seat.world_size, timeout=_FOREVER
             )
-        return cls()
+        return cls().twin()  # The default group is left to the engines.
 
     def twin(self) -> "Group":
         """The same ranks, for another thread's collectives."""
@@ -62,6 +63,13 @@ class Group:
         with _among_peers():
             dist.gather_object(value, values or None, dst=0, group=self._handle)
         return values
+
+    def from_first(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        values = [value]
+        with _among_peers():
+            dist.broadcast_object_list(values, src=0, group=self._handle)
+        return values[0]
 
 
 @contextmanager

@@ -4,8 +4,9 @@ from msgspec import Struct
 
 from ckptbench.analysis.schema import Load, RankInfo, Requests, Save, StorageInfo
 from ckptbench.planning.config import Config
+from ckptbench.planning.methods import SHARDED_ENGINES
 from ckptbench.planning.targets import Target
-from ckptbench.planning.workloads import AnyWork
+from ckptbench.planning.workloads.kinds import AnyWork
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -15,6 +16,15 @@ class Job(Struct, frozen=True, kw_only=True):
     work: AnyWork
     restore_step: int | None = None
     """Load this kept checkpoint, and save nothing."""
+    saved: AnyWork | None = None
+    """How that checkpoint was divided, if not as `work`."""
+    scratch: str = ""
+    """The staging folder on each host, for a case that has one."""
+
+    @property
+    def needs_writer_process(self) -> bool:
+        ours = self.config.engine not in SHARDED_ENGINES
+        return ours and self.config.strategy == "async-process" and self.restore_step is None
 
     def save_steps(self) -> range:
         count = 0 if self.restore_step is not None else self.config.warmup + self.config.iterations

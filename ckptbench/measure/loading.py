@@ -1,7 +1,8 @@
 """One cold load: evict and spoil, read against the clock, then verify."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
@@ -10,63 +11,99 @@ from ckptbench.analysis.schema import Load, RankLoad
 from ckptbench.errors import DataError, MissingError
 from ckptbench.measure.bench import Bench
 from ckptbench.planning.image import payload_bytes
+from ckptbench.strategies.staged import StagingArea
 
 _READS = ("read", "get")
 
 
-def load(bench: Bench, step: int) -> None:
-    link, folder = bench.link, bench.checkpoints.folder(step)
-    cached_bytes = 0
-    with link.working(f"preparing to load step {step}"):
-        bench.state.spoil()
-        with suppress(MissingError):  # The read names the file.
-            cached_bytes = bench.store.evict([f"{folder}/{n}" for n in bench.engine.names_read()])
-    link.meter.take()
-    fetched_bytes = host.device_read_bytes()
+class Loader:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._problems: dict[str, str] = {}
+        self._area: StagingArea | None = None
+        if bench.job.scratch:
+            with bench.link.working("preparing to load"):
+                self._area = StagingArea(bench.store, bench.job.scratch, bench.rank, for_loads=True)
 
-    start_s = bench.group.clock()
-    start_cpu_s = time.process_time()
-    with link.working(f"loading step {step}"):
-        problems = _read(bench, folder)
-    done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
-    load_s = bench.group.clock() - start_s
+    def load(self, step: int) -> bool:
+        """Returns, on every rank, whether all of them got the right bytes."""
+        bench, link, folder = self._bench, self._bench.link, self._bench.checkpoints.folder(step)
+        self._problems, keys, cached_bytes = {}, [], 0
+        with link.working(f"preparing to load step {step}"):
+            bench.state.spoil()
+            with suppress(MissingError, DataError):  # The read names the file.
+                keys = [f"{folder}/{n}" for n in bench.engine.prepare_read(bench.state, folder)]
+        bench.group.barrier()
+        with link.working(f"evicting step {step}"), suppress(MissingError):
+            cached_bytes = bench.store.evict(keys)
+        link.meter.take()
+        fetched_bytes = host.device_read_bytes()
 
-    tally = link.meter.take()
-    own = RankLoad(
-        rank=bench.rank,
-        start_s=start_s - bench.origin_s,
-        done_s=done_s,
-        payload_bytes=payload_bytes(bench.state.layout.files),
-        cpu_s=cpu_s,
-        requests=tally.count,
-        retries=tally.retries,
-        read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in _READS),
-        device_read_bytes=host.device_read_bytes() - fetched_bytes,
-        cached_bytes=cached_bytes,
-    )
-    with link.working(f"verifying step {step}"):
-        problems = problems or _verify(bench, step)
-    problems = {name: why for part in bench.group.gather(problems) for name, why in part.items()}
-    if collected := bench.collect("load", own, tally):
-        ranks, sample = collected
-        read_bytes = sum(rank.read_bytes for rank in ranks)
-        result = Load(
-            step=step, load_s=load_s, verified=not problems, read_bytes=read_bytes, ranks=ranks
+        start_s = bench.group.clock()
+        start_cpu_s = time.process_time()
+        with link.working(f"loading step {step}"):
+            download_s = self._read(folder, keys)
+        done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
+        load_s = bench.group.clock() - start_s
+
+        tally = link.meter.take()
+        own = RankLoad(
+            rank=bench.rank,
+            start_s=start_s - bench.origin_s,
+            done_s=done_s,
+            download_s=download_s,
+            payload_bytes=payload_bytes(bench.state.layout.files),
+            cpu_s=cpu_s,
+            requests=tally.count,
+            retries=tally.retries,
+            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in _READS),
+            device_read_bytes=host.device_read_bytes() - fetched_bytes,
+            cached_bytes=cached_bytes,
         )
-        link.report(structs.replace(sample, load=result, problems=problems))
+        with link.working(f"verifying step {step}"):
+            found = self._problems or self._verify(step)
+            if self._area:
+                self._area.empty(folder)
+        problems = {name: why for part in bench.group.gather(found) for name, why in part.items()}
+        if collected := bench.collect("load", own, tally):
+            ranks, sample = collected
+            load = Load(
+                step=step,
+                load_s=load_s,
+                verified=not problems,
+                download_s=max(rank.download_s or 0 for rank in ranks) if self._area else None,
+                read_bytes=sum(rank.read_bytes for rank in ranks),
+                needed_bytes=sum(rank.payload_bytes for rank in ranks),
+                ranks=ranks,
+            )
+            link.report(structs.replace(sample, load=load, problems=problems))
+        return bench.group.from_first(not problems)
 
+    def _read(self, folder: str, keys: list[str]) -> float | None:
+        """Returns the time of the download, if there is one."""
+        bench, start_s = self._bench, time.monotonic()
+        if self._area is None:
+            with self._noting_damage():
+                bench.engine.read(bench.state, folder)
+            return None
+        with self._noting_damage():
+            self._area.download(keys)
+        download_s = time.monotonic() - start_s
+        with self._noting_damage(), self._area.serving(bench.engine):
+            bench.engine.read(bench.state, folder)
+        return download_s
 
-def _read(bench: Bench, folder: str) -> dict[str, str]:
-    try:
-        bench.engine.read(folder)
-    except (MissingError, DataError) as error:
-        return {f"rank {bench.rank}": str(error)}
-    return {}
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (MissingError, DataError) as error:
+            self._problems = self._problems or {str(error): ""}
 
-
-def _verify(bench: Bench, step: int) -> dict[str, str]:
-    wrong = {
-        bench.engine.file_name(file): f"the tensor {shard.name} differs at byte {index:,}"
-        for file, shard, index in bench.state.wrong_tensors(step)
-    }
-    return wrong | bench.engine.problems()
+    def _verify(self, step: int) -> dict[str, str]:
+        state, engine = self._bench.state, self._bench.engine
+        wrong = {
+            engine.source_of(file, shard): f"the tensor {shard.name} differs at byte {index:,}"
+            for file, shard, index in state.wrong_tensors(step)
+        }
+        return wrong | engine.problems(state, step)

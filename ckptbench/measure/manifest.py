@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ckptbench.errors import DataError, UsageError
 from ckptbench.planning.config import Config
-from ckptbench.planning.workloads import AnyWork
+from ckptbench.planning.workloads.kinds import AnyWork
 from ckptbench.textfile import decode, parse_json
 
 MANIFEST = "manifest.json"
@@ -44,7 +44,7 @@ def decode_manifest(data: bytes, name: str) -> Manifest:
         raise UsageError(f"{name} has format version {version}; upgrade ckptbench to read it")
     try:
         manifest = msgspec.convert(document, Manifest)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UsageError) as error:
         raise DataError(f"{name} is damaged: {error}") from None
     for file in (*manifest.files, *manifest.work.names()):
         if {"", ".", ".."} & set(file.split("/")) or "\0" in file:

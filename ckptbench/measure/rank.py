@@ -1,53 +1,63 @@
 """A rank's life in `run` and `restore`: all saves, with training between them, then all loads."""
 
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from ckptbench.launch.link import Link
 from ckptbench.measure.bench import Bench
-from ckptbench.measure.commit import Committer
 from ckptbench.measure.job import Job
-from ckptbench.measure.loading import load
-from ckptbench.measure.saving import OpenSave
+from ckptbench.measure.loading import Loader
+from ckptbench.measure.saving import OpenSave, Saver
+from ckptbench.measure.trainer import Trainer
 from ckptbench.state.arena import Accelerator
 from ckptbench.state.cuda import CudaDevice
-from ckptbench.strategies.registry import open_strategy
 
 
 def main(link: Link, payload: bytes) -> None:
     job = msgspec.json.decode(payload, type=Job)
-    measure(link, job, CudaDevice(link.seat.local_rank) if job.config.device == "cuda" else None)
+    on_gpu = job.config.device == "cuda"
+    measure(link, job, lambda: CudaDevice(link.seat.local_rank) if on_gpu else None)
 
 
-def measure(link: Link, job: Job, device: Accelerator | None) -> None:
-    bench = Bench(link, job, device)
+def measure(link: Link, job: Job, open_device: Callable[[], Accelerator | None]) -> None:
+    bench = Bench(link, job, open_device)
     if job.save_steps():
         _save_all(bench)
+    loader = Loader(bench)
     for step in job.load_steps():
-        load(bench, step)
+        loader.load(step)
     bench.group.barrier()
 
 
 def _save_all(bench: Bench) -> None:
     steps = bench.job.save_steps()
     with bench.link.working("making its data"):
-        strategy = open_strategy(bench.config.strategy, bench.engine)
         bench.state.fill(steps[0])
-    committer = Committer(bench)
+    saver, trainer = Saver(bench), Trainer(bench)
     for step in steps:
-        save = OpenSave(bench, strategy, committer)
-        _train(bench, save, last=step == steps[-1])
-        save.close()
+        trainer.time_quiet_steps()
+        save = saver.start()
+        _train(bench, trainer, save, last=step == steps[-1])
+        save.close(trainer.take_pace())
 
 
-def _train(bench: Bench, save: OpenSave, *, last: bool) -> None:
+def _train(bench: Bench, trainer: Trainer, save: OpenSave, *, last: bool) -> None:
     """From the moment that the trainer may go on, until it may start the next save."""
     config, start_s = bench.config, time.monotonic()
-    with bench.link.working("taking a step"):
-        bench.state.advance()
-    if config.interval_s is None:
+    if save.overlaps:
+        trainer.step(save.await_snapshot, busy=True)
+    trainer.advance()
+    paced = config.interval_s is not None and not last
+    end_s = start_s + save.snapshot_wait_s + ((config.interval_s or 0) if paced else 0)
+    if config.compute == "train":
+        bench.link.excuse(end_s + config.step_time_s - time.monotonic())
+        while time.monotonic() < end_s or not (paced or save.committed.done()):
+            trainer.step(busy=not save.committed.done())
+    elif config.interval_s is None:
         bench.link.rest(start_s + config.step_time_s - time.monotonic())
-    elif not last:
-        bench.link.rest(start_s + config.interval_s - time.monotonic())
+    else:
+        bench.link.rest(end_s - time.monotonic())
+    if paced:
         save.make_room()

@@ -6,34 +6,58 @@ import time
 from msgspec import structs
 
 from ckptbench.analysis.schema import RankSave, Save
+from ckptbench.analysis.summary import median_or_none
 from ckptbench.measure.bench import Bench
-from ckptbench.measure.commit import Committer
+from ckptbench.measure.commit import Committed, Committer
+from ckptbench.measure.trainer import Pace
 from ckptbench.planning.image import payload_bytes
-from ckptbench.strategies.base import Strategy
+from ckptbench.strategies.base import Means
+from ckptbench.strategies.registry import open_strategy
+
+
+class Saver:
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        means = Means(bench.engine, bench.state, bench.writer, bench.job.scratch)
+        with bench.link.starting("preparing to save"):
+            self.strategy = open_strategy(means)
+        self.committer = Committer(bench)
+
+    def start(self) -> "OpenSave":
+        """Returns when the trainer may go on."""
+        return OpenSave(self)
 
 
 class OpenSave:
     """One save, from the trainer's request until its figures are reported."""
 
-    def __init__(self, bench: Bench, strategy: Strategy, committer: Committer) -> None:
-        """Returns when the trainer may go on."""
-        self._bench, self._step = bench, bench.state.step
+    def __init__(self, saver: Saver) -> None:
+        bench, strategy = self._bench, self._strategy = saver.bench, saver.strategy
+        self.step, self.overlaps = bench.state.step, bench.config.strategy == "async-overlap"
         self._trainer_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._trainer_cpu_s: float | None = None
-        self._backpressure_s = 0.0
+        self.snapshot_wait_s = self._backpressure_s = 0.0
+        self._snapshot_s: float | None = 0.0 if strategy.waits_for_commit else None
         bench.link.meter.take()
+        self._start_cpu_s = bench.cpu_s()
         self._start_s = bench.group.clock()
-        self._start_cpu_s = time.process_time()
-        with bench.link.working(f"saving step {self._step}"):
-            flight = strategy.start(bench.checkpoints.folder(self._step))
-            self.committed = committer.commit(self._step, flight.written, self._cpu_s)
-            flight.snapshot.result()
+        with bench.link.working(f"saving step {self.step}"):
+            self._flight = strategy.start(bench.checkpoints.folder(self.step))
+            self._flight.snapshot.add_done_callback(self._snapshot_done)
+            self.committed = saver.committer.commit(self.step, self._flight.written, self._cpu_s)
         if strategy.waits_for_commit:
             self.committed.result()
         self._stall_s = time.monotonic() - self._start_s
-        self._snapshot_s = 0.0 if strategy.waits_for_commit else self._stall_s
         self._trainer_cpu_s = time.clock_gettime(self._trainer_clock)
-        self._tidied = committer.tidy(self.committed)
+        self._tidied = saver.committer.tidy(self.committed)
+        assert self.overlaps or self._flight.snapshot.done()
+
+    def await_snapshot(self) -> None:
+        """The optimizer is about to change the state."""
+        start_s = time.monotonic()
+        with self._bench.link.working(f"copying step {self.step}"):
+            self._flight.snapshot.result()
+        self.snapshot_wait_s += time.monotonic() - start_s
 
     def make_room(self) -> None:
         """The trainer asks for the next save, and waits for this one: back-pressure."""
@@ -42,10 +66,12 @@ class OpenSave:
             self.committed.result()
             self._backpressure_s = time.monotonic() - start_s
 
-    def close(self) -> None:
+    def close(self, pace: Pace) -> None:
         """Wait, untimed, for all that is left, and report."""
         bench, done = self._bench, self.committed.result()
         retention_s = self._tidied.result()
+        with bench.link.working(f"tidying up after step {self.step}"):
+            self._strategy.tidy(bench.checkpoints.folder(self.step))
         own = RankSave(
             rank=bench.rank,
             start_s=self._start_s - bench.origin_s,
@@ -54,29 +80,48 @@ class OpenSave:
             cpu_s=done.cpu_s,
             requests=done.tally.count,
             retries=done.tally.retries,
-            stall_s=self._stall_s + self._backpressure_s,
-            snapshot_s=self._snapshot_s,
+            stall_s=self._stall_s + self.snapshot_wait_s + self._backpressure_s,
+            snapshot_s=self._snapshot_s or 0.0,
             backpressure_s=self._backpressure_s,
             stored_bytes=sum(done.files.values()),
+            **pace._asdict(),
         )
         if collected := bench.collect("save", own, done.tally):
             ranks, sample = collected
-            save = Save(
-                step=self._step,
-                warmup=self._step <= bench.config.warmup,
-                stall_s=max(rank.stall_s for rank in ranks),
-                save_s=done.committed_s - self._start_s,
-                commit_s=done.committed_s - done.gathered_s,
-                retention_s=retention_s,
-                stored_bytes=sum(rank.stored_bytes for rank in ranks),
-                ranks=ranks,
-            )
+            save = self._over_ranks(ranks, done, retention_s)
             bench.link.report(structs.replace(sample, save=save))
 
+    def _over_ranks(
+        self, ranks: list[RankSave], done: Committed, retention_s: float | None
+    ) -> Save:
+        config = self._bench.config
+        save = Save(
+            step=self.step,
+            warmup=self.step <= config.warmup,
+            stall_s=max(rank.stall_s for rank in ranks),
+            save_s=done.committed_s - self._start_s,
+            commit_s=done.committed_s - done.gathered_s,
+            retention_s=retention_s,
+            stored_bytes=sum(rank.stored_bytes for rank in ranks),
+            step_s=median_or_none(rank.step_s for rank in ranks),
+            busy_step_s=median_or_none(rank.busy_step_s for rank in ranks),
+            ranks=ranks,
+        )
+        if config.compute == "train":
+            save.lost_s = max(rank.stall_s + (rank.slowdown_s or 0) for rank in ranks)
+        if config.strategy == "staged":
+            save.stage_s = max(rank.snapshot_s for rank in ranks)
+            save.upload_s = max(rank.done_s - rank.snapshot_s for rank in ranks)
+        return save
+
+    def _snapshot_done(self, _: object) -> None:
+        if self._snapshot_s is None:
+            self._snapshot_s = time.monotonic() - self._start_s
+
     def _cpu_s(self) -> float:
-        """Of the whole process since the start, less what the trainer has used since it went on."""
+        """Of the rank and its writers, less what the trainer has used since it went on."""
         went_on_s = self._trainer_cpu_s
         trainer_s = (
             0.0 if went_on_s is None else time.clock_gettime(self._trainer_clock) - went_on_s
         )
-        return max(time.process_time() - self._start_cpu_s - trainer_s, 0.0)
+        return max(self._bench.cpu_s() - self._start_cpu_s - trainer_s, 0.0)

@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import math
+import os
 import re
 import secrets
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +16,16 @@ from msgspec import structs
 
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import MAX_SEED, Config
+from ckptbench.planning.ignored import ignored_options
+from ckptbench.planning.methods import for_engine
 from ckptbench.planning.option import option_name, options_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
 from ckptbench.planning.tuning import part_size_bytes
-from ckptbench.planning.workloads import AnyWork, Workload, load_workload
+from ckptbench.planning.workloads.catalog import load_workload
+from ckptbench.planning.workloads.kinds import SHAPING_FIELDS, AnyWork, Workload, described
 from ckptbench.redaction import redact_url
-from ckptbench.units import MIB, exact_size
+from ckptbench.units import MIB, counted, exact_size
 
 MAX_CASES = 1000
 SANDBOX_SIZE_BYTES = 16 * MIB
@@ -43,6 +48,11 @@ class CasePlan:
         if safe == self.id and len(safe) <= 200:
             return safe
         return f"{safe[:200]}-{hashlib.sha256(self.id.encode()).hexdigest()[:6]}"
+
+    def scratch(self, run_id: str) -> str:
+        """Its folder within `--staging-dir`, if it stages."""
+        folder = self.config.staging_dir
+        return f"{folder}/ckptbench-staging-{run_id}" if folder else ""
 
     @property
     def digest(self) -> str:
@@ -68,24 +78,42 @@ class Capacity:
         return wanted if wanted != "auto" else "cuda" if self.gpus else "cpu"
 
 
-def plan_cases(request: Request, capacity: Capacity) -> Plan:
-    targets = resolve_targets(request)
-    given: dict[str, Any] = {"strategy": ("sync", "async"), "workload": ("mixed",)}
-    if any(target.sandbox for target in targets):
-        given |= _sandbox_defaults(request)
-    given |= request.settings
-    points, swept = sweep(given, len(targets))
-    workloads = {typed: load_workload(typed) for typed in given["workload"]}
-    cases: dict[str, CasePlan] = {}
-    for target, point in itertools.product(targets, points):
-        config, work = _resolve(point, target, workloads[point["workload"]], capacity)
-        stem = name = case_id(config, swept)
-        for number in itertools.count(2):
-            if name not in cases:
-                break
-            name = f"{stem}-{number}"
-        cases[name] = CasePlan(name, config, target, work)
-    return Plan(list(cases.values()), _notices(request, targets))
+class Planner:
+    """Checks a request at once. Its cases follow when the hosts' capacity is known."""
+
+    def __init__(self, request: Request) -> None:
+        self._targets = resolve_targets(request)
+        given: dict[str, Any] = {"strategy": ("sync", "async"), "workload": ("mixed",)}
+        if any(target.sandbox for target in self._targets):
+            given |= _sandbox_defaults(request)
+        given |= request.settings
+        self._points, self._swept = sweep(given, len(self._targets))
+        self._workloads = {typed: load_workload(typed) for typed in given["workload"]}
+        self._notices = list(ignored_options(request, self._targets, self._workloads.values()))
+
+    def plan(self, capacity: Capacity) -> Plan:
+        """A point of a sweep that cannot work is skipped, unless none can."""
+        cases: dict[str, CasePlan] = {}
+        skipped: dict[str, int] = {}
+        seen = set()
+        for target, point in itertools.product(self._targets, self._points):
+            workload = self._workloads[point["workload"]]
+            try:
+                config, work = _resolve(point, target, workload, capacity)
+            except UsageError as error:
+                skipped[str(error)] = skipped.get(str(error), 0) + 1
+                continue
+            # A swept option that does not apply to a case would repeat it.
+            if (key := (point["workload"], structs.replace(config, seed=0))) not in seen:
+                seen.add(key)
+                stem = case_id(config, self._swept)
+                names = (f"{stem}-{number}" for number in itertools.count(2))
+                name = next(n for n in itertools.chain([stem], names) if n not in cases)
+                cases[name] = CasePlan(name, config, target, work)
+        if not cases:
+            raise UsageError(next(iter(skipped)))
+        skips = [f"skipping {counted(count, 'case')}: {why}" for why, count in skipped.items()]
+        return Plan(list(cases.values()), self._notices + skips)
 
 
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
@@ -103,8 +131,9 @@ def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str,
 def case_id(config: Config, swept: list[str]) -> str:
     words = [config.target, config.workload, config.engine, config.strategy, f"r{config.ranks}"]
     for field in swept:
-        if field not in _ALWAYS_IN_ID:
-            value = getattr(config, field)
+        value = getattr(config, field)
+        foreign = field.startswith("dcp_") and config.engine != "dcp"
+        if field not in _ALWAYS_IN_ID and value is not None and not foreign:
             if field.endswith("_bytes"):
                 value = exact_size(value)
             elif field.endswith("_s"):
@@ -125,20 +154,37 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
     if target.backend != "local":
         config = structs.replace(config, direct=False, fsync=True)
     part_bytes = part_size_bytes(config, work.payload_bytes() // work.ranks)
-    return structs.replace(config, part_size_bytes=part_bytes)
+    return for_engine(structs.replace(config, part_size_bytes=part_bytes))
 
 
 def _resolve(
     point: Mapping[str, Any], target: Target, workload: Workload, capacity: Capacity
 ) -> tuple[Config, AnyWork]:
     device = capacity.device(point.get("device", "auto"))
+    given = {field: value for field, value in point.items() if _applies(field, point, workload)}
     defaults = {
         "ranks": capacity.ranks or (capacity.gpus if device == "cuda" else 0) or 2,
         "seed": secrets.randbelow(MAX_SEED),
     }
-    config = Config(**{**defaults, **point, "workload": workload.name, "device": device})
-    work = workload.resolve(config)
-    return on_target(config, target, work), work
+    config = Config(**{**defaults, **given, "workload": workload.name, "device": device})
+    if "ranks" not in given and not capacity.ranks:
+        config = structs.replace(config, ranks=workload.default_ranks(config))
+    if config.strategy == "staged":
+        folder = os.path.expanduser(config.staging_dir or tempfile.gettempdir())
+        config = structs.replace(config, staging_dir=os.path.abspath(folder))
+    try:
+        work = workload.resolve(config)
+    except UsageError as error:
+        raise UsageError(f"{workload.name}: {error}") from None
+    return on_target(described(config, work), target, work), work
+
+
+def _applies(field: str, point: Mapping[str, Any], workload: Workload) -> bool:
+    if field in SHAPING_FIELDS:
+        return field in workload.fields
+    if field == "staging_dir":
+        return bool(point["strategy"] == "staged")
+    return not field.startswith("dcp_") or point.get("engine") == "dcp"
 
 
 def _sandbox_defaults(request: Request) -> dict[str, Any]:
@@ -147,18 +193,3 @@ def _sandbox_defaults(request: Request) -> dict[str, Any]:
     if "workload" not in request.settings:
         defaults["size_per_rank_bytes"] = (SANDBOX_SIZE_BYTES,)
     return defaults
-
-
-def _notices(request: Request, targets: list[Target]) -> list[str]:
-    backends = {target.backend for target in targets}
-    notices = []
-    if "local" not in backends:
-        ignored = [name for name in ("direct", "fsync") if request.settings.get(name) is False]
-        notices += [f"--no-{name} applies only to folders, and is ignored" for name in ignored]
-    if backends == {"local"} and "endpoint_url" in request.settings:
-        raise UsageError("--endpoint-url needs a bucket: add --target s3://BUCKET or gs://BUCKET")
-    if backends == {"local"} and request.invocation.storage_option:
-        notices.append("--storage-option does not apply to folders, and is ignored")
-    if request.settings.get("keep_data") and any(target.sandbox for target in targets):
-        notices.append("--keep-data keeps nothing in a sandbox, which ends with the run")
-    return notices

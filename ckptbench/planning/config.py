@@ -5,10 +5,13 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from ckptbench.planning.dtypes import dtype_name
 from ckptbench.planning.option import (
     DURATION,
     FLAG,
+    SHARE,
     SIZE,
+    Kind,
     Option,
     choice,
     positive,
@@ -18,11 +21,14 @@ from ckptbench.planning.option import (
 
 MAX_RANKS = 131_072
 MAX_SEED = 2**53 - 1  # The largest integer that every JSON reader keeps exactly.
-ENGINES = ("native",)
-STRATEGIES = ("sync", "async")
+ENGINES = ("native", "torch", "dcp", "megatron")
+STRATEGIES = ("sync", "async", "async-process", "async-overlap", "staged")
+DIVIDING_FIELDS = ("layout", "tp", "pp", "ep", "replicas")
 
+_RANKS = whole(1, MAX_RANKS)
 _Storage = partial(Option, group="Storage")
 _Workload = partial(Option, group="Workload")
+_Model = partial(Option, group="Model workloads")
 _Training = partial(Option, group="Ranks and method")
 _Schedule = partial(Option, group="Schedule")
 _Tuning = partial(Option, group="Tuning")
@@ -33,8 +39,8 @@ class Config(Struct, frozen=True, kw_only=True):
         str,
         _Storage(
             text("NAME"),
-            "local, s3 or gcs; inferred from the target. With no target, s3 and gcs start a "
-            "throw-away server.",
+            "local, s3, gcs or fsspec; inferred from the target. With no target, s3 and gcs start "
+            "a throw-away server.",
             sweep=True,
         ),
     ] = "local"
@@ -52,7 +58,11 @@ class Config(Struct, frozen=True, kw_only=True):
 
     workload: Annotated[
         str,
-        _Workload(text("NAME|FILE"), "A preset or a file. Default: mixed.", sweep=True),
+        _Workload(
+            text("NAME|PATH"),
+            "A preset, a workload file, a Hugging Face model or a checkpoint. Default: mixed.",
+            sweep=True,
+        ),
     ] = "mixed"
     size_per_rank_bytes: Annotated[
         int | None,
@@ -69,9 +79,33 @@ class Config(Struct, frozen=True, kw_only=True):
         int, _Workload(whole(0, MAX_SEED), "The data's seed. Default: a fresh one for each case.")
     ] = 0
 
+    optimizer: Annotated[
+        str | None,
+        _Model(
+            choice("adam", "none"), "adam (default; a checkpoint's is none) or none.", sweep=True
+        ),
+    ] = None
+    layout: Annotated[
+        str | None,
+        _Model(choice("fsdp", "ddp", "rank0"), "fsdp (default), ddp or rank0.", sweep=True),
+    ] = None
+    tp: Annotated[int | None, _Model(_RANKS, "Tensor-parallel ranks.", sweep=True)] = None
+    pp: Annotated[int | None, _Model(_RANKS, "Pipeline stages.", sweep=True)] = None
+    ep: Annotated[int | None, _Model(_RANKS, "Expert-parallel ranks.", sweep=True)] = None
+    replicas: Annotated[int | None, _Model(_RANKS, "Copies of an fsdp layout.", sweep=True)] = None
+    dtype: Annotated[
+        str | None, _Model(Kind("NAME", dtype_name), "The weights' type. Default: the model's own.")
+    ] = None
+    scale: Annotated[
+        float | None, _Model(positive(SHARE), "Shrink it to this share of its bytes.", sweep=True)
+    ] = None
+    world_size: Annotated[
+        int | None, _Model(_RANKS, "Play the first --ranks of a job of this size.")
+    ] = None
+
     ranks: Annotated[
         int,
-        _Training(whole(1, MAX_RANKS), "Processes. Default: 2, or one for each GPU.", sweep=True),
+        _Training(_RANKS, "Processes. Default: 2, or one for each GPU.", sweep=True),
     ] = 2
     device: Annotated[
         str,
@@ -86,6 +120,10 @@ class Config(Struct, frozen=True, kw_only=True):
             choice(*STRATEGIES), f"{', '.join(STRATEGIES)}. Default: sync,async.", sweep=True
         ),
     ] = "sync"
+    staging_dir: Annotated[
+        str | None,
+        _Training(text("FOLDER"), "Where `staged` writes first. Default: the temp folder."),
+    ] = None
 
     iterations: Annotated[
         int, _Schedule(whole(1, 100_000), "Measured saves, and as many loads. Default: 5.")
@@ -100,11 +138,13 @@ class Config(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     compute: Annotated[
-        str, _Schedule(choice("idle"), "A step sleeps (idle), as a host does while its GPU works.")
+        str,
+        _Schedule(
+            choice("idle", "train"),
+            "A step sleeps (idle, the default), or trains a small model (train).",
+        ),
     ] = "idle"
-    step_time_s: Annotated[float, _Schedule(DURATION, "Length of an idle step. Default: 50ms.")] = (
-        0.05
-    )
+    step_time_s: Annotated[float, _Schedule(DURATION, "Length of a step. Default: 50ms.")] = 0.05
     keep_last: Annotated[
         int | None,
         _Schedule(whole(1, 1_000_000), "Retain only the newest N checkpoints. Default: all."),
@@ -118,6 +158,21 @@ class Config(Struct, frozen=True, kw_only=True):
     concurrency: Annotated[
         int, _Tuning(whole(1, 1024), "Requests in flight for each rank. Default: 16.", sweep=True)
     ] = 16
+    dcp_threads: Annotated[
+        int,
+        _Tuning(whole(1, 256), "DCP's writer threads and files a rank. Default: 1.", sweep=True),
+    ] = 1
+    dcp_plan_cache: Annotated[
+        bool, _Tuning(FLAG, "Let DCP reuse its plan. Default: on.", negatable=True)
+    ] = True
+    dcp_stager: Annotated[
+        str,
+        _Tuning(
+            choice("reused", "fresh"),
+            "DCP's snapshot memory: reused (default) or fresh.",
+            sweep=True,
+        ),
+    ] = "reused"
     hang_timeout_s: Annotated[
         float,
         _Tuning(positive(DURATION), "The longest a rank may make no progress. Default: 300s."),

@@ -12,7 +12,7 @@ PAGE_BYTES = 4 * KIB
 _LARGE_FILE_BYTES = 64 * KIB
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class FileImage:
     plan: FilePlan
     offset: int

@@ -3,12 +3,14 @@
 from msgspec import Struct
 
 from ckptbench.planning.config import Config
-from ckptbench.planning.image import PAGE_BYTES, lay_out
+from ckptbench.planning.image import PAGE_BYTES, Layout, lay_out
+from ckptbench.planning.methods import SHARDED_ENGINES
 from ckptbench.planning.shards import Work
 from ckptbench.units import GIB, MIB
 
 # An interpreter that shares torch's pages with its siblings, and a CUDA context's host side.
 _PROCESS_BYTES = {"cpu": 64 * MIB, "cuda": GIB}
+_SPAWNED_BYTES = 300 * MIB
 
 
 class Needs(Struct, frozen=True, kw_only=True):
@@ -17,6 +19,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     host_memory_bytes: int
     device_memory_bytes: int
     shared_memory_bytes: int
+    staging_bytes: int
     checkpoints: int
     space_bytes: int
 
@@ -28,8 +31,12 @@ def needs_of(config: Config, work: Work) -> Needs:
     on_gpu = config.device == "cuda"
     host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"]
     host += min(config.concurrency * config.part_size_bytes, state) if on_gpu else state
-    if config.strategy != "sync":
+    if config.engine in SHARDED_ENGINES:
+        snapshot = state  # They copy replicated tensors too.
+    if config.strategy.startswith("async"):
         host += snapshot
+    if config.engine != "native":
+        host += _framework_bytes(config, layouts)
     checkpoints = config.warmup + config.iterations
     if config.keep_last:
         # Retention runs after a commit, so one more than is kept exists for a moment.
@@ -37,7 +44,26 @@ def needs_of(config: Config, work: Work) -> Needs:
     return Needs(
         host_memory_bytes=host,
         device_memory_bytes=state if on_gpu else 0,
-        shared_memory_bytes=0,
+        shared_memory_bytes=snapshot if _uses_dev_shm(config) else 0,
+        staging_bytes=state if config.strategy == "staged" else 0,
         checkpoints=checkpoints,
         space_bytes=checkpoints * (work.payload_bytes() + work.file_count() * PAGE_BYTES),
     )
+
+
+def _uses_dev_shm(config: Config) -> bool:
+    return config.strategy == "async-process" and config.engine in SHARDED_ENGINES
+
+
+def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
+    """`torch.load` holds a whole file, and the others one tensor. Streams buffer their parts."""
+    files = [file for layout in layouts for file in layout.files]
+    sizes = (
+        [f.size_bytes for f in files]
+        if config.engine == "torch"
+        else [s.size_bytes for f in files for s, _ in f.shards]
+    )
+    streams = 0 if config.backend == "local" else config.concurrency * config.part_size_bytes
+    helpers = _uses_dev_shm(config) + (config.engine == "megatron")
+    held = min(streams, max(layout.size_bytes for layout in layouts))
+    return max(sizes, default=0) + held + helpers * _SPAWNED_BYTES

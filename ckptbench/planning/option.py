@@ -105,7 +105,7 @@ FLAG = Kind("", _truth)
 NUMBER = Kind("X", _number)
 SIZE = positive(Kind("SIZE", parse_size))
 DURATION = Kind("TIME", parse_duration)
-SHARE = Kind("PERCENT", parse_share)
+SHARE = Kind("SHARE", parse_share)
 PAIR = Kind("K=V", _pair)
 
 

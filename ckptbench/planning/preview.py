@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from ckptbench.planning.cases import Capacity, plan_cases
+from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.config import Config
+from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import Needs, needs_of
 from ckptbench.planning.request import Request
 
@@ -14,6 +15,8 @@ class CasePreview(Struct, kw_only=True):
     target: str
     payload_bytes: int
     files: int
+    parameters: int | None
+    subset: bool
     needs: Needs
 
 
@@ -23,14 +26,16 @@ class Preview(Struct, kw_only=True):
 
 
 def preview(request: Request, capacity: Capacity) -> Preview:
-    plan = plan_cases(request, capacity)
+    plan = Planner(request).plan(capacity)
     cases = [
         CasePreview(
             id=case.id,
             config=case.config,
             target=case.target.shown,
             payload_bytes=case.work.payload_bytes(),
-            files=case.work.file_count(),
+            files=data_files(case.config, case.work),
+            parameters=case.work.parameters(),
+            subset=case.work.is_subset,
             needs=needs_of(case.config, case.work),
         )
         for case in plan.cases

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Struct
 
 from ckptbench.errors import UsageError
-from ckptbench.planning.config import Config
+from ckptbench.planning.config import DIVIDING_FIELDS, Config
 from ckptbench.planning.option import FLAG, PAIR, Option, options_of, parse_options, text, whole
 from ckptbench.textfile import read_toml
 
@@ -84,7 +84,7 @@ def pick_options(*fields: str) -> dict[str, Option]:
 
 
 def restore_options() -> dict[str, Option]:
-    table = pick_options(*REACH, *READER_FIELDS, "ranks", "iterations", *_OUTPUT)
+    table = pick_options(*REACH, *READER_FIELDS, "ranks", *DIVIDING_FIELDS, "iterations", *_OUTPUT)
     table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it.")
     table["iterations"] = replace(table["iterations"], help="Loads. Default: 1.")
     return {"from_step": Option(whole(0, 10**18), "The step to load. Default: the newest.")} | table

@@ -1,6 +1,7 @@
 """The vocabulary of a plan: which part of which tensor goes in which file, on which rank."""
 
 import math
+import operator
 
 from msgspec import Struct
 
@@ -26,6 +27,17 @@ class Shard(Struct, frozen=True):
     @property
     def size_bytes(self) -> int:
         return math.prod(self.size) * DTYPES[self.dtype].size_bytes
+
+    def overlap(self, other: "Shard") -> "Shard | None":
+        """The box that two shards of one tensor share."""
+        start = tuple(map(max, self.start, other.start))
+        ends = (map(operator.add, each.start, each.size) for each in (self, other))
+        size = tuple(map(operator.sub, map(min, *ends), start))
+        return (
+            Shard(self.name, self.dtype, self.shape, start, size)
+            if all(n > 0 for n in size)
+            else None
+        )
 
     def rectangle(self) -> "Rectangle":
         item = DTYPES[self.dtype].size_bytes
@@ -72,6 +84,26 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
     def files_of(self, rank: int) -> list[FilePlan]:
         """The files whose tensors this rank holds and loads. It writes only its own."""
         raise NotImplementedError
+
+    def written_by(self, rank: int) -> list[FilePlan]:
+        return [file for file in self.files_of(rank) if file.writer == rank]
+
+    @property
+    def world_size(self) -> int:
+        """Of the job whose first `ranks` are played."""
+        return self.ranks
+
+    @property
+    def is_subset(self) -> bool:
+        return self.world_size > self.ranks
+
+    @property
+    def has_trainer_state(self) -> bool:
+        """Whether a checkpoint also holds a little that is no tensor."""
+        return False
+
+    def parameters(self) -> int | None:
+        return None
 
     def payload_bytes(self) -> int:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from ckptbench.planning.request import Request
 from ckptbench.redaction import SECRET_NAME, redact_url, remember
 
 ENTRY_POINT_GROUP = "ckptbench.backends"
-BUILT_IN = ("local", "s3", "gcs")
+BUILT_IN = ("local", "s3", "gcs", "fsspec")
 BUCKET_SCHEMES = {"s3": "s3", "gcs": "gs"}
 
 _ALIASES = {"gs": "gcs", "file": "local", "s3a": "s3", "nfs": "local"}
@@ -106,23 +106,30 @@ def _backends_for(place: str, wanted: Sequence[str]) -> list[str]:
     if not url and re.match(r"(s3|gs|gcs):", place, re.I):
         raise UsageError(f"'{redact_url(place)}' lacks a slash; write it like s3://bucket/prefix")
     scheme = url[1].lower() if url else "local"
-    if scheme in ("http", "https", "nfs"):
+    if scheme in ("http", "https", "nfs") and "fsspec" not in wanted:
         raise UsageError(
             f"{redact_url(place)} is no target: give a mounted folder, or s3://bucket with the "
             "store's address in --endpoint-url"
         )
     native = _ALIASES.get(scheme, scheme)
     if not wanted:
-        return [backend_name(native)]
-    fitting = [name for name in wanted if name == native or name not in BUILT_IN]
+        foreign = native not in (*BUILT_IN, *plugin_backends()) and _fsspec_knows(scheme)
+        return ["fsspec" if foreign else backend_name(native)]
+    fitting = [name for name in wanted if name == native or name not in ("local", "s3", "gcs")]
     if not fitting:
         raise UsageError(f"--backend {','.join(wanted)} cannot reach {redact_url(place)}")
     return fitting
 
 
+def _fsspec_knows(scheme: str) -> bool:
+    from fsspec import available_protocols
+
+    return set(scheme.split("::")) <= set(available_protocols())
+
+
 def _normal_place(place: str, backend: str) -> str:
     url = _URL.fullmatch(place)
-    if backend == "local":
+    if backend == "local" or (backend == "fsspec" and not url):
         path = unquote(url[2].removeprefix("localhost")) if url else place
         if not path or "\0" in path:
             raise UsageError("the target's folder has no valid name")

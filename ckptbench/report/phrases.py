@@ -8,6 +8,8 @@ from ckptbench.analysis.schema import Case, Result
 from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size
 
+_MOST_NAMED = 3
+
 
 def answer(case: Case) -> str:
     summary, parts = case.summary, []
@@ -19,6 +21,10 @@ def answer(case: Case) -> str:
     if summary.load_s:
         parts.append(f"loads in {duration(summary.load_s.median)}")
         parts[-1] += f" ({rate(summary.load_mb_s)} MB/s)"
+    if summary.lost_s:
+        parts.append(f"costs training {duration(summary.lost_s.median)}")
+    if summary.read_amplification and (not case.saves or summary.read_amplification > 1.05):
+        parts.append(f"reads {summary.read_amplification:.2f}× the bytes needed")
     if summary.load_s and not case.saves:
         parts.append(f"step {case.loads[0].step} is verified")
     sentence = ", ".join(parts)
@@ -56,9 +62,10 @@ def storage(case: Case) -> str:
     info = case.storage
     if case.config.sandbox:
         return f"{case.config.backend} sandbox, which measures no cloud"
-    if info.filesystem:
+    if info.mount_point:
         return f"{info.filesystem} at {info.mount_point}, {info.io_mode} I/O"
-    return f"{case.config.backend} at {info.endpoint}" if info.endpoint else case.config.backend
+    kind = info.filesystem or case.config.backend
+    return f"{kind} at {info.endpoint}" if info.endpoint else kind
 
 
 def origin(result: Result) -> str:
@@ -79,11 +86,15 @@ def problems(result: Result) -> list[str]:
 def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
     """Each warning's code and text once, with its cases' names unless it holds for all."""
     cases = list(cases)
-    holders: dict[tuple[str, str], list[str]] = {}
+    holders: dict[str, dict[str, list[str]]] = {}
     for case in cases:
         for warning in case.warnings:
-            holders.setdefault((warning.code, warning.message), []).append(case.id)
-    return [
-        (code, message if len(ids) == len(cases) else f"{', '.join(ids)}: {message}")
-        for (code, message), ids in holders.items()
-    ]
+            holders.setdefault(warning.code, {}).setdefault(warning.message, []).append(case.id)
+    lines = []
+    for code, messages in holders.items():
+        for message, ids in list(messages.items())[:_MOST_NAMED]:
+            who = ", ".join(ids) if len(ids) <= _MOST_NAMED else f"{len(ids)} of {len(cases)} cases"
+            lines.append((code, message if len(ids) == len(cases) else f"{who}: {message}"))
+        if more := sum(map(len, list(messages.values())[_MOST_NAMED:])):
+            lines.append((code, f"Likewise in {counted(more, 'more case')}; see the JSON."))
+    return lines

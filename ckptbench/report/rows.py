@@ -12,6 +12,7 @@ from ckptbench.analysis.summary import rate_mb_s
 Cell = str | float | bool | None
 Row = dict[str, Cell]
 
+_OF_SAVES = ("stage_s", "upload_s", "step_s", "busy_step_s", "lost_s")
 _OF_ALL_RANKS = ("kind", "step", "warmup", "verified")
 
 
@@ -78,6 +79,8 @@ def _sample(case: Case, sample: Save | Load) -> Row:
         "first_rank_s": min(done, default=None),
         "last_rank_s": max(done, default=None),
         "commit_s": save.commit_s if save else None,
+        **{name: getattr(save, name, None) for name in _OF_SAVES},
+        "download_s": load.download_s if load else None,
         "retention_s": save.retention_s if save else None,
         "cpu_s": sum(rank.cpu_s for rank in sample.ranks),
         "requests": sum(rank.requests for rank in sample.ranks),

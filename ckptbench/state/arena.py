@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import queue
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,9 +20,17 @@ _TOUCH_BYTES = 64 * MIB
 class HostArena(PlainMemory):
     """Page-aligned, as direct I/O needs, and touched, so that no measured copy pays for faults."""
 
-    def __init__(self, size_bytes: int, on_progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, size_bytes: int, on_progress: Callable[[], None] = lambda: None, shared_fd: int = -1
+    ) -> None:
+        """With `shared_fd`, every process that maps that file sees the same memory."""
         self.size_bytes = size_bytes
-        memory = mmap.mmap(-1, round_up(max(size_bytes, 1), PAGE_BYTES), mmap.MAP_PRIVATE)
+        length = round_up(max(size_bytes, 1), PAGE_BYTES)
+        if shared_fd >= 0:
+            os.ftruncate(shared_fd, length)
+        memory = mmap.mmap(
+            shared_fd, length, mmap.MAP_PRIVATE if shared_fd < 0 else mmap.MAP_SHARED
+        )
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         super().__init__(memoryview(memory))

@@ -39,9 +39,9 @@ class State:
             buffer_bytes = max(buffer_bytes, _PIECE_BYTES)
             self.arena = DeviceArena(device, layout.size_bytes, buffer_bytes, buffers)
 
-    def new_snapshot(self) -> HostArena:
+    def new_snapshot(self, shared_fd: int = -1) -> HostArena:
         """Host memory for a copy of the files that this rank writes."""
-        snapshot = HostArena(self.layout.snapshot_bytes, self._on_progress)
+        snapshot = HostArena(self.layout.snapshot_bytes, self._on_progress, shared_fd)
         if self.device:
             self.device.pin(snapshot.tensor)
         return snapshot

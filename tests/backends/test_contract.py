@@ -4,12 +4,19 @@ import os
 
 import pytest
 
+from ckptbench.backends import streams
 from ckptbench.backends.store import Extent, PlainMemory
 from ckptbench.errors import MissingError
 from ckptbench.units import MIB
-from tests.support.servers import store_at
+from tests.support.servers import store_at, through_fsspec
 
 PART = 5 * MIB
+
+
+@pytest.fixture(params=["local", "s3", "gcs", "fsspec-local", "fsspec-s3"])
+def target(request):
+    place = request.getfixturevalue(request.param.removeprefix("fsspec-"))
+    return through_fsspec(place) if request.param.startswith("fsspec") else place
 
 
 @pytest.fixture
@@ -100,3 +107,28 @@ def test_the_meter_counts_each_payload_byte_once(store):
     read(store, "file", size)
     [*reads] = store.meter.take().requests
     assert (sum(r.count for r in reads), sum(r.size_bytes for r in reads)) == (3, size)
+
+
+@pytest.mark.parametrize("size", [0, 5, PART, 6 * PART + 77])
+def test_a_stream_writes_in_pieces_and_reads_in_any_order(store, size):
+    data = os.urandom(size)
+    with streams.writing(store, "a/file") as stream:
+        for piece in (data[:3], data[3 : PART + 9], data[PART + 9 :]):
+            stream.write(piece)
+        stream.close()
+        assert stream.tell() == size
+    assert store.backend.listing("") == {"a/file": size}
+    store.meter.take()
+    with streams.reading(store, "a/file") as stream:
+        stream.seek(-min(size, 22), os.SEEK_END)
+        assert stream.read(100) == data[-22:]
+        stream.seek(0)
+        assert stream.read(2) + stream.read() == data
+    assert sum(entry.size_bytes for entry in store.meter.take().requests) <= size + MIB
+
+
+def test_a_stream_that_is_given_up_is_not_completed(store):
+    with pytest.raises(OSError, match="on purpose"), streams.writing(store, "file") as stream:
+        stream.write(bytes(2 * PART + 1))
+        raise OSError("on purpose")
+    assert store.backend.listing("") == {} or store.backend.target.backend == "local"

@@ -7,7 +7,7 @@ from ckptbench.errors import DataError, UsageError
 from ckptbench.measure.checkpoints import Checkpoints
 from ckptbench.measure.manifest import Manifest, decode_manifest, encode_manifest
 from ckptbench.planning.config import Config
-from ckptbench.planning.workloads import load_workload
+from ckptbench.planning.workloads.catalog import load_workload
 from tests.support.servers import store_at
 
 WORK = load_workload("gb").resolve(Config())

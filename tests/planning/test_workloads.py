@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
-from ckptbench.planning.workloads import load_workload
+from ckptbench.planning.workloads.catalog import load_workload
 
 
 def load(tmp_path, data):

@@ -13,6 +13,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 TINY = ("--workload", "gb", "--size-per-rank", "256KiB", "--step-time", "0", "--device", "cpu")
+MODEL = ("--workload", "llama-tiny", "--scale", "0.01", "--step-time", "0", "--device", "cpu")
 ONCE = ("--iterations", "1", "--warmup", "0")
 
 

@@ -24,6 +24,7 @@ def gcs():
 def reach(target):
     """The flags that reach a target's server."""
     flags = ["--endpoint-url", target.endpoint_url] if target.endpoint_url else []
+    flags += ["--backend", "fsspec"] if target.backend == "fsspec" else []
     return flags + [f"--storage-option={key}={value}" for key, value in target.options.items()]
 
 
@@ -51,3 +52,10 @@ def open_uploads(target):
 
 def with_options(target, **options):
     return structs.replace(target, options=target.options | options)
+
+
+def through_fsspec(target):
+    if target.backend == "local":
+        return structs.replace(target, backend="fsspec", place=f"file://{target.place}")
+    keys = {"key": target.options["access_key_id"], "secret": target.options["secret_access_key"]}
+    return structs.replace(target, backend="fsspec", options=keys)

@@ -42,7 +42,7 @@ class StandIn:
 
 
 def main(link, payload):
-    rank.measure(link, msgspec.json.decode(payload, type=Job), StandIn())
+    rank.measure(link, msgspec.json.decode(payload, type=Job), StandIn)
 
 
 if __name__ == "__main__":

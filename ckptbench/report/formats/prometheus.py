@@ -16,6 +16,7 @@ _FIGURES = {
     "stall_s": ("stall_seconds", "Median time that training waited for a save."),
     "save_s": ("save_seconds", "Median time until a checkpoint was durable."),
     "load_s": ("load_seconds", "Median time of a cold load."),
+    "lost_s": ("lost_seconds", "Median training time lost to a checkpoint."),
     "save_mb_s": ("save_bytes_per_second", "Payload saved over the time taken."),
     "load_mb_s": ("load_bytes_per_second", "Payload loaded over the time taken."),
     "peak_host_bytes": ("peak_host_bytes", "Peak host memory of a rank."),

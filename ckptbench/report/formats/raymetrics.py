@@ -27,7 +27,7 @@ def to_ray_metrics(results: Sequence[Result]) -> str:
 
 
 def _metrics(case: Case) -> dict[str, float | None]:
-    """`save_to_disk` is the phase before the upload: the snapshot, of which `sync` has none."""
+    """`save_to_disk` is the phase before the upload: staging, or a snapshot; `sync` has none."""
     saves = [rank for save in case.measured_saves for rank in save.ranks]
     loads = [rank for load in case.verified_loads for rank in load.ranks]
     phases = {

@@ -16,7 +16,13 @@ from ckptbench.report.timeline import Phase, phases
 
 Data = dict[str, object]
 
-COLOURS = {"stall": "#d55e00", "save": "#0072b2", "load": "#009e73", "warm-up": "#a9c4d6"}
+COLOURS = {
+    "stall": "#d55e00",
+    "save": "#0072b2",
+    "load": "#009e73",
+    "warm-up": "#a9c4d6",
+    "lost": "#cc79a7",
+}
 _MOST_RANKS_DRAWN = 64
 _DATA_OPS = ("write", "put", "read", "get", "fsync", "complete", "compose")
 
@@ -29,7 +35,8 @@ class Chart(NamedTuple):
 
 def costs(runs: Mapping[str, Run]) -> Chart:
     bars: list[Data] = []
-    for kind in ("stall", "save", "load"):
+    trained = any(run.case.summary.lost_s for run in runs.values())
+    for kind in ("stall", *["lost"] * trained, "save", "load"):
         spreads = {n: s for n, r in runs.items() if (s := getattr(r.case.summary, f"{kind}_s"))}
         whiskers = {
             "array": [s.max - s.median for s in spreads.values()],
@@ -39,7 +46,7 @@ def costs(runs: Mapping[str, Run]) -> Chart:
             {
                 "type": "bar",
                 "orientation": "h",
-                "name": kind,
+                "name": "training lost" if kind == "lost" else kind,
                 "y": list(map(_text, spreads)),
                 "x": [s.median for s in spreads.values()],
                 "hovertext": [duration(s.median) for s in spreads.values()],

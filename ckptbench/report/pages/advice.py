@@ -10,6 +10,7 @@ from ckptbench.units import counted, format_rate, format_size
 _DOUBTS = {
     "sandbox": "ran against a sandbox, and says nothing of a cloud",
     "cpu-stall": "ran on CPU, so its stall is not a GPU's",
+    "idle-compute": "ran with --compute idle, so it leaves out the slowdown of training",
     "cached-read": "may have loaded from memory",
     "no-fsync": "did not wait for its saves to be durable",
     "not-durable": "saved to memory",

@@ -7,7 +7,13 @@ from ckptbench.analysis.metrics import METRICS
 from ckptbench.report.document import Block, Grid, Heading, Line
 from ckptbench.report.figures import NONE, measure, setting, setting_name, times
 
-_VERBS = {"stall_s": "stalls least", "save_s": "saves fastest", "load_s": "loads fastest"}
+_VERBS = {
+    "stall_s": "stalls least",
+    "save_s": "saves fastest",
+    "load_s": "loads fastest",
+    "lost_s": "costs training least",
+}
+_NOUNS = {"stall_s": "stall", "save_s": "save", "load_s": "load", "lost_s": "training lost"}
 
 
 def page(comparison: Comparison) -> Iterator[Block]:
@@ -47,7 +53,7 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def _listed(metrics: list[str]) -> str:
-    return " or ".join(name.removesuffix("_s") if name in _VERBS else name for name in metrics)
+    return " or ".join(_NOUNS.get(name, name) for name in metrics)
 
 
 def _claim(metric: str, lead: Lead) -> str:

@@ -9,7 +9,7 @@ from ckptbench.report.document import Block, Grid, Heading, Line
 from ckptbench.report.figures import NONE, duration, rate
 
 # These take no time on most file systems. The JSON has them all.
-_MINOR_OPS = ("allocate", "close", "rename")
+_MINOR_OPS = ("allocate", "close", "open", "rename", "stat")
 _MINOR_S = 0.01
 
 
@@ -39,9 +39,15 @@ def saved(results: Sequence[Result]) -> Iterator[Block]:
 def details(case: Case) -> Iterator[Grid]:
     s = case.summary
     rows = [
-        _row("stall", s.stall_s, None, None, None),
+        _row("stall", s.stall_s),
         _row("save", s.save_s, s.save_mb_s, s.save_first_rank_s, s.save_last_rank_s),
+        _row("  stage", s.stage_s),
+        _row("  upload", s.upload_s),
         _row("load", s.load_s, s.load_mb_s, s.load_first_rank_s, s.load_last_rank_s),
+        _row("  download", s.download_s),
+        _row("step", s.step_s),
+        _row("  while saving", s.busy_step_s),
+        _row("training lost", s.lost_s),
     ]
     headers = ("", "median", "min", "max", "MB/s", "first rank", "last rank")
     yield Grid(headers, [row for row in rows if row])
@@ -51,7 +57,11 @@ def details(case: Case) -> Iterator[Grid]:
 
 def overview(runs: Sequence[Run]) -> Grid:
     rows = [(name, *_medians(run)) for name, run in zip(distinct_names(runs), runs, strict=True)]
-    return Grid(("case", "stall", "save", "load", "save MB/s", "load MB/s"), rows)
+    headers = ("case", "stall", "save", "load", "save MB/s", "load MB/s")
+    if not any(lost := [None if run.fault else run.case.summary.lost_s for run in runs]):
+        return Grid(headers, rows)
+    cells = (duration(each.median if each else None) for each in lost)
+    return Grid((*headers, "lost"), [(*row, cell) for row, cell in zip(rows, cells, strict=True)])
 
 
 def _medians(run: Run) -> Sequence[str]:
@@ -64,7 +74,11 @@ def _medians(run: Run) -> Sequence[str]:
 
 
 def _row(
-    name: str, times: Spread | None, mb_s: float | None, first_s: float | None, last_s: float | None
+    name: str,
+    times: Spread | None,
+    mb_s: float | None = None,
+    first_s: float | None = None,
+    last_s: float | None = None,
 ) -> Sequence[str]:
     if times is None:
         return ()

@@ -1,15 +1,14 @@
 """Synthetic workloads: groups of equal files, with one tensor in each."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct, structs
 
-from ckptbench.errors import UsageError, unknown_name
+from ckptbench.errors import UsageError
 from ckptbench.planning.dtypes import DTYPES, dtype_name
 from ckptbench.planning.option import SIZE, whole
 from ckptbench.planning.shards import MAX_FILES_PER_RANK, FilePlan, Shard, Work
+from ckptbench.planning.workloads.tables import known_keys
 from ckptbench.units import exact_size, format_size
 
 GROUP_NAME = re.compile(r"\w[\w .-]{0,63}")
@@ -59,19 +58,6 @@ def parse_groups(tables: object) -> tuple[FileGroup, ...]:
     if sum(group.count for group in groups) > MAX_FILES_PER_RANK:
         raise UsageError(f"it is past the limit of {MAX_FILES_PER_RANK:,} files for each rank")
     return tuple(groups)
-
-
-def known_keys(table: object, valid: tuple[str, ...]) -> dict[str, Any]:
-    """A table with its keys in lower case, all of them valid."""
-    if not isinstance(table, Mapping):
-        raise UsageError(f"expected a table with the keys {', '.join(valid)}")
-    lowered = {key.strip().lower(): value for key, value in table.items()}
-    if len(lowered) < len(table):
-        raise UsageError("a key is set twice")
-    for key in lowered:
-        if key not in valid:
-            raise unknown_name("key", key, valid)
-    return lowered
 
 
 def _parse_group(table: object, number: int) -> FileGroup:

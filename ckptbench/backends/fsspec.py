@@ -1,0 +1,211 @@
+"""Any file system that fsspec knows, with that library's own defaults and retries."""
+
+import json
+import posixpath
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import fsspec
+
+from ckptbench.analysis.schema import StorageInfo
+from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.meter import Meter
+from ckptbench.errors import MissingError, RejectedError, StorageError, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.redaction import SECRET_NAME, redact
+
+T = TypeVar("T")
+
+# They have no folders, and a write is durable once it is acknowledged.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci"}
+_BUGS = (AssertionError, AttributeError, NameError)
+
+
+class FsspecBackend(Backend):
+    option_names = None
+    ordered_parts = True
+
+    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+        super().__init__(target, config, meter)
+        scheme, found, _ = target.place.partition("://")
+        self._protocol = scheme.lower() if found else "file"
+        self._flat = self._protocol in _OBJECT_STORES
+        if "memory" in self._protocol.split("::"):
+            raise UsageError("memory:// lives inside one process, so the ranks cannot share it")
+        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+        if target.endpoint_url:
+            options["endpoint_url"] = target.endpoint_url
+        try:
+            self.fs, root = fsspec.core.url_to_fs(target.place, **options | _nested(target.options))
+        except Exception as error:
+            raise UsageError(redact(f"fsspec cannot open {target.shown}: {error}")) from error
+        self._root = str(root).rstrip("/")
+
+    def path(self, key: str) -> str:
+        assert not key.startswith("/") and ".." not in key.split("/"), key
+        return f"{self._root}/{key}" if key else self._root
+
+    def describe(self) -> StorageInfo:
+        return StorageInfo(
+            filesystem=f"fsspec {self._protocol}",
+            endpoint=self.target.endpoint_url and redact(self.target.endpoint_url),
+            durability="acknowledged" if self._flat else "unknown",
+            cache="none" if self._flat else "uncontrolled",
+        )
+
+    def put(self, key: str, data: memoryview) -> None:
+        write = partial(self.fs.pipe_file, self.path(key), bytes(data))
+        self.request("put", key, partial(self.in_folder, key, write), len(data))
+
+    def begin(self, key: str, size_bytes: int | None) -> Upload:
+        least = -(-(size_bytes or 0) // (self.max_parts - 1))
+        block = {"block_size": max(self.config.part_size_bytes, least)} if self._flat else {}
+        opening = partial(self.fs.open, self.path(key), "wb", **block)
+        return _OpenFile(
+            self, key, self.request("begin", key, partial(self.in_folder, key, opening))
+        )
+
+    def get(self, key: str, offset: int, into: memoryview) -> None:
+        def receive() -> None:
+            try:
+                data = self.fs.cat_file(self.path(key), start=offset, end=offset + len(into))
+            except OSError:
+                if self.fs.size(self.path(key)) > offset:
+                    raise
+                data = b""
+            if len(data) < len(into):
+                raise too_short(offset + len(into))
+            if len(data) > len(into):
+                raise StorageError("the store ignored the range that was asked for")
+            into[:] = data
+
+        self.request("get", key, receive, len(into))
+
+    def size(self, key: str) -> int:
+        return int(self.request("head", key, partial(self.fs.size, self.path(key))))
+
+    def listing(self, folder: str) -> dict[str, int]:
+        found = self._list(folder, partial(self.fs.find, self.path(folder), detail=True))
+        below = self.path(folder).lstrip("/") + "/"
+        return {
+            posixpath.join(folder, name.lstrip("/").removeprefix(below)): int(info["size"])
+            for name, info in dict(found).items()
+            if name.lstrip("/").startswith(below) and info["type"] != "directory"
+        }
+
+    def folders(self, folder: str) -> list[str]:
+        entries = self._list(folder, partial(self.fs.ls, self.path(folder), detail=True))
+        inside = (e for e in entries if e["type"] == "directory" and not e.get("islink"))
+        return sorted(posixpath.basename(entry["name"].rstrip("/")) for entry in inside)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with suppress(MissingError):
+                self.request("delete", key, partial(self.fs.rm_file, self.path(key)))
+
+    def publish(self, key: str, data: memoryview) -> None:
+        self.put(key if self._flat else f"{key}.tmp", data)
+        if not self._flat:
+            self.request(
+                "rename", key, partial(self.fs.mv, self.path(f"{key}.tmp"), self.path(key))
+            )
+
+    def make_folder(self, folder: str) -> None:
+        """Only where the target's parent exists: `makedirs` would create a bucket or a share."""
+        if self._flat:
+            bucket = self._root.partition("/")[0]
+            missing = "" if self.request("head", "", partial(self.fs.exists, bucket)) else bucket
+        else:
+            places = self._root, posixpath.dirname(self._root)
+            there = self.request("head", "", lambda: any(p and self.fs.isdir(p) for p in places))
+            missing = "" if there else self._root
+        if missing:
+            kind = "bucket" if self._flat else "folder"
+            raise RejectedError(f"the {kind} '{missing}' does not exist, or cannot be read")
+        if not self._flat:
+            self.request(
+                "create", folder, lambda: self.fs.makedirs(self.path(folder), exist_ok=True)
+            )
+
+    def prune(self, folder: str) -> None:
+        if not self._flat:
+            for name in self.folders(folder):
+                self.prune(f"{folder}/{name}")
+            with suppress(StorageError):
+                self.request("delete", folder, partial(self.fs.rmdir, self.path(folder)))
+
+    def abort_uploads(self, folder: str) -> None:
+        if self._protocol in ("s3", "s3a"):
+            bucket, _, prefix = f"{self.path(folder)}/".partition("/")
+            for upload in self.request(
+                "list", folder, partial(self.fs.list_multipart_uploads, bucket)
+            ):
+                if upload["Key"].startswith(prefix):
+                    named = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    abort = partial(self.fs.call_s3, "abort_multipart_upload", **named)
+                    with suppress(MissingError):
+                        self.request("abort", folder, abort)
+
+    def classify(self, error: Exception) -> StorageError | None:
+        """Each file system raises its own errors, and has retried by now."""
+        if isinstance(error, _BUGS):
+            return None
+        if isinstance(error, FileNotFoundError):
+            return MissingError("not found")
+        if isinstance(error, TypeError):
+            return RejectedError(f"{error}; is a --storage-option misspelt?")
+        refused = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+        return (RejectedError if refused else StorageError)(str(error) or type(error).__name__)
+
+    def in_folder(self, key: str, write: Callable[[], T]) -> T:
+        try:
+            return write()
+        except OSError:
+            if self._flat or not self.fs.isdir(self._root):
+                raise
+            self.fs.makedirs(posixpath.dirname(self.path(key)), exist_ok=True)
+            return write()
+
+    def _list(self, folder: str, call: Callable[[], Any]) -> Any:
+        try:
+            return self.request("list", folder, call)
+        except MissingError:
+            return []
+
+
+class _OpenFile(Upload):
+    def __init__(self, backend: FsspecBackend, key: str, file: Any) -> None:
+        self._backend, self._key, self._file = backend, key, file
+
+    def put(self, index: int, offset: int, data: memoryview) -> None:
+        self._backend.request("put", self._key, partial(self._file.write, data), len(data))
+
+    def finish(self) -> Sequence[str]:
+        self._backend.request("complete", self._key, self._file.close)
+        return ()
+
+    def abort(self) -> None:
+        with suppress(Exception):
+            self._file.discard()
+        with suppress(Exception):
+            self._file.closed = True  # Or its finaliser would commit what it has.
+        self._backend.delete([self._key])
+
+
+def _nested(options: dict[str, str]) -> dict[str, Any]:
+    """A value is JSON where it can be, but never a secret; `a.b=c` is `{"a": {"b": "c"}}`."""
+    tree: dict[str, Any] = {}
+    for name, text in options.items():
+        *above, last = name.split(".")
+        value = {"true": True, "false": False}.get(text.lower(), text)
+        if not SECRET_NAME.search(last) or text.startswith("{"):
+            with suppress(ValueError):
+                value = json.loads(text)
+        branch = tree
+        for part in above:
+            branch = branch.setdefault(part, {})
+        branch[last] = value
+    return tree

@@ -1,0 +1,68 @@
+"""Bring a writer process's requests and progress to its rank's meter."""
+
+import os
+import threading
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from ckptbench.backends.meter import Meter
+from ckptbench.errors import RankError
+
+T = TypeVar("T")
+
+_POLL_S = 0.2
+
+
+def writer_died() -> RankError:
+    return RankError("its writer process died (by a person, a scheduler or a lack of memory)")
+
+
+def serve_meter(line: Connection, meter: Meter) -> None:
+    """In the writer. It ends with its rank, so that it can never finish a dead rank's save."""
+
+    def serve() -> None:
+        with suppress(EOFError, OSError):
+            line.send(os.getpid())
+            while True:
+                tally = meter.take() if line.recv() else None
+                line.send((meter.ticks, meter.in_flight.copy(), tally))
+        os._exit(1)
+
+    threading.Thread(target=serve, name="meter", daemon=True).start()
+
+
+class RemoteMeter:
+    """In the rank."""
+
+    def __init__(self, line: Connection, meter: Meter) -> None:
+        self._line, self._meter = line, meter
+        self._ticks = 0
+        self._requests: dict[int, tuple[str, str]] = {}
+        try:
+            meter.helpers.append(line.recv())
+        except (EOFError, OSError):
+            raise writer_died() from None
+
+    def follow(self, work: Future[Any]) -> None:
+        """Returns when the work has ended, well or not, and its requests are counted here."""
+        while not wait([work], _POLL_S).done:
+            self._ask(take=False)
+        self._ask(take=True)
+
+    def _ask(self, *, take: bool) -> None:
+        try:
+            self._line.send(take)
+            ticks, in_flight, tally = self._line.recv()
+        except (EOFError, OSError):
+            raise writer_died() from None
+        if ticks != self._ticks:
+            self._ticks = ticks
+            self._meter.tick()
+        for thread in self._requests:
+            del self._meter.in_flight[thread]
+        self._requests = {-thread: request for thread, request in in_flight.items()}
+        self._meter.in_flight.update(self._requests)
+        if tally:
+            self._meter.add(tally)

@@ -1,0 +1,1 @@
+"""PyTorch's distributed checkpoint (DCP), in its real format, on any backend."""

@@ -1,0 +1,86 @@
+"""What the engines with DCP's format share: names for shards, their files, and DCP's errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from ckptbench.engines.base import Engine, parsing
+from ckptbench.engines.dcp.storage import StoreReader
+from ckptbench.errors import (
+    CkptbenchError,
+    DataError,
+    MissingError,
+    PeerLostError,
+    StorageError,
+    lost_peer,
+)
+from ckptbench.planning.dcp_metadata import METADATA
+from ckptbench.planning.image import FileImage
+from ckptbench.planning.shards import Shard
+from ckptbench.state.state import State
+
+
+class ShardedEngine(Engine):
+    _sources: dict[str, set[str]]
+
+    def as_stored(self, shard: Shard) -> Shard:
+        """The format wants whole tensors, so in a subset of a job each shard counts as one."""
+        if self.role.work.is_subset and shard.size != shard.shape:
+            place = "_".join(map(str, shard.start))
+            return Shard.whole(f"{shard.name}@{place}", shard.dtype, shard.size)
+        return shard
+
+    def prepare_read(self, state: State, folder: str) -> list[str]:
+        metadata = StoreReader(self.store, folder).read_metadata()
+        own = {s.name: s for s in (self.as_stored(s) for s, _ in self.layout.placed_shards())}
+        self._sources = {name: set() for name in own}
+        others = set()
+        with parsing(METADATA):
+            for index, place in metadata.storage_data.items():
+                if index.offset is None:
+                    others.add(place.relative_path)
+                elif shard := own.get(index.fqn):
+                    chunks = metadata.state_dict_metadata[index.fqn].chunks
+                    hinted = chunks[index.index or 0 :][:1]
+                    chunk = next(c for c in (*hinted, *chunks) if c.offsets == index.offset)
+                    box = Shard(
+                        "", shard.dtype, shard.shape, tuple(chunk.offsets), tuple(chunk.sizes)
+                    )
+                    if shard.overlap(box):
+                        self._sources[index.fqn].add(place.relative_path)
+        return [METADATA, *sorted(others.union(*self._sources.values()))]
+
+    def source_of(self, file: FileImage, shard: Shard) -> str:
+        return " or ".join(sorted(self._sources[self.as_stored(shard).name])) or METADATA
+
+
+@contextmanager
+def our_errors(*, loading: bool = False) -> Iterator[None]:
+    """DCP raises every rank's failure on all ranks. Only the rank that met it reports it."""
+    try:
+        yield
+    except CheckpointException as failure:
+        errors = {rank: error for rank, (error, _) in failure.failures.items()}
+        own = errors.get(dist.get_rank())
+        first = own or next(iter(errors.values()), None)
+        if loading and isinstance(first, DataError | MissingError):
+            raise DataError(str(first)) from failure
+        if loading and not isinstance(first, CkptbenchError):
+            raise DataError(f"{METADATA} does not fit the saved tensors: {first}") from failure
+        if isinstance(own, CkptbenchError):
+            raise own from failure
+        if cause := _os_error(own):
+            raise StorageError(
+                f"cannot write the checkpoint: {cause.strerror or cause}"
+            ) from failure
+        raise own or PeerLostError(f"another rank failed to save: {first}") from failure
+    except RuntimeError as error:
+        raise lost_peer(error) or error from error
+
+
+def _os_error(error: BaseException | None) -> OSError | None:
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error

@@ -1,0 +1,72 @@
+"""Give DCP's own writer process a store of its own, and a line back to its rank."""
+
+import gc
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+from ckptbench import host
+from ckptbench.backends.registry import open_store
+from ckptbench.backends.remote import RemoteMeter, serve_meter
+from ckptbench.backends.store import Store
+from ckptbench.engines.dcp.storage import StoreWriter
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+
+_worker_store: Store | None = None
+
+
+class WorkerWriter(StoreWriter):
+    """Made with no store in the rank. It takes the worker's as it arrives there."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.fs.store = _worker_store
+
+
+def start_worker(store: Store, group: Any) -> RemoteMeter:
+    """DCP starts its process at the first save, which takes seconds. This is that save."""
+    os.environ["DCP_USE_PREFIX_STORE"] = "1"  # Or it would open a port of its own to the network.
+    ours, theirs = multiprocessing.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        first = _FirstWriter(folder, sync_files=False)
+        first.greeting = _Greeting(theirs, store.backend.target, store.backend.config)
+        saving = dcp.async_save(
+            {f"rank {dist.get_rank()}": 0},
+            storage_writer=first,
+            process_group=group,
+            async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+        )
+        assert isinstance(saving, Future)
+        saving.result()
+    theirs.close()
+    return RemoteMeter(ours, store.meter)
+
+
+class _FirstWriter(dcp.FileSystemWriter):
+    greeting: "_Greeting"
+
+
+class _Greeting:
+    def __init__(self, line: Connection, target: Target, config: Config) -> None:
+        self._arguments = line, target, config
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _settle_in, self._arguments
+
+
+def _settle_in(line: Connection, target: Target, config: Config) -> None:
+    global _worker_store
+    host.set_process_name(f"ckpt-writer-{dist.get_rank()}")
+    _worker_store = open_store(target, config)
+    _worker_store.connect()
+    _worker_store.meter.trace = config.trace
+    serve_meter(line, _worker_store.meter)
+    gc.freeze()

@@ -1,0 +1,118 @@
+"""Every engine and strategy, through the real command."""
+
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+from ckptbench.planning.config import STRATEGIES
+from tests.support.command import MODEL, ONCE, ROOT
+from tests.support.servers import contents, flags, through_fsspec
+
+ALL = ",".join(STRATEGIES)
+
+
+def with_own_library(engine, folder):
+    """The whole tensors of a checkpoint with a `ddp` layout, as bytes, with no code of ours."""
+    if engine == "megatron":
+        script, out = ROOT / "tests/support/megatron_load.py", folder / "plain.pt"
+        subprocess.run([sys.executable, script, folder, out], check=True, capture_output=True)
+        tensors = torch.load(out)
+        assert tensors.pop("trainer")["step"] == 2
+    elif engine == "dcp":
+        entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items()
+        tensors = {
+            n: torch.empty(e.size, dtype=e.properties.dtype)
+            for n, e in entries
+            if hasattr(e, "size")
+        }
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(tensors, checkpoint_id=folder)
+    else:
+        load = load_file if engine == "native" else torch.load
+        tensors = {n: t for path in folder.glob("rank-*/*") for n, t in load(path).items()}
+    return {
+        name: tensor.flatten().view(torch.uint8).numpy().tobytes()
+        for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("engine", ["torch", "dcp", "megatron"])
+def test_every_strategy_saves_the_same_tensors_and_the_plain_library_reads_them(cli, engine):
+    options = (*MODEL, "--seed", 1, "--iterations", 1, "--keep-data", "--json", "--layout", "ddp")
+    staging = ("--staging-dir", cli.folder / "staging")
+    engines = ("--engine", f"native,{engine}" if engine == "torch" else engine)
+    [reference] = cli("run", *options, "--strategy", "sync").json["cases"]
+    expected = with_own_library("native", Path(reference["location"], "step-000002"))
+    cases = cli("run", *options, *engines, "--strategy", ALL, *staging).json["cases"]
+    assert len(cases) == {"torch": 10, "dcp": 5, "megatron": 3}[engine] and len(expected) == 156
+    for case in cases:
+        folder = Path(case["location"], "step-000002")
+        assert with_own_library(case["config"]["engine"], folder) == expected, case["id"]
+        stored = json.loads((folder / "manifest.json").read_text())["files"]
+        assert sum(stored.values()) == case["saves"][1]["stored_bytes"] > case["payload_bytes"]
+    assert not list(cli.folder.glob("staging/*"))
+
+
+@pytest.mark.parametrize("name", ["s3", "gcs", "fsspec"])
+def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cli, request, name):
+    target = request.getfixturevalue("s3" if name == "fsspec" else name)
+    target = through_fsspec(target) if name == "fsspec" else target
+    sweep = ("--engine", "native,torch,dcp", "--strategy", "sync,async-process,staged")
+    work = ("--workload", "llama-tiny", "--scale", 0.25, "--part-size", "5MiB", "--concurrency", 2)
+    done = cli("run", *flags(target), *work, *sweep, *ONCE, "-o", "r.json")
+    assert len(done.stdout.split("load MB/s\n")[1].splitlines()) == 1 + 9
+    for case in json.loads((cli.folder / "r.json").read_text())["cases"]:
+        put = sum(r["size_bytes"] for r in case["requests"] if r["op"] == "put")
+        assert put >= case["payload_bytes"], case["id"]
+        assert 1 <= case["summary"]["read_amplification"] < 1.3, case["id"]
+        assert bool(case["summary"]["download_s"]) == ("staged" in case["id"])
+    assert contents(target) == {}
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        (
+            "--workload",
+            "mixtral-8x7b",
+            "--scale",
+            "1e-6",
+            "--ranks",
+            4,
+            "--tp",
+            2,
+            "--ep",
+            2,
+            "--optimizer",
+            "none",
+        ),
+        ("--workload", "llama-tiny", "--scale", "1e-4", "--ranks", 3, "--world-size", 8, "--tp", 2),
+        ("--workload", "mlperf-405b", "--scale", "1e-6", "--ranks", 2),
+        (
+            "--workload",
+            "llama-tiny",
+            "--scale",
+            "1e-4",
+            "--ranks",
+            4,
+            "--pp",
+            2,
+            "--layout",
+            "rank0",
+        ),
+    ],
+    ids=["experts", "subset", "mlperf", "rank0"],
+)
+def test_odd_divisions_are_verified_in_every_engine(cli, work):
+    engines = ("--engine", "native,torch,dcp,megatron", "--strategy", "async", "--json")
+    cases = cli("run", *work, *engines, *ONCE, "--step-time", 0).json["cases"]
+    assert [case["loads"][0]["verified"] for case in cases] == [True] * 4
+    subset = "subset" in {warning["code"] for warning in cases[0]["warnings"]}
+    assert subset == ("--world-size" in work or "mlperf-405b" in work)

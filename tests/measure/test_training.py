@@ -1,0 +1,32 @@
+"""What a save costs a trainer. The command runs with a writer or a copy that is made slow."""
+
+from tests.support.command import TINY
+
+SPOILT = "tests.support.slowed"
+
+
+def case_of(cli, fault, *options):
+    options = (*TINY, "--ranks", 1, "--iterations", 3, "--json", *options)
+    return cli("run", *options, module=SPOILT, env={"SLOWED": fault}).json["cases"]
+
+
+def test_a_writer_thread_that_holds_the_gil_shows_in_the_steps_and_not_in_the_stall(cli):
+    [case] = case_of(cli, "gil", "--compute", "train", "--strategy", "async")
+    summary = {name: case["summary"][f"{name}_s"]["median"] for name in ("stall", "lost")}
+    assert summary["lost"] > summary["stall"] + 0.25
+    assert all(save["busy_step_s"] > save["step_s"] for save in case["saves"])
+    assert "idle-compute" not in {warning["code"] for warning in case["warnings"]}
+
+
+def test_an_overlapped_copy_stalls_only_for_what_outlasts_the_step(cli):
+    [short] = case_of(cli, "copy", "--strategy", "async-overlap")
+    [long] = case_of(cli, "copy", "--strategy", "async-overlap", "--step-time", "1s")
+    assert short["summary"]["stall_s"]["median"] > 0.4 > long["summary"]["stall_s"]["median"]
+    assert long["saves"][0]["ranks"][0]["snapshot_s"] >= 0.5
+    assert "idle-compute" in {warning["code"] for warning in long["warnings"]}
+
+
+def test_training_for_an_interval_is_no_hang(cli):
+    options = ("--compute", "train", "--interval", "4s", "--hang-timeout", 2, "--iterations", 1)
+    [case] = cli("run", *TINY, *options, "--strategy", "sync", "--json").json["cases"]
+    assert case["saves"][1]["lost_s"] == case["saves"][1]["stall_s"]

@@ -1,0 +1,32 @@
+"""The command, with half a second added to the part of each save that `SLOWED` names."""
+
+import ctypes
+import os
+import time
+
+from ckptbench.engines.native import NativeEngine
+from ckptbench.measure import rank
+from ckptbench.state.arena import HostArena
+
+
+def main(link, payload):
+    owner, name, pause = {
+        "gil": (NativeEngine, "write", hold_the_gil),
+        "copy": (HostArena, "copy_to", lambda: time.sleep(0.5)),
+    }[os.environ["SLOWED"]]
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: (pause(), real(*arguments))[1])
+    rank.main(link, payload)
+
+
+def hold_the_gil():
+    time.sleep(0.1)  # The trainer is in a step by now.
+    ctypes.PyDLL(None).usleep(500_000)
+
+
+if __name__ == "__main__":
+    from ckptbench.cli.main import main as command
+    from ckptbench.control import execute
+
+    execute.RANK_ENTRY = "tests.support.slowed:main"
+    command()
