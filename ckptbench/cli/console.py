@@ -19,15 +19,20 @@ _LOG_WIDTH = 200
 
 
 def show(blocks: Iterable[Block]) -> None:
-    _print(to_terminal(blocks), sys.stdout)
+    _print(to_terminal(blocks, _console(sys.stdout).width), sys.stdout)
+
+
+def _console(stream: TextIO) -> Console:
+    width = None if stream.isatty() or "COLUMNS" in os.environ else _LOG_WIDTH
+    return Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
 
 
 def _print(parts: Iterable[Text | Table], stream: TextIO, *, wrap: bool = True) -> None:
-    width = None if stream.isatty() or "COLUMNS" in os.environ else _LOG_WIDTH
-    console = Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+    console = _console(stream)
+    wrap = wrap and console.width != _LOG_WIDTH
     with console.capture() as captured:
         for part in parts:
-            console.print(part, soft_wrap=isinstance(part, Text) and not (wrap and width is None))
+            console.print(part, soft_wrap=isinstance(part, Text) and not wrap)
     write("".join(f"{row.rstrip()}\n" for row in captured.get().splitlines()), stream)
 
 

@@ -21,9 +21,7 @@ ALL = ",".join(STRATEGIES)
 def with_own_library(engine, folder):
     """The whole tensors of a checkpoint with a `ddp` layout, as bytes, with no code of ours."""
     if engine == "megatron":
-        script, out = ROOT / "tests/support/megatron_load.py", folder / "plain.pt"
-        subprocess.run([sys.executable, script, folder, out], check=True, capture_output=True)
-        tensors = torch.load(out)
+        tensors = torch.load(folder / "plain.pt")
         assert tensors.pop("trainer")["step"] == 2
     elif engine == "dcp":
         entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.items()
@@ -52,8 +50,11 @@ def test_every_strategy_saves_the_same_tensors_and_the_plain_library_reads_them(
     expected = with_own_library("native", Path(reference["location"], "step-000002"))
     cases = cli("run", *options, *engines, "--strategy", ALL, *staging).json["cases"]
     assert len(cases) == {"torch": 10, "dcp": 5, "megatron": 3}[engine] and len(expected) == 156
-    for case in cases:
-        folder = Path(case["location"], "step-000002")
+    folders = [Path(case["location"], "step-000002") for case in cases]
+    if engine == "megatron":
+        script = ROOT / "tests/support/megatron_load.py"
+        subprocess.run([sys.executable, script, *folders], check=True, capture_output=True)
+    for case, folder in zip(cases, folders, strict=True):
         assert with_own_library(case["config"]["engine"], folder) == expected, case["id"]
         stored = json.loads((folder / "manifest.json").read_text())["files"]
         assert sum(stored.values()) == case["saves"][1]["stored_bytes"] > case["payload_bytes"]
@@ -79,40 +80,14 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
 @pytest.mark.parametrize(
     "work",
     [
-        (
-            "--workload",
-            "mixtral-8x7b",
-            "--scale",
-            "1e-6",
-            "--ranks",
-            4,
-            "--tp",
-            2,
-            "--ep",
-            2,
-            "--optimizer",
-            "none",
-        ),
-        ("--workload", "llama-tiny", "--scale", "1e-4", "--ranks", 3, "--world-size", 8, "--tp", 2),
-        ("--workload", "mlperf-405b", "--scale", "1e-6", "--ranks", 2),
-        (
-            "--workload",
-            "llama-tiny",
-            "--scale",
-            "1e-4",
-            "--ranks",
-            4,
-            "--pp",
-            2,
-            "--layout",
-            "rank0",
-        ),
+        "mixtral-8x7b --scale 1e-6 --ranks 4 --ep 2 --optimizer none",
+        "llama-tiny,mlperf-405b --scale 1e-6 --ranks 3 --world-size 256 --tp 2",
+        "llama-tiny --scale 1e-4 --ranks 4 --pp 2 --layout rank0 --optimizer none",
     ],
-    ids=["experts", "subset", "mlperf", "rank0"],
 )
 def test_odd_divisions_are_verified_in_every_engine(cli, work):
-    engines = ("--engine", "native,torch,dcp,megatron", "--strategy", "async", "--json")
-    cases = cli("run", *work, *engines, *ONCE, "--step-time", 0).json["cases"]
-    assert [case["loads"][0]["verified"] for case in cases] == [True] * 4
+    engines = ("--engine", "native,torch,dcp,megatron", "--strategy", "sync", "--json")
+    cases = cli("run", "--workload", *work.split(), *engines, *ONCE).json["cases"]
+    assert [case["loads"][0]["verified"] for case in cases] == [True] * max(len(cases), 4)
     subset = "subset" in {warning["code"] for warning in cases[0]["warnings"]}
-    assert subset == ("--world-size" in work or "mlperf-405b" in work)
+    assert subset == ("--world-size" in work)

@@ -38,11 +38,11 @@ def test_one_refused_file_fails_every_strategy_and_no_manifest_is_written(cli, s
 
 def test_an_error_in_one_of_megatrons_writers_fails_the_run(cli):
     sweep = ("--engine", "megatron", "--strategy", "sync,async,async-process", "--keep-data")
-    limit = ("prlimit", "--fsize=3000000", "--")
+    limit = ("prlimit", "--fsize=10000000", "--")
     work = ("--workload", "llama-tiny", "--layout", "rank0", "--json")
     done = cli("run", *work, *ONCE, *sweep, under=limit, code=3)
     assert [case["exit_code"] for case in done.json["cases"]] == [3] * 3
-    assert all("File too large" in case["error"] for case in done.json["cases"][:2])
+    assert all("File too large" in case["error"] for case in done.json["cases"])
     assert not list(cli.folder.rglob("manifest.json"))
     done.assert_nothing_left()
 

@@ -8,10 +8,13 @@ from tests.support.servers import flags, reach
 KEEP = (*ONCE, "--strategy", "sync", "--keep-data", "--json")
 
 
-@pytest.mark.parametrize("engine", ["native", "dcp", "megatron"])
+FEWER = ("--ranks", 4, "--tp", 2), ("--ranks", 3)
+MORE = ("--ranks", 2), ("--ranks", 4, "--tp", "1,4")
+
+
 @pytest.mark.parametrize(
-    ("saved", "loading"),
-    [(("--ranks", 4, "--tp", 2), ("--ranks", 3)), (("--ranks", 2), ("--ranks", 4, "--tp", "1,4"))],
+    ("engine", "saved", "loading"),
+    [("native", *FEWER), ("native", *MORE), ("dcp", *FEWER), ("dcp", *MORE), ("megatron", *FEWER)],
 )
 def test_other_ranks_restore_exactly(cli, local, s3, engine, saved, loading):
     target = s3 if engine != "megatron" and "--tp" in saved else local

@@ -5,12 +5,12 @@ import os
 import pytest
 
 from ckptbench.errors import UsageError
-from ckptbench.planning.cases import Capacity, plan_cases
+from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
 
 
 def plan(gpus=0, **raw):
-    return plan_cases(parse_request(raw, run_options()), Capacity(gpus=gpus)).cases
+    return Planner(parse_request(raw, run_options())).plan(Capacity(gpus=gpus)).cases
 
 
 def test_defaults_follow_the_gpus():

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ckptbench.planning.config import STRATEGIES
+
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 SMALL = ("--size-per-rank", "96MiB", "--iterations", "2", "--seed", "3", "--keep-data", "--json")
 
@@ -26,3 +28,13 @@ def test_a_gpu_writes_the_bytes_that_a_cpu_does_and_a_cpu_restores_them(cli):
     name = "step-000003/rank-00000/large-00001.safetensors"
     assert Path(gpu["location"], name).read_bytes() == Path(cpu["location"], name).read_bytes()
     cli("restore", gpu["location"], "--device", "cpu")
+
+
+@pytest.mark.parametrize("engine", ["native", "torch", "dcp"])
+def test_every_strategy_is_verified_beside_real_training(cli, engine):
+    work = ("--workload", "llama-tiny", "--device", "cuda", "--ranks", 2, "--compute", "train")
+    sweep = ("--engine", engine, "--strategy", ",".join(STRATEGIES), "--iterations", 2)
+    cases = cli("run", *work, *sweep, "--keep-data", "--json").json["cases"]
+    assert all(case["summary"]["lost_s"]["median"] > 0 for case in cases)
+    if engine != "torch":
+        cli("restore", cases[0]["location"], "--device", "cuda", "--ranks", 3, "--tp", 3)

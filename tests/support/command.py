@@ -35,7 +35,13 @@ class Process:
             self.popen = subprocess.Popen(
                 list(map(str, argv)),
                 cwd=folder,
-                env={**os.environ, "PYTHONPATH": str(ROOT), **env, "TEST_TAG": self._tag},
+                env={
+                    **os.environ,
+                    "PYTHONPATH": str(ROOT),
+                    "COLUMNS": "200",
+                    **env,
+                    "TEST_TAG": self._tag,
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,

@@ -7,4 +7,5 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-torch.save(dist_checkpointing.load_plain_tensors(sys.argv[1]), sys.argv[2])
+for folder in sys.argv[1:]:
+    torch.save(dist_checkpointing.load_plain_tensors(folder), f"{folder}/plain.pt")

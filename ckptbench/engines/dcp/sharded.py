@@ -28,7 +28,7 @@ class ShardedEngine(Engine):
     def as_stored(self, shard: Shard) -> Shard:
         """The format wants whole tensors, so in a subset of a job each shard counts as one."""
         if self.role.work.is_subset and shard.size != shard.shape:
-            place = "_".join(map(str, shard.start))
+            place = ",".join(map("{}+{}".format, shard.start, shard.size))
             return Shard.whole(f"{shard.name}@{place}", shard.dtype, shard.size)
         return shard
 

@@ -1,6 +1,7 @@
 """Blocks for a terminal."""
 
 from collections.abc import Iterable, Iterator
+from os.path import commonprefix
 
 from rich import box
 from rich.table import Table
@@ -12,13 +13,13 @@ _RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 _STYLES = {"": "", "quiet": "dim", "good": "green", "bad": "red", "wary": "yellow"}
 
 
-def to_terminal(blocks: Iterable[Block]) -> Iterator[Text | Table]:
+def to_terminal(blocks: Iterable[Block], width: int = 80) -> Iterator[Text | Table]:
     """A blank line goes before each heading, and around each table."""
     previous = None
     for block in blocks:
         if previous and (not isinstance(block, Line) or isinstance(previous, Grid)):
             yield Text()
-        yield _table(block) if isinstance(block, Grid) else _text(block)
+        yield _table(_fitted(block, width)) if isinstance(block, Grid) else _text(block)
         previous = block
 
 
@@ -26,6 +27,17 @@ def _text(block: str | Line | Heading) -> Text:
     text, tone = (block, "") if isinstance(block, str) else block
     weight = "bold " if isinstance(block, Heading) else ""
     return Text(printable(text), (weight + _STYLES[tone]).strip())
+
+
+def _fitted(grid: Grid, width: int) -> Grid:
+    """Where a table is too wide, the words that start every case's id give way."""
+    rows = [[_text(cell).plain for cell in row] for row in (grid.headers, *grid.rows)]
+    needed = sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) - 2
+    shared = commonprefix([row[0] for row in rows[1:]]).rpartition("-")[0]
+    if needed <= width or len(rows) < 3 or not shared:
+        return grid
+    short = [(_text(name).plain.removeprefix(f"{shared}-"), *rest) for name, *rest in grid.rows]
+    return Grid((f"{shared}-", *grid.headers[1:]), short, grid.left)
 
 
 def _table(grid: Grid) -> Table:
