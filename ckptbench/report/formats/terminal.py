@@ -1,7 +1,7 @@
 """Blocks for a terminal."""
 
 from collections.abc import Iterable, Iterator
-from os.path import commonprefix
+from itertools import takewhile
 
 from rich import box
 from rich.table import Table
@@ -33,7 +33,8 @@ def _fitted(grid: Grid, width: int) -> Grid:
     """Where a table is too wide, the words that start every case's id give way."""
     rows = [[_text(cell).plain for cell in row] for row in (grid.headers, *grid.rows)]
     needed = sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) - 2
-    shared = commonprefix([row[0] for row in rows[1:]]).rpartition("-")[0]
+    words = zip(*(row[0].split("-")[:-1] for row in rows[1:]), strict=False)
+    shared = "-".join(each[0] for each in takewhile(lambda each: len(set(each)) == 1, words))
     if needed <= width or len(rows) < 3 or not shared:
         return grid
     short = [(_text(name).plain.removeprefix(f"{shared}-"), *rest) for name, *rest in grid.rows]
