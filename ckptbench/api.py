@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 from ckptbench.analysis.schema import Result
-from ckptbench.errors import CkptbenchError, unknown_name
+from ckptbench.errors import CkptbenchError, UsageError, unknown_name
 from ckptbench.planning.request import REACH, parse_request, pick_options, run_options
 
 if TYPE_CHECKING:
@@ -33,13 +33,17 @@ def run(*, check: bool = True, **options: object) -> Result:
     A failure raises `RunError`, or with `check=False` is left in the result.
     """
     from ckptbench.control import run as control
+    from ckptbench.control.launching import open_launcher
     from ckptbench.control.observer import Observer
     from ckptbench.report.exports import RESULT_FORMATS, plan_exports
 
     table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
     request = parse_request(options, table)
     exports = plan_exports(request.invocation.output, RESULT_FORMATS)
-    result = control.run(request, Observer())
+    if request.invocation.launcher in ("torchrun", "slurm"):
+        raise UsageError("only the command joins a job of torchrun's or Slurm's")
+    with open_launcher(request) as launcher:
+        result = control.run(request, Observer(), launcher)
     for each in exports:
         each.write([result])
     if result.status == "interrupted":

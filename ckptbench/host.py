@@ -109,7 +109,12 @@ def likely_gpus() -> int:
 
 def pid_space() -> str:
     namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
-    return f"{os.uname().nodename}/{_read('/proc/sys/kernel/random/boot_id')}/{namespace}"
+    return f"{boot_id()}/{namespace}"
+
+
+def boot_id() -> str:
+    """Equal for two processes only if they share a monotonic clock."""
+    return f"{os.uname().nodename}/{_read('/proc/sys/kernel/random/boot_id')}"
 
 
 def start_ticks(pid: int) -> int | None:

@@ -1,6 +1,7 @@
 """Sizes, durations and shares as people type and read them."""
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
 from ckptbench.errors import UsageError
@@ -101,3 +102,8 @@ def format_rate(mb_s: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def listed(names: Sequence[object], most: int = 6) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ckptbench.analysis import student
 from ckptbench.analysis.identity import Settings, definition, frozen, surroundings, varying
-from ckptbench.analysis.metrics import DEFAULT_METRICS, METRICS, Metric
+from ckptbench.analysis.metrics import DEFAULT_METRICS, DRILL_METRICS, METRICS, Metric
 from ckptbench.analysis.runs import Run, distinct_names
 from ckptbench.errors import UsageError
 
@@ -87,7 +87,7 @@ def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = Fals
     ]
     per_byte = "payload_bytes" in differing
     leads = {}
-    for metric in (METRICS[name] for name in names or (*DEFAULT_METRICS, "lost_s")):
+    for metric in (METRICS[name] for name in names or (*DEFAULT_METRICS, "lost_s", *DRILL_METRICS)):
         estimates = [_estimate(metric, group, per_byte) for group in groups]
         if names and not any(estimates):
             raise UsageError(f"--metric {metric.name}: none of these cases measured it")
@@ -141,7 +141,7 @@ def _ratio(one: _Estimate, other: _Estimate) -> tuple[float, float | None]:
 def _figure(metric: Metric, run: Run, own: _Estimate, first: _Estimate | None) -> Figure:
     figure = Figure(value=metric.value(own.cost, run.case))
     if first is not None and own is not first:
-        ratio, span = _ratio(first, own) if metric.unit == "mb_s" else _ratio(own, first)
+        ratio, span = _ratio(first, own) if metric.more_is_better else _ratio(own, first)
         figure.ratio = ratio
         if span:
             figure.low, figure.high = ratio / span, ratio * span

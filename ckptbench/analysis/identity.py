@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ckptbench.analysis.runs import Run
+from ckptbench.planning.config import DRILL_FIELDS
+from ckptbench.units import listed
 
 Setting = str | float | bool | None
 Settings = dict[str, Setting]
@@ -20,6 +22,8 @@ _DEFINING = (
     "device",
     "fsync",
     "direct",
+    "node_local",
+    *(field for field in DRILL_FIELDS if field != "max_restarts"),
 )
 _IMMATERIAL = ("seed", "keep_data", "hang_timeout_s", "sandbox", "endpoint_url")
 
@@ -32,12 +36,13 @@ class Difference(Struct, frozen=True):
 
 def definition(run: Run) -> Settings:
     """Two cases with one id compare only if these agree."""
-    case = run.case
-    return {field: getattr(case.config, field) for field in _DEFINING} | {
+    case, config = run.case, run.case.config.flat()
+    return {field: config[field] for field in _DEFINING} | {
         "command": run.result.command,
         "hosts": run.hosts,
         "payload_bytes": case.payload_bytes,
         "files": case.files,
+        "drill_step_time_s": case.config.step_time_s if case.drill else None,
         "plan": case.plan_digest,
         "filesystem": case.storage.filesystem,
         "durability": case.storage.durability,
@@ -49,7 +54,7 @@ def definition(run: Run) -> Settings:
 def surroundings(run: Run) -> Settings:
     """These may explain a change, and do not forbid a comparison."""
     case, environment = run.case, run.result.environment
-    config = structs.asdict(case.config)
+    config = case.config.flat()
     hosts = environment.hosts
     return (
         {field: value for field, value in config.items() if field not in _DEFINING + _IMMATERIAL}
@@ -88,6 +93,4 @@ def _target_place(run: Run) -> str:
 
 
 def _joined(names: list[str]) -> str | None:
-    distinct = sorted(set(names))
-    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
-    return ", ".join(distinct[:3]) + more or None
+    return listed(sorted(set(names)), 3) or None

@@ -12,7 +12,7 @@ from ckptbench.errors import unknown_name
 from ckptbench.planning.option import Kind
 from ckptbench.units import MB, MIB
 
-Unit = Literal["s", "mb_s", "bytes"]
+Unit = Literal["s", "mb_s", "bytes", "share", "count"]
 
 FLOOR_S = 0.005
 FLOOR_BYTES = 16 * MIB
@@ -39,7 +39,13 @@ class Metric:
 
     def value(self, cost: float, case: Case) -> float:
         """A cost in the metric's own unit."""
-        return case.payload_bytes / cost / MB if self.unit == "mb_s" else cost
+        if self.unit == "mb_s":
+            return case.payload_bytes / cost / MB
+        return 1 / cost if self.unit == "share" else cost
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.unit in ("mb_s", "share")
 
     @property
     def floor(self) -> float:
@@ -55,6 +61,15 @@ def _of_saves(field: str, case: Case) -> list[float]:
 def _of_loads(field: str, case: Case) -> list[float]:
     values = (getattr(load, field) for load in case.verified_loads)
     return [value for value in values if value is not None]
+
+
+def _of_faults(field: str, case: Case) -> list[float]:
+    values = (getattr(fault, field) for fault in (case.drill.faults if case.drill else ()))
+    return [value for value in values if value is not None]
+
+
+def _wall_over_useful(case: Case) -> list[float]:
+    return [1 / case.drill.goodput] if case.drill and case.drill.goodput else []
 
 
 def _cpu(samples: str, case: Case) -> list[float]:
@@ -94,6 +109,9 @@ METRICS = {
         Metric("commit_s", "s", partial(_of_saves, "commit_s")),
         Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True),
         Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True),
+        Metric("goodput", "share", _wall_over_useful),
+        *(Metric(n, "s", partial(_of_faults, n)) for n in ("detect_s", "restart_s", "recovery_s")),
+        Metric("steps_lost", "count", partial(_of_faults, "steps_lost")),
         Metric("peak_host_bytes", "bytes", partial(_peak, "peak_host_bytes")),
         Metric("peak_device_bytes", "bytes", partial(_peak, "peak_device_bytes")),
         *(
@@ -104,6 +122,7 @@ METRICS = {
     )
 }
 DEFAULT_METRICS = ("stall_s", "save_s", "load_s")
+DRILL_METRICS = ("recovery_s", "goodput")
 
 
 def metric_name(typed: str) -> str:

@@ -35,11 +35,13 @@ class Run(NamedTuple):
             return f"{case.status}: {case.error or 'no cause was recorded'}"
         if len(case.verified_loads) < len(case.loads):
             return "a load failed verification"
+        if case.drill and not case.drill.verified:
+            return "the final state was not verified"
         return None if case.loads else "no load was verified"
 
     @property
     def injected(self) -> bool:
-        return _warns(self.case, "injected")
+        return bool(self.case.config.inject) or _warns(self.case, "injected")
 
     @property
     def sandbox(self) -> bool:

@@ -150,6 +150,79 @@ class Latency(Struct, kw_only=True):
     p99_s: float
 
 
+class HostSummary(Struct, kw_only=True):
+    """Times are the medians of its last rank's."""
+
+    name: str
+    ranks: int
+    save_s: float | None
+    load_s: float | None
+    save_mb_s: float | None
+    load_mb_s: float | None
+
+
+class Score(Struct, kw_only=True, omit_defaults=True):
+    """A rank's time over what its peers would take for the same work."""
+
+    rank: int
+    save: float | None = None
+    load: float | None = None
+    step: float | None = None
+
+
+class Straggler(Struct, kw_only=True):
+    phase: str
+    ranks: list[int]
+    host: str | None = None
+    """Set if a whole host lags."""
+    score: float
+    since_step: int | None = None
+    """Set if it lags behind its own earlier saves."""
+    cost_s: Seconds
+    """How much later than all others it is done."""
+
+
+class Leftovers(Struct, kw_only=True):
+    """What a fault left on storage."""
+
+    committed_steps: list[int] = []
+    torn_steps: list[int] = []
+    torn_files: Count = 0
+    torn_bytes: Count = 0
+    open_uploads: Count = 0
+
+
+class Fault(Struct, kw_only=True):
+    step: int
+    planned: bool = True
+    rank: int | None = None
+    kind: str | None = None
+    when: str | None = None
+    error: str = ""
+    detect_s: Seconds | None = None
+    restart_s: Seconds | None = None
+    load_s: Seconds | None = None
+    recovery_s: Seconds | None = None
+    """From the fault until training goes on, verification included."""
+    resumed_from_step: int | None = None
+    steps_lost: Count | None = None
+    left: Leftovers | None = None
+
+
+class Drill(Struct, kw_only=True):
+    first_step: int = 0
+    final_step: int = 0
+    restarts: Count = 0
+    goodput: Annotated[float, Meta(ge=0, le=1)] | None = None
+    useful_s: Seconds | None = None
+    wall_s: Seconds | None = None
+    verified: bool = False
+    """The final state is that of a run with no fault."""
+    faults: list[Fault] = []
+    corrupt: list[str] = []
+    resume_command: str | None = None
+
+
 class Summary(Struct, kw_only=True):
     stall_s: Spread | None = None
     save_s: Spread | None = None
@@ -174,6 +247,7 @@ class Summary(Struct, kw_only=True):
     peak_device_bytes: int | None = None
     retries: int = 0
     latencies: list[Latency] = []
+    hosts: list[HostSummary] = []
 
 
 class Case(Struct, kw_only=True):
@@ -195,6 +269,9 @@ class Case(Struct, kw_only=True):
     loads: list[Load] = []
     ranks: list[RankInfo] = []
     requests: list[Requests] = []
+    scores: list[Score] = []
+    stragglers: list[Straggler] = []
+    drill: Drill | None = None
     summary: Summary = field(default_factory=Summary)
 
     @property

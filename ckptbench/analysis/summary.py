@@ -1,10 +1,11 @@
 """The figures of a case, computed from its saves and loads. Warm-ups are left out."""
 
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from ckptbench.analysis.latency import percentile
-from ckptbench.analysis.schema import Case, Latency, Load, Save, Spread, Summary
+from ckptbench.analysis.schema import Case, HostSummary, Latency, Load, Save, Spread, Summary
 from ckptbench.units import MB
 
 
@@ -37,6 +38,7 @@ def summarize(case: Case) -> Summary:
         peak_host_bytes=max((rank.peak_host_bytes for rank in case.ranks), default=None),
         peak_device_bytes=max((rank.peak_device_bytes for rank in case.ranks), default=None),
         retries=sum(requests.retries for requests in case.requests),
+        hosts=_hosts(case),
         latencies=[
             Latency(
                 phase=requests.phase,
@@ -84,3 +86,38 @@ def _rank_done(
     """Ranks with nothing to move are done at once, and would hide the first real one."""
     times = ([rank.done_s for rank in sample.ranks if rank.payload_bytes] for sample in samples)
     return median_or_none(pick(done) for done in times if done)
+
+
+def _hosts(case: Case) -> list[HostSummary]:
+    host_of = {info.rank: info.host for info in case.ranks}
+    saves, loads = (_by_host(each, host_of) for each in (case.measured_saves, case.verified_loads))
+    return [
+        HostSummary(
+            name=name,
+            ranks=ranks,
+            save_s=median_or_none(seconds for seconds, _ in saves.get(name, ())),
+            load_s=median_or_none(seconds for seconds, _ in loads.get(name, ())),
+            save_mb_s=_total_rate(saves.get(name, ())),
+            load_mb_s=_total_rate(loads.get(name, ())),
+        )
+        for name, ranks in Counter(host_of.values()).items()
+    ]
+
+
+def _by_host(
+    samples: Sequence[Save] | Sequence[Load], host_of: dict[int, str]
+) -> dict[str, list[tuple[float, int]]]:
+    """The seconds and bytes of each host in each sample."""
+    efforts: dict[str, list[tuple[float, int]]] = {}
+    for sample in samples:
+        own: dict[str, tuple[float, int]] = {}
+        for part in sample.ranks:
+            seconds, size = own.get(name := host_of.get(part.rank, ""), (0, 0))
+            own[name] = max(seconds, part.done_s), size + part.payload_bytes
+        for name, effort in own.items():
+            efforts.setdefault(name, []).append(effort)
+    return efforts
+
+
+def _total_rate(efforts: Sequence[tuple[float, int]]) -> float | None:
+    return rate_mb_s(sum(size for _, size in efforts), sum(seconds for seconds, _ in efforts))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ckptbench.analysis.schema import Case, CaseWarning
+from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.units import format_duration, format_size
 
 NOISY_VARIATION = 0.25
@@ -13,9 +13,26 @@ _CACHED_SHARE = 0.01
 
 def warnings_for(case: Case) -> list[CaseWarning]:
     checks = (_storage, _loads, _stall, _subset, _noise)
-    return [
-        CaseWarning(code=code, message=message) for check in checks for code, message in check(case)
-    ]
+    found = [CaseWarning(code=code, message=text) for each in checks for code, text in each(case)]
+    return found + list(_stragglers(case))
+
+
+def _stragglers(case: Case) -> Iterator[CaseWarning]:
+    """One for the ranks that lag in the same phases, with its figures for the first of those."""
+    lagging: dict[tuple[int, ...], list[Straggler]] = {}
+    for straggler in case.stragglers:
+        lagging.setdefault(tuple(straggler.ranks), []).append(straggler)
+    for ranks, (first, *others) in lagging.items():
+        who = f"The host {first.host}" if first.host else f"Rank {ranks[0]}"
+        than = f"before step {first.since_step}" if first.since_step else "the others"
+        also = "".join(
+            f" Its {each.phase}s lag too, by {format_duration(each.cost_s)}." for each in others
+        )
+        message = (
+            f"{who} {first.phase}s {first.score:.1f}× slower than {than}, which costs each "
+            f"{first.phase} {format_duration(first.cost_s)}.{also}"
+        )
+        yield CaseWarning(code="straggler", message=message, ranks=list(ranks))
 
 
 def _storage(case: Case) -> Iterator[tuple[str, str]]:
@@ -35,6 +52,9 @@ def _storage(case: Case) -> Iterator[tuple[str, str]]:
             f"{case.storage.filesystem} may confirm a write before it is durable, and ckptbench "
             "cannot check that.",
         )
+    if case.config.inject:
+        faults = " and ".join(map(str, case.config.inject))
+        yield "injected", f"These are not the storage's figures: {faults} was injected."
     if case.config.backend == "fsspec":
         yield "uncounted-retries", "fsspec retries by itself, so any retry is hidden in a latency."
     if case.summary.retries:
@@ -57,7 +77,7 @@ def _loads(case: Case) -> Iterator[tuple[str, str]]:
         )
     elif cached > _CACHED_SHARE * case.payload_bytes:
         yield "cached-read", f"{format_size(cached)} stayed in the page cache after eviction."
-    if len({load.step for load in case.loads}) < len(case.loads):
+    if not case.drill and len({load.step for load in case.loads}) < len(case.loads):
         advice = " Raise --keep-last to load each once." if case.saves else ""
         yield (
             "reread",
@@ -80,7 +100,7 @@ def _stall(case: Case) -> Iterator[tuple[str, str]]:
             "idle-compute",
             "The trainer slept, so this shows no contention with training; --compute train does.",
         )
-    if case.config.strategy != "sync" and case.config.interval_s is None:
+    if case.config.strategy != "sync" and case.config.interval_s is None and not case.drill:
         shortest = format_duration(case.summary.min_interval_s or 0)
         yield (
             "best-case-stall",

@@ -122,9 +122,13 @@ class Backend(ABC):
         """Remove a folder and those below it, as far as they are empty."""
         return
 
-    def abort_uploads(self, folder: str) -> None:
-        """Abort the unfinished uploads below a folder, which no listing shows."""
-        return
+    def abort_uploads(self, folder: str) -> int:
+        """Abort the unfinished uploads below a folder, which no listing shows. Counts them."""
+        return 0
+
+    def rename_folder(self, folder: str, name: str) -> bool:
+        """Returns false where folders cannot be renamed."""
+        return False
 
     def connect(self) -> None:
         """Prepare this thread for requests, so that no measured one pays for that."""
@@ -158,6 +162,8 @@ class Backend(ABC):
                     attempt += 1
                 else:
                     self.meter.record(op, size_bytes, start_s)
+                    if self.meter.after_request:
+                        self.meter.after_request(op, key)
                     return answer
         finally:
             self.meter.in_flight.pop(thread, None)

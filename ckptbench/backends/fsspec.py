@@ -137,17 +137,19 @@ class FsspecBackend(Backend):
             with suppress(StorageError):
                 self.request("delete", folder, partial(self.fs.rmdir, self.path(folder)))
 
-    def abort_uploads(self, folder: str) -> None:
-        if self._protocol in ("s3", "s3a"):
-            bucket, _, prefix = f"{self.path(folder)}/".partition("/")
-            for upload in self.request(
-                "list", folder, partial(self.fs.list_multipart_uploads, bucket)
-            ):
-                if upload["Key"].startswith(prefix):
-                    named = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                    abort = partial(self.fs.call_s3, "abort_multipart_upload", **named)
-                    with suppress(MissingError):
-                        self.request("abort", folder, abort)
+    def abort_uploads(self, folder: str) -> int:
+        if self._protocol not in ("s3", "s3a"):
+            return 0
+        bucket, _, prefix = f"{self.path(folder)}/".partition("/")
+        found = self.request("list", folder, partial(self.fs.list_multipart_uploads, bucket))
+        uploads = [upload for upload in found if upload["Key"].startswith(prefix)]
+        for upload in uploads:
+            named = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+            with suppress(MissingError):
+                self.request(
+                    "abort", folder, partial(self.fs.call_s3, "abort_multipart_upload", **named)
+                )
+        return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
         """Each file system raises its own errors, and has retried by now."""

@@ -151,6 +151,11 @@ class LocalBackend(Backend):
                 with suppress(OSError):
                     os.rmdir(path)
 
+    def rename_folder(self, folder: str, name: str) -> bool:
+        self.request("rename", folder, partial(os.rename, self.path(folder), self.path(name)))
+        self._sync_folder(os.path.dirname(name))
+        return True
+
     def connect(self) -> None:
         posix.bounce_buffer()
 

@@ -24,7 +24,7 @@ class FileWriter(Writer):
         assert self._fd is not None
         for start in range(0, len(data), self._store.part_bytes):
             part = data[start : start + self._store.part_bytes]
-            self._store.announce(writing=True, size_bytes=len(part))
+            self._store.announce(self._key, writing=True, size_bytes=len(part))
             write = partial(posix.write_all, self._fd, part, self.position + start)
             self._backend.request("write", self._key, write, len(part))
 
@@ -75,5 +75,5 @@ class FileReader(Reader):
             if posix.read_buffered(self._fd, into, offset) < len(into):
                 raise too_short(offset + len(into))
 
-        self._store.announce(writing=False, size_bytes=len(into))
+        self._store.announce(self._key, writing=False, size_bytes=len(into))
         self._backend.request("read", self._key, read, len(into))

@@ -36,8 +36,9 @@ class Meter:
     def __init__(self) -> None:
         self.ticks = 0
         self.in_flight: dict[int, tuple[str, str]] = {}
-        self.before_transfer: Callable[[bool, int], None] | None = None
-        """Called with whether it is a write, and its size, before payload moves."""
+        self.before_transfer: Callable[[str, bool, int], None] | None = None
+        """Called with the key, whether it is a write, and its size, before payload moves."""
+        self.after_request: Callable[[str, str], None] | None = None
         self.trace = False
         self.helpers: list[int] = []
         """The processes that write for this one."""

@@ -75,7 +75,7 @@ class RangeReader(Reader):
         return self._stray[position - self._stray_at :]
 
     def _get(self, start: int, into: memoryview) -> None:
-        self._store.announce(writing=False, size_bytes=len(into))
+        self._store.announce(self._key, writing=False, size_bytes=len(into))
         self._store.backend.get(self._key, start, into)
 
 

@@ -180,7 +180,7 @@ class S3Backend(Backend):
 
         self.request("delete", keys[0], send)
 
-    def abort_uploads(self, folder: str) -> None:
+    def abort_uploads(self, folder: str) -> int:
         prefix = self._folder_prefix(folder)
         uploads = list(self._uploads(prefix))
         if not uploads:
@@ -189,6 +189,7 @@ class S3Backend(Backend):
                 uploads = [u for u in self._uploads("") if u["Key"].startswith(prefix)]
         for upload in uploads:
             _Multipart(self, upload["Key"].removeprefix(self._prefix), upload["UploadId"]).abort()
+        return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
         if isinstance(error, boto_errors.ClientError):

@@ -109,17 +109,17 @@ class Store:
             for start in range(0, len(keys), batch)
         )
 
-    def announce(self, *, writing: bool, size_bytes: int) -> None:
+    def announce(self, key: str, *, writing: bool, size_bytes: int) -> None:
         if self.meter.before_transfer:
-            self.meter.before_transfer(writing, size_bytes)
+            self.meter.before_transfer(key, writing, size_bytes)
 
     def _put(self, file: Extent) -> None:
-        self.announce(writing=True, size_bytes=file.size_bytes)
+        self.announce(file.key, writing=True, size_bytes=file.size_bytes)
         with file.memory.reading(file.start, file.size_bytes) as view:
             self.backend.put(file.key, view)
 
     def _get(self, extent: Extent, offset: int, size: int) -> None:
-        self.announce(writing=False, size_bytes=size)
+        self.announce(extent.key, writing=False, size_bytes=size)
         with extent.memory.writing(extent.start + offset, size) as view:
             self.backend.get(extent.key, extent.file_offset + offset, view)
 
@@ -153,7 +153,7 @@ class _PartedFile:
                 self._upload = self._store.backend.begin(file.key, file.size_bytes)
         if (upload := self._upload) is None:
             return  # The job that failed to begin it reports why.
-        self._store.announce(writing=True, size_bytes=size)
+        self._store.announce(file.key, writing=True, size_bytes=size)
         with file.memory.reading(file.start + offset, size) as view:
             upload.put(index, offset, view)
         with self._lock:

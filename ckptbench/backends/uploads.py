@@ -30,7 +30,7 @@ class PartWriter(Writer):
 
     def finish(self) -> None:
         if self._upload is None:
-            self._store.announce(writing=True, size_bytes=self._filled)
+            self._store.announce(self._key, writing=True, size_bytes=self._filled)
             self._store.backend.put(self._key, self._buffer[: self._filled])
             self._store.buffers.give_back(self._buffer)
             return
@@ -59,6 +59,6 @@ class PartWriter(Writer):
         self._filled, self._index = 0, self._index + 1
 
     def _put(self, upload: Upload, index: int, buffer: memoryview, size_bytes: int) -> None:
-        self._store.announce(writing=True, size_bytes=size_bytes)
+        self._store.announce(self._key, writing=True, size_bytes=size_bytes)
         upload.put(index, index * self._part_bytes, buffer[:size_bytes])
         self._store.buffers.give_back(buffer)

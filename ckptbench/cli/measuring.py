@@ -1,5 +1,6 @@
 """What the commands that measure share: check the outputs, measure, then save and print."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -11,9 +12,13 @@ from msgspec import structs
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.cli import console
 from ckptbench.cli.progress import ProgressView
+from ckptbench.control.launching import open_launcher, outside_job
 from ckptbench.control.observer import Observer
-from ckptbench.errors import DataError, UsageError
-from ckptbench.planning.request import Invocation
+from ckptbench.errors import DataError, UsageError, exit_code_of, message_of
+from ckptbench.launch.joined import follow
+from ckptbench.launch.launcher import Launcher
+from ckptbench.planning.request import Invocation, Request
+from ckptbench.redaction import redact
 from ckptbench.report import phrases
 from ckptbench.report.exports import RESULT_FORMATS, Export, format_named, plan_exports
 from ckptbench.report.formats.jsonfile import to_json
@@ -26,12 +31,39 @@ _Export = Export[Sequence[Result]]
 _JSON = format_named("json", RESULT_FORMATS)
 
 
-def measure_and_report(invocation: Invocation, measure: Callable[[Observer], Result]) -> int:
+Measure = Callable[[Request, Observer, Launcher], Result]
+
+
+def measure_and_report(command: list[str], request: Request, measure: Measure) -> int:
     if sys.platform != "linux":
         raise UsageError("measuring needs Linux; saved results can be read anywhere")
+    join = outside_job(command, request)
+    if join and join.place.rank:
+        finish = follow(join, request.invocation.launch_timeout_s)
+        if (
+            finish.exit_code
+            and os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID")) == "0"
+        ):
+            console.error(finish.error or "the job failed; rank 0 tells why")
+        return finish.exit_code
+    with open_launcher(request, join) as launcher:
+        try:
+            code, error = _lead(request, measure, launcher)
+        except BaseException as failure:
+            if join:  # The launcher may end this process as soon as another has ended.
+                console.error(message_of(failure))
+                launcher.finish(exit_code_of(failure), redact(message_of(failure)))
+                return exit_code_of(failure)
+            raise
+        launcher.finish(code, error)
+        return code
+
+
+def _lead(request: Request, measure: Measure, launcher: Launcher) -> tuple[int, str | None]:
+    invocation = request.invocation
     outputs = _Outputs(invocation)
     view = ProgressView(outputs.save_partial)
-    result = measure(view)
+    result = measure(request, view, launcher)
     saved, unsaved = outputs.save(result)
     if invocation.json or (unsaved and not any(map(_is_json, saved))):
         console.write(to_json(result))
@@ -44,7 +76,10 @@ def measure_and_report(invocation: Invocation, measure: Callable[[Observer], Res
     _tell_errors(result, view.told, verbose=invocation.verbose)
     for problem in unsaved:
         console.error(problem)
-    return result.exit_code or (UsageError.exit_code if unsaved else 0)
+    for case in result.cases:
+        if case.drill and case.drill.resume_command:
+            console.tell("to resume", case.drill.resume_command, "bold")
+    return result.exit_code or (UsageError.exit_code if unsaved else 0), result.error
 
 
 class _Outputs:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ckptbench.analysis.schema import Case, Result
+from ckptbench.analysis.schema import Case, Load, Result, Save
 from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.cli import console
 from ckptbench.control.observer import Observer
@@ -28,7 +28,7 @@ class ProgressView(Observer):
     def case_started(self, case: Case, number: int, count: int, samples: int) -> None:
         console.tell("", f"[{number}/{count}] {case.id}")
         screen = Console(stderr=True)
-        if sys.stderr.isatty() and not screen.is_dumb_terminal:
+        if samples and sys.stderr.isatty() and not screen.is_dumb_terminal:
             self._bar = Progress(
                 BarColumn(12),
                 MofNCompleteColumn(),
@@ -42,11 +42,16 @@ class ProgressView(Observer):
             with suppress(OSError):
                 self._bar.start()
 
-    def sampled(self, case: Case) -> None:
+    def event(self, message: str) -> None:
+        console.tell("", f"  {message}")
+
+    def sampled(self, case: Case, sample: Save | Load | None) -> None:
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], advance=1, description=printable(_latest(case)))
+            self._bar.update(
+                self._bar.task_ids[0], advance=1, description=printable(_latest(case, sample))
+            )
         else:
-            console.tell("", f"  {_latest(case)}")
+            console.tell("", f"  {_latest(case, sample)}")
 
     def case_ended(self, case: Case) -> None:
         if self._bar:
@@ -61,9 +66,8 @@ class ProgressView(Observer):
         self._on_result(result)
 
 
-def _latest(case: Case) -> str:
-    if case.loads:
-        load = case.loads[-1]
+def _latest(case: Case, sample: Save | Load | None) -> str:
+    if isinstance(load := sample, Load):
         if not load.verified:
             return f"load {load.step}: wrong"
         speed = rate(rate_mb_s(case.payload_bytes, load.load_s))

@@ -1,5 +1,7 @@
 """`ckptbench restore`."""
 
+from functools import partial
+
 from ckptbench.cli.command import Argument, Command, Raw
 from ckptbench.planning.request import parse_request, restore_options
 
@@ -10,9 +12,7 @@ def restore(location: str, raw: Raw) -> int:
     from ckptbench.control import restore as control
 
     request = parse_request(raw, restore_options())
-    return measure_and_report(
-        request.invocation, lambda view: control.restore(location, request, view)
-    )
+    return measure_and_report(["restore", location], request, partial(control.restore, location))
 
 
 COMMAND = Command(

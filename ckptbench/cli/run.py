@@ -9,8 +9,7 @@ def run(raw: Raw) -> int:
     from ckptbench.cli.measuring import measure_and_report
     from ckptbench.control import run as control
 
-    request = parse_request(raw, run_options())
-    return measure_and_report(request.invocation, lambda view: control.run(request, view))
+    return measure_and_report(["run"], parse_request(raw, run_options()), control.run)
 
 
 COMMAND = Command(

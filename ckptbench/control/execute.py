@@ -1,8 +1,10 @@
 """Run one case on the ranks, and gather what they report."""
 
+from collections.abc import Callable
+
 import msgspec
 
-from ckptbench.analysis import latency
+from ckptbench.analysis import latency, stragglers
 from ckptbench.analysis.schema import Case
 from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
@@ -31,35 +33,43 @@ def new_case(plan: CasePlan) -> Case:
 
 def execute(case: Case, job: Job, fleet: Fleet, observer: Observer) -> None:
     def receive(body: bytes) -> None:
-        sample = msgspec.json.decode(body, type=Sample)
-        _add(case, sample)
-        observer.sampled(case)
-        if sample.load and sample.problems:
-            raise damaged(f"{case.location}/{step_folder(sample.load.step)}", sample.problems)
+        add_sample(case, job, msgspec.json.decode(body, type=Sample), observer)
 
     try:
-        fleet.run(
-            RANK_ENTRY,
-            msgspec.json.encode(job),
-            ranks=job.config.ranks,
-            preload=_modules(job.config),
-            scratch=job.scratch,
-            hang_timeout_s=job.config.hang_timeout_s,
-            on_report=receive,
-        )
+        run_ranks(RANK_ENTRY, job, fleet, receive)
     finally:
-        case.summary = summarize(case)
-        case.warnings += warnings_for(case)
+        conclude(case)
 
 
-def _modules(config: Config) -> list[str]:
+def run_ranks(entry: str, job: Job, fleet: Fleet, on_report: Callable[[bytes], None]) -> None:
+    own, config = job.own_folders, job.config
+    apart = own.hosts if own and not config.keep_data else ()
+    fleet.run(
+        entry,
+        msgspec.json.encode(job),
+        ranks=config.ranks,
+        preload=_modules(entry, config),
+        hang_timeout_s=config.hang_timeout_s,
+        on_report=on_report,
+        scratch=job.scratch,
+        data=dict.fromkeys(apart, job.location.parent()[0].place),
+    )
+
+
+def conclude(case: Case) -> None:
+    case.summary = summarize(case)
+    case.scores, case.stragglers = stragglers.scores(case), stragglers.stragglers(case)
+    case.warnings = warnings_for(case)
+
+
+def _modules(entry: str, config: Config) -> list[str]:
     """Those that the agents import once, for all their ranks."""
-    entries = RANK_ENTRY, ENGINE_CLASSES[config.engine], backend_entry(config.backend).value
+    entries = entry, ENGINE_CLASSES[config.engine], backend_entry(config.backend).value
     optimizers = ["torch._dynamo"] if config.compute == "train" else []
-    return [entry.partition(":")[0] for entry in entries] + optimizers
+    return [each.partition(":")[0] for each in entries] + optimizers
 
 
-def _add(case: Case, sample: Sample) -> None:
+def add_sample(case: Case, job: Job, sample: Sample, observer: Observer) -> None:
     if sample.save:
         case.saves.append(sample.save)
     if sample.load:
@@ -67,3 +77,7 @@ def _add(case: Case, sample: Sample) -> None:
     if not (sample.save and sample.save.warmup):
         case.requests = latency.merge([*case.requests, *sample.requests])
     case.ranks, case.storage = sample.ranks, sample.storage
+    observer.sampled(case, sample.save or sample.load)
+    if sample.load and sample.problems:
+        location = job.source.shown if job.source and not case.saves else case.location
+        raise damaged(f"{location}/{step_folder(sample.load.step)}", sample.problems)

@@ -1,6 +1,6 @@
 """What a running benchmark tells whoever watches it. This one is silent."""
 
-from ckptbench.analysis.schema import Case, Result
+from ckptbench.analysis.schema import Case, Load, Result, Save
 
 
 class Observer:
@@ -10,8 +10,11 @@ class Observer:
     def case_started(self, case: Case, number: int, count: int, samples: int) -> None:
         return
 
-    def sampled(self, case: Case) -> None:
-        """The case has one more save or load."""
+    def sampled(self, case: Case, sample: Save | Load | None) -> None:
+        return
+
+    def event(self, message: str) -> None:
+        """A drill's fault or recovery."""
 
     def case_ended(self, case: Case) -> None:
         return

@@ -55,7 +55,7 @@ def recording(result: Result) -> Iterator[None]:
         yield
     except (Exception, KeyboardInterrupt) as error:
         record_failure(result, error)
-    result.duration_s = time.monotonic() - start_s
+    result.duration_s += time.monotonic() - start_s
     worst = max(result.cases, key=lambda case: case.exit_code, default=None)
     if worst and worst.exit_code > result.exit_code:
         result.status, result.exit_code = worst.status, worst.exit_code

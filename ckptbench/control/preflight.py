@@ -1,44 +1,56 @@
 """Refuse, before the start, a case that the hosts or the target cannot hold."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
-from ckptbench import host
-from ckptbench.analysis.schema import Environment
 from ckptbench.errors import UsageError
+from ckptbench.launch.fleet import Fleet
+from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity
 from ckptbench.planning.config import Config
 from ckptbench.planning.needs import Needs
+from ckptbench.planning.request import Request
 from ckptbench.textfile import check_writable
-from ckptbench.units import counted, format_size
+from ckptbench.units import counted, format_size, listed
 
 
-def capacity_of(environment: Environment, wanted_device: str | None) -> Capacity:
+def capacity_of(fleet: Fleet, launcher: Launcher, request: Request) -> Capacity:
+    environment = fleet.environment()
     gpus = min(len(machine.gpus) for machine in environment.hosts)
-    if wanted_device == "cuda" and not gpus:
+    if request.settings.get("device") == "cuda" and not gpus:
         build = "" if "cuda" in environment.versions else ", and this torch is built without CUDA"
-        raise UsageError(f"--device cuda: no GPU is available{build}")
-    return Capacity(gpus=gpus)
+        where = listed([each.name for each in environment.hosts if not each.gpus])
+        raise UsageError(f"--device cuda: no GPU is available on {where}{build}")
+    return Capacity(gpus=gpus, ranks=launcher.size)
 
 
-def check_memory(config: Config, needs: Needs, environment: Environment) -> None:
-    advice = "lower --ranks or --size-per-rank"
-    ranks = counted(config.ranks, "rank")
-    demands = [
-        ("memory", config.ranks * needs.host_memory_bytes, host.available_memory_bytes()),
-        ("shared memory", config.ranks * needs.shared_memory_bytes, host.shared_memory_bytes()),
-    ]
-    if config.device == "cuda":
-        gpus = environment.hosts[0].gpus
-        sharing = -(-config.ranks // len(gpus))
-        smallest = min(gpu.memory_bytes for gpu in gpus)
-        demands.append(("memory on each GPU", sharing * needs.device_memory_bytes, smallest))
-    for what, needed, available in demands:
-        if needed > available:
-            raise UsageError(
-                f"not enough {what}: {format_size(needed)} is needed for {ranks}, and "
-                f"{format_size(available)} is available; {advice}"
-            )
+def check_memory(config: Config, needs: Needs, fleet: Fleet) -> None:
+    seated = [(hello, count) for hello, count in fleet.seated(config.ranks) if count]
+    on_host: Counter[str] = Counter()
+    for hello, count in seated:
+        on_host[hello.host.name] += count
+    for hello, count in seated:
+        ranks = on_host[hello.host.name]
+        demands = [
+            ("memory", ranks * needs.host_memory_bytes, hello.available_bytes),
+            ("shared memory in /dev/shm", ranks * needs.shared_memory_bytes, hello.shared_bytes),
+        ]
+        if config.device == "cuda":
+            gpus = hello.host.gpus
+            sharing, smallest = -(-count // len(gpus)), min(gpu.memory_bytes for gpu in gpus)
+            demands.append(("memory on each GPU", sharing * needs.device_memory_bytes, smallest))
+        for what, needed, available in demands:
+            if needed > available:
+                where = "" if fleet.is_local else f" on {hello.host.name}"
+                smaller = (
+                    "--scale" if config.layout or "mlperf" in config.workload else "--size-per-rank"
+                )
+                raise UsageError(
+                    f"not enough {what}{where}: {format_size(needed)} is needed for "
+                    f"{counted(ranks, 'rank')}, and {format_size(available)} is available; "
+                    f"lower {smaller}, or the ranks on a host"
+                )
 
 
 def check_space(needs: Needs, free_bytes: int | None, place: str) -> None:
@@ -50,11 +62,13 @@ def check_space(needs: Needs, free_bytes: int | None, place: str) -> None:
         )
 
 
-def check_staging(config: Config, needs: Needs) -> None:
+def check_staging(config: Config, needs: Needs, fleet: Fleet) -> None:
+    """On the leader's host, which stands for the others."""
+    ranks = fleet.hosts_of(config.ranks).count(0)
     if folder := config.staging_dir:
         check_writable(Path(folder, "file"))
         existing = next(path for path in Path(folder, "file").parents if path.exists())
-        needed, free = config.ranks * needs.staging_bytes, shutil.disk_usage(existing).free
+        needed, free = ranks * needs.staging_bytes, shutil.disk_usage(existing).free
         if needed > free:
             raise UsageError(
                 f"not enough space to stage in {folder}: {format_size(needed)} is needed, and "

@@ -1,26 +1,29 @@
 """`restore`: find a kept checkpoint, then load and verify it. It never writes there."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
 from ckptbench.backends.registry import open_store
-from ckptbench.backends.store import Store
 from ckptbench.control import preflight
 from ckptbench.control.execute import execute, new_case
+from ckptbench.control.launching import most_ranks
+from ckptbench.control.locating import case_folder, find_checkpoint
 from ckptbench.control.observer import Observer
 from ckptbench.control.outcome import failing, new_result, recording
 from ckptbench.control.patience import patiently
 from ckptbench.control.runfolder import LEADER_ATTEMPTS, refusing
-from ckptbench.errors import DataError, UsageError
-from ckptbench.launch.local import local_fleet
-from ckptbench.measure.checkpoints import Checkpoints, step_of
+from ckptbench.control.sharing import prove_shared
+from ckptbench.errors import UsageError
+from ckptbench.launch.launcher import Launcher
+from ckptbench.measure.checkpoints import Checkpoints, step_folder
 from ckptbench.measure.job import Job
 from ckptbench.measure.manifest import MANIFEST, Manifest
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
-from ckptbench.planning.config import DIVIDING_FIELDS, Config
+from ckptbench.planning.config import DIVIDING_FIELDS, DRILL_FIELDS, Config
 from ckptbench.planning.methods import RESHARDING_ENGINES, data_files
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import READER_FIELDS, Request
@@ -28,25 +31,25 @@ from ckptbench.planning.targets import Target, locate
 from ckptbench.planning.workloads.kinds import AnyWork, described
 from ckptbench.planning.workloads.model import ModelWork
 
-_MOST_LISTED = 10
 
-
-def restore(place: str, request: Request, observer: Observer) -> Result:
-    location, step = _case_folder(locate(place, request), request.settings.get("from_step"))
+def restore(place: str, request: Request, observer: Observer, launcher: Launcher) -> Result:
+    location, step = case_folder(locate(place, request), request.settings.get("from_step"))
     result = new_result("restore", request)
     timeout = {k: v for k, v in request.settings.items() if k == "hang_timeout_s"}
     with (
         recording(result),
-        local_fleet() as fleet,
+        ExitStack() as stack,
         open_store(location, Config(**timeout)) as store,
     ):
         store.backend.attempts = LEADER_ATTEMPTS
         with refusing(location):
-            folder, manifest = patiently(store, lambda: _find(store, step, observer))
+            folder, manifest = patiently(store, lambda: find_checkpoint(store, step, observer))
         location = location.child(folder) if folder else location
+        fleet = stack.enter_context(launcher.fleet(most_ranks(request) or manifest.work.ranks))
         result.environment = fleet.environment()
-        capacity = preflight.capacity_of(result.environment, request.settings.get("device"))
-        plans = _plan(manifest, location, request, capacity)
+        plans = _plan(manifest, location, request, preflight.capacity_of(fleet, launcher, request))
+        proof = f"{step_folder(manifest.step)}/{MANIFEST}"
+        prove_shared(fleet, plans[0].config, location, proof, may_write=False)
         for number, plan in enumerate(plans, start=1):
             config, case = plan.config, new_case(plan)
             case.location, case.kept = location.shown, True
@@ -55,7 +58,7 @@ def restore(place: str, request: Request, observer: Observer) -> Result:
             observer.case_started(case, number, len(plans), config.iterations)
             with failing(case, observer):
                 needs = needs_of(structs.replace(config, strategy="sync"), plan.work)
-                preflight.check_memory(config, needs, result.environment)
+                preflight.check_memory(config, needs, fleet)
                 patiently(store, lambda: Checkpoints(store, folder).audit(manifest))
                 saved = None if plan.work == manifest.work else manifest.work
                 job = Job(
@@ -64,67 +67,28 @@ def restore(place: str, request: Request, observer: Observer) -> Result:
                     work=plan.work,
                     restore_step=manifest.step,
                     saved=saved,
+                    hosts=fleet.hosts_of(config.ranks),
+                    shift=1,
                 )
                 execute(case, job, fleet, observer)
     return result
-
-
-def _case_folder(location: Target, step: int | None) -> tuple[Target, int | None]:
-    """People also give a step's folder, or its manifest."""
-    if location.parent()[1] == MANIFEST:
-        location = location.parent()[0]
-    above, name = location.parent()
-    if (named := step_of(name)) is None or above.place.endswith(":/"):
-        return location, step
-    if step not in (None, named):
-        raise UsageError(f"--from-step {step} contradicts the location, which is step {named}")
-    return above, named
-
-
-def _find(store: Store, wanted: int | None, observer: Observer) -> tuple[str, Manifest]:
-    folder = _only_case(store)
-    checkpoints = Checkpoints(store, folder)
-    steps = checkpoints.steps()
-    if wanted is not None and wanted not in steps:
-        held = ", ".join(map(str, steps[-_MOST_LISTED:]))
-        raise UsageError(f"{store.backend.url(folder)} has no step {wanted}; the newest are {held}")
-    for step in reversed(steps) if wanted is None else [wanted]:
-        if checkpoints.is_committed(step):
-            return folder, checkpoints.manifest(step)
-        observer.notice(f"step {step} is passed over: it has no {MANIFEST}, so it never committed")
-    raise DataError(f"{checkpoints.url(wanted or steps[-1])}/{MANIFEST} is missing")
-
-
-def _only_case(store: Store) -> str:
-    """The location itself, or the one case in it if it is a run's folder."""
-    backend = store.backend
-    if Checkpoints(store).steps():
-        return ""
-    cases = [name for name in backend.folders("")[:1000] if Checkpoints(store, name).steps()]
-    if not cases:
-        raise UsageError(
-            f"there is no checkpoint in {backend.url('')}; give a case's location, which "
-            "`run --keep-data` prints"
-        )
-    if len(cases) > 1:
-        choices = "".join(f"\n  {backend.url(name)}" for name in cases[:_MOST_LISTED])
-        raise UsageError(f"{backend.url('')} holds {len(cases)} cases; give one of them:{choices}")
-    return cases[0]
 
 
 def _plan(
     manifest: Manifest, location: Target, request: Request, capacity: Capacity
 ) -> list[CasePlan]:
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
-    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "staging_dir": None}
+    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": ()}
+    given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
     points, swept = sweep(request.settings)
     plans = []
     for point in points:
         point.pop("from_step", None)
         config = structs.replace(manifest.config, **(given | point))
+        capacity.check(config.ranks)
         work = _divided(manifest, config, point.keys())
         config = structs.replace(described(config, work), device=capacity.device(config.device))
-        config = on_target(config, location, work)
+        config = structs.replace(on_target(config, location, work), staging_dir=None)
         plans.append(CasePlan(case_id(config, swept), config, location, work))
     return plans
 

@@ -8,31 +8,33 @@ from ckptbench.analysis.schema import Result
 from ckptbench.backends import sandbox
 from ckptbench.control import preflight
 from ckptbench.control.execute import execute, new_case
+from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
 from ckptbench.control.outcome import failing, new_result, record_failure, recording
 from ckptbench.control.runfolder import RunFolder
 from ckptbench.errors import CkptbenchError
-from ckptbench.launch.local import local_fleet
+from ckptbench.launch.fleet import Fleet
+from ckptbench.launch.launcher import Launcher
 from ckptbench.measure.job import Job
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import Request
 
 
-def run(request: Request, observer: Observer) -> Result:
+def run(request: Request, observer: Observer, launcher: Launcher) -> Result:
     """Raises for bad input. Whatever goes wrong after that is in the result."""
     planner = Planner(request)
-    draft = planner.plan(Capacity())
+    draft = planner.plan(Capacity(ranks=launcher.size))
     result = new_result("run", request)
     for notice in draft.notices:
         observer.notice(notice)
     with recording(result), ExitStack() as stack:
-        fleet = stack.enter_context(local_fleet())
+        fleet = stack.enter_context(launcher.fleet(most_ranks(request)))
         # The targets are probed while the agent loads torch, which alone knows the GPUs.
         folders = _open_targets(draft.cases, result.run_id, stack, observer)
         result.environment = fleet.environment()
-        capacity = preflight.capacity_of(result.environment, request.settings.get("device"))
-        admitted = _admit(planner.plan(capacity).cases, folders, result, observer)
+        capacity = preflight.capacity_of(fleet, launcher, request)
+        admitted = _admit(planner.plan(capacity).cases, folders, fleet, result, observer)
         for number, (plan, folder) in enumerate(admitted, start=1):
             case = new_case(plan)
             result.cases.append(case)
@@ -41,9 +43,13 @@ def run(request: Request, observer: Observer) -> Result:
             try:
                 with failing(case, observer):
                     location = folder.add_case(plan.folder, case)
-                    scratch = plan.scratch(result.run_id)
                     job = Job(
-                        config=plan.config, location=location, work=plan.work, scratch=scratch
+                        config=plan.config,
+                        location=location,
+                        work=plan.work,
+                        scratch=plan.scratch(result.run_id),
+                        hosts=fleet.hosts_of(plan.config.ranks),
+                        own_folders=folder.own_folders(),
                     )
                     execute(case, job, fleet, observer)
             finally:
@@ -75,6 +81,7 @@ def _open_targets(
 def _admit(
     plans: list[CasePlan],
     folders: dict[str, RunFolder | CkptbenchError],
+    fleet: Fleet,
     result: Result,
     observer: Observer,
 ) -> list[tuple[CasePlan, RunFolder]]:
@@ -87,13 +94,17 @@ def _admit(
             if isinstance(folder, CkptbenchError):
                 raise folder
             needs = needs_of(plan.config, plan.work)
-            preflight.check_memory(plan.config, needs, result.environment)
-            preflight.check_staging(plan.config, needs)
+            preflight.check_memory(plan.config, needs, fleet)
+            folder.prove_shared(fleet, plan.config)
+            preflight.check_staging(plan.config, needs, fleet)
             if plan.target.sandbox:
                 scratch = sandbox.scratch_folder()
                 preflight.check_space(needs, shutil.disk_usage(scratch).free, scratch)
             elif (free_bytes := folder.storage.free_bytes) is not None:
                 mount = folder.storage.mount_point
+                free_bytes *= (
+                    len(set(fleet.hosts_of(plan.config.ranks))) if plan.config.node_local else 1
+                )
                 preflight.check_space(needs, free_bytes - kept_bytes[mount], plan.target.shown)
                 kept_bytes[mount] += needs.space_bytes if plan.config.keep_data else 0
             admitted.append((plan, folder))

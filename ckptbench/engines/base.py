@@ -1,7 +1,7 @@
 """The engine protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +33,10 @@ class Role:
     rank: int
     saved: AnyWork | None = None
     """How the checkpoint was divided, where that differs."""
+    players: Sequence[int] = ()
+    """For each rank of the work, the process that plays it."""
+    keeps_trainer_state: bool = False
+    """Whether it writes what is no tensor."""
 
     @cached_property
     def layout(self) -> Layout:

@@ -20,7 +20,7 @@ class NativeEngine(Engine):
 
     def write(self, source: Arena, folder: str, step: int) -> Files:
         extents = {_name(file): _extent(file, source, folder) for file in self.layout.written}
-        if self.role.rank == 0 and (text := self._trainer_text(step)):
+        if self.role.keeps_trainer_state and (text := self._trainer_text(step)):
             memory = PlainMemory(memoryview(text))
             extents[self.trainer_file] = Extent(
                 f"{folder}/{self.trainer_file}", memory, 0, len(text)

@@ -29,7 +29,7 @@ class TorchEngine(Engine):
             )
             for file in self.layout.written
         }
-        if self.role.rank == 0 and (trainer := self.role.trainer_state(step)):
+        if self.role.keeps_trainer_state and (trainer := self.role.trainer_state(step)):
             files[self.trainer_file] = self._save(trainer, f"{folder}/{self.trainer_file}", 0)
         self.store.backend.seal([f"{folder}/{name}" for name in files])
         return files

@@ -18,9 +18,20 @@ from typing import NoReturn
 import msgspec
 
 from ckptbench import host
+from ckptbench.launch import network
 from ckptbench.launch.link import Link
 from ckptbench.launch.survey import survey
-from ckptbench.launch.wire import Channel, Exited, Order, Ready, Seat, Start
+from ckptbench.launch.wire import (
+    Channel,
+    Exited,
+    Finish,
+    Message,
+    Order,
+    Ready,
+    Seat,
+    Start,
+    tail_of,
+)
 
 _POLL_S = 0.05
 # A rank that is stuck in the kernel, on a dead mount, cannot be waited for.
@@ -28,25 +39,37 @@ _REAP_TIMEOUT_S = 10
 
 
 class Agent:
-    def __init__(self, leader: Channel, address: str) -> None:
-        self._leader, self._address = leader, address
+    def __init__(self, leader: Channel, *, shared: bool) -> None:
+        self._leader, self._shared = leader, shared
         self._ranks: dict[int, tuple[Seat, Channel]] = {}
         self._listener = socket.socket()
-        self._scratch = ""
+        self._scratch = self._data = ""
+        self._posted: list[Message] = []
+        self._finish: Finish | None = None
+        self._log = os.memfd_create("log")
+        host.raise_open_file_limit()
 
-    def serve(self) -> None:
+    def post(self, message: Message) -> None:
+        """For a signal handler, which must not send in the middle of another line."""
+        self._posted.append(message)
+
+    def serve(self) -> Finish | None:
+        """Returns the leader's last word, or `None` if it vanished."""
         try:
-            with suppress(ConnectionError):
+            with suppress(OSError):
                 self._leader.send(survey())
                 self._stand_by()
-                while self._turn():
-                    pass
+                while self._turn() and not self._finish:
+                    while self._posted:
+                        self._leader.send(self._posted.pop())
         finally:
-            self._kill_ranks()
+            self._kill_ranks(keep_data=False)
+            self._leader.close()
+        return self._finish
 
     def _turn(self) -> bool:
         channels = [channel for _, channel in self._ranks.values()]
-        readable = _readable([self._leader, *channels], _POLL_S if channels else None)
+        readable = _readable([self._leader, *channels], _POLL_S if channels else 10 * _POLL_S)
         for pid, (seat, channel) in list(self._ranks.items()):
             if channel in readable:
                 self._relay(channel)
@@ -57,7 +80,7 @@ class Agent:
                     pass
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 self._ranks.pop(pid)[1].close()
-                self._leader.send(Exited(seat.rank, status))
+                self._leader.send(Exited(seat.rank, status, tail_of(self._log) if status else ""))
         if self._leader not in readable:
             return True
         lines = self._leader.receive()
@@ -65,8 +88,10 @@ class Agent:
             order = msgspec.json.decode(line, type=Order)
             if isinstance(order, Start):
                 self._start(order)
+            elif isinstance(order, Finish):
+                self._finish = order
             else:
-                self._kill_ranks()
+                self._kill_ranks(keep_data=order.keep_data)
                 self._stand_by()
         return lines is not None
 
@@ -78,14 +103,14 @@ class Agent:
 
     def _stand_by(self) -> None:
         self._listener.close()
-        self._listener = socket.create_server((self._address, 0), backlog=4096)
+        self._listener = network.listen(shared=self._shared)
         self._leader.send(Ready(self._listener.getsockname()[1]))
 
     def _start(self, order: Start) -> None:
-        for module in order.preload:
+        for module in order.preload if order.seats else ():
             with suppress(Exception):  # The rank meets the same error, and reports it.
                 importlib.import_module(module)
-        self._scratch = order.scratch
+        self._scratch, self._data = order.scratch, order.data
         host.outlive_parent()  # From here on it sees the leader go, and cleans up.
         gc.freeze()  # Or each rank's collections would walk, and so copy, all of torch's objects.
         parent = os.getpid()
@@ -106,6 +131,14 @@ class Agent:
         os.setpgid(0, 0)
         host.die_with_parent(parent)
         host.set_process_name(f"ckpt-rank-{seat.rank}")
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        for stream in (1, 2):
+            os.dup2(self._log, stream)
+        # gloo would look its host's name up, which many hosts map to loopback.
+        chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") != "lo"
+        if not chosen and (interface := network.interface_of(order.address)):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         for other in (self._leader, *(sibling for _, sibling in self._ranks.values())):
             other.close()
         os.environ.update(
@@ -121,7 +154,7 @@ class Agent:
             link.fail(error)
         os._exit(0)
 
-    def _kill_ranks(self) -> None:
+    def _kill_ranks(self, *, keep_data: bool) -> None:
         for pid in self._ranks:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
@@ -131,8 +164,9 @@ class Agent:
                 time.sleep(0.005)
             channel.close()
         self._ranks.clear()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        for folder in filter(None, (self._scratch, "" if keep_data else self._data)):
+            shutil.rmtree(folder, ignore_errors=True)
+        self._scratch = self._data = ""
 
 
 def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]:
@@ -143,9 +177,11 @@ def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]
     return [channel for channel in channels if channel.fileno() in ready]
 
 
-def serve_parent(fd: int, parent_pid: int) -> NoReturn:
-    """The agent of a run on one host, whose parent is the leader."""
-    host.die_with_parent(parent_pid)
-    host.raise_open_file_limit()
-    Agent(Channel(socket.socket(fileno=fd)), "127.0.0.1").serve()
+def serve_host(fd: str, *, shared: bool = False) -> NoReturn:
+    """The agent that its parent talks to, over this socket."""
+    Agent(Channel(socket.socket(fileno=int(fd))), shared=shared).serve()
     os._exit(0)
+
+
+def serve_cluster(fd: str) -> NoReturn:
+    serve_host(fd, shared=True)

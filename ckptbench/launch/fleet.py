@@ -1,9 +1,12 @@
 """The leader's side: seat ranks on agents, pass on their reports, and stop at the first fault."""
 
+import itertools
 import selectors
 import signal
+import socket
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,7 +14,7 @@ import msgspec
 from msgspec import Raw
 
 from ckptbench.analysis.schema import Environment
-from ckptbench.errors import RankError
+from ckptbench.errors import DataError, RankError, UsageError
 from ckptbench.launch import wire
 from ckptbench.launch.watch import Watch
 from ckptbench.launch.wire import Channel, Seat
@@ -26,8 +29,8 @@ _CAUSE_TIMEOUT_S = 2
 class RankFailure(RankError):
     """What a rank raised, with the exit code and traceback that it had there."""
 
-    def __init__(self, failed: wire.Failed) -> None:
-        super().__init__(f"rank {failed.rank}: {failed.message}")
+    def __init__(self, failed: wire.Failed, name: str) -> None:
+        super().__init__(f"rank {name}: {failed.message}")
         self.exit_code = failed.exit_code
         self.add_note(f"\nOn rank {failed.rank}:\n{failed.traceback}")
 
@@ -38,13 +41,18 @@ class Node:
 
     channel: Channel
     address: str
+    machine: str = ""
+    """Equal for the agents of one host."""
+    slots: int | None = None
+    """The most ranks that it takes."""
     log: Callable[[], str] = str
-    """The end of what the agent and its ranks have printed."""
+    """The end of what the agent has printed."""
     hello: wire.Hello | None = None
     port: int | None = None
     """Set while the agent is ready for ranks."""
     seats: list[Seat] = field(default_factory=list)
-    lost: bool = False
+    lost: str | None = None
+    """Why it can take no more ranks."""
 
 
 class Fleet:
@@ -52,14 +60,36 @@ class Fleet:
         self._launcher, self.nodes = launcher, nodes
         self._selector = selectors.DefaultSelector()
         self._decoder = msgspec.json.Decoder(wire.Event)
+        self.is_local, self.size = launcher == "local", len(nodes)
+        self.leader_name = socket.gethostname()
+        self._names: list[str] = []
+        self._signalled = False
         for node in nodes:
+            node.channel.connection.settimeout(_STOP_TIMEOUT_S)
             self._selector.register(node.channel, selectors.EVENT_READ, node)
 
     def environment(self) -> Environment:
         self._await_ready(_START_TIMEOUT_S)
-        hellos = [node.hello for node in self.nodes if node.hello]
-        hosts = [hello.host for hello in hellos]
-        return Environment(launcher=self._launcher, versions=hellos[0].versions, hosts=hosts)
+        first, *others = (node.hello for node in self.nodes if node.hello)
+        for hello, name in itertools.product(others, ("ckptbench", "python", "torch")):
+            if hello.versions.get(name) != first.versions.get(name):
+                found = (f"{h.versions.get(name)} on {h.host.name}" for h in (first, hello))
+                raise UsageError(f"the hosts differ: {name} is {' and '.join(found)}")
+        hosts = {hello.host.name: hello.host for hello in (first, *others)}
+        return Environment(
+            launcher=self._launcher, versions=first.versions, hosts=[*hosts.values()]
+        )
+
+    def hosts_of(self, ranks: int) -> list[int]:
+        """The index of each rank's host."""
+        indexes: dict[str, int] = {}
+        names = (hello.host.name for hello, count in self.seated(ranks) for _ in range(count))
+        return [indexes.setdefault(name, len(indexes)) for name in names]
+
+    def seated(self, ranks: int) -> list[tuple[wire.Hello, int]]:
+        """Each agent, with the number of ranks that it would run."""
+        pairs = zip(self.nodes, _seat(ranks, self.nodes), strict=True)
+        return [(node.hello, len(seats)) for node, seats in pairs if node.hello]
 
     def run(
         self,
@@ -71,31 +101,44 @@ class Fleet:
         hang_timeout_s: float,
         on_report: Callable[[bytes], None],
         scratch: str = "",
+        data: Mapping[int, str] = {},
     ) -> None:
-        """Call `entry` in fresh ranks. However this ends, none of them is left."""
+        """Call `entry` in fresh ranks. However this ends, none of them is left.
+
+        `data` is, by host, a folder of that host's own, which goes unless it is evidence.
+        """
         self._await_ready(_START_TIMEOUT_S)
         master = self.nodes[0]
         assert master.port is not None
         rendezvous, heartbeat_s = (master.address, master.port), min(1.0, hang_timeout_s / 10)
+        hosts, evidence = self.hosts_of(ranks), False
+        names = (hello.host.name for hello, count in self.seated(ranks) for _ in range(count))
+        self._names = [
+            str(n) if self.is_local else f"{n} on {name}" for n, name in enumerate(names)
+        ]
         try:
-            for node, seats in zip(self.nodes, _seat(ranks, len(self.nodes)), strict=True):
+            for node, seats in zip(self.nodes, _seat(ranks, self.nodes), strict=True):
                 node.port, node.seats = None, seats
-                order = wire.Start(
-                    entry, preload, Raw(payload), seats, *rendezvous, heartbeat_s, scratch
-                )
+                folders = (scratch, data.get(hosts[seats[0].rank], "")) if seats else ("", "")
+                work = entry, preload, Raw(payload if seats else b"null"), seats
                 with suppress(OSError):  # Its closed channel tells of the loss.
-                    node.channel.send(order)
+                    node.channel.send(
+                        wire.Start(*work, *rendezvous, heartbeat_s, *folders, node.address)
+                    )
             self._supervise(ranks, hang_timeout_s, on_report)
+        except DataError:
+            evidence = True
+            raise
         finally:
-            self._stop()
+            self._stop(evidence)
 
     def _supervise(self, ranks: int, timeout_s: float, on_report: Callable[[bytes], None]) -> None:
-        watch, running = Watch(ranks, timeout_s), ranks
+        watch, running = Watch(self._names, timeout_s), ranks
         effect: tuple[wire.Failed, float] | None = None
         last_s = begun_s = time.monotonic()
         started = False
         while running:
-            for node, event in self._events():
+            for _, event in self._events():
                 started = True
                 if isinstance(event, wire.Heartbeat):
                     watch.hear(event)
@@ -103,41 +146,51 @@ class Fleet:
                     on_report(bytes(event.body))
                 elif isinstance(event, wire.Failed):
                     if not event.secondary:
-                        raise RankFailure(event)
+                        raise RankFailure(event, self._names[event.rank])
                     effect = effect or (event, time.monotonic() + _CAUSE_TIMEOUT_S)
                 elif isinstance(event, wire.Exited):
                     if event.status:
-                        raise _with_log(_death(event), node)
+                        raise _with_log(_death(event, self._names[event.rank]), event.log)
                     watch.forget(event.rank)
                     running -= 1
             now_s = time.monotonic()
             if effect and now_s > effect[1]:
-                raise RankFailure(effect[0])
+                raise RankFailure(effect[0], self._names[effect[0].rank])
             # Agents may be importing an engine before the first rank exists.
             counts = started or now_s - begun_s > _START_TIMEOUT_S
             if counts and (message := watch.hang(min(now_s - last_s, 5 * _POLL_S))):
                 raise RankError(message)
             last_s = now_s
 
-    def _stop(self) -> None:
+    def _stop(self, keep_data: bool) -> None:
         for node in self.nodes:
             with suppress(OSError):
-                node.channel.send(wire.Stop())
-        with suppress(RankError):
-            self._await_ready(_STOP_TIMEOUT_S)
+                node.channel.send(wire.Stop(keep_data))
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
+        while time.monotonic() < deadline and any(
+            n.port is None and not n.lost for n in self.nodes
+        ):
+            with suppress(RankError):
+                self._listen()
+        for node in self.nodes:
+            if node.port is None:
+                node.lost = node.lost or f"{_agent_of(node, self)} does not answer"
 
     def _await_ready(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
-        while any(node.port is None for node in self.nodes):
-            if any(node.lost for node in self.nodes):
-                raise RankError("the process that starts the ranks has ended")
+        while waited := [node for node in self.nodes if node.port is None]:
+            if cause := next((node.lost for node in waited if node.lost), None):
+                raise RankError(cause)
             if time.monotonic() > deadline:
-                raise RankError(f"the process that starts the ranks was silent for {timeout_s} s")
-            for node, event in self._events():
-                if isinstance(event, wire.Hello):
-                    node.hello = event
-                elif isinstance(event, wire.Ready):
-                    node.port, node.seats = event.port, []
+                raise RankError(f"{_agent_of(waited[0], self)} was silent for {timeout_s} s")
+            self._listen()
+
+    def _listen(self) -> None:
+        for node, event in self._events():
+            if isinstance(event, wire.Hello):
+                node.hello = event
+            elif isinstance(event, wire.Ready):
+                node.port, node.seats = event.port, []
 
     def _events(self) -> Iterator[tuple[Node, wire.Event]]:
         for key, _ in self._selector.select(_POLL_S):
@@ -145,34 +198,50 @@ class Fleet:
             lines = node.channel.receive()
             if lines is None:
                 self._selector.unregister(node.channel)
-                node.lost, node.port = True, None
                 last_words = "".join(node.log().splitlines()[-1:]) if not node.hello else ""
-                message = f"the process that starts the ranks has ended: {last_words}"
-                raise _with_log(message.rstrip(": "), node)
-            for line in lines:
-                yield node, self._decoder.decode(line)
+                node.port = None
+                node.lost = f"{_agent_of(node, self)} has ended: {last_words}".rstrip(": ")
+                raise _with_log(node.lost, node.log())
+            for event in map(self._decoder.decode, lines):
+                if not isinstance(event, wire.Signalled):
+                    yield node, event
+                elif not self._signalled and event.number in signal.valid_signals():
+                    self._signalled = True  # A scheduler signals every process of a job.
+                    signal.raise_signal(event.number)
 
 
-def _seat(ranks: int, nodes: int) -> list[list[Seat]]:
-    each = -(-ranks // nodes)
-    spans = [range(node * each, min((node + 1) * each, ranks)) for node in range(nodes)]
-    return [
-        [Seat(rank, rank - span.start, node, ranks, len(span)) for rank in span]
-        for node, span in enumerate(spans)
-    ]
+def _seat(ranks: int, nodes: list[Node]) -> list[list[Seat]]:
+    """The agents fill up in order."""
+    owners = [index for index, node in enumerate(nodes) for _ in range(node.slots or ranks)][:ranks]
+    sizes = Counter(nodes[index].machine for index in owners)
+    numbers = {machine: number for number, machine in enumerate(sizes)}
+    taken: Counter[str] = Counter()
+    seats: list[list[Seat]] = [[] for _ in nodes]
+    for rank, index in enumerate(owners):
+        machine = nodes[index].machine
+        seats[index].append(Seat(rank, taken[machine], numbers[machine], ranks, sizes[machine]))
+        taken[machine] += 1
+    return seats
 
 
-def _death(event: wire.Exited) -> str:
+def _agent_of(node: Node, fleet: Fleet) -> str:
+    if fleet.is_local:
+        return "the process that starts the ranks"
+    where = node.hello.host.name if node.hello else node.address
+    return f"the process of rank {fleet.nodes.index(node)} on {where}"
+
+
+def _death(event: wire.Exited, rank: str) -> str:
     if event.status > 0:
-        return f"rank {event.rank} died: it exited with code {event.status}"
+        return f"rank {rank} died: it exited with code {event.status}"
     names = {number.value: number.name for number in signal.Signals}
     name = names.get(-event.status, f"signal {-event.status}")
     hint = " (by a person, a scheduler or a lack of memory)" if name == "SIGKILL" else ""
-    return f"rank {event.rank} died: it was killed by {name}{hint}"
+    return f"rank {rank} died: it was killed by {name}{hint}"
 
 
-def _with_log(message: str, node: Node) -> RankError:
+def _with_log(message: str, log: str) -> RankError:
     error = RankError(message)
-    if log := node.log():
-        error.add_note(f"\nThe ranks printed:\n{log}")
+    if log:
+        error.add_note(f"\nIt printed:\n{log}")
     return error

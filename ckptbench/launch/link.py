@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import PeerLostError, RankError, exit_code_of, message_of
@@ -29,7 +29,7 @@ class Link:
         self._doing: dict[object, str] = {}
         self._resting_until_s = 0.0
 
-    def report(self, body: Struct) -> None:
+    def report(self, body: object) -> None:
         self._channel.send(Report(self.seat.rank, Raw(encode(body))))
 
     @contextmanager

@@ -5,45 +5,67 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from ckptbench.launch.fleet import Fleet, Node
-from ckptbench.launch.wire import Channel
+from ckptbench.launch.launcher import Launcher
+from ckptbench.launch.network import LOOPBACK
+from ckptbench.launch.wire import Channel, tail_of
 
-_LOG_TAIL_BYTES = 4000
 _BOOT = """\
-import sys
-fd, parent, *sys.path[:] = sys.argv[1:]
-from ckptbench.launch.agent import serve_parent
-serve_parent(int(fd), int(parent))
+import pkgutil, sys
+entry, argument, parent, *sys.path[:] = sys.argv[1:]
+from ckptbench import host
+host.die_with_parent(int(parent))
+pkgutil.resolve_name(entry)(argument)
 """
 # Thread pools do not survive a fork, and would compete with the I/O.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-@contextmanager
-def local_fleet() -> Iterator[Fleet]:
-    """Returns at once, while the agent loads torch."""
+class AgentProcess:
+    """Calls `entry` with one argument, in a child that has this process's packages."""
+
+    def __init__(
+        self, entry: str, argument: str, fds: tuple[int, ...] = (), env: Mapping[str, str] = {}
+    ) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, entry, argument, str(os.getpid()), *sys.path],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=fds,
+            env={**os.environ, **ONE_THREAD, **env},
+            start_new_session=True,  # Ctrl-C reaches the leader alone, which stops the rest.
+        )
+
+    def log(self) -> str:
+        return tail_of(self._log.fileno())
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+
+def start_agent(*, shared: bool = False) -> tuple[AgentProcess, socket.socket]:
+    """With `shared`, ranks on other hosts can reach its rank 0."""
     ours, theirs = socket.socketpair()
-    with ours, tempfile.TemporaryFile() as log:
-        with theirs:
-            agent = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ONE_THREAD, "GLOO_SOCKET_IFNAME": "lo"},
-                start_new_session=True,  # Ctrl-C reaches the leader alone, which stops the rest.
-            )
+    entry = f"ckptbench.launch.agent:serve_{'cluster' if shared else 'host'}"
+    env = {} if shared else {"GLOO_SOCKET_IFNAME": "lo"}
+    with theirs:
+        return AgentProcess(entry, str(theirs.fileno()), (theirs.fileno(),), env), ours
 
-        def tail() -> str:
-            start = max(os.fstat(log.fileno()).st_size - _LOG_TAIL_BYTES, 0)
-            return os.pread(log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace").strip()
 
+class LocalLauncher(Launcher):
+    @contextmanager
+    def fleet(self, ranks: int | None = None) -> Iterator[Fleet]:
+        """Returns at once, while the agent loads torch."""
+        agent, connection = start_agent()
         try:
-            yield Fleet("local", [Node(Channel(ours), "127.0.0.1", tail)])
+            yield Fleet("local", [Node(Channel(connection), LOOPBACK, log=agent.log)])
         finally:
-            agent.kill()
-            agent.wait()
+            connection.close()
+            agent.close()

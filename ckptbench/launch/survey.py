@@ -32,7 +32,7 @@ def survey() -> Hello:
         memory_bytes=psutil.virtual_memory().total,
         gpus=_gpus() if torch.backends.cuda.is_built() else [],
     )
-    return Hello(described, versions)
+    return Hello(described, versions, host.available_memory_bytes(), host.shared_memory_bytes())
 
 
 def _gpus() -> list[Gpu]:

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from ckptbench.launch.wire import Heartbeat
-from ckptbench.units import format_duration
-
-_MOST_NAMED = 4
+from ckptbench.units import format_duration, listed
 
 
 @dataclass
 class _Seen:
+    name: str
     beat: Heartbeat
     heard_s: float = 0.0
     moved_s: float = 0.0
@@ -18,10 +17,13 @@ class _Seen:
 class Watch:
     """Its clock is what the caller reports, so that a suspended leader accuses nobody."""
 
-    def __init__(self, ranks: int, timeout_s: float) -> None:
+    def __init__(self, names: list[str], timeout_s: float) -> None:
+        """`names` say, for each rank, its number and where it runs."""
         self._timeout_s = timeout_s
         self._now_s = self._any_moved_s = 0.0
-        self._seen = {rank: _Seen(Heartbeat(rank, -1, "", "", False)) for rank in range(ranks)}
+        self._seen = {
+            rank: _Seen(name, Heartbeat(rank, -1, "", "", False)) for rank, name in enumerate(names)
+        }
 
     def hear(self, beat: Heartbeat) -> None:
         seen = self._seen[beat.rank]
@@ -58,6 +60,4 @@ class Watch:
 
 
 def _named(ranks: list[_Seen]) -> str:
-    numbers = ", ".join(str(seen.beat.rank) for seen in ranks[:_MOST_NAMED])
-    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {numbers}{more}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {listed([seen.name for seen in ranks])}"

@@ -4,6 +4,7 @@ The leader is the command that the user started. It never loads torch. An agent 
 for its host, and forks fresh ranks for each case.
 """
 
+import os
 import socket
 import threading
 from typing import Any
@@ -12,6 +13,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ckptbench.analysis.schema import Host
+from ckptbench.launch.outside import Place
+
+_LOG_TAIL_BYTES = 4000
 
 
 class Message(Struct, tag=True):
@@ -37,15 +41,40 @@ class Start(Message):
     heartbeat_s: float
     scratch: str
     """A folder that the ranks may make, and that the agent removes after them."""
+    data: str
+    """Likewise, unless `Stop` says that it is evidence."""
+    address: str
+    """This host's, on the network that the ranks share."""
 
 
 class Stop(Message):
-    pass
+    keep_data: bool = False
+
+
+class Finish(Message):
+    """The job is over, and each of its processes ends alike."""
+
+    exit_code: int
+    error: str | None
+
+
+class Join(Message):
+    """The first line from a process of an outside job. An empty line welcomes it."""
+
+    place: Place
+    options: dict[str, str]
+    """A digest of each."""
+
+
+class Signalled(Message):
+    number: int
 
 
 class Hello(Message):
     host: Host
     versions: dict[str, str]
+    available_bytes: int
+    shared_bytes: int
 
 
 class Ready(Message):
@@ -81,10 +110,11 @@ class Exited(Message):
     rank: int
     status: int
     """The exit code, or minus the signal's number."""
+    log: str = ""
 
 
-Order = Start | Stop
-Event = Hello | Ready | Heartbeat | Report | Failed | Exited
+Order = Start | Stop | Finish
+Event = Hello | Ready | Heartbeat | Report | Failed | Exited | Signalled
 
 
 class Channel:
@@ -125,3 +155,8 @@ class Channel:
 
 def encode(value: Any) -> bytes:
     return msgspec.json.encode(value)
+
+
+def tail_of(fd: int) -> str:
+    start = max(os.fstat(fd).st_size - _LOG_TAIL_BYTES, 0)
+    return os.pread(fd, _LOG_TAIL_BYTES, start).decode(errors="replace").strip()

@@ -1,7 +1,9 @@
 """The checkpoints of one case on storage: commit, find, audit and remove them."""
 
+import itertools
 import re
 
+from ckptbench.backends.copying import copy_files
 from ckptbench.backends.store import Store
 from ckptbench.errors import DataError, MissingError
 from ckptbench.measure.manifest import MANIFEST, Manifest, decode_manifest, encode_manifest
@@ -90,3 +92,21 @@ class Checkpoints:
         self._backend.retract(f"{folder}/{MANIFEST}")
         self._store.delete(list(self._backend.listing(folder)))
         self._backend.prune(folder)
+
+    def set_aside(self, step: int) -> str:
+        """Move a checkpoint to where it is only evidence, and return that place."""
+        held = self._backend.folders(self._folder)
+        names = (f"corrupt-{number}" for number in itertools.count(1))
+        folder = f"{self._folder}/{next(name for name in names if name not in held)}".lstrip("/")
+        aside = f"{folder}/{step_folder(step)}"
+        self._backend.make_folder(folder)
+        if not self._backend.rename_folder(self.folder(step), aside):
+            sizes = self._backend.listing(self.folder(step))
+            copy_files(
+                self._store,
+                self._store,
+                sizes,
+                lambda key: key.replace(self.folder(step), aside, 1),
+            )
+            self.remove(step)
+        return self._backend.url(aside)

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+from msgspec import structs
+
 from ckptbench.backends.meter import Tally
 from ckptbench.engines.base import Files
 from ckptbench.measure.bench import Bench
+from ckptbench.measure.group import Group
 from ckptbench.measure.manifest import Manifest
 
 T = TypeVar("T")
+BeforeCommit = Callable[[int, Group], None]
 
 
 class Committed(NamedTuple):
-    """Times are on this rank's clock. Only rank 0 has a manifest."""
+    """Times are on this rank's clock. Only a rank that commits has a manifest."""
 
     written_s: float
     gathered_s: float
@@ -26,11 +30,11 @@ class Committed(NamedTuple):
 
 
 class Committer:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, bench: Bench, before_commit: BeforeCommit | None = None) -> None:
+        self._bench, self._before_commit = bench, before_commit
         self._group = bench.group.twin()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
-        self._retained: list[int] = []
+        self._retained = list(bench.job.retained)
         self._submit(lambda: self._group.gather(None)).result()
 
     def commit(
@@ -57,27 +61,51 @@ class Committer:
         with bench.link.working(f"saving step {step}"):
             files = written.result()
         written_s, spent_s = time.monotonic(), cpu_s()
-        everyones = self._group.gather(files)
+        if self._before_commit:
+            self._before_commit(step, self._group)
+        merged = self._merged(self._group.gather(files))
         gathered_s, manifest = time.monotonic(), None
-        if everyones:
-            merged = {name: size for part in everyones for name, size in part.items()}
-            manifest = Manifest(step=step, config=bench.config, work=bench.job.work, files=merged)
+        if merged is not None:
+            config = structs.replace(bench.config, inject=())
+            manifest = Manifest(step=step, config=config, work=bench.job.work, files=merged)
             with bench.link.working(f"committing step {step}"):
                 bench.checkpoints.commit(manifest)
+        if bench.config.node_local:
+            self._group.barrier()
         committed_s = time.monotonic()
         self._group.barrier()
         tally = bench.link.meter.take()
         return Committed(written_s, gathered_s, committed_s, spent_s, files, tally, manifest)
 
+    def _merged(self, everyones: list[Files]) -> Files | None:
+        """The files that this rank commits, if it does."""
+        job = self._bench.job
+        if not job.config.node_local:
+            return (
+                {name: n for part in everyones for name, n in part.items()} if everyones else None
+            )
+        by_host: dict[int, Files] = {}
+        for rank, files in enumerate(everyones):
+            by_host.setdefault(job.hosts[rank], {}).update(files)
+        shares = [by_host.pop(job.hosts[rank], None) for rank in range(len(everyones))]
+        return self._group.scatter(shares)
+
     def _tidy(self, manifest: Manifest | None) -> float | None:
         if manifest is None:
             return None
-        bench, keep_last = self._bench, self._bench.config.keep_last
-        with bench.link.working(f"tidying up after step {manifest.step}"):
-            bench.checkpoints.audit(manifest)
-            self._retained.append(manifest.step)
-            if not keep_last or len(self._retained) <= keep_last:
-                return None
-            start_s = time.monotonic()
-            bench.checkpoints.remove(self._retained.pop(0))
-            return time.monotonic() - start_s
+        with self._bench.link.working(f"tidying up after step {manifest.step}"):
+            self._bench.checkpoints.audit(manifest)
+        self._retained.append(manifest.step)
+        return self.trim()
+
+    def trim(self) -> float | None:
+        """Apply retention, with no save in flight. Gives the time that deletes took."""
+        bench, start_s = self._bench, time.monotonic()
+        surplus = self._retained[: -bench.config.keep_last] if bench.config.keep_last else []
+        if not surplus or not bench.job.commits(bench.rank):
+            return None
+        with bench.link.working("removing old checkpoints"):
+            for step in surplus:
+                bench.checkpoints.remove(step)
+        del self._retained[: len(surplus)]
+        return time.monotonic() - start_s

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -63,6 +63,13 @@ class Group:
         with _among_peers():
             dist.gather_object(value, values or None, dst=0, group=self._handle)
         return values
+
+    def scatter(self, values: list[T]) -> T:
+        """To each rank its own of rank 0's values."""
+        own: list[Any] = [None]
+        with _among_peers():
+            dist.scatter_object_list(own, values or None, src=0, group=self._handle)
+        return cast(T, own[0])
 
     def from_first(self, value: T) -> T:
         """Rank 0's value, on every rank."""

@@ -1,5 +1,7 @@
 """What the leader asks of the ranks, and what rank 0 reports back."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from ckptbench.analysis.schema import Load, RankInfo, Requests, Save, StorageInfo
@@ -7,6 +9,13 @@ from ckptbench.planning.config import Config
 from ckptbench.planning.methods import SHARDED_ENGINES
 from ckptbench.planning.targets import Target
 from ckptbench.planning.workloads.kinds import AnyWork
+
+
+class OwnFolders(Struct, frozen=True):
+    """Under `--node-local`: the hosts that must make the run's folder, and its first files."""
+
+    hosts: frozenset[int]
+    files: dict[str, str]
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -20,6 +29,31 @@ class Job(Struct, frozen=True, kw_only=True):
     """How that checkpoint was divided, if not as `work`."""
     scratch: str = ""
     """The staging folder on each host, for a case that has one."""
+    hosts: list[int] = []
+    """The index of each rank's host."""
+    shift: int = 0
+    """How many hosts further on lie the ranks whose parts these ones play."""
+    own_folders: OwnFolders | None = None
+    resume_step: int | None = None
+    source: Target | None = None
+    """Where a drill finds that step, if not in `location`."""
+    retained: list[int] = []
+    """The committed steps in `location`."""
+    crash_at: int | None = None
+
+    def players(self, shift: int) -> list[int]:
+        """For each rank of the work, the process that holds its tensors."""
+        ranks = range(self.config.ranks)
+        if len(set(self.hosts)) < 2 or self.config.node_local:
+            return list(ranks)
+        by_host = sorted(ranks, key=self.hosts.__getitem__)
+        turn = shift * max(Counter(self.hosts).values()) % len(ranks)
+        player_of = dict(zip(by_host[turn:] + by_host[:turn], by_host, strict=True))
+        return [player_of[rank] for rank in ranks]
+
+    def commits(self, rank: int) -> bool:
+        """Rank 0 does; under `--node-local`, the first rank of each host."""
+        return rank == (self.hosts.index(self.hosts[rank]) if self.config.node_local else 0)
 
     @property
     def needs_writer_process(self) -> bool:
@@ -39,7 +73,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return [kept[index % len(kept)] for index in range(count)]
 
 
-class Sample(Struct, kw_only=True):
+class Sample(Struct, kw_only=True, tag=True):
     """One save or load, over all ranks."""
 
     save: Save | None = None
@@ -49,3 +83,21 @@ class Sample(Struct, kw_only=True):
     storage: StorageInfo
     problems: dict[str, str] = {}
     """What a load brought back wrong, by file name."""
+
+
+class Milestone(Struct, tag=True):
+    """All ranks of a drill are `ready`, `training`, `trained` or `verified`."""
+
+    name: str
+
+
+class Stepped(Struct, tag=True):
+    step: int
+    seconds: float
+
+
+class Firing(Struct, tag=True):
+    """The last words of a rank that the drill is about to crash."""
+
+
+RankReport = Sample | Milestone | Stepped | Firing

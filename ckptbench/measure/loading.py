@@ -23,7 +23,9 @@ class Loader:
         self._area: StagingArea | None = None
         if bench.job.scratch:
             with bench.link.working("preparing to load"):
-                self._area = StagingArea(bench.store, bench.job.scratch, bench.rank, for_loads=True)
+                self._area = StagingArea(
+                    bench.store, f"{bench.job.scratch}/loads", bench.rank, for_loads=True
+                )
 
     def load(self, step: int) -> bool:
         """Returns, on every rank, whether all of them got the right bytes."""
@@ -87,7 +89,7 @@ class Loader:
                 bench.engine.read(bench.state, folder)
             return None
         with self._noting_damage():
-            self._area.download(keys)
+            self._area.download(bench.store, keys)
         download_s = time.monotonic() - start_s
         with self._noting_damage(), self._area.serving(bench.engine):
             bench.engine.read(bench.state, folder)

@@ -25,6 +25,7 @@ def measure(link: Link, job: Job, open_device: Callable[[], Accelerator | None])
     bench = Bench(link, job, open_device)
     if job.save_steps():
         _save_all(bench)
+        bench.play_another_host()
     loader = Loader(bench)
     for step in job.load_steps():
         loader.load(step)

@@ -8,7 +8,7 @@ from msgspec import structs
 from ckptbench.analysis.schema import RankSave, Save
 from ckptbench.analysis.summary import median_or_none
 from ckptbench.measure.bench import Bench
-from ckptbench.measure.commit import Committed, Committer
+from ckptbench.measure.commit import BeforeCommit, Committed, Committer
 from ckptbench.measure.trainer import Pace
 from ckptbench.planning.image import payload_bytes
 from ckptbench.strategies.base import Means
@@ -16,12 +16,12 @@ from ckptbench.strategies.registry import open_strategy
 
 
 class Saver:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, before_commit: BeforeCommit | None = None) -> None:
         self.bench = bench
         means = Means(bench.engine, bench.state, bench.writer, bench.job.scratch)
         with bench.link.starting("preparing to save"):
             self.strategy = open_strategy(means)
-        self.committer = Committer(bench)
+        self.committer = Committer(bench, before_commit)
 
     def start(self) -> "OpenSave":
         """Returns when the trainer may go on."""
@@ -107,7 +107,7 @@ class OpenSave:
             busy_step_s=median_or_none(rank.busy_step_s for rank in ranks),
             ranks=ranks,
         )
-        if config.compute == "train":
+        if save.step_s is not None:
             save.lost_s = max(rank.stall_s + (rank.slowdown_s or 0) for rank in ranks)
         if config.strategy == "staged":
             save.stage_s = max(rank.snapshot_s for rank in ranks)

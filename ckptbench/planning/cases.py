@@ -15,7 +15,7 @@ import msgspec
 from msgspec import structs
 
 from ckptbench.errors import UsageError
-from ckptbench.planning.config import MAX_SEED, Config
+from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, Config
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
 from ckptbench.planning.option import option_name, options_of
@@ -52,7 +52,11 @@ class CasePlan:
     def scratch(self, run_id: str) -> str:
         """Its folder within `--staging-dir`, if it stages."""
         folder = self.config.staging_dir
-        return f"{folder}/ckptbench-staging-{run_id}" if folder else ""
+        return (
+            f"{folder}/ckptbench-staging-{run_id}"
+            if folder and self.config.strategy == "staged"
+            else ""
+        )
 
     @property
     def digest(self) -> str:
@@ -77,11 +81,15 @@ class Capacity:
     def device(self, wanted: str) -> str:
         return wanted if wanted != "auto" else "cuda" if self.gpus else "cpu"
 
+    def check(self, ranks: int) -> None:
+        if self.ranks and ranks > self.ranks:
+            raise UsageError(f"{ranks} ranks are more than the {self.ranks} of this job")
+
 
 class Planner:
     """Checks a request at once. Its cases follow when the hosts' capacity is known."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, drill: bool = False) -> None:
         self._targets = resolve_targets(request)
         given: dict[str, Any] = {"strategy": ("sync", "async"), "workload": ("mixed",)}
         if any(target.sandbox for target in self._targets):
@@ -89,7 +97,9 @@ class Planner:
         given |= request.settings
         self._points, self._swept = sweep(given, len(self._targets))
         self._workloads = {typed: load_workload(typed) for typed in given["workload"]}
-        self._notices = list(ignored_options(request, self._targets, self._workloads.values()))
+        self._notices = list(
+            ignored_options(request, self._targets, self._workloads.values(), drill)
+        )
 
     def plan(self, capacity: Capacity) -> Plan:
         """A point of a sweep that cannot work is skipped, unless none can."""
@@ -119,7 +129,7 @@ class Planner:
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
     """Every combination of the settings, and the fields that vary. Targets decide the backend."""
     given = {field: value for field, value in settings.items() if field != "backend"}
-    table = options_of(Config)
+    table = {k: v for k, v in options_of(Config).items() if k not in DRILL_FIELDS}
     axes = {field: given[field] for field in table if table[field].sweep and field in given}
     count = targets * math.prod(map(len, axes.values()))
     if count > MAX_CASES:
@@ -153,8 +163,11 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
     )
     if target.backend != "local":
         config = structs.replace(config, direct=False, fsync=True)
+    if config.strategy == "staged":
+        folder = os.path.expanduser(config.staging_dir or tempfile.gettempdir())
+        config = structs.replace(config, staging_dir=os.path.abspath(folder))
     part_bytes = part_size_bytes(config, work.payload_bytes() // work.ranks)
-    return for_engine(structs.replace(config, part_size_bytes=part_bytes))
+    return for_engine(structs.replace(config, part_size_bytes=part_bytes), work)
 
 
 def _resolve(
@@ -169,9 +182,7 @@ def _resolve(
     config = Config(**{**defaults, **given, "workload": workload.name, "device": device})
     if "ranks" not in given and not capacity.ranks:
         config = structs.replace(config, ranks=workload.default_ranks(config))
-    if config.strategy == "staged":
-        folder = os.path.expanduser(config.staging_dir or tempfile.gettempdir())
-        config = structs.replace(config, staging_dir=os.path.abspath(folder))
+    capacity.check(config.ranks)
     try:
         work = workload.resolve(config)
     except UsageError as error:

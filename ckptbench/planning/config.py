@@ -3,9 +3,10 @@
 from functools import partial
 from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ckptbench.planning.dtypes import dtype_name
+from ckptbench.planning.injection import INJECTION, Injection
 from ckptbench.planning.option import (
     DURATION,
     FLAG,
@@ -14,6 +15,7 @@ from ckptbench.planning.option import (
     Kind,
     Option,
     choice,
+    options_of,
     positive,
     text,
     whole,
@@ -31,6 +33,8 @@ _Workload = partial(Option, group="Workload")
 _Model = partial(Option, group="Model workloads")
 _Training = partial(Option, group="Ranks and method")
 _Schedule = partial(Option, group="Schedule")
+_Drill = partial(Option, group="Drill")
+_STEP = whole(1, 10**7)
 _Tuning = partial(Option, group="Tuning")
 
 
@@ -55,6 +59,10 @@ class Config(Struct, frozen=True, kw_only=True):
     fsync: Annotated[
         bool, _Storage(FLAG, "Sync files and folders. Default: on.", negatable=True)
     ] = True
+
+    node_local: Annotated[
+        bool, _Storage(FLAG, "On several hosts, let each write to its own folder of that name.")
+    ] = False
 
     workload: Annotated[
         str,
@@ -180,3 +188,39 @@ class Config(Struct, frozen=True, kw_only=True):
     trace: Annotated[
         bool, Option(FLAG, "Keep single requests, for -o FILE.trace.json.", group="Output")
     ] = False
+    inject: Annotated[
+        tuple[Injection, ...],
+        _Training(INJECTION, "slow:rank=1,rate=20MB/s or error:rank=1,step=2.", repeat=True),
+    ] = ()
+
+    steps: Annotated[int | None, _Drill(_STEP, "Train to this step. Default: 20.")] = None
+    save_every: Annotated[int | None, _Drill(_STEP, "Steps between saves. Default: 5.")] = None
+    crash_at: Annotated[
+        tuple[int, ...],
+        _Drill(_STEP, "The steps with a fault. Default: one, unless --steps is given.", sweep=True),
+    ] = ()
+    crash_rank: Annotated[int | None, _Drill(whole(0, MAX_RANKS), "Default: the last.")] = None
+    fault: Annotated[
+        str | None,
+        _Drill(choice("exception", "kill", "hang"), "exception, kill (default) or hang."),
+    ] = None
+    when: Annotated[
+        str | None,
+        _Drill(
+            choice("step", "mid-save", "before-commit"),
+            "step (default), mid-save or before-commit.",
+        ),
+    ] = None
+    max_restarts: Annotated[
+        int | None, _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.")
+    ] = None
+
+    def flat(self) -> dict[str, str | float | bool | None]:
+        """Every setting as one plain value, for a table's cell."""
+        return {
+            field: " ".join(map(str, value)) or None if isinstance(value, tuple) else value
+            for field, value in structs.asdict(self).items()
+        }
+
+
+DRILL_FIELDS = tuple(f for f, option in options_of(Config).items() if option.group == "Drill")

@@ -10,7 +10,7 @@ from ckptbench.planning.workloads.kinds import SHAPING_FIELDS, Workload
 
 
 def ignored_options(
-    request: Request, targets: Sequence[Target], workloads: Collection[Workload]
+    request: Request, targets: Sequence[Target], workloads: Collection[Workload], drill: bool
 ) -> Iterator[str]:
     given, backends = request.settings, {target.backend for target in targets}
     for name in ("direct", "fsync") if "local" not in backends else ():
@@ -28,5 +28,8 @@ def ignored_options(
             yield f"--{option_name(field)} does not apply to {names}, and is ignored there"
         if field.startswith("dcp_") and "dcp" not in given.get("engine", ()):
             yield f"--{option_name(field)} needs --engine dcp, and is ignored"
+    for field in ("iterations", "warmup", "interval_s") if drill else ():
+        if field in given:
+            yield f"--{option_name(field)} is ignored: --steps and --save-every set a drill's saves"
     if "staging_dir" in given and "staged" not in given.get("strategy", ()):
         yield "--staging-dir needs --strategy staged, and is ignored"

@@ -21,10 +21,15 @@ MEGATRON_WRITERS = 2
 _MEGATRON_STRATEGIES = ("sync", "async", "async-process")
 
 
-def for_engine(config: Config) -> Config:
+def for_engine(config: Config, work: Work) -> Config:
     """The frameworks write through the page cache, as they do in their users' jobs."""
     if config.engine == "megatron":
         _check_megatron(config)
+    if config.node_local:
+        _check_node_local(config, work)
+    for injection in config.inject:
+        if injection.rank >= config.ranks:
+            raise UsageError(f"--inject {injection}: the ranks are 0 to {config.ranks - 1}")
     return config if config.engine == "native" else structs.replace(config, direct=False)
 
 
@@ -36,7 +41,17 @@ def data_files(config: Config, work: Work) -> int:
     )
 
 
+def _check_node_local(config: Config, work: Work) -> None:
+    if config.backend != "local" or config.engine in SHARDED_ENGINES:
+        raise UsageError("--node-local needs a folder, and the native or the torch engine")
+    last = config.ranks - 1
+    if any(file.writer != rank for rank in (0, last) for file in work.files_of(rank)):
+        raise UsageError("--node-local: ranks would load replicas that other hosts wrote")
+
+
 def _check_megatron(config: Config) -> None:
+    if config.inject:
+        raise UsageError("--inject cannot reach Megatron's own writers")
     if config.backend != "local":
         raise UsageError("the megatron engine writes only to a mounted file system")
     if config.strategy not in _MEGATRON_STRATEGIES:

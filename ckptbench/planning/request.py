@@ -10,8 +10,21 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Struct
 
 from ckptbench.errors import UsageError
-from ckptbench.planning.config import DIVIDING_FIELDS, Config
-from ckptbench.planning.option import FLAG, PAIR, Option, options_of, parse_options, text, whole
+from ckptbench.planning.config import DIVIDING_FIELDS, DRILL_FIELDS, Config
+from ckptbench.planning.option import (
+    DURATION,
+    FLAG,
+    NUMBER,
+    PAIR,
+    SHARE,
+    Option,
+    choice,
+    options_of,
+    parse_options,
+    positive,
+    text,
+    whole,
+)
 from ckptbench.textfile import read_toml
 
 REACH = ("backend", "endpoint_url", "storage_option")
@@ -24,6 +37,8 @@ CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", swee
 S = TypeVar("S", bound=Struct)
 
 _Storage = partial(Option, group="Storage")
+_STEP = whole(0, 10**18)
+_Cluster = partial(Option, group="Cluster")
 _Output = partial(Option, group="Output")
 
 
@@ -43,6 +58,26 @@ class Invocation(Struct, frozen=True, kw_only=True):
         tuple[tuple[str, str], ...],
         _Storage(PAIR, "A setting of the backend, such as region=eu-west-1.", repeat=True),
     ] = ()
+    launcher: Annotated[
+        str,
+        _Cluster(
+            choice("auto", "local", "torchrun", "slurm", "ray"),
+            "auto (default) joins a torchrun or Slurm job if it is in one; local; or ray.",
+        ),
+    ] = "auto"
+    launch_timeout_s: Annotated[
+        float, _Cluster(positive(DURATION), "The longest wait for all ranks. Default: 300s.")
+    ] = 300.0
+    ray_address: Annotated[
+        str | None, _Cluster(text("ADDRESS"), "Default: RAY_ADDRESS, or this host's cluster.")
+    ] = None
+    ranks_per_node: Annotated[
+        int | None, _Cluster(whole(1, 1024), "On Ray. Default: spread over the nodes.")
+    ] = None
+    cpus_per_rank: Annotated[float, _Cluster(positive(NUMBER), "On Ray. Default: 1.")] = 1.0
+    gpus_per_rank: Annotated[
+        float | None, _Cluster(SHARE, "On Ray: 1, or a fraction. Default: 1 where there are GPUs.")
+    ] = None
     config: Annotated[
         str | None, Option(text("FILE"), "A TOML file of these options, by the same names.")
     ] = None
@@ -75,7 +110,17 @@ class Request:
 
 
 def run_options() -> dict[str, Option]:
-    return options_of(Invocation) | options_of(Config)
+    table = options_of(Invocation) | options_of(Config)
+    return {field: option for field, option in table.items() if field not in DRILL_FIELDS}
+
+
+def drill_options() -> dict[str, Option]:
+    table = {field: options_of(Config)[field] for field in DRILL_FIELDS} | {
+        "resume": Option(text("LOCATION"), "Go on with a drill that was kept.", group="Drill"),
+        "from_step": Option(_STEP, "With --resume: start a new run from this step.", group="Drill"),
+    }
+    table |= run_options()
+    return table | {"strategy": replace(table["strategy"], help="As for `run`. Default: sync.")}
 
 
 def pick_options(*fields: str) -> dict[str, Option]:
@@ -85,9 +130,10 @@ def pick_options(*fields: str) -> dict[str, Option]:
 
 def restore_options() -> dict[str, Option]:
     table = pick_options(*REACH, *READER_FIELDS, "ranks", *DIVIDING_FIELDS, "iterations", *_OUTPUT)
+    table |= {field: each for field, each in run_options().items() if each.group == "Cluster"}
     table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it.")
     table["iterations"] = replace(table["iterations"], help="Loads. Default: 1.")
-    return {"from_step": Option(whole(0, 10**18), "The step to load. Default: the newest.")} | table
+    return {"from_step": Option(_STEP, "The step to load. Default: the newest.")} | table
 
 
 def parse_request(raw: Mapping[str, object], table: Mapping[str, Option]) -> Request:

@@ -22,6 +22,8 @@ def measure(metric: str, value: float | None) -> str:
     unit = METRICS[metric].unit
     if unit == "mb_s":
         return f"{format_rate(value)} MB/s"
+    if unit in ("share", "count"):
+        return percent(value) if unit == "share" else f"{round(value, 1):g}"
     return format_size(value) if unit == "bytes" else format_duration(value)
 
 

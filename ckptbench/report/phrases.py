@@ -12,6 +12,15 @@ _MOST_NAMED = 3
 
 
 def answer(case: Case) -> str:
+    if not (drill := case.drill):
+        return _timings(case)
+    reached = f"Reached step {drill.final_step:,} after {counted(drill.restarts, 'restart')}"
+    goodput = "" if drill.goodput is None else f", with a goodput of {drill.goodput:.1%}"
+    state = " The final state is that of a run with no fault." * drill.verified
+    return f"{reached}{goodput}.{state} {_timings(case)}"
+
+
+def _timings(case: Case) -> str:
     summary, parts = case.summary, []
     if summary.stall_s and summary.save_s:
         durable = "written" if case.storage.durability == "none" else "durable"

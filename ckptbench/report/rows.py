@@ -91,7 +91,7 @@ def _sample(case: Case, sample: Save | Load) -> Row:
 
 
 def _settings(result: Result, case: Case) -> Row:
-    config = structs.asdict(case.config)
+    config = case.config.flat()
     config["warmup_saves"] = config.pop("warmup")  # A sample's own `warmup` says if it is one.
     return (
         {"payload_bytes": case.payload_bytes, "files": case.files}

@@ -23,6 +23,7 @@ class State:
         layout: Layout,
         pattern: Pattern,
         *,
+        room_bytes: int = 0,
         device: Accelerator | None = None,
         buffer_bytes: int = 0,
         buffers: int = 1,
@@ -33,11 +34,12 @@ class State:
         self.step = 0
         self._pattern, self._on_progress = pattern, on_progress
         self.arena: Arena
+        size_bytes = max(layout.size_bytes, room_bytes)
         if device is None:
-            self.arena = HostArena(layout.size_bytes, on_progress)
+            self.arena = HostArena(size_bytes, on_progress)
         else:
             buffer_bytes = max(buffer_bytes, _PIECE_BYTES)
-            self.arena = DeviceArena(device, layout.size_bytes, buffer_bytes, buffers)
+            self.arena = DeviceArena(device, size_bytes, buffer_bytes, buffers)
 
     def new_snapshot(self, shared_fd: int = -1) -> HostArena:
         """Host memory for a copy of the files that this rank writes."""
@@ -46,13 +48,17 @@ class State:
             self.device.pin(snapshot.tensor)
         return snapshot
 
-    def fill(self, step: int) -> None:
+    def adopt(self, step: int) -> None:
+        """The tensors are this step's. The headers between them are made ready for a save."""
         for file in self.layout.files:
             self._put(file.offset, np.frombuffer(file.header, np.uint8))
+        self.step = step
+
+    def fill(self, step: int) -> None:
         for shard, start in self.layout.placed_shards():
             for offset, data in self._pattern.chunks(shard, step):
                 self._put(start + offset, data)
-        self.step = step
+        self.adopt(step)
 
     def advance(self) -> None:
         """Transform the bytes that are there, so that an earlier mistake stays visible."""

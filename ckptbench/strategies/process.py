@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ckptbench import host
+from ckptbench.backends.injector import arm
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.registry import open_store
 from ckptbench.backends.remote import RemoteMeter, serve_meter, writer_died
@@ -22,7 +23,8 @@ from ckptbench.strategies.base import Means, Strategy
 class WriterProcess:
     """Forked from a rank before CUDA, gloo or a storage client starts, so it has torch loaded."""
 
-    def __init__(self, location: Target, role: Role) -> None:
+    def __init__(self, location: Target, role: Role, rank: int) -> None:
+        self._rank = rank
         self.memory_fd = os.memfd_create("snapshot")  # `/dev/shm` is tiny in most containers.
         self._orders, their_orders = multiprocessing.Pipe()
         self.meter_line, their_line = multiprocessing.Pipe()
@@ -30,7 +32,7 @@ class WriterProcess:
         if os.fork() == 0:
             try:
                 host.die_with_parent(parent_pid)
-                host.set_process_name(f"ckpt-writer-{role.rank}")
+                host.set_process_name(f"ckpt-writer-{rank}")
                 self._serve(their_orders, their_line, location, role)
             finally:
                 os._exit(1)
@@ -57,6 +59,7 @@ class WriterProcess:
             engine.prepare_write(snapshot)
             engine.store.connect()
             meter.trace = role.config.trace
+            arm(meter, role.config.inject, self._rank)
             orders.send(None)
             while True:
                 orders.send(engine.write(snapshot, *orders.recv()))

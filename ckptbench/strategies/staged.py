@@ -8,9 +8,10 @@ from functools import partial
 
 from msgspec import structs
 
+from ckptbench.backends.copying import copy_files
 from ckptbench.backends.meter import SideMeter
 from ckptbench.backends.registry import open_store
-from ckptbench.backends.store import Extent, Store, largest_part_bytes
+from ckptbench.backends.store import Store
 from ckptbench.engines.base import Engine, Files, InFlight, done
 from ckptbench.planning.image import PAGE_BYTES, round_up
 from ckptbench.planning.targets import Target
@@ -40,25 +41,25 @@ class StagingArea:
     @contextmanager
     def serving(self, engine: Engine) -> Iterator[None]:
         """Inside this, the engine writes and reads here."""
-        engine.store = self.store
+        own, engine.store = engine.store, self.store
         try:
             yield
         finally:
-            engine.store = self._target
+            engine.store = own
 
     def upload(self, folder: str) -> Files:
         sizes = self.store.backend.listing(folder)
-        _copy(self.store, self._target, sizes)
+        copy_files(self.store, self._target, sizes)
         return {key.removeprefix(f"{folder}/"): size for key, size in sizes.items()}
 
-    def download(self, keys: Sequence[str]) -> None:
+    def download(self, source: Store, keys: Sequence[str]) -> None:
         sizes: dict[str, int] = {}
 
         def ask(key: str) -> None:
-            sizes[key] = self._target.backend.size(key)
+            sizes[key] = source.backend.size(key)
 
-        self._target.workers.run(partial(ask, key) for key in keys)
-        _copy(self._target, self.store, sizes)
+        source.workers.run(partial(ask, key) for key in keys)
+        copy_files(source, self.store, sizes)
 
     def empty(self, folder: str) -> None:
         shutil.rmtree(self.store.backend.target.child(folder).place, ignore_errors=True)
@@ -79,26 +80,3 @@ class Staged(Strategy):
 
     def tidy(self, folder: str) -> None:
         self._area.empty(folder)
-
-
-class _StoredFile:
-    """A file on one store, as the memory that another writes from."""
-
-    def __init__(self, store: Store, key: str, part_bytes: int) -> None:
-        self._store, self._key, self._part_bytes = store, key, part_bytes
-
-    @contextmanager
-    def reading(self, start: int, size: int) -> Iterator[memoryview]:
-        with self._store.buffers.borrowed(size, self._part_bytes) as buffer:
-            if size:
-                self._store.announce(writing=False, size_bytes=size)
-                self._store.backend.get(self._key, start, buffer)
-            yield buffer
-
-    writing = reading
-
-
-def _copy(source: Store, destination: Store, sizes: dict[str, int]) -> None:
-    part_bytes = largest_part_bytes(destination.part_bytes)
-    files = [Extent(key, _StoredFile(source, key, part_bytes), 0, n) for key, n in sizes.items()]
-    destination.write(files)

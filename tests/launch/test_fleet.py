@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ckptbench.errors import RankError
-from ckptbench.launch.local import local_fleet
+from ckptbench.launch.local import LocalLauncher
 from ckptbench.measure.group import Group
 from tests.support.command import wait_until
 
@@ -18,7 +18,7 @@ VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
 
 @pytest.fixture(scope="module")
 def run():
-    with local_fleet() as fleet:
+    with LocalLauncher().fleet() as fleet:
 
         def start(entry, reports=None, hang_timeout_s=60):
             reports = [] if reports is None else reports

@@ -10,14 +10,16 @@ from ckptbench.analysis.gate.verdicts import Check
 from ckptbench.analysis.metrics import METRICS, metric_name
 from ckptbench.analysis.runs import Run
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import Kind
-from ckptbench.units import MB, parse_duration, parse_rate, parse_size
+from ckptbench.planning.option import NUMBER, Kind
+from ckptbench.units import MB, parse_duration, parse_rate, parse_share, parse_size
 
 _BUDGET = re.compile(r"(?:(.+):)?([^:<>=]+)(<=|>=|<|>)([^<>=]+)")
 _HOLDS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _PARSERS: dict[str, Callable[[str], float]] = {
     "s": parse_duration,
     "bytes": parse_size,
+    "share": parse_share,
+    "count": NUMBER.parse,
     "mb_s": lambda text: parse_rate(text) / MB,
 }
 
@@ -57,8 +59,8 @@ def _parse(typed: str) -> Budget:
             "shell leaves it alone"
         )
     metric = METRICS[metric_name(match[2])]
-    if match[3].startswith(">") != (metric.unit == "mb_s"):
-        better = "more is better: use >=" if metric.unit == "mb_s" else "less is better: use <="
+    if match[3].startswith(">") != metric.more_is_better:
+        better = "more is better: use >=" if metric.more_is_better else "less is better: use <="
         raise UsageError(f"'{typed}' would pass a slower run; for {metric.name} {better}")
     cases = (match[1].strip(),) if match[1] else ()
     return Budget(text, cases, metric.name, match[3], _PARSERS[metric.unit](match[4]))

@@ -7,7 +7,7 @@ from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.gate.slowdown import MAX_RUNS, Trial, judge_trials
 from ckptbench.analysis.gate.verdicts import Against, Check, Outcome, Verdict
 from ckptbench.analysis.identity import definition, differences, frozen, surroundings
-from ckptbench.analysis.metrics import DEFAULT_METRICS, METRICS
+from ckptbench.analysis.metrics import DEFAULT_METRICS, DRILL_METRICS, METRICS
 from ckptbench.analysis.runs import Run, check_patterns, matches, refuse_sandbox, runs_of
 from ckptbench.analysis.schema import Result
 from ckptbench.errors import GATE_EXIT_CODE, UsageError
@@ -132,7 +132,7 @@ def _trials(
     group: Group, baseline: Sequence[Run], against: Against, rules: Rules
 ) -> Iterator[Trial | Check]:
     case = group[-1].case
-    for metric in (METRICS[name] for name in rules.metric or DEFAULT_METRICS):
+    for metric in (METRICS[name] for name in rules.metric or DEFAULT_METRICS + DRILL_METRICS):
         before, after = (
             [cost for run in runs if (cost := metric.cost(run.case)) is not None]
             for runs in (baseline, group)

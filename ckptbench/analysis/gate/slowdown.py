@@ -119,7 +119,7 @@ def _check(trial: Trial, before: float, after: float, verdict: Verdict, margin: 
         verdict=verdict,
         baseline=metric.value(before, trial.case),
         candidate=metric.value(after, trial.case),
-        change=(before / after if metric.unit == "mb_s" else after / before) - 1,
+        change=(before / after if metric.more_is_better else after / before) - 1,
         detectable=max(margin, metric.floor / before),
         baseline_runs=len(trial.before),
         candidate_runs=len(trial.after),

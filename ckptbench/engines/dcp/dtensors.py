@@ -1,7 +1,6 @@
 """A rank's shards as DTensors, placed as FSDP and tensor parallelism place them."""
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -35,7 +34,7 @@ def distributed(tensors: dict[str, torch.Tensor], role: Role) -> dict[str, torch
 
 def _mesh(grid: Grid, role: Role, device_type: str) -> DeviceMesh:
     """It needs no process groups, as nothing is computed on it."""
-    players = (torch.tensor(grid.ranks()) + dist.get_rank() - role.rank) % role.work.ranks
+    players = torch.tensor(role.players)[torch.tensor(grid.ranks())]
     return DeviceMesh(
         device_type, players, mesh_dim_names=("copy", "tp", "dp"), _init_backend=False
     )

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from ckptbench import host
+from ckptbench.backends.injector import arm
 from ckptbench.backends.registry import open_store
 from ckptbench.backends.remote import RemoteMeter, serve_meter
 from ckptbench.backends.store import Store
@@ -68,5 +69,6 @@ def _settle_in(line: Connection, target: Target, config: Config) -> None:
     _worker_store = open_store(target, config)
     _worker_store.connect()
     _worker_store.meter.trace = config.trace
+    arm(_worker_store.meter, config.inject, dist.get_rank())
     serve_meter(line, _worker_store.meter)
     gc.freeze()

@@ -17,6 +17,8 @@ _FIGURES = {
     "save_s": ("save_seconds", "Median time until a checkpoint was durable."),
     "load_s": ("load_seconds", "Median time of a cold load."),
     "lost_s": ("lost_seconds", "Median training time lost to a checkpoint."),
+    "goodput": ("goodput_ratio", "A drill's useful step time over its wall time."),
+    "recovery_s": ("recovery_seconds", "Median time from a fault until training went on."),
     "save_mb_s": ("save_bytes_per_second", "Payload saved over the time taken."),
     "load_mb_s": ("load_bytes_per_second", "Payload loaded over the time taken."),
     "peak_host_bytes": ("peak_host_bytes", "Peak host memory of a rank."),

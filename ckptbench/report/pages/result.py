@@ -3,19 +3,23 @@
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.runs import Run, distinct_names, runs_of
-from ckptbench.analysis.schema import Case, Result, Spread
+from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.report import phrases
 from ckptbench.report.document import Block, Grid, Heading, Line
 from ckptbench.report.figures import NONE, duration, rate
+from ckptbench.units import counted, format_size
 
 # These take no time on most file systems. The JSON has them all.
 _MINOR_OPS = ("allocate", "close", "open", "rename", "stat")
 _MINOR_S = 0.01
+_MOST_HOSTS = 16
 
 
 def measured(result: Result) -> Iterator[Block]:
     """The figures alone, for a command that tells warnings and errors on standard error."""
-    cases = [case for case in result.cases if case.summary.save_s or case.summary.load_s]
+    cases = [
+        case for case in result.cases if case.summary.save_s or case.summary.load_s or case.drill
+    ]
     for case in cases:
         yield Heading(case.id if case.status == "ok" else f"{case.id} ({case.status})")
         yield Line(phrases.answer(case))
@@ -50,7 +54,12 @@ def details(case: Case) -> Iterator[Grid]:
         _row("training lost", s.lost_s),
     ]
     headers = ("", "median", "min", "max", "MB/s", "first rank", "last rank")
-    yield Grid(headers, [row for row in rows if row])
+    if any(rows):
+        yield Grid(headers, [row for row in rows if row])
+    if case.drill and case.drill.faults:
+        yield _faults(case.drill)
+    if len(s.hosts) > 1:
+        yield _hosts(s.hosts)
     if s.latencies:
         yield _latencies(case)
 
@@ -98,3 +107,45 @@ def _latencies(case: Case) -> Grid:
         if entry.op not in _MINOR_OPS or entry.p50_s > _MINOR_S
     ]
     return Grid(("request", "size", "count", "p50", "p95", "p99"), rows, left=2)
+
+
+def _hosts(hosts: Sequence[HostSummary]) -> Grid:
+    slowest = sorted(hosts, key=lambda host: -(host.save_s or host.load_s or 0))[:_MOST_HOSTS]
+    rows = [
+        (
+            h.name,
+            str(h.ranks),
+            duration(h.save_s),
+            duration(h.load_s),
+            rate(h.save_mb_s),
+            rate(h.load_mb_s),
+        )
+        for h in slowest
+    ]
+    title = "host" if len(slowest) == len(hosts) else f"slowest of {len(hosts)} hosts"
+    return Grid((title, "ranks", "save", "load", "save MB/s", "load MB/s"), rows)
+
+
+def _faults(drill: Drill) -> Grid:
+    rows = [
+        (
+            f"{fault.kind or 'unplanned'} at {fault.step}",
+            *map(duration, (fault.detect_s, fault.restart_s, fault.load_s)),
+            *(NONE if n is None else f"{n:,}" for n in (fault.resumed_from_step, fault.steps_lost)),
+            _left(fault.left),
+        )
+        for fault in drill.faults
+    ]
+    return Grid(
+        ("fault", "detect", "restart", "load", "resumed at", "steps lost", "left torn"), rows
+    )
+
+
+def _left(left: Leftovers | None) -> str:
+    if left is None:
+        return NONE
+    parts = [format_size(left.torn_bytes)] * bool(left.torn_steps)
+    return (
+        ", ".join(parts + [counted(left.open_uploads, "upload")] * bool(left.open_uploads))
+        or "nothing"
+    )

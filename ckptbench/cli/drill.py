@@ -1,0 +1,23 @@
+"""`ckptbench drill`."""
+
+from ckptbench.cli.command import Command, Raw
+from ckptbench.planning.request import drill_options, parse_request
+
+
+def drill(raw: Raw) -> int:
+    """Crash a training loop, restart it from storage, and measure the recovery."""
+    from ckptbench.cli.measuring import measure_and_report
+    from ckptbench.control.drill import run as control
+
+    return measure_and_report(["drill"], parse_request(raw, drill_options()), control.drill)
+
+
+COMMAND = Command(
+    "drill",
+    drill,
+    drill_options(),
+    examples=(
+        "--steps 20 --save-every 10 --crash-at 16",
+        "--target s3://bucket/prefix --strategy async --crash-at 10 --when mid-save",
+    ),
+)

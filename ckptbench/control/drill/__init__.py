@@ -1,0 +1,1 @@
+"""`drill`: crash a training loop, restart it, and measure the recovery."""

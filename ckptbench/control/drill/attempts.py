@@ -1,0 +1,129 @@
+"""Run a drill's attempts, one after each failure, and keep its account."""
+
+from functools import partial
+
+import msgspec
+from msgspec import structs
+
+from ckptbench.analysis.schema import Case, Drill, Fault
+from ckptbench.backends.injector import PAUSED
+from ckptbench.control.drill.journal import Journal, write_journal
+from ckptbench.control.drill.recovery import Recovery
+from ckptbench.control.execute import add_sample, run_ranks
+from ckptbench.control.observer import Observer
+from ckptbench.control.patience import patiently
+from ckptbench.control.runfolder import RunFolder
+from ckptbench.errors import CkptbenchError, DataError, RankError
+from ckptbench.launch.fleet import Fleet
+from ckptbench.measure.job import Firing, Job, Milestone, RankReport, Stepped
+from ckptbench.planning.injection import Injection
+from ckptbench.redaction import redact
+
+DRILL_ENTRY = "ckptbench.measure.drill:main"
+
+
+class Attempts:
+    def __init__(
+        self, case: Case, job: Job, journal: Journal, folder: RunFolder, observer: Observer
+    ) -> None:
+        self._case, self._job, self._journal = case, job, journal
+        self._folder, self._observer, self._timeline = folder, observer, journal.timeline
+        self.drill = case.drill = case.drill or Drill()
+        key = f"{folder.name}/{job.location.parent()[1]}"
+        self._recovery = Recovery(folder.store, key, observer)
+        self._milestone = ""
+        self._timeline.resume_clock()
+
+    def attempt(self, fleet: Fleet) -> CkptbenchError | None:
+        """Train to the end. Returns the failure, if one ended the ranks that a restart may cure."""
+        self._journal.attempts += 1
+        self.write_journal()
+        while True:
+            job = self._next_job(fleet)
+            try:
+                run_ranks(DRILL_ENTRY, job, fleet, partial(self._hear, job))
+            except CkptbenchError as error:
+                if error.exit_code == RankError.exit_code:
+                    self.note_fault(error)
+                    return error
+                own = self._milestone == "ready" and job.resume_step in job.retained
+                if not (isinstance(error, DataError) and own):
+                    raise
+                self._set_aside(job.resume_step or 0, error)
+            else:
+                return None
+
+    def survey(self) -> list[int]:
+        drill = self.drill
+        return patiently(
+            self._folder.store, lambda: self._recovery.survey(drill.faults, drill.corrupt)
+        )
+
+    def note_fault(self, error: BaseException) -> None:
+        config, planned = self._case.config, self._timeline.fired_s is not None
+        fault = Fault(step=self.drill.final_step + 1, planned=planned, error=redact(str(error)))
+        if planned:
+            fault.step, fault.rank = self._journal.fired[-1], config.crash_rank
+            fault.kind, fault.when = config.fault, config.when
+        self._timeline.fail(fault)
+        self.drill.faults.append(fault)
+        self._observer.event(f"step {fault.step}: {error}")
+
+    def write_journal(self) -> None:
+        store = self._folder.store
+        patiently(store, lambda: write_journal(store, self._folder.name, self._journal))
+
+    def _set_aside(self, step: int, error: DataError) -> None:
+        told = patiently(self._folder.store, lambda: self._recovery.set_aside(step, error))
+        self.drill.corrupt.append(told)
+
+    def _next_job(self, fleet: Fleet) -> Job:
+        config, source = self._case.config, self._journal.source
+        fleet.environment()  # Once the agents are up, a dead rank's last request has landed.
+        retained = self.survey()
+        step = retained[-1] if retained else source.step if source else None
+        due = (n for n in config.crash_at if n > (step or 0) and n not in self._journal.fired)
+        crash_at, pauses = next(due, None), []
+        if crash_at and config.when == "mid-save":
+            pauses.append(Injection(PAUSED, config.crash_rank or 0, crash_at))
+        self._milestone = ""
+        return structs.replace(
+            self._job,
+            config=structs.replace(config, inject=(*config.inject, *pauses)),
+            hosts=fleet.hosts_of(config.ranks),
+            shift=self._journal.attempts - 1,
+            retained=retained,
+            resume_step=step,
+            source=None if retained else self._job.source,
+            crash_at=crash_at,
+        )
+
+    def _hear(self, job: Job, body: bytes) -> None:
+        report, drill = msgspec.json.decode(body, type=RankReport), self.drill
+        if isinstance(report, Firing):
+            self._timeline.fire()
+            self._journal.fired.append(job.crash_at or 0)
+        elif isinstance(report, Stepped):
+            drill.final_step = report.step
+            self._timeline.step_seconds[report.step] = report.seconds
+        elif isinstance(report, Milestone):
+            self._milestone = report.name
+            self._reach(report.name, job.resume_step or 0)
+        else:
+            waiting = [fault for fault in drill.faults if fault.resumed_from_step is None]
+            if report.load and waiting:
+                waiting[-1].load_s = report.load.load_s
+            add_sample(self._case, job, report, self._observer)
+
+    def _reach(self, milestone: str, step: int) -> None:
+        drill = self.drill
+        if milestone == "ready":
+            self._timeline.ready(drill.faults[-1] if drill.faults else None)
+        elif milestone == "training":
+            self._timeline.train(drill, step)
+            if step or drill.faults:
+                self._observer.event(f"resumed from step {step}")
+        elif milestone == "trained":
+            self._timeline.end(drill)
+        else:
+            drill.verified = True

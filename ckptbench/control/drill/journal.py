@@ -1,0 +1,72 @@
+"""A drill's notes in its run folder, for `--resume` and for the attempt after a restart.
+
+They never say which checkpoint is the newest: only the checkpoints themselves do.
+"""
+
+import msgspec
+from msgspec import Struct, field
+
+from ckptbench.analysis.schema import Result
+from ckptbench.backends.store import Store
+from ckptbench.control.drill.timeline import Timeline
+from ckptbench.control.marker import RUN_PREFIX
+from ckptbench.errors import MissingError, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.workloads.kinds import AnyWork
+from ckptbench.textfile import decode, parse_json
+
+JOURNAL = ".ckptbench-drill.json"
+FORMAT_VERSION = 1
+# A restart follows within minutes, so its folder is among the newest.
+_MOST_SEARCHED = 50
+
+
+class Source(Struct):
+    """The checkpoint, of another run, that this one began from."""
+
+    location: str
+    step: int
+
+
+class Journal(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    config: Config
+    work: AnyWork
+    source: Source | None = None
+    fired: list[int] = []
+    attempts: int = 0
+    job_names: list[str] = []
+    result: Result | None = None
+    """So far, where an outside launcher restarts the command."""
+    timeline: Timeline = field(default_factory=Timeline)
+    ended: bool = False
+
+
+def write_journal(store: Store, run_folder: str, journal: Journal) -> None:
+    store.backend.publish(f"{run_folder}/{JOURNAL}", memoryview(msgspec.json.encode(journal)))
+
+
+def read_journal(store: Store, run_folder: str) -> Journal | None:
+    name = store.backend.url(f"{run_folder}/{JOURNAL}")
+    try:
+        document = parse_json(decode(store.read_bytes(f"{run_folder}/{JOURNAL}"), name), name)
+        if isinstance(document, dict) and document.get("format_version", 1) != FORMAT_VERSION:
+            raise UsageError(f"{name} has another format version; upgrade ckptbench to read it")
+        return msgspec.convert(document, Journal, str_keys=True)
+    except MissingError:
+        return None
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{name} is damaged: {error}") from None
+
+
+def find_attempt(store: Store, job_names: set[str], only: str | None) -> tuple[str, Journal] | None:
+    """The run folder and journal that an earlier attempt of this very job left."""
+    folders = [only] if only else [f for f in store.backend.folders("") if f.startswith(RUN_PREFIX)]
+    for folder in reversed(folders[-_MOST_SEARCHED:]):
+        try:
+            journal = read_journal(store, folder)
+        except UsageError:
+            continue
+        if journal and journal.result and job_names & set(journal.job_names):
+            return folder, journal
+    return None

@@ -1,0 +1,59 @@
+"""A drill's times, all on the leader's clock, as the ranks' reports reach it."""
+
+import time
+
+from msgspec import Struct
+
+from ckptbench import host
+from ckptbench.analysis.schema import Drill, Fault
+
+
+class Timeline(Struct, kw_only=True):
+    clock: str = ""
+    """Names the monotonic clock. A leader that restarts on another host has another."""
+    broken: bool = False
+    began_s: float | None = None
+    fired_s: float | None = None
+    failed_s: float | None = None
+    ready_s: float | None = None
+    step_seconds: dict[int, float] = {}
+    """Of the steps that have not been lost."""
+
+    def resume_clock(self) -> None:
+        if self.clock not in ("", host.boot_id()):
+            self.broken, self.failed_s = True, None
+        self.clock = host.boot_id()
+
+    def fire(self) -> None:
+        self.fired_s = time.monotonic()
+
+    def fail(self, fault: Fault) -> None:
+        self.failed_s, self.ready_s = time.monotonic(), None
+        fault.detect_s = None if self.fired_s is None else self.failed_s - self.fired_s
+        self.fired_s = None
+
+    def ready(self, fault: Fault | None) -> None:
+        if self.ready_s is None:
+            self.ready_s = time.monotonic()
+            if fault and self.failed_s is not None:
+                fault.restart_s = self.ready_s - self.failed_s
+
+    def train(self, drill: Drill, step: int) -> None:
+        """The state of `step` is loaded and verified, and training goes on."""
+        now_s = time.monotonic()
+        if self.began_s is None:
+            self.began_s, drill.first_step = now_s, step
+        for fault in drill.faults:
+            if fault.resumed_from_step is None:
+                fault.resumed_from_step = step
+                fault.steps_lost = max(drill.final_step, fault.step, step) - step
+                if fault.restart_s is not None and self.failed_s is not None:
+                    fault.recovery_s = (fault.detect_s or 0) + now_s - self.failed_s
+        drill.final_step = step
+        self.step_seconds = {n: seconds for n, seconds in self.step_seconds.items() if n <= step}
+
+    def end(self, drill: Drill) -> None:
+        drill.useful_s = sum(self.step_seconds.values())
+        if self.began_s is not None and not self.broken and drill.useful_s:
+            drill.wall_s = time.monotonic() - self.began_s
+            drill.goodput = min(drill.useful_s / drill.wall_s, 1.0)

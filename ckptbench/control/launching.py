@@ -1,0 +1,56 @@
+"""Choose the launcher for a command, or find that this process only follows."""
+
+import hashlib
+from importlib.util import find_spec
+
+from ckptbench.errors import UsageError
+from ckptbench.launch.joined import JoinedLauncher
+from ckptbench.launch.launcher import Launcher
+from ckptbench.launch.local import LocalLauncher
+from ckptbench.launch.outside import find_place
+from ckptbench.launch.wire import Join
+from ckptbench.planning.option import option_name
+from ckptbench.planning.request import Request
+
+_FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
+
+
+def outside_job(command: list[str], request: Request) -> Join | None:
+    """How this process joins the job that started it, if one did."""
+    invocation = request.invocation
+    if (place := find_place(launcher_name(request))) is None:
+        return None
+    shared = {"target": invocation.target, "storage_option": invocation.storage_option}
+    options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}
+    digests = {
+        name: hashlib.sha256(repr(value).encode()).hexdigest()[:12]  # Some are secrets.
+        for name, value in (options | {"the command": command}).items()
+    }
+    return Join(place, digests)
+
+
+def launcher_name(request: Request) -> str:
+    invocation = request.invocation
+    for_ray = [name for name in _FOR_RAY if getattr(invocation, name) is not None]
+    if invocation.launcher == "auto" and invocation.ray_address:
+        return "ray"
+    if for_ray and invocation.launcher != "ray":
+        raise UsageError(f"--{option_name(for_ray[0])} needs --launcher ray")
+    return invocation.launcher
+
+
+def open_launcher(request: Request, join: Join | None = None) -> Launcher:
+    if join:
+        return JoinedLauncher(join, request.invocation.launch_timeout_s)
+    if launcher_name(request) != "ray":
+        return LocalLauncher()
+    if not find_spec("ray"):
+        raise UsageError("--launcher ray needs: pip install 'ckptbench[ray]'")
+    from ckptbench.launch.raycluster import RayLauncher
+
+    return RayLauncher(request)
+
+
+def most_ranks(request: Request) -> int | None:
+    ranks: int | None = max(request.settings.get("ranks", ()), default=None)
+    return ranks

@@ -1,0 +1,50 @@
+"""Before measuring, have every host prove that it sees the storage that the leader sees."""
+
+import secrets
+
+import msgspec
+
+from ckptbench.errors import UsageError
+from ckptbench.launch.fleet import Fleet
+from ckptbench.measure.probe import Probe, Sight
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.units import listed
+
+_PROBE_ENTRY = "ckptbench.measure.prober:main"
+
+
+def prove_shared(
+    fleet: Fleet, config: Config, folder: Target, key: str, *, may_write: bool
+) -> frozenset[int]:
+    """`key` is a file of the leader's. Returns the hosts that have a folder of their own."""
+    if fleet.is_local:
+        return frozenset()
+    if folder.sandbox or config.sandbox:
+        raise UsageError("a sandbox serves only this host; give --target")
+    exchange = secrets.token_hex(8) if may_write and not config.node_local else None
+    probe = Probe(config, folder, key, exchange, fleet.hosts_of(fleet.size))
+    answers: list[bytes] = []
+    fleet.run(
+        _PROBE_ENTRY,
+        msgspec.json.encode(probe),
+        ranks=fleet.size,
+        preload=[_PROBE_ENTRY.partition(":")[0]],
+        hang_timeout_s=config.hang_timeout_s,
+        on_report=answers.append,
+    )
+    sights = msgspec.json.decode(answers[0], type=list[Sight])
+    blind = [sight for sight in sights if sight.problem]
+    if config.node_local and may_write:
+        if len(seeing := [sight.name for sight in sights if not sight.problem]) > 1:
+            raise UsageError(f"--node-local, but {listed(seeing)} share {folder.parent()[0].shown}")
+        return frozenset(sight.host for sight in blind)
+    if blind:
+        hint = "; --node-local measures each host's own folder" * (
+            may_write and folder.backend == "local"
+        )
+        raise UsageError(
+            f"{folder.parent()[0].shown} is not the same storage on {fleet.leader_name} and on "
+            f"{listed([sight.name for sight in blind])}: {blind[0].problem}{hint}"
+        )
+    return frozenset()

@@ -1,0 +1,80 @@
+"""A process of an outside job: it finds the leader, and is the agent of its own rank."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from ckptbench.errors import RankError
+from ckptbench.launch.agent import Agent
+from ckptbench.launch.network import LOOPBACK, keep_alive
+from ckptbench.launch.outside import Place
+from ckptbench.launch.wire import Channel, Finish, Join, Signalled
+from ckptbench.units import format_duration
+
+_KEY = "ckptbench/leader"
+_RETRY_S = 0.2
+_WELCOME_S = 30
+
+
+def follow(join: Join, timeout_s: float, leader_port: int | None = None) -> Finish:
+    """Rank 0's agent knows the leader's port, and tells the others through torchrun's store."""
+    channel = _connect(join, timeout_s, leader_port)
+    agent = Agent(channel, shared=join.place.rank == 0 and not join.place.one_host)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: agent.post(Signalled(number)))
+    return agent.serve() or Finish(RankError.exit_code, "rank 0, which leads the job, has gone")
+
+
+def follow_parent(argument: str) -> None:
+    join, timeout_s, port = msgspec.json.decode(argument, type=tuple[Join, float, int])
+    follow(join, timeout_s, port)
+    os._exit(0)
+
+
+def _connect(join: Join, timeout_s: float, leader_port: int | None) -> Channel:
+    """After a restart the store still names the dead attempt's leader, so it is asked again."""
+    place, deadline = join.place, time.monotonic() + timeout_s
+    host = LOOPBACK if place.one_host or leader_port else place.master
+    cause: object = "no answer"
+    try:
+        port_of = _port_finder(place, timeout_s, leader_port)
+        while time.monotonic() < deadline:
+            try:
+                return _greet(socket.create_connection((host, port_of()), _WELCOME_S), join)
+            except OSError as error:
+                cause = error
+                time.sleep(_RETRY_S)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+    span = format_duration(timeout_s)
+    raise RankError(f"rank {place.rank} did not reach rank 0 at {host} in {span}: {cause}")
+
+
+def _port_finder(place: Place, timeout_s: float, leader_port: int | None) -> Callable[[], int]:
+    if not place.has_store:
+        return lambda: place.port
+    from torch.distributed import TCPStore
+
+    store: Any = TCPStore(place.master, place.port, timeout=timedelta(seconds=timeout_s))
+    if leader_port:
+        store.set(_KEY, str(leader_port))
+    return lambda: int(store.get(_KEY))
+
+
+def _greet(connection: socket.socket, join: Join) -> Channel:
+    channel = Channel(connection)
+    with suppress(OSError):
+        channel.send(join)
+        if connection.recv(1) == b"\n":
+            connection.settimeout(None)
+            keep_alive(connection)
+            return channel
+    connection.close()
+    raise ConnectionError("something else answers there")

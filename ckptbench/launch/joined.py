@@ -1,0 +1,156 @@
+"""The launcher inside a job of torchrun's or Slurm's. Rank 0's process leads the others."""
+
+import os
+import pkgutil
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Self
+
+import msgspec
+
+from ckptbench import host
+from ckptbench.errors import CkptbenchError, RankError, UsageError
+from ckptbench.launch import network
+from ckptbench.launch.fleet import Fleet, Node
+from ckptbench.launch.launcher import Launcher
+from ckptbench.launch.local import ONE_THREAD, AgentProcess
+from ckptbench.launch.wire import Channel, Finish, Join
+from ckptbench.units import format_duration, listed
+
+_FOLLOWER = "ckptbench.launch.follower"
+
+
+def follow(join: Join, timeout_s: float) -> Finish:
+    """Serve the leader until it ends the job. This process becomes an agent, and loads torch."""
+    os.environ.update(ONE_THREAD)
+    finish: Finish = pkgutil.resolve_name(f"{_FOLLOWER}:follow")(join, timeout_s)
+    return finish
+
+
+class JoinedLauncher(Launcher):
+    def __init__(self, join: Join, timeout_s: float) -> None:
+        self._own, self._place, self._timeout_s = join, join.place, timeout_s
+        self.size = self._place.size
+        self.restarts_left, self.restarted = self._place.restarts_left, self._place.restartable
+        self._joined: dict[int, tuple[Join, Channel]] = {}
+        self._gathered: Future[None] = Future()
+        self._fleet: Fleet | None = None
+
+    def __enter__(self) -> Self:
+        host.raise_open_file_limit()
+        port = 0 if self._place.has_store else self._place.port
+        try:
+            listener = network.listen(port, shared=not self._place.one_host)
+        except OSError as error:
+            raise UsageError(
+                f"cannot listen on port {port}: {error.strerror}; set MASTER_PORT"
+            ) from None
+        argument = msgspec.json.encode((self._own, self._timeout_s, listener.getsockname()[1]))
+        self._agent = AgentProcess(f"{_FOLLOWER}:follow_parent", argument.decode())
+        threading.Thread(target=self._gather, args=(listener,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._agent.close()
+
+    @contextmanager
+    def fleet(self, ranks: int | None) -> Iterator[Fleet]:
+        self._gathered.result()
+        if self._fleet is None:
+            self._check_options()
+            self._fleet = Fleet(self._place.launcher, self._nodes())
+        yield self._fleet
+
+    def job_names(self) -> set[str]:
+        self._gathered.result()
+        return {join.place.supervisor for join, _ in self._joined.values()}
+
+    def finish(self, exit_code: int, error: str | None) -> None:
+        """Even after bad input it waits for the others, or they would wait for it."""
+        if exit_code < 128:
+            with suppress(CkptbenchError):
+                self._gathered.result()
+        for _, channel in list(self._joined.values()):
+            with suppress(OSError):
+                channel.send(Finish(exit_code, error))
+        # Closing with lines unread would reset a connection, and lose its last order.
+        deadline = time.monotonic() + 5
+        for _, channel in list(self._joined.values()):
+            channel.connection.settimeout(max(deadline - time.monotonic(), 0.001))
+            while channel.receive() is not None:
+                pass
+
+    def _gather(self, listener: socket.socket) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        with listener, selectors.DefaultSelector() as selector:
+            selector.register(listener, selectors.EVENT_READ)
+            while len(self._joined) < self._place.size:
+                if problem := self._problem(deadline):
+                    self._gathered.set_exception(RankError(problem))
+                    return
+                for key, _ in selector.select(0.1):
+                    if key.data is None:
+                        channel = Channel(listener.accept()[0])
+                        selector.register(channel, selectors.EVENT_READ, channel)
+                    elif (lines := key.data.receive()) != []:
+                        selector.unregister(key.data)
+                        self._admit(key.data, lines)
+        self._gathered.set_result(None)
+
+    def _problem(self, deadline: float) -> str | None:
+        if self._agent.process.poll() is not None:
+            return f"rank 0 could not start: {self._agent.log().rpartition(chr(10))[2]}"
+        if time.monotonic() > deadline:
+            missing = [rank for rank in range(self._place.size) if rank not in self._joined]
+            span = format_duration(self._timeout_s)
+            return f"these ranks did not join in {span} (--launch-timeout): {listed(missing)}"
+        return None
+
+    def _admit(self, channel: Channel, lines: list[bytes] | None) -> None:
+        """A stranger, such as a port scanner or a rank of another job, is dropped."""
+        with suppress(msgspec.DecodeError, OSError):
+            join = msgspec.json.decode((lines or [b""])[0], type=Join)
+            ours = (join.place.job, join.place.size) == (self._place.job, self._place.size)
+            if (
+                ours
+                and 0 <= join.place.rank < self._place.size
+                and join.place.rank not in self._joined
+            ):
+                network.keep_alive(channel.connection)
+                channel.send_line(b"")
+                self._joined[join.place.rank] = join, channel
+                return
+        channel.close()
+
+    def _check_options(self) -> None:
+        ours = self._own.options
+        for rank, (join, _) in sorted(self._joined.items()):
+            names = [n for n in ours | join.options if ours.get(n) != join.options.get(n)]
+            if names:
+                there, here = (each.place.node.rpartition("/")[0] for each in (join, self._own))
+                raise UsageError(
+                    f"rank {rank} on {there} has other options than rank 0 on {here}: "
+                    f"{listed(names)}"
+                )
+
+    def _nodes(self) -> list[Node]:
+        """Each is known by the address that its traffic with the leader really takes."""
+        joined = [self._joined[rank] for rank in range(self._place.size)]
+        ends = [
+            (
+                network.plain(c.connection.getpeername()[0]),
+                network.plain(c.connection.getsockname()[0]),
+            )
+            for _, c in joined
+        ]
+        far = [(peer, own) for peer, own in ends if peer != own and not network.is_loopback(peer)]
+        here = far[0][1] if far else network.LOOPBACK
+        return [
+            Node(channel, end[0] if end in far else here, machine=join.place.node, slots=1)
+            for (join, channel), end in zip(joined, ends, strict=True)
+        ]

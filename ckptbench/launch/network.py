@@ -1,0 +1,44 @@
+"""Sockets and addresses between hosts."""
+
+import ipaddress
+import socket
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+
+def listen(port: int = 0, *, shared: bool) -> socket.socket:
+    """On loopback, unless other hosts must reach it."""
+    if shared and socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+        )
+    return socket.create_server(("" if shared else LOOPBACK, port), backlog=4096)
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """So that a host that has vanished is noticed within two minutes."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for option, value in (
+        (socket.TCP_KEEPIDLE, 30),
+        (socket.TCP_KEEPINTVL, 10),
+        (socket.TCP_KEEPCNT, 6),
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def plain(address: str) -> str:
+    return address.removeprefix("::ffff:").partition("%")[0]
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def interface_of(address: str) -> str | None:
+    if is_loopback(address):
+        return "lo"
+    holders = psutil.net_if_addrs().items()
+    return next((n for n, held in holders if any(plain(a.address) == address for a in held)), None)

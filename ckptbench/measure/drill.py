@@ -1,0 +1,95 @@
+"""A rank's life in one attempt of a drill: load what is there, then train and save to the end."""
+
+import time
+
+import msgspec
+
+from ckptbench.errors import DataError
+from ckptbench.launch.link import Link
+from ckptbench.measure.bench import Bench
+from ckptbench.measure.faults import Faults
+from ckptbench.measure.job import Job, Milestone, Stepped
+from ckptbench.measure.loading import Loader
+from ckptbench.measure.saving import OpenSave, Saver
+from ckptbench.measure.trainer import Pace, Trainer
+from ckptbench.state.cuda import CudaDevice
+
+
+def main(link: Link, payload: bytes) -> None:
+    job = msgspec.json.decode(payload, type=Job)
+    on_gpu = job.config.device == "cuda"
+    _Attempt(Bench(link, job, lambda: CudaDevice(link.seat.local_rank) if on_gpu else None)).run()
+
+
+class _Attempt:
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._config, self._state = bench, bench.config, bench.state
+        self._faults = Faults(bench)
+        self._saver = Saver(bench, self._faults.before_commit)
+        self._trainer, self._loader = Trainer(bench), Loader(bench)
+        self._save: OpenSave | None = None
+        self._newest = max(bench.job.retained, default=None)
+
+    def run(self) -> None:
+        bench = self._bench
+        self._reach("ready")
+        self._resume()
+        self._reach("training")
+        for step in range(self._state.step + 1, (self._config.steps or 0) + 1):
+            self._step(step)
+        self._close_save()
+        self._reach("trained")
+        with bench.link.working("verifying the final state"):
+            for _, shard, _ in self._state.wrong_tensors(self._state.step):
+                raise DataError(f"the final {shard.name} is not that of a run with no fault")
+        self._reach("verified")
+        if self._newest is not None:
+            bench.play_another_host()
+            self._loader.load(self._newest)
+        bench.group.barrier()
+
+    def _resume(self) -> None:
+        bench, step = self._bench, self._bench.job.resume_step
+        if step is None:
+            with bench.link.working("making its data"):
+                self._state.fill(0)
+            return
+        with bench.reading_from(bench.job.source):
+            while not self._loader.load(step):
+                bench.link.rest(60)  # The leader stops the ranks, and picks another checkpoint.
+        self._state.adopt(step)
+        self._saver.committer.trim()
+
+    def _step(self, step: int) -> None:
+        bench, save = self._bench, self._save
+        if self._faults.is_due(step, "step"):
+            self._close_save()
+            bench.group.barrier()
+            self._faults.fire()
+        bench.link.excuse(self._config.step_time_s)
+        seconds = self._trainer.step(
+            save.await_snapshot if save and save.overlaps else lambda: None
+        )
+        start_s = time.monotonic()
+        self._trainer.advance()
+        seconds += time.monotonic() - start_s
+        bench.group.barrier()  # As the exchange of gradients would.
+        if bench.rank == 0:
+            bench.link.report(Stepped(step, seconds))
+        if step % (self._config.save_every or 1) == 0:
+            if self._save:
+                self._save.make_room()
+            self._close_save()
+            self._save, self._newest = self._saver.start(), step
+            if self._config.strategy == "sync":
+                self._close_save()
+
+    def _close_save(self) -> None:
+        save, self._save = self._save, None
+        if save:
+            save.close(Pace())
+
+    def _reach(self, milestone: str) -> None:
+        self._bench.group.barrier()
+        if self._bench.rank == 0:
+            self._bench.link.report(Milestone(milestone))

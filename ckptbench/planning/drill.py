@@ -1,0 +1,55 @@
+"""A drill's schedule: its defaults, and what it cannot do."""
+
+from msgspec import structs
+
+from ckptbench.errors import UsageError
+from ckptbench.planning.config import Config
+
+HANG_TIMEOUT_S = 15.0
+_STEPS, _SAVE_EVERY, _RESTARTS = 20, 5, 3
+
+
+def scheduled(config: Config) -> Config:
+    """With no schedule at all, a drill crashes once, three quarters of the way."""
+    steps = config.steps or _STEPS
+    every = config.save_every or min(_SAVE_EVERY, steps)
+    when, crash_at = config.when or "step", config.crash_at
+    if config.steps is None and not crash_at:
+        crash_at = (steps * 7 // 8 if when == "step" else max(steps * 3 // 4 // every, 1) * every,)
+    config = structs.replace(
+        config,
+        steps=steps,
+        save_every=every,
+        crash_at=tuple(sorted(crash_at)),
+        crash_rank=config.ranks - 1 if config.crash_rank is None else config.crash_rank,
+        fault=config.fault or "kill",
+        when=when,
+        max_restarts=max(len(crash_at), _RESTARTS)
+        if config.max_restarts is None
+        else config.max_restarts,
+        iterations=steps // every,
+        warmup=0,
+        interval_s=None,
+    )
+    _check(config, steps, every)
+    return config
+
+
+def _check(config: Config, steps: int, every: int) -> None:
+    if every > steps:
+        raise UsageError(f"--save-every {every} never saves in --steps {steps}")
+    if (config.crash_rank or 0) >= config.ranks:
+        raise UsageError(f"--crash-rank {config.crash_rank}: the ranks are 0 to {config.ranks - 1}")
+    if config.node_local:
+        raise UsageError("a drill needs shared storage, since a restart may land on other hosts")
+    if config.when == "mid-save" and config.engine == "megatron":
+        raise UsageError(
+            "Megatron's writers cannot be stopped in mid-save; try --when before-commit"
+        )
+    for step in config.crash_at:
+        if step > steps:
+            raise UsageError(f"--crash-at {step} is past --steps {steps}")
+        if config.when != "step" and step % every:
+            raise UsageError(
+                f"--when {config.when}: step {step} saves nothing, with --save-every {every}"
+            )
