@@ -12,6 +12,7 @@ from tests.support.command import Ckptbench
 for name in list(os.environ):
     if name.startswith(("AWS_", "GOOGLE_", "CKPTBENCH_", "SLURM_", "GITHUB_STEP", "STORAGE_EMU")):
         del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of commands would each compile it all.
 os.environ.update(
     AWS_ACCESS_KEY_ID="test-key-id",
     AWS_SECRET_ACCESS_KEY="test-secret-key",

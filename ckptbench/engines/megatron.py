@@ -87,7 +87,8 @@ class MegatronEngine(ShardedEngine):
         copy = self._on_cpu and self._queue.persistent
         with our_errors():
             request = self._request(self._state_dict(state.arena, state.step, copy=copy), folder)
-            self._queue.schedule_async_request(request)
+            # Its lasting worker is waited for even by a rank that gave it nothing to write.
+            self._queue.schedule_async_request(request._replace(async_fn=request.async_fn or int))
         return InFlight(done(None), self._waiter.submit(self._finish, folder))
 
     def prepare_read(self, state: State, folder: str) -> list[str]:

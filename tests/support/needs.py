@@ -15,6 +15,12 @@ def program(name, required_by="REQUIRE_TOOLS"):
     return shutil.which(name)
 
 
+def root():
+    """Namespaces and mounts need it."""
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        (pytest.fail if os.environ.get("REQUIRE_TOOLS") == "true" else pytest.skip)("needs root")
+
+
 def server(name):
     return program(name, required_by="CI")
 

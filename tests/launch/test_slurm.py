@@ -1,0 +1,72 @@
+"""Debian's real Slurm, on two hosts."""
+
+import pytest
+
+from ckptbench.errors import UsageError
+from ckptbench.launch.outside import find_place, first_host
+from tests.support.command import ONCE, TINY, wait_until
+from tests.support.needs import program
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost=alpha
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/ctld.pid
+SlurmdPidFile={folder}/%n.pid
+SlurmctldLogFile={folder}/ctld.log
+SlurmdLogFile={folder}/%n.log
+NodeName=alpha,beta CPUs=2
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+STEP = {"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_JOB_ID": "7"}
+STEP |= {"SLURM_STEP_NODELIST": "gpu[07-09,12],login"}
+
+
+def test_srun_runs_a_benchmark_and_a_drill_and_fails_as_one(cli, hosts, unshared, tmp_path):
+    program("slurmctld")
+    config = tmp_path / "slurm.conf"
+    config.write_text(CONFIG.format(folder=tmp_path))
+    hosts[0].sh(f"slurmctld -f {config}")
+    for host in hosts:
+        host.sh(f"slurmd -f {config}")
+    wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 3)
+
+    def srun(*arguments, code=0):
+        under = (*hosts[1].under(cli.folder), "srun", "--nodes=2", "--ntasks=2")
+        return cli(
+            *arguments, *TINY, "--json", under=under, env={"SLURM_CONF": str(config)}, code=code
+        )
+
+    result = srun("run", *ONCE).json
+    assert result["environment"]["launcher"] == "slurm"
+    assert [rank["host"] for rank in result["cases"][0]["ranks"]] == ["alpha", "beta"]
+    drill = srun("drill", "--steps", 4, "--save-every", 2, "--crash-at", 3).json["cases"][0][
+        "drill"
+    ]
+    assert (drill["final_step"], drill["restarts"]) == (4, 1)
+    assert srun("run", "--target", unshared, code=2).stderr.count("Exited with exit code 2") == 2
+
+
+def test_a_step_is_joined_and_a_batch_script_or_a_shell_is_not():
+    place = find_place("auto", STEP)
+    assert (place.rank, place.size, place.master, place.one_host) == (3, 8, "gpu07", False)
+    assert find_place("auto", {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+    assert find_place("auto", STEP | {"SLURM_STEP_ID": "4294967290"}) is None
+    assert find_place("local", STEP) is None
+    with pytest.raises(UsageError, match="srun ckptbench"):
+        find_place("slurm", {})
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"), [("a", "a"), ("a,b", "a"), ("r[1-2]n[08,9],x", "r1n08")]
+)
+def test_the_first_host_of_a_list(hosts, first):
+    assert first_host(hosts) == first

@@ -1,0 +1,92 @@
+"""Two hosts under torchrun."""
+
+import itertools
+import json
+
+from tests.support.command import MODEL, ONCE, TINY
+
+_ports = itertools.count(29600)
+
+
+def torchrun(cli, hosts, *arguments, each=1, restarts=0, second=(), dynamic=False):
+    port = next(_ports)
+
+    def start(number, host, more):
+        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=alpha:{port}", "--rdzv-id=job"]
+        static = ["--master-addr=alpha", f"--master-port={port}", f"--node-rank={number}"]
+        job = ["--nnodes=2", f"--nproc-per-node={each}", f"--max-restarts={restarts}"]
+        command = [*job, *(meeting if dynamic else static), "-m", "ckptbench", *arguments, *more]
+        return cli.start(*command, module="torch.distributed.run", under=host.under(cli.folder))
+
+    return start(0, hosts[0], ()), start(1, hosts[1], second)
+
+
+def finished(nodes, code=0):
+    return [node.finish(code) for node in nodes]
+
+
+def the_result(cli):
+    [path] = cli.folder.glob("results/*.json")
+    return json.loads(path.read_text())
+
+
+def test_one_result_holds_each_host_and_ranks_load_as_another_hosts(cli, hosts):
+    sweep = ("--ranks", "2,3", "--engine", "native,dcp", "--strategy", "async", "--keep-data")
+    finished(torchrun(cli, hosts, "run", *MODEL, *ONCE, *sweep, each=2))
+    result = the_result(cli)
+    assert result["environment"]["launcher"] == "torchrun"
+    assert [host["name"] for host in result["environment"]["hosts"]] == ["alpha", "beta"]
+    alone, spread = result["cases"][0], result["cases"][2]
+    assert [(h["name"], h["ranks"]) for h in alone["summary"]["hosts"]] == [("alpha", 2)]
+    assert [(h["name"], h["ranks"]) for h in spread["summary"]["hosts"]] == [
+        ("alpha", 2),
+        ("beta", 1),
+    ]
+    saved, loaded = (
+        [r["payload_bytes"] for r in spread[k][0]["ranks"]] for k in ("saves", "loads")
+    )
+    assert loaded == [saved[2], saved[0], saved[1]] != saved
+
+    first, _ = finished(torchrun(cli, hosts, "restore", spread["location"], "--ranks", 2, "--json"))
+    assert first.json["cases"][0]["loads"][0]["verified"]
+
+
+def test_an_unshared_path_is_refused_unless_it_is_asked_for(cli, hosts, unshared):
+    work = ("run", *TINY, "--target", unshared, "--strategy", "async", "--iterations", 2)
+    first, second = finished(torchrun(cli, hosts, *work), 1)
+    assert "not the same storage on alpha and on beta" in first.errors[0]
+    assert second.errors == first.errors and "exitcode  : 2" in second.stderr
+    finished(torchrun(cli, hosts, *work, "--node-local"))
+    assert [list(host.own.iterdir()) for host in hosts] == [[], []]
+
+    finished(torchrun(cli, hosts, *work, "--node-local", "--keep-data", "--keep-last", 1))
+    for rank, host in enumerate(hosts):
+        [manifest] = host.own.rglob("manifest.json")
+        assert [name[:10] for name in json.loads(manifest.read_text())["files"]] == [
+            f"rank-{rank:05}"
+        ]
+        assert list(host.own.glob("*/.ckptbench-run.json"))
+
+
+def test_hosts_with_other_options_are_refused(cli, hosts):
+    first, _ = finished(torchrun(cli, hosts, "run", *TINY, second=("--no-fsync",)), 1)
+    assert "rank 1 on beta has other options than rank 0 on alpha: --fsync" in first.errors[0]
+
+
+def test_a_hung_rank_on_another_host_is_named_and_ends_every_node(cli, hosts):
+    endless = ("--iterations", 100_000, "--keep-last", 1, "--strategy", "sync", "--hang-timeout", 3)
+    first, second = torchrun(cli, hosts, "run", *TINY, *endless)
+    first.wait_for("save 3:")
+    second.rank(1).suspend()
+    for node in finished((first, second), 1):
+        node.assert_nothing_left()
+    assert "rank 1 on beta hung" in first.errors[0] and the_result(cli)["exit_code"] == 3
+
+
+def test_a_drill_is_restarted_by_torchrun_and_writes_one_result(cli, hosts):
+    drill = ("drill", *MODEL, "--steps", 8, "--save-every", 2, "--crash-at", "3,7")
+    finished(torchrun(cli, hosts, *drill, restarts=2, dynamic=True))
+    drill = the_result(cli)["cases"][0]["drill"]
+    assert (drill["final_step"], drill["restarts"], drill["verified"]) == (8, 2, True)
+    assert [fault["resumed_from_step"] for fault in drill["faults"]] == [2, 6]
+    assert 0 < drill["goodput"] < 1 and not list(cli.folder.glob("ckptbench-*"))
