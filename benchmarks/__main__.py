@@ -1,43 +1,72 @@
 """Run the comparisons, print a Markdown table, and exit 1 if a target is missed."""
 
 import argparse
+import json
 import os
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import alarms, disk, s3
-from benchmarks.harness import Row, Setup
+from benchmarks import alarms, disk, frameworks, gcs, gpu, growth, memory, s3, startup, truth
+from benchmarks.harness import Lacking, Row, Setup
 
-COMPARISONS = {"disk": disk.large_file, "s3": s3.large_object, "alarms": alarms.false_alarms}
+COMPARISONS = {
+    "disk": disk.large_file,
+    "disk-kb": disk.small_files,
+    "s3": s3.large_object,
+    "s3-far": s3.distant_store,
+    "s3-kb": s3.small_objects,
+    "gcs": gcs.capped_connections,
+    "stall": memory.stalls,
+    "frameworks": frameworks.bare_scripts,
+    "memory": memory.peaks,
+    "startup": startup.commands,
+    "truth": truth.known_answers,
+    "growth": growth.ten_times,
+    "gpu": gpu.snapshots,
+    "alarms": alarms.false_alarms,
+}
 
 
 def main() -> int:
+    arguments = _arguments()
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    print("| Work | Beside | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|")
+    met = True
+    for name in arguments.names or [name for name in COMPARISONS if name not in ("gpu", "alarms")]:
+        print(name, file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix="ckptbench-peers-", dir=arguments.folder) as folder:
+            setup = Setup(Path(folder).absolute(), arguments.rounds)
+            try:
+                rows = list(COMPARISONS[name](setup))
+            except Lacking as lack:
+                print(f"{name} was not run: it needs {lack}", file=sys.stderr)
+                met = False
+                continue
+        print("\n".join(map(_line, rows)), flush=True)
+        met &= all(row.met for row in rows)
+        if arguments.keep:
+            record = {"rows": [asdict(row) for row in rows], "rounds": setup.raw}
+            arguments.keep.mkdir(parents=True, exist_ok=True)
+            (arguments.keep / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+    return 0 if met else 1
+
+
+def _arguments() -> argparse.Namespace:
     listed = "\n".join(f"  {name}: {compare.__doc__}" for name, compare in COMPARISONS.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", epilog=listed, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help="the comparisons to run; default: all")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("names", nargs="*", help="default: all but gpu and alarms")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", default=".", help="on the disk to measure")
+    parser.add_argument("--keep", type=Path, help="a folder for every round's figures")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(COMPARISONS):
         parser.error(f"unknown comparison: {', '.join(unknown)}")
-    os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
-    rows: list[Row] = []
-    complete = True
-    with tempfile.TemporaryDirectory(prefix="ckptbench-peers-", dir=arguments.folder) as folder:
-        for name in arguments.names or COMPARISONS:
-            print(name, file=sys.stderr)
-            try:
-                rows += COMPARISONS[name](Setup(Path(folder).absolute(), arguments.rounds))
-            except FileNotFoundError as error:
-                print(f"{name} was not run: it needs {error.filename}", file=sys.stderr)
-                complete = False
-    print("| Work | Beside | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|")
-    for row in rows:
-        print(_line(row))
-    return 0 if complete and all(row.met for row in rows) else 1
+    return arguments
 
 
 def _line(row: Row) -> str:

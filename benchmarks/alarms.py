@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.harness import Row, Setup, run_command
+from benchmarks.harness import COMMAND, Row, Setup, output_of
 from tests.support import servers
 
 HISTORY, TRIALS = 10, 20
@@ -18,11 +18,11 @@ def false_alarms(setup: Setup) -> Iterator[Row]:
     verdicts: Counter[str] = Counter()
     with servers.s3() as target:
         for number in range(HISTORY):
-            run_command("run", *servers.flags(target), "-o", history / f"{number}.json")
+            output_of(*COMMAND, "run", *servers.flags(target), "-o", history / f"{number}.json")
         for _ in range(TRIALS):
-            run_command("run", *servers.flags(target), "-o", new)
+            output_of(*COMMAND, "run", *servers.flags(target), "-o", new)
             gate = ["gate", new, "--baseline", history, "--record", "--json"]
-            done = subprocess.run([sys.executable, "-m", "ckptbench", *gate], capture_output=True)
+            done = subprocess.run([*COMMAND, *gate], capture_output=True)
             outcome = json.loads(done.stdout)
             verdicts[outcome["verdict"]] += 1
             detects = ", ".join(f"{c['metric']} {c['detectable']:.0%}" for c in outcome["checks"])

@@ -1,23 +1,31 @@
 """Run contenders in turns, and compare their medians."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 Figures = dict[str, float]
 Contender = Callable[[], Figures]
+Runs = dict[str, list[Figures]]
+
 OURS = "ckptbench"
+RATES = ("save MB/s", "load MB/s")
+COMMAND = (sys.executable, "-m", "ckptbench")
+ONCE = ("--iterations", 1, "--warmup", 0)
+ONE_RANK = ("--ranks", 1, "--device", "cpu")
+# One save and one load with no warm-up, as each peer gets.
+ONE_SAVE = (*ONE_RANK, "--strategy", "sync", *ONCE)
 
 
-@dataclass(frozen=True)
-class Setup:
-    folder: Path
-    rounds: int
+class Lacking(Exception):
+    """A program or a device that a comparison needs."""
 
 
 @dataclass(frozen=True)
@@ -38,48 +46,81 @@ class Row:
         return (self.least or 0) <= self.ratio <= (self.most or self.ratio)
 
 
+@dataclass(frozen=True)
 class Medians:
-    """Of interleaved rounds. Each round starts with another contender, so no order favours one."""
-
-    def __init__(self, contenders: dict[str, Contender], rounds: int) -> None:
-        names = list(contenders)
-        self._runs: dict[str, list[Figures]] = {name: [] for name in names}
-        for number in range(rounds):
-            start = number % len(names)
-            for name in names[start:] + names[:start]:
-                figures = contenders[name]()
-                self._runs[name].append(figures)
-                shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
-                print(f"  round {number + 1}, {name}: {shown}", file=sys.stderr)
+    runs: Runs
 
     def of(self, name: str, figure: str) -> float:
-        return statistics.median(run[figure] for run in self._runs[name])
+        return statistics.median(run[figure] for run in self.runs[name])
 
-    def row(self, work: str, figure: str, peers: Iterable[str], **target: float) -> Row:
+    def row(
+        self, work: str, figure: str, peers: Iterable[str], ours: str = OURS, **target: float
+    ) -> Row:
         """Ours beside the peer with the highest median."""
         best = max(peers, key=lambda name: self.of(name, figure))
         return Row(
-            f"{work}, {figure}", best, self.of(OURS, figure), self.of(best, figure), **target
+            f"{work}, {figure}", best, self.of(ours, figure), self.of(best, figure), **target
         )
 
 
-def run_command(*arguments: object) -> str:
-    command = [sys.executable, "-m", "ckptbench", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    rounds: int
+    raw: list[Runs] = field(default_factory=list)
+
+    def in_turns(self, contenders: dict[str, Contender], rounds: int | None = None) -> Medians:
+        """Each round starts with another contender, so that no order favours one."""
+        names = list(contenders)
+        runs: Runs = {name: [] for name in names}
+        for number in range(rounds or self.rounds):
+            start = number % len(names)
+            for name in names[start:] + names[:start]:
+                figures = {key: float(f"{n:.5g}") for key, n in contenders[name]().items()}
+                runs[name].append(figures)
+                print(f"  round {number + 1}, {name}: {figures}", file=sys.stderr)
+        self.raw.append(runs)
+        return Medians(runs)
+
+
+def need(*programs: str) -> None:
+    for program in programs:
+        if not shutil.which(program):
+            raise Lacking(program)
+
+
+def output_of(*command: object, **options: Any) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     if done.returncode:
         raise RuntimeError(done.stderr)
-    return done.stdout
+    return str(done.stdout)
 
 
 def run_case(*options: object) -> dict[str, Any]:
     """The one case of a real `ckptbench run`."""
-    [case] = json.loads(run_command("run", "--json", "--no-save", *options))["cases"]
+    [case] = json.loads(output_of(*COMMAND, "run", "--json", "--no-save", *options))["cases"]
     return dict(case)
 
 
-def rates(case: dict[str, Any]) -> Figures:
-    return {"save MB/s": case["summary"]["save_mb_s"], "load MB/s": case["summary"]["load_mb_s"]}
+def rates(*options: object) -> Figures:
+    case = run_case(*options)
+    cpu_s = sum(rank["cpu_s"] for kind in ("saves", "loads") for rank in case[kind][-1]["ranks"])
+    return {
+        "save MB/s": case["summary"]["save_mb_s"],
+        "load MB/s": case["summary"]["load_mb_s"],
+        "CPU s/GiB": cpu_s / (2 * case["payload_bytes"] / 2**30),
+    }
 
 
-# One rank, one save and one load with no warm-up, as each peer gets.
-ONE_SAVE = ("--ranks", 1, "--strategy", "sync", "--iterations", 1, "--warmup", 0, "--device", "cpu")
+def timed(call: Callable[[], object]) -> float:
+    start_s = time.monotonic()
+    call()
+    return time.monotonic() - start_s
+
+
+def round_trip(size_bytes: int, up: Callable[[], object], down: Callable[[], object]) -> Figures:
+    start_cpu_s = time.process_time()
+    figures = {
+        name: size_bytes / 1e6 / timed(call) for name, call in zip(RATES, (up, down), strict=True)
+    }
+    return figures | {"CPU s/GiB": (time.process_time() - start_cpu_s) / (2 * size_bytes / 2**30)}

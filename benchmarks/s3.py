@@ -1,55 +1,61 @@
 """S3, on MinIO over loopback: ckptbench beside other clients."""
 
-import io
 import os
-import shutil
-import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-import boto3
-
-from benchmarks.harness import ONE_SAVE, OURS, Figures, Medians, Row, Setup, rates, run_case
-from ckptbench.planning.targets import Target
-from ckptbench.units import GIB, MB
+from benchmarks import s3_peers as peers
+from benchmarks.harness import ONE_SAVE, OURS, RATES, Row, Setup, need, rates
+from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
+from tests.support.link import behind_link
 
 
 def large_object(setup: Setup) -> Iterator[Row]:
-    """One 1 GiB object, up from memory and down into it, beside boto3's default transfers."""
-    if not shutil.which("minio"):
-        raise FileNotFoundError(2, "", "minio")
+    """One 1 GiB object, beside boto3's default transfers, s5cmd and tuned obstore."""
+    need("minio", "s5cmd")
+    data = os.urandom(GIB)
     with servers.s3() as target:
-        contenders = {
-            OURS: lambda: rates(run_case(*servers.flags(target), "--workload", "gb", *ONE_SAVE)),
-            "boto3 defaults": partial(_boto3_defaults, target, os.urandom(GIB)),
+        medians = setup.in_turns(
+            {
+                OURS: partial(rates, *servers.flags(target), "--workload", "gb", *ONE_SAVE),
+                "boto3 defaults": partial(peers.boto3_defaults, target, data),
+                "s5cmd": partial(peers.s5cmd, target, data, 16, 32),
+                "obstore": partial(peers.obstore_parts, target, data),
+            }
+        )
+    for figure in RATES:
+        for name, least in (("boto3 defaults", 2), ("s5cmd", 1.2), ("obstore", 0.9)):
+            yield medians.row("1 GiB, S3", figure, [name], least=least)
+    yield medians.row("1 GiB, S3", "CPU s/GiB", ["boto3 defaults"], most=0.3)
+
+
+def distant_store(setup: Setup) -> Iterator[Row]:
+    """256 MiB with 30 ms of delay and 10 MB/s for each connection, beside s5cmd."""
+    need("minio", "s5cmd")
+    data = os.urandom(256 * MIB)
+    with servers.s3() as near, behind_link(near, connection_rate=10e6, delay_s=0.03) as target:
+        work = ("--workload", "gb", "--size-per-rank", len(data), *ONE_SAVE)
+        tuned = {
+            f"s5cmd {n} × {mib}M": partial(peers.s5cmd, target, data, n, mib)
+            for n, mib in ((32, 8), (64, 5))
         }
-        medians = Medians(contenders, setup.rounds)
-    for figure in ("save MB/s", "load MB/s"):
-        yield medians.row("1 GiB, S3", figure, ["boto3 defaults"], least=1.5)
+        medians = setup.in_turns({OURS: partial(rates, *servers.flags(target), *work), **tuned})
+    yield from (medians.row("256 MiB, distant S3", figure, tuned, least=1) for figure in RATES)
 
 
-def _client(target: Target) -> Any:
-    return boto3.client(
-        "s3",
-        endpoint_url=target.endpoint_url,
-        aws_access_key_id=target.options["access_key_id"],
-        aws_secret_access_key=target.options["secret_access_key"],
-        region_name="us-east-1",
-    )
-
-
-def _boto3_defaults(target: Target, data: bytes) -> Figures:
-    client, (bucket, _) = _client(target), target.bucket_and_prefix()
-    client.head_bucket(Bucket=bucket)
-    into = io.BytesIO(bytearray(len(data)))  # Touched memory, as ours is.
-    start_s = time.monotonic()
-    client.upload_fileobj(io.BytesIO(data), bucket, "peer")
-    middle_s = time.monotonic()
-    client.download_fileobj(bucket, "peer", into)
-    end_s = time.monotonic()
-    assert into.getvalue() == data
-    client.delete_object(Bucket=bucket, Key="peer")
-    size_mb = len(data) / MB
-    return {"save MB/s": size_mb / (middle_s - start_s), "load MB/s": size_mb / (end_s - middle_s)}
+def small_objects(setup: Setup) -> Iterator[Row]:
+    """1,000 objects of 4 KiB, beside a bare boto3 thread pool, and obstore."""
+    need("minio")
+    objects = {f"peer/{number}": os.urandom(4 * KIB) for number in range(1000)}
+    with servers.s3() as target:
+        medians = setup.in_turns(
+            {
+                OURS: partial(rates, *servers.flags(target), "--workload", "kb", *ONE_SAVE),
+                "boto3 pool": partial(peers.boto3_pool, target, objects),
+                "obstore": partial(peers.obstore_pool, target, objects),
+            }
+        )
+    for figure in RATES:
+        yield medians.row("`kb`, S3", figure, ["boto3 pool"], least=0.95)
+        yield medians.row("`kb`, S3", figure, ["obstore"])

@@ -25,7 +25,7 @@ _DEFINING = (
     "node_local",
     *(field for field in DRILL_FIELDS if field != "max_restarts"),
 )
-_IMMATERIAL = ("seed", "keep_data", "hang_timeout_s", "sandbox", "endpoint_url")
+_IMMATERIAL = ("seed", "calibrate", "keep_data", "hang_timeout_s", "sandbox", "endpoint_url")
 
 
 class Difference(Struct, frozen=True):

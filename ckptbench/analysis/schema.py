@@ -123,6 +123,9 @@ class RankInfo(Struct, kw_only=True):
     rank: int
     host: str
     pid: int = 0
+    cpus: Annotated[float, Meta(ge=0, le=1e6)] = 0
+    first_cpu: int = 0
+    """Ranks of one host that agree in these two share their cores."""
     device: str
     idle_host_bytes: Count
     """Resident memory before the state was allocated."""
@@ -159,6 +162,15 @@ class HostSummary(Struct, kw_only=True):
     load_s: float | None
     save_mb_s: float | None
     load_mb_s: float | None
+
+
+class Ceiling(Struct, kw_only=True):
+    """The rates with no storage, and the shares of them that the case reached."""
+
+    save_mb_s: float | None
+    load_mb_s: float | None
+    save_share: float | None
+    load_share: float | None
 
 
 class Score(Struct, kw_only=True, omit_defaults=True):
@@ -271,6 +283,7 @@ class Case(Struct, kw_only=True):
     requests: list[Requests] = []
     scores: list[Score] = []
     stragglers: list[Straggler] = []
+    ceiling: Ceiling | None = None
     drill: Drill | None = None
     summary: Summary = field(default_factory=Summary)
 

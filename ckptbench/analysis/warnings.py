@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ckptbench.analysis.bottleneck import limits
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.units import format_duration, format_size
 
@@ -12,7 +13,7 @@ _CACHED_SHARE = 0.01
 
 
 def warnings_for(case: Case) -> list[CaseWarning]:
-    checks = (_storage, _loads, _stall, _subset, _noise)
+    checks = (_storage, _loads, _stall, _subset, _client, _noise)
     found = [CaseWarning(code=code, message=text) for each in checks for code, text in each(case)]
     return found + list(_stragglers(case))
 
@@ -116,6 +117,14 @@ def _subset(case: Case) -> Iterator[tuple[str, str]]:
             f"Only the first {case.config.ranks:,} of {world:,} ranks ran. The whole job would "
             "share the storage among all of them.",
         )
+
+
+def _client(case: Case) -> Iterator[tuple[str, str]]:
+    phases: dict[str, list[str]] = {}
+    for phase, cause in limits(case):
+        phases.setdefault(cause, []).append(f"{phase}s")
+    for cause, names in phases.items():
+        yield "client-bound", f"The client limited the {' and '.join(names)}: {cause}."
 
 
 def _noise(case: Case) -> Iterator[tuple[str, str]]:

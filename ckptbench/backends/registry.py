@@ -7,13 +7,14 @@ from ckptbench.backends.meter import Meter
 from ckptbench.backends.store import Store
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
-from ckptbench.planning.targets import ENTRY_POINT_GROUP, Target
+from ckptbench.planning.targets import ENTRY_POINT_GROUP, NULL_BACKEND, Target
 
 _BUILT_IN = {
     "local": "ckptbench.backends.local:LocalBackend",
     "s3": "ckptbench.backends.s3:S3Backend",
     "gcs": "ckptbench.backends.gcs:GcsBackend",
     "fsspec": "ckptbench.backends.fsspec:FsspecBackend",
+    NULL_BACKEND: "ckptbench.backends.null:NullBackend",
 }
 
 

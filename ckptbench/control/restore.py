@@ -78,7 +78,7 @@ def _plan(
     manifest: Manifest, location: Target, request: Request, capacity: Capacity
 ) -> list[CasePlan]:
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
-    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": ()}
+    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": (), "calibrate": False}
     given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
     points, swept = sweep(request.settings)
     plans = []

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from ckptbench.analysis.schema import Result
 from ckptbench.backends import sandbox
 from ckptbench.control import preflight
+from ckptbench.control.calibration import calibrate
 from ckptbench.control.execute import execute, new_case
 from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
@@ -52,6 +53,8 @@ def run(request: Request, observer: Observer, launcher: Launcher) -> Result:
                         own_folders=folder.own_folders(),
                     )
                     execute(case, job, fleet, observer)
+                    if plan.config.calibrate:
+                        calibrate(case, job, fleet)
             finally:
                 observer.result_so_far(result)
             folder.settle(plan.folder)

@@ -98,6 +98,8 @@ class Bench:
             rank=self.rank,
             host=socket.gethostname(),
             pid=os.getpid(),
+            cpus=host.usable_cpus(),
+            first_cpu=min(os.sched_getaffinity(0)),
             device=device.name if device else "cpu",
             idle_host_bytes=self._idle_bytes,
             peak_host_bytes=host.memory_bytes("VmHWM")

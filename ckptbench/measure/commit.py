@@ -91,7 +91,7 @@ class Committer:
         return self._group.scatter(shares)
 
     def _tidy(self, manifest: Manifest | None) -> float | None:
-        if manifest is None:
+        if manifest is None or self._bench.job.calibrating:
             return None
         with self._bench.link.working(f"tidying up after step {manifest.step}"):
             self._bench.checkpoints.audit(manifest)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ckptbench.analysis.schema import Load, RankInfo, Requests, Save, StorageInfo
 from ckptbench.planning.config import Config
 from ckptbench.planning.methods import SHARDED_ENGINES
-from ckptbench.planning.targets import Target
+from ckptbench.planning.targets import NULL_BACKEND, Target
 from ckptbench.planning.workloads.kinds import AnyWork
 
 
@@ -41,6 +41,11 @@ class Job(Struct, frozen=True, kw_only=True):
     """The committed steps in `location`."""
     crash_at: int | None = None
 
+    @property
+    def calibrating(self) -> bool:
+        """With no storage there is nothing to audit or verify."""
+        return self.location.backend == NULL_BACKEND
+
     def players(self, shift: int) -> list[int]:
         """For each rank of the work, the process that holds its tensors."""
         ranks = range(self.config.ranks)
@@ -67,6 +72,8 @@ class Job(Struct, frozen=True, kw_only=True):
     def load_steps(self) -> list[int]:
         """The measured checkpoints that retention leaves, oldest first, and round again."""
         count = self.config.iterations
+        if self.calibrating and (self.config.engine != "native" or self.scratch):
+            return []  # These need real bytes to parse.
         if self.restore_step is not None:
             return [self.restore_step] * count
         kept = self.save_steps()[-min(count, self.config.keep_last or count) :]

@@ -185,6 +185,9 @@ class Config(Struct, frozen=True, kw_only=True):
         float,
         _Tuning(positive(DURATION), "The longest a rank may make no progress. Default: 300s."),
     ] = 300.0
+    calibrate: Annotated[
+        bool, _Tuning(FLAG, "Also measure with the storage taken out, to find our own limit.")
+    ] = False
     trace: Annotated[
         bool, Option(FLAG, "Keep single requests, for -o FILE.trace.json.", group="Output")
     ] = False

@@ -50,8 +50,8 @@ def _check_node_local(config: Config, work: Work) -> None:
 
 
 def _check_megatron(config: Config) -> None:
-    if config.inject:
-        raise UsageError("--inject cannot reach Megatron's own writers")
+    if config.inject or config.calibrate:
+        raise UsageError("--inject and --calibrate cannot reach Megatron's own writers")
     if config.backend != "local":
         raise UsageError("the megatron engine writes only to a mounted file system")
     if config.strategy not in _MEGATRON_STRATEGIES:

@@ -119,7 +119,7 @@ def drill_options() -> dict[str, Option]:
         "resume": Option(text("LOCATION"), "Go on with a drill that was kept.", group="Drill"),
         "from_step": Option(_STEP, "With --resume: start a new run from this step.", group="Drill"),
     }
-    table |= run_options()
+    table |= {field: each for field, each in run_options().items() if field != "calibrate"}
     return table | {"strategy": replace(table["strategy"], help="As for `run`. Default: sync.")}
 
 

@@ -14,6 +14,7 @@ from ckptbench.redaction import SECRET_NAME, redact_url, remember
 
 ENTRY_POINT_GROUP = "ckptbench.backends"
 BUILT_IN = ("local", "s3", "gcs", "fsspec")
+NULL_BACKEND = "no storage"
 BUCKET_SCHEMES = {"s3": "s3", "gcs": "gs"}
 
 _ALIASES = {"gs": "gcs", "file": "local", "s3a": "s3", "nfs": "local"}

@@ -58,3 +58,12 @@ def test_an_interval_longer_than_the_hang_timeout_is_no_hang(cli):
     options = ("--interval", "3s", "--hang-timeout", "2s", "--iterations", 1, "--strategy", "async")
     first, second = cli("run", *TINY, *options, "--json").json["cases"][0]["saves"]
     assert second["ranks"][0]["start_s"] - first["ranks"][0]["start_s"] > 3
+
+
+def test_calibration_finds_the_ceiling_and_a_slow_store_is_far_below_it(cli):
+    options = ("--inject", "slow:rank=0,rate=1MB/s", "--strategy", "sync", "--iterations", 2)
+    done = cli("run", *TINY, *options, "--engine", "native,torch", "--calibrate", "--json")
+    native, framework = done.json["cases"]
+    assert 0 < native["ceiling"]["save_share"] < 0.5 and 0 < native["ceiling"]["load_share"] < 0.5
+    assert framework["ceiling"]["load_mb_s"] is None and len(native["saves"]) == 3
+    assert "client-bound" not in done.stderr

@@ -6,7 +6,7 @@ from ckptbench.analysis.runs import Run, distinct_names, runs_of
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.report import phrases
 from ckptbench.report.document import Block, Grid, Heading, Line
-from ckptbench.report.figures import NONE, duration, rate
+from ckptbench.report.figures import NONE, duration, percent, rate
 from ckptbench.units import counted, format_size
 
 # These take no time on most file systems. The JSON has them all.
@@ -56,6 +56,10 @@ def details(case: Case) -> Iterator[Grid]:
     headers = ("", "median", "min", "max", "MB/s", "first rank", "last rank")
     if any(rows):
         yield Grid(headers, [row for row in rows if row])
+    if top := case.ceiling:
+        reached = (("save", top.save_mb_s, top.save_share), ("load", top.load_mb_s, top.load_share))
+        cells = [(name, rate(mb_s), percent(share)) for name, mb_s, share in reached if mb_s]
+        yield Grid(("with no storage", "MB/s", "reached"), cells)
     if case.drill and case.drill.faults:
         yield _faults(case.drill)
     if len(s.hosts) > 1:

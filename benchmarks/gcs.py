@@ -1,0 +1,38 @@
+"""GCS, on the emulator: ckptbench beside the client library's plain transfers."""
+
+import io
+import os
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, rates, round_trip
+from ckptbench.planning.targets import Target
+from ckptbench.units import MIB
+from tests.support import servers
+from tests.support.link import behind_link
+
+
+def capped_connections(setup: Setup) -> Iterator[Row]:
+    """256 MiB, with 25 MB/s for each connection. Three rounds at most."""
+    data = os.urandom(256 * MIB)
+    with servers.gcs() as near, behind_link(near, connection_rate=25e6) as target:
+        work = ("--workload", "gb", "--size-per-rank", len(data), *ONE_SAVE)
+        contenders = {
+            OURS: partial(rates, *servers.flags(target), *work),
+            "the plain client": partial(_plain, target, data),
+        }
+        medians = setup.in_turns(contenders, min(setup.rounds, 3))
+    yield from (medians.row("256 MiB, GCS", name, ["the plain client"], least=3) for name in RATES)
+
+
+def _plain(target: Target, data: bytes) -> Figures:
+    with servers.store_at(target) as store:
+        blob, into = store.backend.blob("peer"), io.BytesIO(bytearray(len(data)))
+        figures = round_trip(
+            len(data),
+            lambda: blob.upload_from_file(io.BytesIO(data), size=len(data), checksum=None),
+            lambda: blob.download_to_file(into, checksum=None),
+        )
+        blob.delete()
+    assert into.getvalue() == data
+    return figures

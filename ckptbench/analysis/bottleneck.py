@@ -1,0 +1,54 @@
+"""Tell when the ranks' CPUs, and not the storage, limited a case."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ckptbench.analysis.schema import Case, RankSample
+from ckptbench.units import MIB
+
+_BUSY = 0.8
+_NEAR_CEILING = 0.5
+# A shorter sample is mostly barriers, and says nothing of any limit.
+_SHORTEST_S = 0.02
+
+
+def limits(case: Case) -> Iterator[tuple[str, str]]:
+    """Each phase that the client limited, with the evidence and what to change."""
+    phases: dict[str, list[Sequence[RankSample]]] = {
+        "save": [save.ranks for save in case.measured_saves],
+        "load": [load.ranks for load in case.verified_loads],
+    }
+    for phase, samples in phases.items():
+        long = [parts for parts in samples if any(part.done_s > _SHORTEST_S for part in parts)]
+        share = getattr(case.ceiling, f"{phase}_share", None)
+        if 2 * len(long) > len(samples) and (cause := _cpu_limit(case, long)):
+            yield phase, cause
+        elif share and share > _NEAR_CEILING:
+            yield phase, "ckptbench with no storage is under twice as fast; use larger checkpoints"
+
+
+def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | None:
+    if statistics.median(_share_of_cores(case, parts) for parts in samples) > _BUSY:
+        return "the ranks used all their cores; use more hosts, or give each rank more cores"
+    slowest = [max(parts, key=lambda part: part.done_s) for parts in samples]
+    if statistics.median(part.cpu_s / part.done_s for part in slowest) < _BUSY:
+        return None
+    if case.config.engine != "native":
+        return "the engine kept a core busy; --engine native shows what the storage can do"
+    if slowest[0].payload_bytes < MIB * slowest[0].requests:
+        return "small requests kept a rank's interpreter busy; use more --ranks"
+    return None  # Large requests run outside the GIL, so one busy core is no limit.
+
+
+def _share_of_cores(case: Case, parts: Sequence[RankSample]) -> float:
+    """Of the busiest set of cores that some ranks share."""
+    pool_of = {
+        info.rank: (info.host, info.first_cpu, info.cpus) for info in case.ranks if info.cpus
+    }
+    pools: dict[tuple[str, int, float], list[RankSample]] = {}
+    for part in parts:
+        if part.rank in pool_of:
+            pools.setdefault(pool_of[part.rank], []).append(part)
+    seconds = max(part.done_s for part in parts)
+    shares = (sum(p.cpu_s for p in own) / cpus / seconds for (_, _, cpus), own in pools.items())
+    return max(shares, default=0.0)

@@ -1,0 +1,43 @@
+"""`--calibrate`: run a case again with the storage taken out, to find the harness's own limit."""
+
+import msgspec
+from msgspec import structs
+
+from ckptbench.analysis.schema import Case, Ceiling
+from ckptbench.analysis.summary import rate_mb_s, spread
+from ckptbench.control.execute import RANK_ENTRY, conclude, run_ranks
+from ckptbench.launch.fleet import Fleet
+from ckptbench.measure.job import Job, Sample
+from ckptbench.planning.targets import NULL_BACKEND, Target
+
+_MOST_ITERATIONS = 5
+
+
+def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
+    iterations = min(job.config.iterations, _MOST_ITERATIONS)
+    bare = structs.replace(
+        job.config,
+        backend=NULL_BACKEND,
+        iterations=iterations,
+        warmup=1,
+        interval_s=None,
+        inject=(),
+    )
+    nowhere = Target(name="", backend=NULL_BACKEND, place="nowhere")
+    samples: list[Sample] = []
+    run_ranks(
+        RANK_ENTRY,
+        structs.replace(job, config=bare, location=nowhere, own_folders=None),
+        fleet,
+        lambda body: samples.append(msgspec.json.decode(body, type=Sample)),
+    )
+    saves = spread(each.save.save_s for each in samples if each.save and not each.save.warmup)
+    loads = spread(each.load.load_s for each in samples if each.load)
+    summary, size_bytes = case.summary, case.payload_bytes
+    case.ceiling = Ceiling(
+        save_mb_s=rate_mb_s(size_bytes, saves.mean) if saves else None,
+        load_mb_s=rate_mb_s(size_bytes, loads.mean) if loads else None,
+        save_share=saves.mean / summary.save_s.mean if saves and summary.save_s else None,
+        load_share=loads.mean / summary.load_s.mean if loads and summary.load_s else None,
+    )
+    conclude(case)
