@@ -3,7 +3,7 @@ PYTHON ?= python3
 PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint benchmark servers
+.PHONY: demo test lint benchmark schema servers
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
@@ -20,6 +20,10 @@ lint: .venv/installed
 benchmark: .venv/installed servers
 	.venv/bin/python -m benchmarks $(ARGS)
 
+schema: .venv/installed
+	.venv/bin/python -c 'import json, msgspec, ckptbench; \
+		print(json.dumps(msgspec.json.schema(ckptbench.Result), indent=1))' >docs/result.schema.json
+
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or newer: make PYTHON=...")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
@@ -28,8 +32,8 @@ benchmark: .venv/installed servers
 	touch $@
 
 servers:
-	@if ! command -v minio >/dev/null && command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server; \
+	@if ! { command -v minio && command -v garage; } >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server garage; \
 	fi; \
 	command -v minio >/dev/null || { \
 		echo "MinIO is missing, and micromamba did not install it: S3 tests fall back to moto."; \

@@ -150,11 +150,14 @@ def set_process_name(name: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
-def raise_open_file_limit() -> int:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+def open_file_limit() -> int:
+    """The most that a process may raise its own to."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def raise_open_file_limit() -> None:
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_file_limit(),) * 2)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -57,6 +57,19 @@ def gcs_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def garage_server():
+    from tests.support.garage import garage
+
+    with garage() as server:
+        yield server
+
+
+@pytest.fixture
+def garage(garage_server):
+    return garage_server.child(uuid.uuid4().hex)
+
+
 @pytest.fixture
 def s3(s3_server):
     """A fresh prefix."""

@@ -70,6 +70,8 @@ class S3Backend(Backend):
         if FLAG.parse(options.get("requester_pays", "false")):
             self._common["RequestPayer"] = "requester"
         self._on_write = {name: options[o] for o, name in _WRITE_OPTIONS.items() if o in options}
+        if "sse_kms_key_id" in options:  # S3 refuses a key that comes without its scheme.
+            self._on_write.setdefault("ServerSideEncryption", "aws:kms")
         try:
             self._client = self._make_client()
         except (boto_errors.BotoCoreError, ValueError) as error:

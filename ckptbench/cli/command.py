@@ -64,6 +64,8 @@ class Command:
             hint = " (--verbose shows where)" if code == BUG_EXIT_CODE else ""
             console.error(message_of(error) + hint)
             return code
+        finally:
+            signal.alarm(0)  # It would kill a Python that is shutting down.
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:

@@ -58,4 +58,4 @@ def _listed(preset: Workload) -> Listed:
     )
 
 
-COMMAND = Command("workloads", workloads, _OPTIONS)
+COMMAND = Command("workloads", workloads, _OPTIONS, examples=("--json",))

@@ -14,8 +14,8 @@ from ckptbench.launch.fleet import Fleet
 from ckptbench.measure.checkpoints import damaged, step_folder
 from ckptbench.measure.job import Job, Sample
 from ckptbench.planning.cases import CasePlan
-from ckptbench.planning.config import Config
-from ckptbench.planning.methods import ENGINE_CLASSES, data_files
+from ckptbench.planning.config import ENGINE_CLASSES, Config
+from ckptbench.planning.methods import data_files
 
 RANK_ENTRY = "ckptbench.measure.rank:main"
 

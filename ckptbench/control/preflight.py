@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
@@ -13,6 +14,8 @@ from ckptbench.planning.needs import Needs
 from ckptbench.planning.request import Request
 from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size, listed
+
+_OWN_FILES = 48
 
 
 def capacity_of(fleet: Fleet, launcher: Launcher, request: Request) -> Capacity:
@@ -25,7 +28,8 @@ def capacity_of(fleet: Fleet, launcher: Launcher, request: Request) -> Capacity:
     return Capacity(gpus=gpus, ranks=launcher.size)
 
 
-def check_memory(config: Config, needs: Needs, fleet: Fleet) -> None:
+def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
+    _check_open_files(config)
     seated = [(hello, count) for hello, count in fleet.seated(config.ranks) if count]
     on_host: Counter[str] = Counter()
     for hello, count in seated:
@@ -51,6 +55,13 @@ def check_memory(config: Config, needs: Needs, fleet: Fleet) -> None:
                     f"{counted(ranks, 'rank')}, and {format_size(available)} is available; "
                     f"lower {smaller}, or the ranks on a host"
                 )
+
+
+def _check_open_files(config: Config) -> None:
+    """A rank has a connection to each peer in up to four groups, and its requests in flight."""
+    needed, limit = 4 * config.ranks + config.concurrency + _OWN_FILES, host.open_file_limit()
+    if needed > limit:
+        raise UsageError(f"a rank may need {needed:,} open files, and `ulimit -n` allows {limit:,}")
 
 
 def check_space(needs: Needs, free_bytes: int | None, place: str) -> None:

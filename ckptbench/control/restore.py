@@ -28,6 +28,7 @@ from ckptbench.planning.methods import RESHARDING_ENGINES, data_files
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import READER_FIELDS, Request
 from ckptbench.planning.targets import Target, locate
+from ckptbench.planning.tuning import default_concurrency
 from ckptbench.planning.workloads.kinds import AnyWork, described
 from ckptbench.planning.workloads.model import ModelWork
 
@@ -58,7 +59,7 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
             observer.case_started(case, number, len(plans), config.iterations)
             with failing(case, observer):
                 needs = needs_of(structs.replace(config, strategy="sync"), plan.work)
-                preflight.check_memory(config, needs, fleet)
+                preflight.check_hosts(config, needs, fleet)
                 patiently(store, lambda: Checkpoints(store, folder).audit(manifest))
                 saved = None if plan.work == manifest.work else manifest.work
                 job = Job(
@@ -78,6 +79,7 @@ def _plan(
     manifest: Manifest, location: Target, request: Request, capacity: Capacity
 ) -> list[CasePlan]:
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
+    given["concurrency"] = default_concurrency(location.backend)
     given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": (), "calibrate": False}
     given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
     points, swept = sweep(request.settings)

@@ -97,7 +97,7 @@ def _admit(
             if isinstance(folder, CkptbenchError):
                 raise folder
             needs = needs_of(plan.config, plan.work)
-            preflight.check_memory(plan.config, needs, fleet)
+            preflight.check_hosts(plan.config, needs, fleet)
             folder.prove_shared(fleet, plan.config)
             preflight.check_staging(plan.config, needs, fleet)
             if plan.target.sandbox:

@@ -4,7 +4,7 @@ import pkgutil
 
 from ckptbench.backends.store import Store
 from ckptbench.engines.base import Engine, Role
-from ckptbench.planning.methods import ENGINE_CLASSES
+from ckptbench.planning.config import ENGINE_CLASSES
 
 
 def open_engine(store: Store, role: Role) -> Engine:

@@ -7,7 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from ckptbench.errors import DataError, UsageError
-from ckptbench.planning.config import Config
+from ckptbench.planning.config import ENGINES, MAX_RANKS, STRATEGIES, Config
+from ckptbench.planning.image import lay_out
+from ckptbench.planning.shards import MAX_FILES_PER_RANK
 from ckptbench.planning.workloads.kinds import AnyWork
 from ckptbench.textfile import decode, parse_json
 
@@ -46,10 +48,32 @@ def decode_manifest(data: bytes, name: str) -> Manifest:
         manifest = msgspec.convert(document, Manifest)
     except (msgspec.ValidationError, UsageError) as error:
         raise DataError(f"{name} is damaged: {error}") from None
+    if problem := _absurdity(manifest):
+        raise DataError(f"{name} is damaged: {problem}")
     for file in (*manifest.files, *manifest.work.names()):
         if {"", ".", ".."} & set(file.split("/")) or "\0" in file:
             raise DataError(f"{name} names a file outside its checkpoint: {file!r}")
     return manifest
+
+
+def _absurdity(manifest: Manifest) -> str | None:
+    """Its checksum shows only that it is whole, and not that ckptbench wrote it."""
+    config, work = manifest.config, manifest.work
+    if config.engine not in ENGINES or config.strategy not in STRATEGIES:
+        return "this version of ckptbench knows no such engine or strategy"
+    if not 0 < config.ranks == work.ranks <= work.world_size <= MAX_RANKS:
+        return "its ranks do not agree"
+    try:
+        if not 0 <= work.file_count() <= MAX_FILES_PER_RANK * work.ranks:
+            return "it has too many files"
+        sizes = [
+            file.size_bytes
+            for rank in work.heaviest_ranks()
+            for file in lay_out(work.files_of(rank), rank).files
+        ]
+        return None if min([work.payload_bytes(), *sizes]) >= 0 else "it has a size below zero"
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        return f"its plan cannot be laid out ({type(error).__name__}: {error})"
 
 
 def _checksum(document: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ from ckptbench.planning.methods import for_engine
 from ckptbench.planning.option import option_name, options_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
-from ckptbench.planning.tuning import part_size_bytes
+from ckptbench.planning.tuning import default_concurrency, part_size_bytes
 from ckptbench.planning.workloads.catalog import load_workload
 from ckptbench.planning.workloads.kinds import SHAPING_FIELDS, AnyWork, Workload, described
 from ckptbench.redaction import redact_url
@@ -177,6 +177,7 @@ def _resolve(
     given = {field: value for field, value in point.items() if _applies(field, point, workload)}
     defaults = {
         "ranks": capacity.ranks or (capacity.gpus if device == "cuda" else 0) or 2,
+        "concurrency": default_concurrency(target.backend),
         "seed": secrets.randbelow(MAX_SEED),
     }
     config = Config(**{**defaults, **given, "workload": workload.name, "device": device})

@@ -23,7 +23,13 @@ from ckptbench.planning.option import (
 
 MAX_RANKS = 131_072
 MAX_SEED = 2**53 - 1  # The largest integer that every JSON reader keeps exactly.
-ENGINES = ("native", "torch", "dcp", "megatron")
+ENGINE_CLASSES = {
+    "native": "ckptbench.engines.native:NativeEngine",
+    "torch": "ckptbench.engines.torchsave:TorchEngine",
+    "dcp": "ckptbench.engines.dcp.engine:DcpEngine",
+    "megatron": "ckptbench.engines.megatron:MegatronEngine",
+}
+ENGINES = tuple(ENGINE_CLASSES)
 STRATEGIES = ("sync", "async", "async-process", "async-overlap", "staged")
 DIVIDING_FIELDS = ("layout", "tp", "pp", "ep", "replicas")
 
@@ -164,7 +170,10 @@ class Config(Struct, frozen=True, kw_only=True):
         _Tuning(SIZE, "Bytes in one request. Default: to suit backend and size.", sweep=True),
     ] = 0
     concurrency: Annotated[
-        int, _Tuning(whole(1, 1024), "Requests in flight for each rank. Default: 16.", sweep=True)
+        int,
+        _Tuning(
+            whole(1, 1024), "Requests in flight a rank. Default: 16; 32 on a store.", sweep=True
+        ),
     ] = 16
     dcp_threads: Annotated[
         int,

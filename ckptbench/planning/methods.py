@@ -8,12 +8,6 @@ from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.shards import Work
 
-ENGINE_CLASSES = {
-    "native": "ckptbench.engines.native:NativeEngine",
-    "torch": "ckptbench.engines.torchsave:TorchEngine",
-    "dcp": "ckptbench.engines.dcp.engine:DcpEngine",
-    "megatron": "ckptbench.engines.megatron:MegatronEngine",
-}
 RESHARDING_ENGINES = ("native", "dcp", "megatron")
 SHARDED_ENGINES = ("dcp", "megatron")
 """They plan their own files, and have their own background writers."""

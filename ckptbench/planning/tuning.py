@@ -11,15 +11,19 @@ _LIMITS = {
     "s3": (5 * MIB, 5 * GIB, 1),
     "gcs": (256 * KIB, 5 * GIB, 256 * KIB),
 }
-_DEFAULT_RANGE = {"local": (16 * MIB, 16 * MIB), "gcs": (8 * MIB, 16 * MIB)}
+# A cloud store caps each connection, so it needs more of them than a disk needs threads.
+_STORE_CONCURRENCY = 32
+
+
+def default_concurrency(backend: str) -> int:
+    return Config().concurrency if backend == "local" else _STORE_CONCURRENCY
 
 
 def part_size_bytes(config: Config, rank_payload_bytes: int) -> int:
     given = config.part_size_bytes
     if not given:
-        least, most = _DEFAULT_RANGE.get(config.backend, (8 * MIB, 32 * MIB))
-        share = max(rank_payload_bytes // config.concurrency, 1)
-        return max(least, min(most, 1 << (share.bit_length() - 1)))
+        few = config.backend != "local" and rank_payload_bytes < 16 * MIB * config.concurrency
+        return (8 if few else 16) * MIB
     least, most, multiple = _LIMITS.get(config.backend, (PAGE_BYTES, 5 * GIB, 1))
     if not least <= given <= most or given % multiple:
         rule = f", in multiples of {exact_size(multiple)}" if multiple > 1 else ""

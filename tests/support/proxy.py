@@ -14,7 +14,8 @@ from msgspec import structs
 
 @dataclass
 class Answer:
-    status: int
+    status: int | None
+    """`None` drops the connection with no answer."""
     body: bytes = b""
     headers: dict = field(default_factory=dict)
     cut_at: int | None = None
@@ -60,6 +61,9 @@ class _Handler(BaseHTTPRequestHandler):
         request = Request(self.command, self.path, dict(self.headers), body, proxy.upstream)
         proxy.seen.append(f"{request.method} {request.url}")
         answer = proxy.rule(request) or request.forward()
+        if answer.status is None:
+            self.close_connection = True
+            return
         headers = dict(answer.headers)
         for name in ("Transfer-Encoding", "Connection"):
             headers.pop(name, None)

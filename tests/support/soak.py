@@ -1,6 +1,7 @@
 """Kill a drill at random moments, and hold each recovery against a listing of the storage.
 
-`python -m tests.support.soak 200` spreads that many kills over every strategy, a folder and S3.
+`python -m tests.support.soak 20` kills each strategy that often, on a folder and on S3. Names of
+backends and strategies after the number pick some.
 """
 
 import itertools
@@ -77,7 +78,9 @@ if __name__ == "__main__":
         targets = Target(name="local", backend="local", place=f"{folder}/target"), s3
         cases = list(itertools.product(targets, STRATEGIES))
         for number, (place, name) in enumerate(cases):
-            count = -(-int(sys.argv[1]) // len(cases))
+            if not set(sys.argv[2:]) <= {place.backend, name}:
+                continue
+            count = int(sys.argv[1])
             met = soak(command, place, name, count, seed=number)
             print(
                 f"{place.backend} {name}: {count} kills, {met} torn saves passed over", flush=True

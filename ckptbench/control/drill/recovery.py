@@ -25,11 +25,12 @@ class Recovery:
             if checkpoints.is_committed(step):
                 left.committed_steps.append(step)
                 continue
-            sizes = self._backend.listing(checkpoints.folder(step))
-            left.torn_steps.append(step)
-            left.torn_files += len(sizes)
-            left.torn_bytes += sum(sizes.values())
-            self._observer.notice(f"step {step} never committed, so it is passed over and removed")
+            # MinIO goes on listing the empty folder of an upload that was cut off.
+            if sizes := self._backend.listing(checkpoints.folder(step)):
+                left.torn_steps.append(step)
+                left.torn_files += len(sizes)
+                left.torn_bytes += sum(sizes.values())
+                self._observer.notice(f"step {step} never committed, so it is removed")
             checkpoints.remove(step)
         for fault in faults:
             fault.left = fault.left or left

@@ -59,7 +59,7 @@ class _Leader:
     def _lead_case(self, setup: Setup, fleet: Fleet, stack: ExitStack) -> None:
         plan, journal, result, observer = setup.plan, setup.journal, self._result, self._observer
         config, needs = plan.config, needs_of(plan.config, plan.work)
-        preflight.check_memory(config, needs, fleet)
+        preflight.check_hosts(config, needs, fleet)
         preflight.check_staging(config, needs, fleet)
         target = (
             stack.enter_context(sandbox.serve(plan.target)) if plan.target.sandbox else plan.target

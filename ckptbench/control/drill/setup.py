@@ -154,7 +154,13 @@ class Preparer:
         if target.backend != kept.backend:
             changes.setdefault("part_size_bytes", 0)
         config = structs.replace(
-            kept, **{"inject": (), "device": "auto" if kept.device == "cuda" else "cpu"} | changes
+            kept,
+            **{
+                "inject": (),
+                "staging_dir": None,
+                "device": "auto" if kept.device == "cuda" else "cpu",
+            }
+            | changes,
         )
         named = structs.replace(target, name=target.name or kept.target)
         journal.config = config = scheduled(on_target(config, named, journal.work))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from ckptbench.errors import UsageError
+from ckptbench.planning.config import MAX_RANKS
 from ckptbench.planning.shards import FilePlan, Shard, Work
 from ckptbench.planning.workloads.llama import SIZES
 from ckptbench.planning.workloads.parallel import stage_of_block
@@ -32,9 +33,13 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
     @classmethod
     def parse(cls, table: object) -> "MlperfWork":
         values = whole_numbers(table, (*SIZES, "tp", "pp", "dp", "zero"))
-        if values["zero"] not in (1, 3) or not values["pp"] <= values["layers"] <= 10_000:
-            raise UsageError("zero must be 1 or 3, and layers from pp to 10,000")
         return cls(ranks=values["tp"] * values["pp"] * values["dp"], **values)
+
+    def __post_init__(self) -> None:
+        if self.zero not in (1, 3) or not self.pp <= self.layers <= 10_000:
+            raise UsageError("zero must be 1 or 3, and layers from pp to 10,000")
+        if self.world_size > MAX_RANKS:
+            raise UsageError(f"it is past the limit of {MAX_RANKS:,} ranks")
 
     def played_by(self, ranks: int, world: int, scale: float) -> "MlperfWork":
         """Another size of job has another number of data-parallel ranks."""

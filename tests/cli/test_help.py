@@ -1,0 +1,22 @@
+import pytest
+
+from ckptbench.cli.main import app
+
+COMMANDS = [command.name for command in app.registered_commands]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_fits_80_columns_whole_with_no_colour_and_has_examples(cli, command):
+    text = cli(command, "--help", env={"COLUMNS": "80"}).stdout
+    assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text and "…" not in text
+    assert f"$ ckptbench {command}" in text
+
+
+def test_the_version_and_shell_completion(cli):
+    assert cli("--version").stdout.startswith("ckptbench 1.")
+    env = {
+        "_CKPTBENCH_COMPLETE": "complete_bash",
+        "COMP_WORDS": "ckptbench run --stra",
+        "COMP_CWORD": "2",
+    }
+    assert cli(env=env).stdout.split() == ["--strategy"]

@@ -1,0 +1,56 @@
+"""The manual's commands run, its links lead somewhere, and its schema is the code's."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import jsonschema
+import msgspec
+import pytest
+
+from ckptbench import Result
+from tests.support.command import ONCE, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCHEMA = ROOT / "docs/result.schema.json"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    ours = (
+        line for line in lines if line.startswith("ckptbench ") and not re.search("://|/mnt/", line)
+    )
+    return [shlex.split(line, comments=True)[1:] for line in ours]
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_that_need_no_cloud_run(cli, page):
+    """With one save each, and a gate that this machine's noise cannot fail."""
+    for words in commands(page):
+        cli(*words, *{"run": ONCE, "gate": ("--max-slowdown", "99999%")}.get(words[0], ()))
+    for code in blocks(page, "python"):
+        subprocess.run([sys.executable, "-c", code], cwd=cli.folder, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_pages_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)(?:#([^)]+))?\)", page.read_text()):
+        place = page.parent / path if path else page
+        assert place.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", place.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_json_schema_is_current_and_real_results_meet_it():
+    """`make schema` writes it."""
+    schema = json.loads(SCHEMA.read_text())
+    assert schema == json.loads(msgspec.json.encode(msgspec.json.schema(Result)))
+    for path in ROOT.glob("results/reference/*.json"):
+        jsonschema.validate(json.loads(path.read_text()), schema)
