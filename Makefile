@@ -1,15 +1,20 @@
 # Everything is installed inside this folder: Python packages in .venv, servers in .tools.
 PYTHON ?= python3
-PIP = .venv/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PIP = .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
+# Only what is used gets compiled, at its first use.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark schema servers
+.PHONY: demo test test-all lint benchmark schema servers
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
 
 test: .venv/installed servers
-	.venv/bin/pytest -n 2 $(ARGS)
+	.venv/bin/pytest -n 3 -m 'not thorough' $(ARGS)
+
+test-all: .venv/installed servers
+	.venv/bin/pytest -n 3 $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -60,7 +60,7 @@ def _arguments() -> argparse.Namespace:
         prog="python -m benchmarks", epilog=listed, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="default: all but gpu and alarms")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     parser.add_argument("--keep", type=Path, help="a folder for every round's figures")
     arguments = parser.parse_args()

@@ -31,8 +31,9 @@ def save_torch(files: Files, folder: Path) -> None:
 
 def load_torch(files: Files, folder: Path) -> None:
     for number, tensors in enumerate(files):
-        for name, loaded in torch.load(folder / f"{number}.pt", weights_only=True).items():
-            tensors[name].copy_(loaded)
+        with open(folder / f"{number}.pt", "rb") as file:
+            for name, loaded in torch.load(file, weights_only=True).items():
+                tensors[name].copy_(loaded)
 
 
 def save_dcp(files: Files, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -40,6 +41,7 @@ def large_file(setup: Setup) -> Iterator[Row]:
 def small_files(setup: Setup) -> Iterator[Row]:
     """1,000 files of 4 KiB, each synced, beside fio's best number of threads."""
     need("fio")
+    # Nothing is deleted between turns: for a while after a delete, ext4 creates files slowly.
     fio = {
         f"fio {jobs} threads": partial(
             _fio,
@@ -47,14 +49,17 @@ def small_files(setup: Setup) -> Iterator[Row]:
             f"{_SMALL} --numjobs={jobs} --nrfiles={1000 // jobs}",
             "--create_on_open=1 --fsync_on_close=1 --fallocate=none",
             "--direct=1",
+            keep=True,
         )
         for jobs in (4, 20, 50)
     }
-    ours = partial(rates, "--target", setup.folder, "--workload", "kb", *ONE_SAVE)
+    ours = partial(rates, "--target", setup.folder, "--workload", "kb", "--keep-data", *ONE_SAVE)
     yield setup.in_turns({OURS: ours, **fio}).row("`kb`, local", "save MB/s", fio, least=0.9)
 
 
-def _fio(parent: Path, options: str, writing: str = "", reading: str = "") -> Figures:
+def _fio(
+    parent: Path, options: str, writing: str = "", reading: str = "", *, keep: bool = False
+) -> Figures:
     def rate(direction: str, own: str) -> float:
         words = (
             f"--name=peer --output-format=json --group_reporting --rw={direction} {options} {own}"
@@ -62,5 +67,8 @@ def _fio(parent: Path, options: str, writing: str = "", reading: str = "") -> Fi
         report = output_of("fio", *words.split(), cwd=folder, env=_HUGE_PAGES)
         return float(json.loads(report)["jobs"][0][direction]["bw_bytes"]) / 1e6
 
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        return {"save MB/s": rate("write", writing), "load MB/s": rate("read", reading)}
+    folder = tempfile.mkdtemp(dir=parent)
+    figures = {"save MB/s": rate("write", writing), "load MB/s": rate("read", reading)}
+    if not keep:
+        shutil.rmtree(folder)
+    return figures

@@ -13,15 +13,15 @@ from tests.support.link import behind_link
 
 
 def capped_connections(setup: Setup) -> Iterator[Row]:
-    """256 MiB, with 25 MB/s for each connection. Three rounds at most."""
+    """256 MiB, with 4 MB/s for each connection. Once, as the cap decides it."""
     data = os.urandom(256 * MIB)
-    with servers.gcs() as near, behind_link(near, connection_rate=25e6) as target:
+    with servers.gcs() as near, behind_link(near, connection_rate=4e6) as target:
         work = ("--workload", "gb", "--size-per-rank", len(data), *ONE_SAVE)
         contenders = {
             OURS: partial(rates, *servers.flags(target), *work),
             "the plain client": partial(_plain, target, data),
         }
-        medians = setup.in_turns(contenders, min(setup.rounds, 3))
+        medians = setup.in_turns(contenders, 1)
     yield from (medians.row("256 MiB, GCS", name, ["the plain client"], least=3) for name in RATES)
 
 

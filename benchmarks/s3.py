@@ -1,11 +1,12 @@
 """S3, on MinIO over loopback: ckptbench beside other clients."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks import s3_peers as peers
-from benchmarks.harness import ONE_SAVE, OURS, RATES, Row, Setup, need, rates
+from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates
+from ckptbench.planning.targets import Target
 from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
 from tests.support.link import behind_link
@@ -15,15 +16,19 @@ def large_object(setup: Setup) -> Iterator[Row]:
     """One 1 GiB object, beside boto3's default transfers, s5cmd and tuned obstore."""
     need("minio", "s5cmd")
     data = os.urandom(GIB)
-    with servers.s3() as target:
-        medians = setup.in_turns(
-            {
-                OURS: partial(rates, *servers.flags(target), "--workload", "gb", *ONE_SAVE),
-                "boto3 defaults": partial(peers.boto3_defaults, target, data),
-                "s5cmd": partial(peers.s5cmd, target, data, 16, 32),
-                "obstore": partial(peers.obstore_parts, target, data),
-            }
-        )
+
+    def turn(client: Callable[[Target], Figures]) -> Figures:
+        """In memory, or the disk would limit all alike. A new server has no deleted objects."""
+        with servers.s3("/dev/shm") as target:
+            return client(target)
+
+    clients = {
+        OURS: lambda target: rates(*servers.flags(target), "--workload", "gb", *ONE_SAVE),
+        "boto3 defaults": partial(peers.boto3_defaults, data=data),
+        "s5cmd": partial(peers.s5cmd, data=data, connections=16, part_mib=32),
+        "obstore": partial(peers.obstore_parts, data=data),
+    }
+    medians = setup.in_turns({name: partial(turn, client) for name, client in clients.items()})
     for figure in RATES:
         for name, least in (("boto3 defaults", 2), ("s5cmd", 1.2), ("obstore", 0.9)):
             yield medians.row("1 GiB, S3", figure, [name], least=least)

@@ -63,18 +63,9 @@ def _rate(setup: Setup, near: Target) -> Iterator[Row]:
 
 def _delay(setup: Setup, near: Target) -> Row:
     def latency(delay_ms: float) -> Figures:
-        work = ("--workload", "mb", "--size-per-rank", "256KiB", "--concurrency", 4, *ONE_RANK)
+        work = ("--workload", "gb", "--size-per-rank", "4KiB", "--step-time", 0, *ONE_RANK)
         with behind_link(near, delay_s=delay_ms / 1000) as target:
-            case = run_case(
-                *servers.flags(target),
-                *work,
-                "--strategy",
-                "sync",
-                "--iterations",
-                1,
-                "--warmup",
-                0,
-            )
+            case = run_case(*servers.flags(target), *work, "--strategy", "sync", "--iterations", 9)
         return {each["op"]: 1000 * each["p50_s"] for each in case["summary"]["latencies"]}
 
     medians = setup.in_turns({"near": partial(latency, 0), "far": partial(latency, _DELAY_MS)}, 1)

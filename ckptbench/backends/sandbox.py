@@ -60,7 +60,7 @@ def scratch_folder() -> str:
 
 
 @contextmanager
-def serve(target: Target) -> Iterator[Target]:
+def serve(target: Target, scratch: str | None = None) -> Iterator[Target]:
     """Start a server with the target's bucket, and yield the target that reaches it."""
     name, port = server_name(target.backend), free_port()
     options = {}
@@ -71,7 +71,7 @@ def serve(target: Target) -> Iterator[Target]:
     # A proxy from the environment could not reach our loopback.
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = f"{bypass},{LOOPBACK}" if bypass else LOOPBACK
-    folder = tempfile.mkdtemp(prefix="ckptbench-sandbox-", dir=scratch_folder())
+    folder = tempfile.mkdtemp(prefix="ckptbench-sandbox-", dir=scratch or scratch_folder())
     keeper = subprocess.Popen(
         ["sh", "-c", _KEEPER, "sh", folder, *_command(name, port, folder, reachable)],
         stdin=subprocess.PIPE,

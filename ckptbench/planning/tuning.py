@@ -11,6 +11,7 @@ _LIMITS = {
     "s3": (5 * MIB, 5 * GIB, 1),
     "gcs": (256 * KIB, 5 * GIB, 256 * KIB),
 }
+_SMALL_PARTS_BELOW = {"local": 0, "gcs": 256 * MIB}
 # A cloud store caps each connection, so it needs more of them than a disk needs threads.
 _STORE_CONCURRENCY = 32
 
@@ -22,8 +23,8 @@ def default_concurrency(backend: str) -> int:
 def part_size_bytes(config: Config, rank_payload_bytes: int) -> int:
     given = config.part_size_bytes
     if not given:
-        few = config.backend != "local" and rank_payload_bytes < 16 * MIB * config.concurrency
-        return (8 if few else 16) * MIB
+        small = rank_payload_bytes < _SMALL_PARTS_BELOW.get(config.backend, 512 * MIB)
+        return (8 if small else 16) * MIB
     least, most, multiple = _LIMITS.get(config.backend, (PAGE_BYTES, 5 * GIB, 1))
     if not least <= given <= most or given % multiple:
         rule = f", in multiples of {exact_size(multiple)}" if multiple > 1 else ""

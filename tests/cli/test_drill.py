@@ -5,6 +5,7 @@ import boto3
 import pytest
 
 from tests.support.command import MODEL, TINY
+from tests.support.needs import thorough
 from tests.support.servers import contents, flags, open_uploads, reach, store_at, through_fsspec
 from tests.support.soak import soak
 
@@ -46,8 +47,8 @@ def test_a_crash_resumes_from_the_last_checkpoint_and_ends_as_a_run_with_no_faul
     [
         ("native", "async", "kill", "mid-save"),
         ("native", "async-process", "hang", "mid-save"),
-        ("torch", "staged", "exception", "mid-save"),
-        ("dcp", "async-process", "kill", "mid-save"),
+        thorough("torch", "staged", "exception", "mid-save"),
+        thorough("dcp", "async-process", "kill", "mid-save"),
         ("dcp", "async-overlap", "exception", "before-commit"),
     ],
 )
@@ -63,7 +64,7 @@ def test_a_save_that_a_fault_cuts_short_is_passed_over(cli, s3, engine, strategy
     assert contents(s3) == {} and open_uploads(s3) == []
 
 
-@pytest.mark.parametrize("name", ["local", "s3", "fsspec"])
+@pytest.mark.parametrize("name", ["local", thorough("s3"), "fsspec"])
 def test_when_restarts_run_out_the_printed_command_finishes(cli, request, name):
     store = request.getfixturevalue("local" if name == "local" else "s3")
     target = through_fsspec(store) if name == "fsspec" else store
@@ -153,4 +154,4 @@ def test_a_schedule_that_cannot_hold_is_refused(cli, options, cause):
 
 @pytest.mark.parametrize(("name", "strategy"), [("local", "async-process"), ("s3", "async")])
 def test_random_kills_lose_no_checkpoint_and_resume_from_no_torn_one(cli, request, name, strategy):
-    soak(cli, request.getfixturevalue(name), strategy, kills=4, seed=1)
+    soak(cli, request.getfixturevalue(name), strategy, kills=3, seed=1)

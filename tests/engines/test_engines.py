@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from ckptbench.planning.config import STRATEGIES
 from tests.support.command import MODEL, ONCE, ROOT
+from tests.support.needs import thorough
 from tests.support.servers import contents, flags, through_fsspec
 
 ALL = ",".join(STRATEGIES)
@@ -61,7 +62,7 @@ def test_every_strategy_saves_the_same_tensors_and_the_plain_library_reads_them(
     assert not list(cli.folder.glob("staging/*"))
 
 
-@pytest.mark.parametrize("name", ["s3", "gcs", "fsspec"])
+@pytest.mark.parametrize("name", ["s3", thorough("gcs"), thorough("fsspec")])
 def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cli, request, name):
     target = request.getfixturevalue("s3" if name == "fsspec" else name)
     target = through_fsspec(target) if name == "fsspec" else target
@@ -82,9 +83,9 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
 @pytest.mark.parametrize(
     "work",
     [
-        "mixtral-8x7b --scale 1e-6 --ranks 4 --ep 2 --optimizer none",
+        thorough("mixtral-8x7b --scale 1e-6 --ranks 4 --ep 2 --optimizer none"),
         "llama-tiny,mlperf-405b --scale 1e-6 --ranks 3 --world-size 256 --tp 2",
-        "llama-tiny --scale 1e-4 --ranks 4 --pp 2 --layout rank0 --optimizer none",
+        thorough("llama-tiny --scale 1e-4 --ranks 4 --pp 2 --layout rank0 --optimizer none"),
     ],
 )
 def test_odd_divisions_are_verified_in_every_engine(cli, work):

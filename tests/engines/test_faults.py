@@ -14,6 +14,7 @@ from ckptbench.measure.manifest import decode_manifest, encode_manifest
 from ckptbench.planning.config import STRATEGIES
 from tests.support.command import MODEL, ONCE, wait_until
 from tests.support.hostile import Touches
+from tests.support.needs import thorough
 from tests.support.proxy import proxied, s3_error
 from tests.support.servers import flags
 
@@ -47,7 +48,7 @@ def test_an_error_in_one_of_megatrons_writers_fails_the_run(cli):
     done.assert_nothing_left()
 
 
-@pytest.mark.parametrize("engine", ["native", "dcp"])
+@pytest.mark.parametrize("engine", ["native", thorough("dcp")])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_stopped_writer_process_ends_the_run(cli, engine, number):
     options = ("--engine", engine, "--strategy", "async-process", "--hang-timeout", 4)
@@ -59,6 +60,7 @@ def test_a_killed_or_stopped_writer_process_ends_the_run(cli, engine, number):
     running.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_writers_and_staged_files_go_when_the_command_is_killed(cli):
     options = (*MODEL, "--engine", "dcp", "--iterations", 100_000, "--keep-last", 1)
     for strategy in ("async-process", "staged"):
@@ -88,7 +90,7 @@ def replace(step, name, data):
     [
         ("torch", "rank-00001/optimizer.pt", "trainer.pt"),
         ("dcp", "__1_0.distcp", ".metadata"),
-        ("megatron", "__1_0.distcp", ".metadata"),
+        thorough("megatron", "__1_0.distcp", ".metadata"),
     ],
 )
 def test_damage_is_named_and_no_code_runs_from_storage(cli, engine, name, pickled):

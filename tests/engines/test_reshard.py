@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import MODEL, ONCE, TINY
+from tests.support.needs import thorough
 from tests.support.servers import flags, reach
 
 KEEP = (*ONCE, "--strategy", "sync", "--keep-data", "--json")
@@ -14,7 +15,13 @@ MORE = ("--ranks", 2), ("--ranks", 4, "--tp", "1,4")
 
 @pytest.mark.parametrize(
     ("engine", "saved", "loading"),
-    [("native", *FEWER), ("native", *MORE), ("dcp", *FEWER), ("dcp", *MORE), ("megatron", *FEWER)],
+    [
+        ("native", *FEWER),
+        ("native", *MORE),
+        ("dcp", *FEWER),
+        ("dcp", *MORE),
+        thorough("megatron", *FEWER),
+    ],
 )
 def test_other_ranks_restore_exactly(cli, local, s3, engine, saved, loading):
     target = s3 if engine != "megatron" and "--tp" in saved else local

@@ -3,6 +3,8 @@
 import itertools
 import json
 
+import pytest
+
 from tests.support.command import MODEL, ONCE, TINY
 
 _ports = itertools.count(29600)
@@ -68,6 +70,7 @@ def test_an_unshared_path_is_refused_unless_it_is_asked_for(cli, hosts, unshared
         assert list(host.own.glob("*/.ckptbench-run.json"))
 
 
+@pytest.mark.thorough
 def test_hosts_with_other_options_are_refused(cli, hosts):
     first, _ = finished(torchrun(cli, hosts, "run", *TINY, second=("--no-fsync",)), 1)
     assert "rank 1 on beta has other options than rank 0 on alpha: --fsync" in first.errors[0]

@@ -36,3 +36,8 @@ def tmpfs(folder, size):
         yield folder
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def thorough(*values):
+    """Parameters that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)

@@ -11,10 +11,10 @@ from ckptbench.planning.targets import Target
 from tests.support.needs import server
 
 
-def s3():
+def s3(scratch=None):
     if os.environ.get("CI") == "true":
         server("minio")
-    return sandbox.serve(Target(name="s3", backend="s3", place="s3://tests"))
+    return sandbox.serve(Target(name="s3", backend="s3", place="s3://tests"), scratch)
 
 
 def gcs():
