@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+_MFD_CLOEXEC = 1
 
 
 class Mount(NamedTuple):
@@ -143,6 +144,14 @@ def die_with_parent(parent_pid: int) -> None:
 
 def outlive_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def memory_file(name: str) -> int:
+    """A file that lies in no file system. Conda's Python lacks `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def set_process_name(name: str) -> None:

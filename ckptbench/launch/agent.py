@@ -46,7 +46,7 @@ class Agent:
         self._scratch = self._data = ""
         self._posted: list[Message] = []
         self._finish: Finish | None = None
-        self._log = os.memfd_create("log")
+        self._log = host.memory_file("log")
         host.raise_open_file_limit()
 
     def post(self, message: Message) -> None:

@@ -25,7 +25,7 @@ class WriterProcess:
 
     def __init__(self, location: Target, role: Role, rank: int) -> None:
         self._rank = rank
-        self.memory_fd = os.memfd_create("snapshot")  # `/dev/shm` is tiny in most containers.
+        self.memory_fd = host.memory_file("snapshot")  # `/dev/shm` is tiny in most containers.
         self._orders, their_orders = multiprocessing.Pipe()
         self.meter_line, their_line = multiprocessing.Pipe()
         parent_pid = os.getpid()
