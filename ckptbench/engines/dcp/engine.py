@@ -46,6 +46,8 @@ class DcpEngine(ShardedEngine):
                 self._worker = start_worker(self.store, self._group)
         if self._config.strategy in self.own_strategies and self._config.dcp_stager == "reused":
             self._stager = self._new_stager(source)
+            # In torch 2.11 it closes itself after each use.
+            self._stager._state_dict_stager.close = lambda: None  # type: ignore[method-assign]
             if isinstance(staging := self._stager.stage(state_dict), Future):
                 staging.result()
 
@@ -133,7 +135,9 @@ class DcpEngine(ShardedEngine):
         """Entries lie end to end, so DCP's own account gives each file's size."""
         rank = dist.get_rank()
         files = {f"__{rank}_{index}.distcp": 0 for index in range(self._config.dcp_threads)}
-        for place in metadata.storage_data.values():
+        if metadata.storage_data is None:  # As in torch 2.11.
+            files = {name: self.store.backend.size(f"{folder}/{name}") for name in files}
+        for place in (metadata.storage_data or {}).values():
             if place.relative_path in files:
                 files[place.relative_path] += place.length
         if rank == 0:
