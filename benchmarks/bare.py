@@ -31,9 +31,8 @@ def save_torch(files: Files, folder: Path) -> None:
 
 def load_torch(files: Files, folder: Path) -> None:
     for number, tensors in enumerate(files):
-        with open(folder / f"{number}.pt", "rb") as file:
-            for name, loaded in torch.load(file, weights_only=True).items():
-                tensors[name].copy_(loaded)
+        for name, loaded in torch.load(folder / f"{number}.pt", weights_only=True).items():
+            tensors[name].copy_(loaded)
 
 
 def save_dcp(files: Files, folder: Path) -> None:

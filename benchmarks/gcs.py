@@ -10,12 +10,18 @@ from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
 from tests.support import servers
 from tests.support.link import behind_link
+from tests.support.proxy import proxied
 
 
 def capped_connections(setup: Setup) -> Iterator[Row]:
     """256 MiB, with 4 MB/s for each connection. Once, as the cap decides it."""
     data = os.urandom(256 * MIB)
-    with servers.gcs() as near, behind_link(near, connection_rate=4e6) as target:
+    # The emulator serves one request at a time. The proxy takes bodies in parallel, as GCS does.
+    with (
+        servers.gcs() as near,
+        proxied(near) as proxy,
+        behind_link(proxy.target, connection_rate=4e6) as target,
+    ):
         work = ("--workload", "gb", "--size-per-rank", len(data), *ONE_SAVE)
         contenders = {
             OURS: partial(rates, *servers.flags(target), *work),

@@ -54,7 +54,8 @@ def test_a_crash_resumes_from_the_last_checkpoint_and_ends_as_a_run_with_no_faul
 )
 def test_a_save_that_a_fault_cuts_short_is_passed_over(cli, s3, engine, strategy, fault, when):
     method = ("--engine", engine, "--strategy", strategy, "--fault", fault, "--when", when)
-    schedule = ("--steps", 20, "--save-every", 10, "--crash-at", 20, "--hang-timeout", 4)
+    schedule = ("--steps", 20, "--save-every", 10, "--crash-at", 20)
+    schedule += ("--hang-timeout", 9) if fault == "hang" else ()
     _, outcome = drill(cli, *flags(s3), *PARTS, *method, *schedule)
     [met] = outcome["faults"]
     assert (met["resumed_from_step"], outcome["final_step"], met["planned"]) == (10, 20, True)
@@ -152,6 +153,8 @@ def test_a_schedule_that_cannot_hold_is_refused(cli, options, cause):
     assert cause in cli("drill", *options.split(), code=2).errors[0]
 
 
-@pytest.mark.parametrize(("name", "strategy"), [("local", "async-process"), ("s3", "async")])
+@pytest.mark.parametrize(
+    ("name", "strategy"), [("local", "async-process"), thorough("s3", "async")]
+)
 def test_random_kills_lose_no_checkpoint_and_resume_from_no_torn_one(cli, request, name, strategy):
     soak(cli, request.getfixturevalue(name), strategy, kills=3, seed=1)

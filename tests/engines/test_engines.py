@@ -84,7 +84,8 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
     "work",
     [
         thorough("mixtral-8x7b --scale 1e-6 --ranks 4 --ep 2 --optimizer none"),
-        "llama-tiny,mlperf-405b --scale 1e-6 --ranks 3 --world-size 256 --tp 2",
+        thorough("llama-tiny,mlperf-405b --scale 1e-6 --ranks 3 --world-size 256 --tp 2"),
+        "mlperf-405b --scale 1e-6 --ranks 2",
         thorough("llama-tiny --scale 1e-4 --ranks 4 --pp 2 --layout rank0 --optimizer none"),
     ],
 )
@@ -93,4 +94,4 @@ def test_odd_divisions_are_verified_in_every_engine(cli, work):
     cases = cli("run", "--workload", *work.split(), *engines, *ONCE).json["cases"]
     assert [case["loads"][0]["verified"] for case in cases] == [True] * max(len(cases), 4)
     subset = "subset" in {warning["code"] for warning in cases[0]["warnings"]}
-    assert subset == ("--world-size" in work)
+    assert subset == ("mlperf" in work)

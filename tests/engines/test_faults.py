@@ -37,6 +37,7 @@ def test_one_refused_file_fails_every_strategy_and_no_manifest_is_written(cli, s
     done.assert_nothing_left()
 
 
+@pytest.mark.thorough
 def test_an_error_in_one_of_megatrons_writers_fails_the_run(cli):
     sweep = ("--engine", "megatron", "--strategy", "sync,async,async-process", "--keep-data")
     limit = ("prlimit", "--fsize=10000000", "--")

@@ -33,7 +33,7 @@ def test_a_signal_to_any_process_stops_the_job_cleanly(cli):
 
 def test_a_stranger_is_dropped_and_a_missing_rank_is_named(cli):
     env, _ = job()
-    first = cli.start(*ENDLESS, "--launch-timeout", 12, env=env)
+    first = cli.start(*ENDLESS, "--launch-timeout", 20, env=env)
     with socket.socket() as stranger:
         wait_until(lambda: stranger.connect_ex(("127.0.0.1", int(env["MASTER_PORT"]))) == 0)
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")

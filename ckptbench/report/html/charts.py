@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptbench.analysis.latency import seconds_of
 from ckptbench.analysis.runs import Run
 from ckptbench.analysis.schema import Case
-from ckptbench.planning.config import Config
+from ckptbench.planning.config import DRILL_FIELDS, Config
 from ckptbench.planning.option import option_name, options_of
 from ckptbench.report.document import printable
 from ckptbench.report.figures import duration, setting
@@ -112,6 +112,7 @@ def latencies(name: str, case: Case) -> Chart | None:
 def sweeps(runs: Sequence[Run]) -> Iterator[Chart]:
     """Throughput over each numeric option that varies while all others stay."""
     fields = [field for field, option in options_of(Config).items() if option.sweep]
+    fields = [field for field in fields if field not in DRILL_FIELDS]
     points = [
         (run.case, {f: getattr(run.case.config, f) for f in ("target", *fields)}) for run in runs
     ]
