@@ -7,6 +7,8 @@ from ckptbench.analysis.schema import Requests
 from ckptbench.units import KIB, MIB
 
 SIZE_CLASSES = ("none", "0-64KiB", "64KiB-1MiB", "1MiB-8MiB", "8MiB+")
+WRITE_OPS, READ_OPS = ("write", "put"), ("read", "get")
+"""The requests that move payload, on a file system and on an object store."""
 
 _FLOOR_S = 1e-6
 _LOG_GROWTH = math.log(1.01)

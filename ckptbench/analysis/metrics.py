@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from ckptbench.analysis.latency import merge, percentile
+from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, merge, percentile
 from ckptbench.analysis.schema import Case, Requests
 from ckptbench.errors import unknown_name
 from ckptbench.planning.option import Kind
@@ -89,7 +89,7 @@ def _latency(ops: tuple[str, ...], share: float, case: Case) -> list[float]:
     return [percentile(total.buckets, share) for total in merge(alike) if total.buckets]
 
 
-_REQUESTS = {"write": ("write", "put"), "read": ("read", "get"), "fsync": ("fsync",)}
+_REQUESTS = {"write": WRITE_OPS, "read": READ_OPS, "fsync": ("fsync",)}
 
 METRICS = {
     metric.name: metric

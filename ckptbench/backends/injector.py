@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable
 
+from ckptbench.analysis.latency import WRITE_OPS
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import StorageError
 from ckptbench.planning.injection import Injection
@@ -12,7 +13,6 @@ from ckptbench.planning.injection import Injection
 PAUSED = "pause"
 
 _STEP = re.compile(r"step-(\d+)/")
-_WRITES = ("write", "put")
 
 
 class Injector:
@@ -34,7 +34,7 @@ class Injector:
                 self._first.acquire()  # One transfer passes, and the others wait for ever.
 
     def _after(self, op: str, key: str) -> None:
-        if op in _WRITES and any(
+        if op in WRITE_OPS and any(
             i.kind == PAUSED and i.step == _step_of(key) for i in self._injections
         ):
             self._meter.in_flight[threading.get_ident()] = PAUSED, key

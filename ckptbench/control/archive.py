@@ -127,9 +127,7 @@ def _is_result_name(name: str) -> bool:
 
 @contextmanager
 def _opened(target: Target) -> Iterator["Store"]:
-    from ckptbench.backends.registry import open_store
-    from ckptbench.control.runfolder import LEADER_ATTEMPTS, refusing
+    from ckptbench.control.runfolder import leader_store, refusing
 
-    with open_store(target, Config()) as store, refusing(target):
-        store.backend.attempts = LEADER_ATTEMPTS
+    with leader_store(target, Config()) as store, refusing(target):
         yield store

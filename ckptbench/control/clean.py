@@ -10,9 +10,9 @@ from ckptbench.backends.store import Store
 from ckptbench.control.marker import RUN_PREFIX, read_marker
 from ckptbench.control.observer import Observer
 from ckptbench.control.patience import patiently
-from ckptbench.control.removal import remove_folder
-from ckptbench.control.runfolder import LEADER_ATTEMPTS, refusing
-from ckptbench.errors import RejectedError, UsageError
+from ckptbench.control.removal import abort_uploads, remove_folder
+from ckptbench.control.runfolder import leader_store, refusing
+from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 
@@ -37,8 +37,7 @@ def clean(target: Target, observer: Observer, *, kept_too: bool, delete: bool) -
         with open_store(above, Config()) as store, refusing(target):
             if patiently(store, lambda: read_marker(store, name)):
                 return _sweep(store, [name], observer, kept_too=kept_too, delete=delete)
-    with open_store(target, Config()) as store:
-        store.backend.attempts = LEADER_ATTEMPTS
+    with leader_store(target, Config()) as store:
         with refusing(target):
             folders = patiently(store, lambda: store.backend.folders(""))
         folders = [folder for folder in folders if folder.startswith(RUN_PREFIX)]
@@ -51,10 +50,7 @@ def _sweep(
     def visit(folder: str) -> LeftRun | None:
         run = _inspect(store, folder, kept_too=kept_too)
         if run and run.removable and delete:
-            try:
-                store.backend.abort_uploads(folder)
-            except RejectedError as error:
-                observer.notice(f"unfinished uploads may be left, and billed: {error}")
+            abort_uploads(store.backend, folder, observer)
             remove_folder(store, folder)
             run.removed = True
         return run

@@ -2,8 +2,11 @@
 
 from functools import partial
 
+from ckptbench.backends.base import Backend
 from ckptbench.backends.store import Store
 from ckptbench.control.marker import MARKER
+from ckptbench.control.observer import Observer
+from ckptbench.errors import RejectedError
 from ckptbench.measure.manifest import MANIFEST
 
 # A request of a killed rank can still land after the first listing.
@@ -24,3 +27,12 @@ def remove_folder(store: Store, folder: str) -> None:
     if marker in listing:
         backend.delete([marker])
     backend.prune(folder)
+
+
+def abort_uploads(backend: Backend, folder: str, observer: Observer) -> int:
+    """Counts them. A store that does not allow it gets a notice, and fails nothing."""
+    try:
+        return backend.abort_uploads(folder)
+    except RejectedError as error:
+        observer.notice(f"unfinished uploads may be left, and billed: {error}")
+        return 0

@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
-from ckptbench.backends.registry import open_store
 from ckptbench.control import preflight
 from ckptbench.control.execute import execute, new_case
 from ckptbench.control.launching import most_ranks
@@ -15,7 +14,7 @@ from ckptbench.control.locating import case_folder, find_checkpoint
 from ckptbench.control.observer import Observer
 from ckptbench.control.outcome import failing, new_result, recording
 from ckptbench.control.patience import patiently
-from ckptbench.control.runfolder import LEADER_ATTEMPTS, refusing
+from ckptbench.control.runfolder import leader_store, refusing
 from ckptbench.control.sharing import prove_shared
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
@@ -40,9 +39,8 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
     with (
         recording(result),
         ExitStack() as stack,
-        open_store(location, Config(**timeout)) as store,
+        leader_store(location, Config(**timeout)) as store,
     ):
-        store.backend.attempts = LEADER_ATTEMPTS
         with refusing(location):
             folder, manifest = patiently(store, lambda: find_checkpoint(store, step, observer))
         location = location.child(folder) if folder else location

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from ckptbench.analysis.schema import Case, CaseWarning, StorageInfo
 from ckptbench.backends.registry import open_store
+from ckptbench.backends.store import Store
 from ckptbench.control.marker import (
     MARKER,
     REFRESH_S,
@@ -20,7 +21,7 @@ from ckptbench.control.marker import (
 )
 from ckptbench.control.observer import Observer
 from ckptbench.control.patience import patiently
-from ckptbench.control.removal import remove_folder
+from ckptbench.control.removal import abort_uploads, remove_folder
 from ckptbench.control.sharing import prove_shared
 from ckptbench.errors import CkptbenchError, DataError, RejectedError, StorageError, UsageError
 from ckptbench.launch.fleet import Fleet
@@ -47,8 +48,7 @@ class RunFolder:
         self.target, self._observer = target, observer
         self.storage = StorageInfo()
         self.name = RUN_PREFIX + run_id
-        self.store = open_store(target, config)
-        self.store.backend.attempts = LEADER_ATTEMPTS
+        self.store = leader_store(target, config)
         self._marker = Marker.ours(run_id, keep=config.keep_data)
         self._unsettled: dict[str, Case] = {}
         self._holds_data = self._handed_over = False
@@ -136,10 +136,7 @@ class RunFolder:
 
     def _settle(self, key: str, case: Case) -> None:
         if case.status != "ok":
-            try:
-                self.store.backend.abort_uploads(key)
-            except RejectedError as error:
-                self._observer.notice(f"unfinished uploads may be left, and billed: {error}")
+            abort_uploads(self.store.backend, key, self._observer)
         evidence = case.exit_code == DataError.exit_code
         if (evidence or case.config.keep_data or self.spare) and not self.target.sandbox:
             checkpoints = Checkpoints(self.store, key)
@@ -173,6 +170,12 @@ class RunFolder:
             self._observer.notice(f"cleaning up failed: {error}")
             return False
         return True
+
+
+def leader_store(target: Target, config: Config) -> Store:
+    store = open_store(target, config)
+    store.backend.attempts = LEADER_ATTEMPTS
+    return store
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 from msgspec import Raw
@@ -50,7 +50,6 @@ class Node:
     hello: wire.Hello | None = None
     port: int | None = None
     """Set while the agent is ready for ranks."""
-    seats: list[Seat] = field(default_factory=list)
     lost: str | None = None
     """Why it can take no more ranks."""
 
@@ -83,7 +82,7 @@ class Fleet:
     def hosts_of(self, ranks: int) -> list[int]:
         """The index of each rank's host."""
         indexes: dict[str, int] = {}
-        names = (hello.host.name for hello, count in self.seated(ranks) for _ in range(count))
+        names = self._host_names(ranks)
         return [indexes.setdefault(name, len(indexes)) for name in names]
 
     def seated(self, ranks: int) -> list[tuple[wire.Hello, int]]:
@@ -112,13 +111,13 @@ class Fleet:
         assert master.port is not None
         rendezvous, heartbeat_s = (master.address, master.port), min(1.0, hang_timeout_s / 10)
         hosts, evidence = self.hosts_of(ranks), False
-        names = (hello.host.name for hello, count in self.seated(ranks) for _ in range(count))
+        names = self._host_names(ranks)
         self._names = [
             str(n) if self.is_local else f"{n} on {name}" for n, name in enumerate(names)
         ]
         try:
             for node, seats in zip(self.nodes, _seat(ranks, self.nodes), strict=True):
-                node.port, node.seats = None, seats
+                node.port = None
                 folders = (scratch, data.get(hosts[seats[0].rank], "")) if seats else ("", "")
                 work = entry, preload, Raw(payload if seats else b"null"), seats
                 with suppress(OSError):  # Its closed channel tells of the loss.
@@ -131,6 +130,9 @@ class Fleet:
             raise
         finally:
             self._stop(evidence)
+
+    def _host_names(self, ranks: int) -> list[str]:
+        return [hello.host.name for hello, count in self.seated(ranks) for _ in range(count)]
 
     def _supervise(self, ranks: int, timeout_s: float, on_report: Callable[[bytes], None]) -> None:
         watch, running = Watch(self._names, timeout_s), ranks
@@ -190,7 +192,7 @@ class Fleet:
             if isinstance(event, wire.Hello):
                 node.hello = event
             elif isinstance(event, wire.Ready):
-                node.port, node.seats = event.port, []
+                node.port = event.port
 
     def _events(self) -> Iterator[tuple[Node, wire.Event]]:
         for key, _ in self._selector.select(_POLL_S):

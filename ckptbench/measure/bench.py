@@ -24,6 +24,7 @@ from ckptbench.measure.group import Group
 from ckptbench.measure.job import Job, Sample
 from ckptbench.planning.targets import Target
 from ckptbench.state.arena import Accelerator
+from ckptbench.state.cuda import CudaDevice
 from ckptbench.state.pattern import Pattern
 from ckptbench.state.state import State
 from ckptbench.strategies.process import WriterProcess
@@ -144,3 +145,7 @@ class Bench:
             buffers=max(1, min(self.config.concurrency, requests)),
             on_progress=self.link.meter.tick,
         )
+
+
+def device_for(link: Link, job: Job) -> Accelerator | None:
+    return CudaDevice(link.seat.local_rank) if job.config.device == "cuda" else None

@@ -6,19 +6,17 @@ import msgspec
 
 from ckptbench.errors import DataError
 from ckptbench.launch.link import Link
-from ckptbench.measure.bench import Bench
+from ckptbench.measure.bench import Bench, device_for
 from ckptbench.measure.faults import Faults
 from ckptbench.measure.job import Job, Milestone, Stepped
 from ckptbench.measure.loading import Loader
 from ckptbench.measure.saving import OpenSave, Saver
 from ckptbench.measure.trainer import Pace, Trainer
-from ckptbench.state.cuda import CudaDevice
 
 
 def main(link: Link, payload: bytes) -> None:
     job = msgspec.json.decode(payload, type=Job)
-    on_gpu = job.config.device == "cuda"
-    _Attempt(Bench(link, job, lambda: CudaDevice(link.seat.local_rank) if on_gpu else None)).run()
+    _Attempt(Bench(link, job, lambda: device_for(link, job))).run()
 
 
 class _Attempt:

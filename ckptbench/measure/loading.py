@@ -7,13 +7,12 @@ from contextlib import contextmanager, suppress
 from msgspec import structs
 
 from ckptbench import host
+from ckptbench.analysis.latency import READ_OPS
 from ckptbench.analysis.schema import Load, RankLoad
 from ckptbench.errors import DataError, MissingError
 from ckptbench.measure.bench import Bench
 from ckptbench.planning.image import payload_bytes
 from ckptbench.strategies.staged import StagingArea
-
-_READS = ("read", "get")
 
 
 class Loader:
@@ -58,7 +57,7 @@ class Loader:
             cpu_s=cpu_s,
             requests=tally.count,
             retries=tally.retries,
-            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in _READS),
+            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
             device_read_bytes=host.device_read_bytes() - fetched_bytes,
             cached_bytes=cached_bytes,
         )

@@ -6,19 +6,17 @@ from collections.abc import Callable
 import msgspec
 
 from ckptbench.launch.link import Link
-from ckptbench.measure.bench import Bench
+from ckptbench.measure.bench import Bench, device_for
 from ckptbench.measure.job import Job
 from ckptbench.measure.loading import Loader
 from ckptbench.measure.saving import OpenSave, Saver
 from ckptbench.measure.trainer import Trainer
 from ckptbench.state.arena import Accelerator
-from ckptbench.state.cuda import CudaDevice
 
 
 def main(link: Link, payload: bytes) -> None:
     job = msgspec.json.decode(payload, type=Job)
-    on_gpu = job.config.device == "cuda"
-    measure(link, job, lambda: CudaDevice(link.seat.local_rank) if on_gpu else None)
+    measure(link, job, lambda: device_for(link, job))
 
 
 def measure(link: Link, job: Job, open_device: Callable[[], Accelerator | None]) -> None:

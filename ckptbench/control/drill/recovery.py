@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from ckptbench.analysis.schema import Fault, Leftovers
 from ckptbench.backends.store import Store
 from ckptbench.control.observer import Observer
-from ckptbench.errors import DataError, RejectedError
+from ckptbench.control.removal import abort_uploads
+from ckptbench.errors import DataError
 from ckptbench.measure.checkpoints import Checkpoints
 
 
@@ -17,10 +18,7 @@ class Recovery:
     def survey(self, faults: Iterable[Fault], corrupt: list[str]) -> list[int]:
         """Clear away what is torn. Returns the committed steps, whose newest has all its files."""
         checkpoints, left = self._checkpoints, Leftovers()
-        try:
-            left.open_uploads = self._backend.abort_uploads(self._folder)
-        except RejectedError as error:
-            self._observer.notice(f"unfinished uploads may be left, and billed: {error}")
+        left.open_uploads = abort_uploads(self._backend, self._folder, self._observer)
         for step in checkpoints.steps():
             if checkpoints.is_committed(step):
                 left.committed_steps.append(step)

@@ -5,14 +5,12 @@ from typing import Any
 
 from msgspec import structs
 
-from ckptbench.backends.registry import open_store
-from ckptbench.backends.store import Store
 from ckptbench.control.drill.journal import Journal, Source, find_attempt, read_journal
 from ckptbench.control.locating import case_folder, find_checkpoint
 from ckptbench.control.marker import read_marker
 from ckptbench.control.observer import Observer
 from ckptbench.control.patience import patiently
-from ckptbench.control.runfolder import LEADER_ATTEMPTS, refusing
+from ckptbench.control.runfolder import leader_store, refusing
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
 from ckptbench.measure.checkpoints import Checkpoints
@@ -88,7 +86,7 @@ class Preparer:
         return setup
 
     def _take_up(self, setup: Setup, job_names: set[str]) -> None:
-        with _opened(setup.plan.target) as store, refusing(setup.plan.target):
+        with leader_store(setup.plan.target, Config()) as store, refusing(setup.plan.target):
             found = patiently(store, lambda: find_attempt(store, job_names, setup.run_folder))
         if found:
             setup.run_folder, setup.journal = found
@@ -100,11 +98,11 @@ class Preparer:
         location, step = case_folder(locate(self._place, self._request), self._from_step)
         run, name = location.parent()
         target, run_folder = run.parent()
-        with _opened(target) as store, refusing(location):
+        with leader_store(target, Config()) as store, refusing(location):
             marker = patiently(store, lambda: read_marker(store, run_folder))
             journal = patiently(store, lambda: read_journal(store, run_folder))
             if step is not None or journal is None:
-                with _opened(location) as inner:
+                with leader_store(location, Config()) as inner:
                     inside, manifest = patiently(
                         inner, lambda: find_checkpoint(inner, step, self._observer)
                     )
@@ -167,9 +165,3 @@ class Preparer:
         if journal.source and journal.source.step > (config.steps or 0):
             raise UsageError(f"--from-step {journal.source.step} is past --steps {config.steps}")
         return Setup(CasePlan(case_id(config, []), config, named, journal.work), journal)
-
-
-def _opened(target: Target) -> Store:
-    store = open_store(target, Config())
-    store.backend.attempts = LEADER_ATTEMPTS
-    return store

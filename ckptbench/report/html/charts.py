@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ckptbench.analysis.latency import seconds_of
+from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, seconds_of
 from ckptbench.analysis.runs import Run
 from ckptbench.analysis.schema import Case
 from ckptbench.planning.config import DRILL_FIELDS, Config
@@ -24,7 +24,7 @@ COLOURS = {
     "lost": "#cc79a7",
 }
 _MOST_RANKS_DRAWN = 64
-_DATA_OPS = ("write", "put", "read", "get", "fsync", "complete", "compose")
+_DATA_OPS = (*WRITE_OPS, *READ_OPS, "fsync", "complete", "compose")
 
 
 class Chart(NamedTuple):
