@@ -1,10 +1,11 @@
 """The backend protocol: blocking, thread-safe requests. `Store` adds the parallelism."""
 
+import os
 import random
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, TypeVar
 
 from ckptbench.analysis.schema import StorageInfo
@@ -14,6 +15,7 @@ from ckptbench.errors import (
     RejectedError,
     StorageError,
     TransientError,
+    UsageError,
     unknown_name,
 )
 from ckptbench.planning.config import Config
@@ -59,11 +61,14 @@ class Backend(ABC):
         for name in target.options:
             if self.option_names is not None and name not in self.option_names:
                 raise unknown_name(f"{target.backend} storage option", name, self.option_names)
+        if (ca_bundle := target.options.get("ca_bundle")) and not os.path.exists(ca_bundle):
+            raise UsageError(f"the storage option ca_bundle names {ca_bundle}, which is missing")
 
     @property
-    def timeout_s(self) -> float:
-        """Of a silent connection: short enough for a retry before the rank counts as hung."""
-        return min(60.0, self.config.hang_timeout_s / 3)
+    def timeouts_s(self) -> tuple[float, float]:
+        """To connect, and of silence: short enough for a retry before the rank counts as hung."""
+        silence_s = min(60.0, self.config.hang_timeout_s / 3)
+        return min(10.0, silence_s), silence_s
 
     @abstractmethod
     def describe(self) -> StorageInfo: ...
@@ -98,6 +103,15 @@ class Backend(ABC):
     @abstractmethod
     def classify(self, error: Exception) -> StorageError | None:
         """Our error for one of the client library's, or `None` if it is a bug."""
+
+    def batch_for(self, size_bytes: int) -> int:
+        """How many files of this size `put_many` takes at once."""
+        return 1
+
+    def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
+        """Write whole files durably. Each one's memory is lent until the next is asked for."""
+        for key, data in files:
+            self.put(key, data)
 
     def publish(self, key: str, data: memoryview) -> None:
         """Write a file that appears whole or not at all."""
@@ -139,37 +153,39 @@ class Backend(ABC):
 
     def request(self, op: str, key: str, call: Callable[[], T], size_bytes: int = 0) -> T:
         """Make one timed request. Each attempt has its own clock, and only a success counts."""
-        thread, attempt = threading.get_ident(), 1
-        self.meter.in_flight[thread] = op, key
+        meter, thread, attempt = self.meter, threading.get_ident(), 1
+        meter.in_flight[thread] = op, key
         try:
             while True:
                 start_s = time.monotonic()
                 try:
                     answer = call()
                 except Exception as error:
-                    failure = error if isinstance(error, StorageError) else self.classify(error)
-                    if failure is None:
-                        raise
-                    if not isinstance(failure, TransientError) or attempt >= self.attempts:
-                        tries = f" ({attempt} attempts)" if attempt > 1 else ""
-                        message = f"cannot {op} {self.url(key)}: {failure}{tries}"
-                        final = type(failure)(redact(message))
-                        final.reason = redact(str(failure))
-                        raise final from error
-                    self.meter.record_retry(op, size_bytes)
+                    self._raise_unless_passing(error, op, key, attempt)
+                    meter.record_retry(op, size_bytes)
                     pause_s = min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S)
                     time.sleep(pause_s * random.uniform(0.5, 1))
                     attempt += 1
                 else:
-                    self.meter.record(op, size_bytes, start_s)
-                    if self.meter.after_request:
-                        self.meter.after_request(op, key)
+                    meter.record(op, size_bytes, start_s, thread)
+                    if meter.after_request:
+                        meter.after_request(op, key)
                     return answer
         finally:
-            self.meter.in_flight.pop(thread, None)
+            meter.in_flight.pop(thread, None)
 
     def url(self, key: str) -> str:
         return self.target.child(key).shown if key else self.target.shown
+
+    def _raise_unless_passing(self, error: Exception, op: str, key: str, attempt: int) -> None:
+        failure = error if isinstance(error, StorageError) else self.classify(error)
+        if failure is None:
+            raise error
+        if not isinstance(failure, TransientError) or attempt >= self.attempts:
+            tries = f" ({attempt} attempts)" if attempt > 1 else ""
+            final = type(failure)(redact(f"cannot {op} {self.url(key)}: {failure}{tries}"))
+            final.reason = redact(str(failure))
+            raise final from error
 
 
 def too_short(size_needed: int) -> MissingError:

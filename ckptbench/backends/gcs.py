@@ -2,28 +2,26 @@
 
 import http.client
 import io
-import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 import google.api_core.exceptions as api_errors
 import google.auth.exceptions as auth_errors
 import requests
 import urllib3.exceptions
-from google.auth.credentials import AnonymousCredentials
-from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
 from ckptbench.analysis.schema import StorageInfo
-from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.base import Backend, Upload
+from ckptbench.backends.gcsclient import Session, client_on
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.views import ViewReader, ViewWriter
-from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError, UsageError
+from ckptbench.backends.views import ViewReader, fill_from
+from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError
 from ckptbench.planning.config import Config
-from ckptbench.planning.option import FLAG
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.units import MIB
@@ -39,34 +37,11 @@ class GcsBackend(Backend):
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
         name, self._prefix = target.bucket_and_prefix()
-        self._client = self._make_client()
+        self._session = Session(target, config.concurrency + 2, meter.tick)
+        self._client = client_on(self._session, target)
         self._bucket = self._client.bucket(name, user_project=target.options.get("user_project"))
         # Retries are ours, so that they are counted. Every request here is safe to repeat.
-        self.once = {"retry": None, "timeout": (min(10.0, self.timeout_s), self.timeout_s)}
-
-    def _make_client(self) -> Any:
-        # The client would otherwise look the bucket up in the background, during a measurement.
-        os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
-        endpoint = self.target.endpoint_url
-        # Only Google's own hosts get the user's token, unless `anonymous=false` says otherwise.
-        emulator = bool(endpoint) and not str(urlsplit(endpoint).hostname).endswith(
-            ".googleapis.com"
-        )
-        anonymous = FLAG.parse(self.target.options.get("anonymous", str(emulator)))
-        try:
-            client = storage.Client(
-                project=None,
-                credentials=AnonymousCredentials() if anonymous else None,
-                client_options={"api_endpoint": endpoint} if endpoint else None,
-            )
-        except auth_errors.GoogleAuthError as error:
-            raise UsageError(redact(f"no usable Google credentials: {error}")) from error
-        session = client._http  # The library has no setting for its pool of 10 connections.
-        for scheme in ("http://", "https://"):
-            adapter = session.get_adapter(scheme)
-            adapter.init_poolmanager(2, self.config.concurrency + 2)
-        session.verify = self.target.options.get("ca_bundle", session.verify)
-        return client
+        self._once = {"retry": None, "timeout": self.timeouts_s}
 
     def blob(self, key: str) -> Any:
         kms_key_name = self.target.options.get("kms_key_name")
@@ -79,7 +54,7 @@ class GcsBackend(Backend):
         def send() -> None:
             small = len(data) <= _ONE_REQUEST_BYTES
             body = io.BytesIO(data) if small else ViewReader(data, self.meter.tick)
-            self.blob(key).upload_from_file(body, size=len(data), checksum=None, **self.once)
+            self.blob(key).upload_from_file(body, size=len(data), checksum=None, **self._once)
 
         self.request("put", key, send, len(data))
 
@@ -88,26 +63,28 @@ class GcsBackend(Backend):
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def receive() -> None:
-            writer = ViewWriter(into, self.meter.tick)
-            self.blob(key).download_to_file(
-                writer,
-                start=offset,
-                end=offset + len(into) - 1,
-                raw_download=True,
-                checksum=None,
-                single_shot_download=True,
-                **self.once,
-            )
-            if writer.offered_bytes < len(into):
-                raise too_short(offset + len(into))
-            if writer.offered_bytes > len(into):
-                raise StorageError("the store ignored the range that was asked for")
+            wanted = {"Range": f"bytes={offset}-{offset + len(into) - 1}"}
+            path = f"download/storage/v1{self.blob(key).path}"
+            with self._send("GET", path, {"alt": "media"}, headers=wanted, stream=True) as answer:
+                length = answer.headers.get("Content-Length")
+                fill_from(answer.raw, length and int(length), offset, into, self.meter.tick)
+                answer.raw.drain_conn()
 
         self.request("get", key, receive, len(into))
 
+    def compose(self, key: str, sources: Sequence[str]) -> None:
+        """The library's own call would leave out the encryption key."""
+        body = {
+            "sourceObjects": [{"name": self._prefix + source} for source in sources],
+            "destination": {"contentType": "application/octet-stream"},
+        }
+        path = f"storage/v1{self.blob(key).path}/compose"
+        query = {"kmsKeyName": self.target.options.get("kms_key_name")}
+        self.request("compose", key, lambda: self._send("POST", path, query, json=body).json())
+
     def size(self, key: str) -> int:
         blob = self.blob(key)
-        self.request("head", key, partial(blob.reload, **self.once))
+        self.request("head", key, partial(blob.reload, **self._once))
         return int(blob.size)
 
     def listing(self, folder: str) -> dict[str, int]:
@@ -124,17 +101,19 @@ class GcsBackend(Backend):
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
             with suppress(MissingError):
-                self.request("delete", key, partial(self.blob(key).delete, **self.once))
+                self.request("delete", key, partial(self.blob(key).delete, **self._once))
 
     def classify(self, error: Exception) -> StorageError | None:
         if isinstance(error, api_errors.GoogleAPICallError):
             return _for_status(error.code or 0, error.message)
         if isinstance(error, InvalidResponse):
             return _for_status(error.response.status_code, error.response.text[:200])
-        if isinstance(error, auth_errors.RefreshError) and not error.retryable:
+        # The metadata server's outages come as errors that claim to be final.
+        unreached = isinstance(error.__cause__, auth_errors.TransportError)
+        if isinstance(error, auth_errors.RefreshError) and not (error.retryable or unreached):
             return RejectedError(f"the credentials were refused ({error})")
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return RejectedError(f"{error}; name a private CA in REQUESTS_CA_BUNDLE")
+            return RejectedError(f"{error}; name a private CA in --storage-option ca_bundle=FILE")
         broken_link = (
             requests.RequestException,
             urllib3.exceptions.HTTPError,
@@ -150,12 +129,26 @@ class GcsBackend(Backend):
             return RejectedError(f"the store wants credentials ({error})")
         return None
 
+    def _send(
+        self, method: str, path: str, query: Mapping[str, str | None], **settings: object
+    ) -> Any:
+        answer = self._session.request(
+            method,
+            f"{self._client.api_endpoint}/{path}",
+            params={**query, "userProject": self._bucket.user_project},
+            timeout=self.timeouts_s,
+            **settings,
+        )
+        if not answer.ok:
+            raise _for_status(answer.status_code, " ".join(answer.text.split())[:300])
+        return answer
+
     def _pages(self, folder: str, **arguments: str) -> Iterator[Any]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
 
         def fetch(token: str | None) -> tuple[Any, str | None]:
             blobs = self._client.list_blobs(
-                self._bucket, prefix=prefix, page_token=token, **arguments, **self.once
+                self._bucket, prefix=prefix, page_token=token, **arguments, **self._once
             )
             try:
                 return next(blobs.pages), blobs.next_page_token
@@ -175,35 +168,50 @@ class _Composite(Upload):
 
     def __init__(self, backend: GcsBackend, key: str) -> None:
         self._backend, self._key = backend, key
-        self._parts: dict[int, str] = {}
-        self._joined: list[str] = []
+        self._lock = threading.Lock()
+        self._temporary: list[str] = []
+        self._loose: dict[int, dict[int, str]] = defaultdict(dict)
+        """The parts that have landed, by the group that one compose takes."""
+        self._joined: dict[int, str] = {}
 
     def put(self, index: int, offset: int, data: memoryview) -> None:
-        self._parts[index] = f"{self._key}.part-{index:05}"
-        self._backend.put(self._parts[index], data)
+        """A group is joined as it fills, beside the uploads, unless it may be the whole file."""
+        part = self._new_key("part")
+        self._backend.put(part, data)
+        with self._lock:
+            self._loose[index // MAX_COMPOSE_SOURCES][index] = part
+            full = [n for n, parts in self._loose.items() if len(parts) == MAX_COMPOSE_SOURCES]
+            alone = len(self._temporary) == MAX_COMPOSE_SOURCES
+            taken = {} if alone else {group: self._loose.pop(group) for group in full}
+        for group, parts in taken.items():
+            self._joined[group] = self._join(_in_order(parts))
 
     def finish(self) -> Sequence[str]:
-        sources = [self._parts[index] for index in sorted(self._parts)]
+        groups = {n: [key] for n, key in self._joined.items()}
+        groups |= {n: _in_order(parts) for n, parts in self._loose.items()}
+        sources = [key for n in sorted(groups) for key in groups[n]]
         while len(sources) > MAX_COMPOSE_SOURCES:
-            groups = range(0, len(sources), MAX_COMPOSE_SOURCES)
-            sources = [self._join(sources[start : start + MAX_COMPOSE_SOURCES]) for start in groups]
-        self._compose(self._key, sources)
-        return [*self._parts.values(), *self._joined]
+            starts = range(0, len(sources), MAX_COMPOSE_SOURCES)
+            sources = [self._join(sources[start : start + MAX_COMPOSE_SOURCES]) for start in starts]
+        self._backend.compose(self._key, sources)
+        return self._temporary
 
     def abort(self) -> None:
-        self._backend.delete([*self._parts.values(), *self._joined])
+        self._backend.delete(self._temporary)
 
     def _join(self, sources: list[str]) -> str:
-        self._joined.append(f"{self._key}.join-{len(self._joined):05}")
-        self._compose(self._joined[-1], sources)
-        return self._joined[-1]
+        joined = self._new_key("join")
+        self._backend.compose(joined, sources)
+        return joined
 
-    def _compose(self, key: str, sources: list[str]) -> None:
-        backend = self._backend
-        blob = backend.blob(key)
-        blob.content_type = "application/octet-stream"
-        blobs = [backend.blob(source) for source in sources]
-        backend.request("compose", key, partial(blob.compose, blobs, **backend.once))
+    def _new_key(self, kind: str) -> str:
+        with self._lock:
+            self._temporary.append(f"{self._key}.{kind}-{len(self._temporary):05}")
+            return self._temporary[-1]
+
+
+def _in_order(keys: dict[int, str]) -> list[str]:
+    return [keys[number] for number in sorted(keys)]
 
 
 def _for_status(status: int, message: str) -> StorageError:

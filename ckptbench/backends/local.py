@@ -3,9 +3,11 @@
 import errno
 import fcntl
 import os
+import resource
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +28,7 @@ IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 # A smaller file goes through the page cache, where its write and its sync are one disk request.
 _DIRECT_FROM_BYTES = 64 * KIB
+_MOST_IN_A_BATCH = 64
 _REJECTIONS = (
     errno.EACCES,
     errno.EPERM,
@@ -39,6 +42,8 @@ _REJECTIONS = (
 )
 # These accept O_DIRECT, or an eviction, and may serve a read from memory all the same.
 _OWN_CACHE = (*IN_MEMORY, "zfs", "9p", "virtiofs", "gpfs", "hostfs")
+# Follows no link, and does not wait for a pipe.
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
@@ -50,6 +55,8 @@ class LocalBackend(Backend):
         super().__init__(target, config, meter)
         self.direct = config.direct
         """Turns false once the file system refuses direct I/O."""
+        spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._batch = max(1, min(_MOST_IN_A_BATCH, spare_files // config.concurrency))
 
     def path(self, key: str) -> str:
         assert not key.startswith("/") and ".." not in key.split("/"), key
@@ -75,22 +82,33 @@ class LocalBackend(Backend):
         )
 
     def put(self, key: str, data: memoryview) -> None:
-        direct = len(data) >= _DIRECT_FROM_BYTES
-        fd = self.create(key)
+        self.put_many([(key, data)])
+
+    def batch_for(self, size_bytes: int) -> int:
+        return self._batch if size_bytes < _DIRECT_FROM_BYTES else 1
+
+    def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
+        """All are on their way to the device before the first is synced, so the waits overlap."""
+        opened: deque[tuple[str, int]] = deque()
         try:
-            self.request("write", key, partial(self._write, fd, data, direct), len(data))
-            self.sync(key, fd)
+            for key, data in files:
+                opened.append((key, fd := self.create(key)))
+                self.request("write", key, partial(self._write, fd, data), len(data))
+            while opened:
+                self.sync(*opened[0])
+                self.close(*opened.popleft())
         finally:
-            self.close(key, fd)
+            for _, fd in opened:
+                with suppress(OSError):
+                    os.close(fd)
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
         return _FileUpload(self, key, size_bytes)
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def read() -> None:
-            fd = self.open_to_read(key)
+            fd, direct = self._open_for_load(key)
             try:
-                direct = self.set_direct(fd, True)
                 count = (posix.read_direct if direct else posix.read_buffered)(fd, into, offset)
             finally:
                 os.close(fd)
@@ -170,8 +188,7 @@ class LocalBackend(Backend):
         return (RejectedError if error.errno in _REJECTIONS else StorageError)(reason)
 
     def open_to_read(self, key: str) -> int:
-        """Follows no link, and does not wait for a pipe."""
-        return os.open(self.path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return os.open(self.path(key), _READ)
 
     def create(self, key: str) -> int:
         """Makes folders below the target only: a target that has vanished must stay an error."""
@@ -205,8 +222,9 @@ class LocalBackend(Backend):
                 self.direct = False
         return wanted and self.direct
 
-    def _write(self, fd: int, data: memoryview, direct: bool) -> None:
-        bulk = posix.aligned_bytes(data, 0) if direct else 0
+    def _write(self, fd: int, data: memoryview) -> None:
+        small = len(data) < _DIRECT_FROM_BYTES
+        bulk = 0 if small else posix.aligned_bytes(data, 0)
         if bulk and self.set_direct(fd, True):
             posix.preallocate(fd, len(data))
             posix.write_all(fd, data[:bulk], 0)
@@ -215,6 +233,19 @@ class LocalBackend(Backend):
                 posix.write_all(fd, data[bulk:], bulk)
         else:
             posix.write_all(fd, data, 0)
+            if small and self.config.fsync:
+                posix.start_writeback(fd)
+
+    def _open_for_load(self, key: str) -> tuple[int, bool]:
+        """And whether it is open for direct I/O."""
+        if self.direct:
+            try:
+                return os.open(self.path(key), _READ | os.O_DIRECT), True
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self.direct = False
+        return self.open_to_read(key), False
 
     def _sync_folder(self, folder: str) -> None:
         if self.config.fsync:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from ckptbench.analysis.schema import Requests, Span
 
 MAX_SPANS = 20_000
 _HELPER_THREADS = 2000
+_MOST_NOTES = 50_000
 
 
 class Tally(Struct, kw_only=True):
@@ -43,6 +45,7 @@ class Meter:
         self.helpers: list[int] = []
         """The processes that write for this one."""
         self._lock = threading.Lock()
+        self._notes: deque[tuple[str, int, float, float, int]] = deque()
         self._requests: dict[tuple[str, str], Requests] = {}
         self._spans: list[Span] = []
         self._threads: dict[int, int] = {}
@@ -51,18 +54,13 @@ class Meter:
         # A lost update does no harm: watchers only ask whether the number changed.
         self.ticks += 1
 
-    def record(self, op: str, size_bytes: int, start_s: float) -> None:
-        duration_s = time.monotonic() - start_s
-        bucket = bucket_of(duration_s)
+    def record(self, op: str, size_bytes: int, start_s: float, thread: int) -> None:
+        """Only notes it down: the histograms are made later, off the clock."""
+        self._notes.append((op, size_bytes, start_s, time.monotonic(), thread))
         self.ticks += 1
-        with self._lock:
-            requests = self._entry(op, size_bytes)
-            requests.count += 1
-            requests.size_bytes += size_bytes
-            requests.buckets[bucket] = requests.buckets.get(bucket, 0) + 1
-            if self.trace and len(self._spans) < MAX_SPANS:
-                thread = self._threads.setdefault(threading.get_ident(), len(self._threads))
-                self._spans.append(Span(op, start_s, duration_s, size_bytes, thread))
+        if len(self._notes) > _MOST_NOTES:
+            with self._lock:
+                self._count(1)
 
     def record_retry(self, op: str, size_bytes: int) -> None:
         with self._lock:
@@ -80,9 +78,21 @@ class Meter:
     def take(self) -> Tally:
         """All since the last call."""
         with self._lock:
+            self._count(len(self._notes))
             tally = Tally(requests=list(self._requests.values()), spans=self._spans)
             self._requests, self._spans = {}, []
         return tally
+
+    def _count(self, most: int) -> None:
+        for _ in range(min(most, len(self._notes))):
+            op, size_bytes, start_s, end_s, thread = self._notes.popleft()
+            requests, bucket = self._entry(op, size_bytes), bucket_of(end_s - start_s)
+            requests.count += 1
+            requests.size_bytes += size_bytes
+            requests.buckets[bucket] = requests.buckets.get(bucket, 0) + 1
+            if self.trace and len(self._spans) < MAX_SPANS:
+                lane = self._threads.setdefault(thread, len(self._threads))
+                self._spans.append(Span(op, start_s, end_s - start_s, size_bytes, lane))
 
     def _entry(self, op: str, size_bytes: int) -> Requests:
         key = op, size_class(size_bytes)
@@ -101,5 +111,5 @@ class SideMeter(Meter):
     def tick(self) -> None:
         self._main.tick()
 
-    def record(self, op: str, size_bytes: int, start_s: float) -> None:
+    def record(self, op: str, size_bytes: int, start_s: float, thread: int) -> None:
         self._main.tick()

@@ -10,12 +10,14 @@ from ckptbench.planning.image import PAGE_BYTES, round_up
 from ckptbench.units import GIB, KIB
 
 _BOUNCE_BYTES = 512 * KIB
+_SYNC_FILE_RANGE_WRITE = 2
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+_libc.sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 _per_thread = threading.local()
 
 
@@ -55,7 +57,8 @@ def read_direct(fd: int, into: memoryview, offset: int) -> int:
     done = 0
     while done < len(into):
         rest, position = into[done:], offset + done
-        if wanted := min(aligned_bytes(rest, position), GIB):
+        # A small read is one request through the bounce buffer, where in place it might be two.
+        if len(rest) > _BOUNCE_BYTES // 8 and (wanted := min(aligned_bytes(rest, position), GIB)):
             count = os.preadv(fd, [rest[:wanted]], position)
         else:
             skip = position % PAGE_BYTES
@@ -78,6 +81,11 @@ def preallocate(fd: int, size_bytes: int) -> None:
         number = ctypes.get_errno()
         if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(number, os.strerror(number))
+
+
+def start_writeback(fd: int) -> None:
+    """Returns at once, and promises nothing: an fsync must follow."""
+    _libc.sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_folder(path: str) -> None:

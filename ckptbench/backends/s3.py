@@ -12,20 +12,20 @@ import botocore.config
 import botocore.exceptions as boto_errors
 import botocore.handlers
 import botocore.parsers
+import botocore.session
 import urllib3.exceptions
 
 from ckptbench.analysis.schema import StorageInfo
-from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.views import ViewReader
+from ckptbench.backends.views import ViewReader, fill_from
 from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError, UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.option import FLAG
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
-from ckptbench.units import KIB, MIB
+from ckptbench.units import KIB
 
-_READ_STEP_BYTES = MIB
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
 _TRANSIENT_CODES = (
@@ -37,6 +37,7 @@ _TRANSIENT_CODES = (
     "ConditionalRequestConflict",
     "ServiceUnavailable",
 )
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # S3 Express takes no MD5.
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
 _WRITE_OPTIONS = {
     "sse": "ServerSideEncryption",
@@ -84,8 +85,13 @@ class S3Backend(Backend):
         s3_settings: dict[str, object] = {"payload_signing_enabled": False}
         if "addressing_style" in options:
             s3_settings["addressing_style"] = options["addressing_style"].lower()
+        core = botocore.session.get_session()
+        # All ranks of a host ask its metadata service at once, and by default get one try.
+        tries = "metadata_service_num_attempts"
+        core.set_config_variable(tries, max(core.get_config_variable(tries), 3))
         session = boto3.Session(
-            **{name: options[o] for o, name in _CLIENT_OPTIONS.items() if o in options}
+            botocore_session=core,
+            **{name: options[o] for o, name in _CLIENT_OPTIONS.items() if o in options},
         )
         client = session.client(
             "s3",
@@ -94,8 +100,8 @@ class S3Backend(Backend):
             config=botocore.config.Config(
                 max_pool_connections=self.config.concurrency + 2,
                 retries={"mode": "standard", "total_max_attempts": 1},
-                connect_timeout=min(10.0, self.timeout_s),
-                read_timeout=self.timeout_s,
+                connect_timeout=self.timeouts_s[0],
+                read_timeout=self.timeouts_s[1],
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",
                 parameter_validation=False,
@@ -105,7 +111,8 @@ class S3Backend(Backend):
         )
         # Waiting for "100 Continue" costs every upload a round trip.
         client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
-        client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
+        if not self._common["Bucket"].endswith(_DIRECTORY_BUCKETS):
+            client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
         return client
 
     def call(self, method: str, key: str | None = None, **arguments: object) -> Any:
@@ -134,16 +141,7 @@ class S3Backend(Backend):
             answer = self.call("get_object", key, Range=f"bytes={offset}-{offset + len(into) - 1}")
             body = answer["Body"]
             try:
-                if answer["ContentLength"] < len(into):
-                    raise too_short(offset + len(into))
-                if answer["ContentLength"] > len(into):
-                    raise StorageError("the store ignored the range that was asked for")
-                done = 0
-                while done < len(into):
-                    if not (count := body.readinto(into[done : done + _READ_STEP_BYTES])):
-                        raise TransientError("the answer ended early")
-                    done += count
-                    self.meter.tick()
+                fill_from(body, answer.get("ContentLength"), offset, into, self.meter.tick)
             except BaseException:
                 body.close()
                 raise
@@ -185,7 +183,7 @@ class S3Backend(Backend):
     def abort_uploads(self, folder: str) -> int:
         prefix = self._folder_prefix(folder)
         uploads = list(self._uploads(prefix))
-        if not uploads:
+        if not uploads and ".amazonaws.com" not in self._client.meta.endpoint_url:
             # MinIO takes only a whole key, or nothing, as the prefix.
             with suppress(RejectedError):
                 uploads = [u for u in self._uploads("") if u["Key"].startswith(prefix)]
@@ -202,6 +200,7 @@ class S3Backend(Backend):
             return RejectedError(f"{error}; name a private CA in AWS_CA_BUNDLE")
         broken_link = (
             boto_errors.ConnectionError,
+            boto_errors.CredentialRetrievalError,
             boto_errors.HTTPClientError,
             boto_errors.IncompleteReadError,
             botocore.parsers.ResponseParserError,
@@ -248,7 +247,8 @@ class S3Backend(Backend):
             if not page.get("IsTruncated"):
                 return
             arguments["KeyMarker"] = page["NextKeyMarker"]
-            arguments["UploadIdMarker"] = page["NextUploadIdMarker"]
+            if "NextUploadIdMarker" in page:  # A directory bucket has none.
+                arguments["UploadIdMarker"] = page["NextUploadIdMarker"]
 
 
 class _Multipart(Upload):

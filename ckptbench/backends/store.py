@@ -1,8 +1,8 @@
 """Move many files through any backend in parallel, straight from and into callers' memory."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -67,15 +67,11 @@ class Store:
 
     def write(self, files: Sequence[Extent]) -> None:
         """Returns when every file, and its name, is durable."""
-        uploads: list[_PartedFile] = []
-        jobs: list[Job] = []
-        for file in _largest_first(files):
-            # A header's worth past the part size is no reason for a multipart upload.
-            if file.size_bytes <= largest_part_bytes(self.part_bytes):
-                jobs.append(partial(self._put, file))
-            else:
-                uploads.append(_PartedFile(self, file))
-                jobs += uploads[-1].jobs()
+        # A header's worth past the part size is no reason for a multipart upload.
+        most_bytes, ordered = largest_part_bytes(self.part_bytes), _largest_first(files)
+        uploads = [_PartedFile(self, file) for file in ordered if file.size_bytes > most_bytes]
+        jobs = [job for upload in uploads for job in upload.jobs()]
+        jobs += [partial(self._put, batch) for batch in self._batches(ordered[len(uploads) :])]
         try:
             self.workers.run(jobs)
         except BaseException:
@@ -89,7 +85,7 @@ class Store:
         self.workers.run(
             partial(self._get, extent, offset, size)
             for extent in _largest_first(extents)
-            for offset, size in _parts(extent.size_bytes, self.part_bytes)
+            for offset, size in _reads(extent.size_bytes, self.part_bytes)
         )
 
     def read_bytes(self, key: str, size_bytes: int | None = None) -> bytes:
@@ -113,10 +109,25 @@ class Store:
         if self.meter.before_transfer:
             self.meter.before_transfer(key, writing, size_bytes)
 
-    def _put(self, file: Extent) -> None:
-        self.announce(file.key, writing=True, size_bytes=file.size_bytes)
-        with file.memory.reading(file.start, file.size_bytes) as view:
-            self.backend.put(file.key, view)
+    def _batches(self, files: list[Extent]) -> Iterator[list[Extent]]:
+        """None is larger than a thread's share of the files of its size and below."""
+        start, share = 0, 1
+        while start < len(files):
+            most = self.backend.batch_for(files[start].size_bytes)
+            if most > 1 and share == 1:
+                share = -(-(len(files) - start) // self.workers.count)
+            yield files[start : start + min(most, share)]
+            start += min(most, share)
+
+    def _put(self, files: list[Extent]) -> None:
+        with closing(self._lent(files)) as lent:
+            self.backend.put_many(lent)
+
+    def _lent(self, files: list[Extent]) -> Generator[tuple[str, memoryview], None, None]:
+        for file in files:
+            self.announce(file.key, writing=True, size_bytes=file.size_bytes)
+            with file.memory.reading(file.start, file.size_bytes) as view:
+                yield file.key, view
 
     def _get(self, extent: Extent, offset: int, size: int) -> None:
         self.announce(extent.key, writing=False, size_bytes=size)
@@ -129,7 +140,10 @@ class _PartedFile:
 
     def __init__(self, store: Store, file: Extent) -> None:
         self._store, self._file = store, file
-        self._parts = list(_parts(file.size_bytes, store.part_bytes_for(file.size_bytes)))
+        # No last part may be larger than the others, or Cloudflare R2 refuses the file.
+        step = store.part_bytes_for(file.size_bytes)
+        starts = range(0, file.size_bytes, step)
+        self._parts = [(start, min(step, file.size_bytes - start)) for start in starts]
         self._left = len(self._parts)
         self._lock = threading.Lock()
         self._upload: Upload | None = None
@@ -165,12 +179,12 @@ class _PartedFile:
 
 
 def largest_part_bytes(part_bytes: int) -> int:
-    """With the remainder that a last part may take on, where S3's 5 GiB leave room for it."""
+    """With the remainder that one request may take on, where S3's 5 GiB leave room for it."""
     return part_bytes if part_bytes > 4 * GIB else part_bytes + part_bytes // 64
 
 
-def _parts(size_bytes: int, part_bytes: int) -> Iterator[tuple[int, int]]:
-    """Offsets and sizes. A small remainder joins the last part, and saves a request."""
+def _reads(size_bytes: int, part_bytes: int) -> Iterator[tuple[int, int]]:
+    """Offsets and sizes. A small remainder joins the last read, and saves a request."""
     offset = 0
     while size_bytes - offset > largest_part_bytes(part_bytes):
         yield offset, part_bytes

@@ -1,8 +1,14 @@
-"""File objects over a piece of memory, for SDKs that want a stream."""
+"""HTTP bodies, straight from and into a piece of memory."""
 
 import io
 from collections.abc import Callable
 from typing import Any
+
+from ckptbench.backends.base import too_short
+from ckptbench.errors import StorageError, TransientError
+from ckptbench.units import MIB
+
+_READ_STEP_BYTES = MIB
 
 
 class ViewReader(io.RawIOBase):
@@ -38,16 +44,17 @@ class ViewReader(io.RawIOBase):
         return len(piece)
 
 
-class ViewWriter:
-    """Fills the memory from its start, and counts what was offered, even past its end."""
-
-    def __init__(self, view: memoryview, on_progress: Callable[[], None]) -> None:
-        self._view, self._on_progress = view, on_progress
-        self.offered_bytes = 0
-
-    def write(self, data: bytes) -> int:
-        room = self._view[self.offered_bytes : self.offered_bytes + len(data)]
-        room[:] = memoryview(data)[: len(room)]
-        self.offered_bytes += len(data)
-        self._on_progress()
-        return len(data)
+def fill_from(
+    body: Any, length: int | None, offset: int, into: memoryview, on_progress: Callable[[], None]
+) -> None:
+    """Read the answer to a ranged request. `length` is what its header promises, if it does."""
+    if length is not None and length < len(into):
+        raise too_short(offset + len(into))
+    if length is not None and length > len(into):
+        raise StorageError("the store ignored the range that was asked for")
+    done = 0
+    while done < len(into):
+        if not (count := body.readinto(into[done : done + _READ_STEP_BYTES])):
+            raise TransientError("the answer ended early")
+        done += count
+        on_progress()

@@ -31,7 +31,9 @@ from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 
 # The leader's requests are not measured, and a user is waiting to hear what is wrong.
-LEADER_ATTEMPTS = 4
+_FIRST_ATTEMPTS = 4
+# Enough to outlast GCS's and R2's limit of one change to an object each second.
+_LATER_ATTEMPTS = 6
 
 
 class RunFolder:
@@ -69,6 +71,7 @@ class RunFolder:
                     if not self._adopted:
                         patiently(self.store, lambda: remove_folder(self.store, self.name))
             raise
+        self.store.backend.attempts = _LATER_ATTEMPTS
         self._refresher.start()
         return self
 
@@ -174,7 +177,7 @@ class RunFolder:
 
 def leader_store(target: Target, config: Config) -> Store:
     store = open_store(target, config)
-    store.backend.attempts = LEADER_ATTEMPTS
+    store.backend.attempts = _FIRST_ATTEMPTS
     return store
 
 

@@ -25,8 +25,13 @@ class Committed(NamedTuple):
     committed_s: float
     cpu_s: float
     files: Files
-    tally: Tally
     manifest: Manifest | None
+
+
+class Tidied(NamedTuple):
+    tally: Tally
+    """The save's requests."""
+    retention_s: float | None
 
 
 class Committer:
@@ -42,9 +47,10 @@ class Committer:
     ) -> Future[Committed]:
         return self._submit(lambda: self._commit(step, written, cpu_s))
 
-    def tidy(self, committed: Future[Committed]) -> Future[float | None]:
-        """Audit the new checkpoint and apply retention. Gives the time that deletes took."""
-        return self._submit(lambda: self._tidy(committed.result().manifest))
+    def tidy(self, committed: Future[Committed]) -> Future[Tidied]:
+        """Count the save's requests, audit the new checkpoint and apply retention."""
+        meter = self._bench.link.meter
+        return self._submit(lambda: Tidied(meter.take(), self._tidy(committed.result().manifest)))
 
     def _submit(self, call: Callable[[], T]) -> Future[T]:
         def guarded() -> T:
@@ -74,8 +80,7 @@ class Committer:
             self._group.barrier()
         committed_s = time.monotonic()
         self._group.barrier()
-        tally = bench.link.meter.take()
-        return Committed(written_s, gathered_s, committed_s, spent_s, files, tally, manifest)
+        return Committed(written_s, gathered_s, committed_s, spent_s, files, manifest)
 
     def _merged(self, everyones: list[Files]) -> Files | None:
         """The files that this rank commits, if it does."""

@@ -69,7 +69,7 @@ class OpenSave:
     def close(self, pace: Pace) -> None:
         """Wait, untimed, for all that is left, and report."""
         bench, done = self._bench, self.committed.result()
-        retention_s = self._tidied.result()
+        tally, retention_s = self._tidied.result()
         with bench.link.working(f"tidying up after step {self.step}"):
             self._strategy.tidy(bench.checkpoints.folder(self.step))
         own = RankSave(
@@ -78,15 +78,15 @@ class OpenSave:
             done_s=done.written_s - self._start_s,
             payload_bytes=payload_bytes(bench.state.layout.written),
             cpu_s=done.cpu_s,
-            requests=done.tally.count,
-            retries=done.tally.retries,
+            requests=tally.count,
+            retries=tally.retries,
             stall_s=self._stall_s + self.snapshot_wait_s + self._backpressure_s,
             snapshot_s=self._snapshot_s or 0.0,
             backpressure_s=self._backpressure_s,
             stored_bytes=sum(done.files.values()),
             **pace._asdict(),
         )
-        if collected := bench.collect("save", own, done.tally):
+        if collected := bench.collect("save", own, tally):
             ranks, sample = collected
             save = self._over_ranks(ranks, done, retention_s)
             bench.link.report(structs.replace(sample, save=save))

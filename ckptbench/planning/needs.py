@@ -11,6 +11,8 @@ from ckptbench.units import GIB, MIB
 # An interpreter that shares torch's pages with its siblings, and a CUDA context's host side.
 _PROCESS_BYTES = {"cpu": 64 * MIB, "cuda": GIB}
 _SPAWNED_BYTES = 300 * MIB
+# The shared pages that a full garbage collection copies.
+_COLLECTED_BYTES = 100 * MIB
 
 
 class Needs(Struct, frozen=True, kw_only=True):
@@ -66,4 +68,5 @@ def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
     streams = 0 if config.backend == "local" else config.concurrency * config.part_size_bytes
     helpers = _uses_dev_shm(config) + (config.engine == "megatron")
     held = min(streams, max(layout.size_bytes for layout in layouts))
-    return max(sizes, default=0) + held + helpers * _SPAWNED_BYTES
+    collected = _COLLECTED_BYTES * (config.engine in SHARDED_ENGINES)
+    return max(sizes, default=0) + held + helpers * _SPAWNED_BYTES + collected

@@ -56,7 +56,11 @@ class Invocation(Struct, frozen=True, kw_only=True):
     ] = ()
     storage_option: Annotated[
         tuple[tuple[str, str], ...],
-        _Storage(PAIR, "A setting of the backend, such as region=eu-west-1.", repeat=True),
+        _Storage(
+            PAIR,
+            "A setting of the backend, such as region=eu-west-1. NAME:K=V is for one target.",
+            repeat=True,
+        ),
     ] = ()
     launcher: Annotated[
         str,

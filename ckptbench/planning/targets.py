@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from urllib.parse import unquote
@@ -83,6 +84,12 @@ def resolve_targets(request: Request) -> list[Target]:
     for backend in backends or ([] if targets else ["local"]):
         if backend not in served:
             targets.append(_default_target(backend, request))
+    stores = {(t.backend, t.endpoint_url) for t in targets if t.endpoint_url}
+    if any(("gcs", url) in stores for backend, url in stores if backend == "s3"):
+        raise UsageError(
+            "one address cannot serve both s3:// and gs://; give it to one of them, as in "
+            "--storage-option s3:endpoint_url=URL"
+        )
     return _with_unique_names(targets)
 
 
@@ -91,13 +98,11 @@ def locate(place: str, request: Request, backend: str | None = None, name: str =
     if backend is None:
         wanted = [backend_name(b) for b in request.settings.get("backend", ())]
         backend = _backends_for(place, wanted)[0]
-    target = Target(
-        name=name,
-        backend=backend,
-        place=place,
-        endpoint_url=None if backend == "local" else _endpoint(request),
-        options={} if backend == "local" else dict(request.invocation.storage_option),
-    )
+    target = Target(name=name, backend=backend, place=place)
+    if backend != "local":
+        options = _options_of(target, request)
+        endpoint = options.pop("endpoint_url", request.settings.get("endpoint_url"))
+        target = structs.replace(target, endpoint_url=_checked(endpoint), options=options)
     target.remember_secrets()
     return structs.replace(target, place=_normal_place(place, backend))
 
@@ -141,15 +146,31 @@ def _normal_place(place: str, backend: str) -> str:
     if not parts or not re.fullmatch(r"[\w.-]+", parts[0], re.ASCII):
         raise UsageError(
             f"{redact_url(place)} names no valid bucket; credentials come from the SDK's usual "
-            "places, and a store's address goes in --endpoint-url"
+            "places, a store's address goes in --endpoint-url, and an access point by its alias"
         )
     if {".", ".."} & set(parts):
         raise UsageError(f"{redact_url(place)}: a prefix cannot hold '.' or '..'")
     return f"{BUCKET_SCHEMES[backend]}://{'/'.join(parts)}"
 
 
-def _endpoint(request: Request) -> str | None:
-    url: str | None = request.settings.get("endpoint_url")
+def _options_of(target: Target, request: Request) -> dict[str, str]:
+    """`NAME:KEY` is for the target or the backend of that name alone, and wins over `KEY`."""
+    named = (_NAMED.fullmatch(typed) for typed in request.invocation.target)
+    names = [match[1].strip() for match in named if match]
+    scoped: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, value in request.invocation.storage_option:
+        scope, _, option = key.rpartition(":")
+        if scope and scope not in names:
+            try:
+                scope = backend_name(scope)
+            except UsageError:
+                error = unknown_name("target or backend", scope, [*names, *BUILT_IN[1:]])
+                raise UsageError(f"--storage-option {key}: {error}") from None
+        scoped[scope][option] = value
+    return scoped[""] | scoped[target.backend] | (scoped[target.name] if target.name else {})
+
+
+def _checked(url: str | None) -> str | None:
     if url is not None and not re.match(r"https?://[^/]", url, re.I):
         raise UsageError(f"--endpoint-url '{redact_url(url)}' must start with http:// or https://")
     return url and url.rstrip("/")

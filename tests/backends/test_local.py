@@ -3,12 +3,13 @@ import fcntl
 import mmap
 import os
 
+import psutil
 import pytest
 from msgspec import structs
 
 from ckptbench.backends import posix
 from ckptbench.backends.store import Extent, PlainMemory
-from ckptbench.errors import MissingError
+from ckptbench.errors import MissingError, RejectedError
 from ckptbench.units import MIB
 from tests.support.needs import tmpfs
 from tests.support.servers import store_at
@@ -78,3 +79,15 @@ def test_a_target_that_vanished_is_not_made_again(local):
     with store_at(local) as store, pytest.raises(MissingError):
         store.backend.put("step/file", memoryview(b"x"))
     assert not os.path.exists(local.place)
+
+
+def test_small_files_are_all_synced_and_closed_even_if_one_fails(local, monkeypatch):
+    synced, memory = [], PlainMemory(memoryview(b"data"))
+    files = [Extent(str(number), memory, 0, 4) for number in range(100)]
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
+    with store_at(local, concurrency=2) as store:
+        store.write(files)
+        assert sorted(synced) == sorted(map(store.backend.path, ["", *(f.key for f in files)]))
+        with pytest.raises(RejectedError, match="Not a directory"):
+            store.write([*files[:9], Extent("0/below", memory, 0, 4), *files[9:]])
+    assert not [file for file in psutil.Process().open_files() if local.place in file.path]

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ from ckptbench.backends.store import Extent, PlainMemory
 from ckptbench.errors import RejectedError
 from ckptbench.units import GIB, KIB, MIB
 from tests.support.proxy import Answer, first, proxied, s3_error
-from tests.support.servers import open_uploads, store_at
+from tests.support.servers import open_uploads, store_at, with_options
 
 
 def write(store, data):
@@ -40,7 +41,7 @@ def test_gcs_composes_at_most_32_parts_at_once(gcs):
         write(store, data)
         assert store.read_bytes("dir/file") == data
         assert list(store.backend.listing("")) == ["dir/file"]
-    assert sum("/compose" in line for line in proxy.seen) == 4
+    assert sum("/compose" in line for line in proxy.seen) == 3
 
 
 @pytest.mark.parametrize("name", ["s3", "gcs"])
@@ -68,3 +69,66 @@ def test_s3_errors_inside_a_successful_delete_are_errors(s3):
         with pytest.raises(RejectedError, match="AccessDenied"):
             store.delete(["k"])
         assert len(proxy.seen) == 1
+
+
+@pytest.mark.parametrize(("parts", "most"), [(32, 32), (33, 32), (11, 2)])
+def test_gcs_joins_any_number_of_parts_in_order(gcs, parts, most, monkeypatch):
+    """Where a compose takes 2, few parts make as many levels as thousands would."""
+    monkeypatch.setattr("ckptbench.backends.gcs.MAX_COMPOSE_SOURCES", most)
+    order = random.Random(0).sample(range(parts), parts)
+    with proxied(gcs) as proxy, store_at(proxy.target) as store:
+        upload = store.backend.begin("file", None)
+        for index in order:
+            upload.put(index, index, memoryview(bytes([index])))
+        early = sum("/compose" in line for line in proxy.seen)
+        store.delete(upload.finish())
+        assert store.read_bytes("file") == bytes(sorted(order))
+        assert list(store.backend.listing("")) == ["file"]
+    assert early == (len(order) // most if len(order) > most else 0)
+
+
+def test_gcs_names_the_key_and_the_payer_in_every_query_that_needs_them(gcs):
+    target = with_options(gcs, kms_key_name="the-key", user_project="payer")
+    with proxied(target) as proxy, store_at(proxy.target, part_size_bytes=256 * KIB) as store:
+        write(store, os.urandom(MIB))
+        store.read_bytes("dir/file")
+    posts = [line for line in proxy.seen if line.startswith("POST")]
+    assert len(posts) == 5 and all("kmsKeyName=the-key" in line for line in posts)
+    assert all("userProject=payer" in line for line in proxy.seen)
+
+
+@pytest.mark.parametrize("name", ["s3", "gcs"])
+@pytest.mark.parametrize("size", [8 * MIB, 12 * MIB])
+def test_a_part_moves_in_steps_so_that_a_slow_link_is_no_timeout_or_hang(request, name, size):
+    with store_at(request.getfixturevalue(name)) as store:
+        write(store, bytes(size))
+        sent = store.meter.ticks
+        store.read_bytes("dir/file", size)
+        assert min(sent, store.meter.ticks - sent) >= 8
+
+
+def test_no_s3_part_is_larger_than_the_one_before_it(s3):
+    sizes = []
+    with (
+        proxied(s3, lambda r: sizes.append(len(r.body) * ("partNumber" in r.path))) as proxy,
+        store_at(proxy.target, part_size_bytes=5 * MIB) as store,
+    ):
+        write(store, os.urandom(10 * MIB + 4 * KIB))
+    assert sorted(filter(None, sizes)) == [4 * KIB, 5 * MIB, 5 * MIB]
+
+
+def test_s3_options_reach_the_store_and_uploads_page_without_an_id_marker(s3):
+    pages, headers = ["<IsTruncated>true</IsTruncated><NextKeyMarker>k</NextKeyMarker>"], {}
+
+    def rule(request):
+        headers.update({name.lower(): value for name, value in request.headers.items()})
+        page = pages.pop() if pages and request.method == "GET" else ""
+        return Answer(200, f"<Result>{page}</Result>".encode() * (request.method == "GET"))
+
+    target = with_options(s3, sse_kms_key_id="the-key", requester_pays="yes")
+    with proxied(target, rule) as proxy, store_at(proxy.target) as store:
+        write(store, b"data")
+        assert store.backend.abort_uploads("dir") == 0
+    assert any("key-marker=k" in line for line in proxy.seen)
+    assert headers["x-amz-request-payer"] == "requester"
+    assert headers["x-amz-server-side-encryption"] == "aws:kms"

@@ -74,6 +74,8 @@ def test_a_config_file_takes_the_same_names_and_yields_to_flags(tmp_path, encodi
         ({"target": ["s3:/bucket"]}, "lacks a slash"),
         ({"target": ["a=/x", "a=/y"]}, "two targets"),
         ({"endpoint_url": "http://127.0.0.1:9"}, "needs a bucket"),
+        ({"target": ["s3://a", "gs://b"], "endpoint_url": "http://h"}, "cannot serve both"),
+        ({"target": ["near=s3://a"], "storage_option": ["naer:region=x"]}, "did you mean 'near'"),
         ({"ranks": ",".join(map(str, range(1, 600)))}, "past the limit"),
     ],
 )
@@ -88,3 +90,13 @@ def test_no_secret_in_a_url_reaches_a_config_or_an_error():
     with pytest.raises(UsageError) as caught:
         plan(target=["s3://me:hunter23@bucket"])
     assert "hunter23" not in str(caught.value)
+
+
+def test_a_storage_option_can_be_for_one_target_or_one_backend():
+    options = ["s3:region=a", "far:region=b", "far:endpoint_url=https://far/", "ca_bundle=c"]
+    cases = plan(target=["s3://x", "far=s3://y", "gs://z"], storage_option=options, strategy="sync")
+    assert [(case.target.endpoint_url, case.target.options) for case in cases] == [
+        (None, {"ca_bundle": "c", "region": "a"}),
+        ("https://far", {"ca_bundle": "c", "region": "b"}),
+        (None, {"ca_bundle": "c"}),
+    ]

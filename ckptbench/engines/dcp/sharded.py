@@ -1,12 +1,14 @@
 """What the engines with DCP's format share: names for shards, their files, and DCP's errors."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from ckptbench.engines.base import Engine, parsing
+from ckptbench.backends.store import Store
+from ckptbench.engines.base import Engine, Role, parsing
 from ckptbench.engines.dcp.storage import StoreReader
 from ckptbench.errors import (
     CkptbenchError,
@@ -24,6 +26,13 @@ from ckptbench.state.state import State
 
 class ShardedEngine(Engine):
     _sources: dict[str, set[str]]
+
+    def __init__(self, store: Store, role: Role) -> None:
+        super().__init__(store, role)
+        if gc.get_freeze_count():
+            # DCP makes so many objects that full collections are a tenth of a user's load.
+            gc.unfreeze()
+            gc.collect()
 
     def as_stored(self, shard: Shard) -> Shard:
         """The format wants whole tensors, so in a subset of a job each shard counts as one."""

@@ -1,6 +1,5 @@
 """Give DCP's own writer process a store of its own, and a line back to its rank."""
 
-import gc
 import multiprocessing
 import os
 import tempfile
@@ -71,4 +70,3 @@ def _settle_in(line: Connection, target: Target, config: Config) -> None:
     _worker_store.meter.trace = config.trace
     arm(_worker_store.meter, config.inject, dist.get_rank())
     serve_meter(line, _worker_store.meter)
-    gc.freeze()

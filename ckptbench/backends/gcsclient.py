@@ -1,0 +1,61 @@
+"""Google's client, on a session that suits long transfers."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import google.auth
+import google.auth.exceptions as auth_errors
+import requests
+from google.auth.credentials import AnonymousCredentials
+from google.auth.transport.requests import AuthorizedSession, Request
+from google.cloud import storage
+
+from ckptbench.backends.views import ViewReader
+from ckptbench.errors import UsageError
+from ckptbench.planning.option import FLAG
+from ckptbench.planning.targets import Target
+from ckptbench.redaction import redact
+from ckptbench.units import KIB
+
+_BLOCK_BYTES = 256 * KIB
+
+
+class Session(AuthorizedSession):  # type: ignore[misc]
+    def __init__(self, target: Target, connections: int, on_progress: Callable[[], None]) -> None:
+        for_tokens = requests.Session()
+        self._ca_bundle = target.options.get("ca_bundle")
+        for_tokens.verify = self._ca_bundle or True
+        super().__init__(_credentials(target), auth_request=Request(for_tokens))
+        self._on_progress = on_progress
+        self.configure_mtls_channel()
+        for adapter in self.adapters.values():
+            adapter.init_poolmanager(2, connections, blocksize=_BLOCK_BYTES)
+
+    def send(self, request: requests.PreparedRequest, **settings: Any) -> Any:
+        """A body in one piece would have to leave whole within the timeout for connecting."""
+        if isinstance(request.body, bytes | memoryview) and len(request.body) > _BLOCK_BYTES:
+            request.body = ViewReader(memoryview(request.body), self._on_progress)
+        if self._ca_bundle:  # REQUESTS_CA_BUNDLE would win over the session's own setting.
+            settings["verify"] = self._ca_bundle
+        return super().send(request, **settings)
+
+
+def client_on(session: Session, target: Target) -> Any:
+    # The client would otherwise look the bucket up in the background, during a measurement.
+    os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+    options = {"api_endpoint": target.endpoint_url} if target.endpoint_url else None
+    return storage.Client(None, session.credentials, session, client_options=options)
+
+
+def _credentials(target: Target) -> Any:
+    """Only Google's own hosts get the user's token, unless `anonymous=false` says otherwise."""
+    endpoint = target.endpoint_url or os.environ.get("STORAGE_EMULATOR_HOST")
+    emulator = endpoint and not str(urlsplit(endpoint).hostname).endswith(".googleapis.com")
+    if FLAG.parse(target.options.get("anonymous", str(bool(emulator)))):
+        return AnonymousCredentials()
+    try:
+        return google.auth.default(scopes=storage.Client.SCOPE)[0]
+    except auth_errors.GoogleAuthError as error:
+        raise UsageError(redact(f"no usable Google credentials: {error}")) from error
