@@ -42,7 +42,7 @@ def run(*, check: bool = True, **options: object) -> Result:
     exports = plan_exports(request.invocation.output, RESULT_FORMATS)
     if request.invocation.launcher in ("torchrun", "slurm"):
         raise UsageError("only the command joins a job of torchrun's or Slurm's")
-    with open_launcher(request) as launcher:
+    with open_launcher(request, _log.info) as launcher:
         result = control.run(request, Observer(), launcher)
     for each in exports:
         each.write([result])

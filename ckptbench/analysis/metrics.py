@@ -53,19 +53,14 @@ class Metric:
         return FLOOR_BYTES if self.unit == "bytes" else FLOOR_S
 
 
-def _of_saves(field: str, case: Case) -> list[float]:
-    values = (getattr(save, field) for save in case.measured_saves)
+def _known(samples: str, field: str, case: Case) -> list[float]:
+    values = (getattr(sample, field) for sample in getattr(case, samples))
     return [value for value in values if value is not None]
 
 
-def _of_loads(field: str, case: Case) -> list[float]:
-    values = (getattr(load, field) for load in case.verified_loads)
-    return [value for value in values if value is not None]
-
-
-def _of_faults(field: str, case: Case) -> list[float]:
-    values = (getattr(fault, field) for fault in (case.drill.faults if case.drill else ()))
-    return [value for value in values if value is not None]
+_of_saves = partial(_known, "measured_saves")
+_of_loads = partial(_known, "verified_loads")
+_of_faults = partial(_known, "faults")
 
 
 def _wall_over_useful(case: Case) -> list[float]:

@@ -295,6 +295,10 @@ class Case(Struct, kw_only=True):
     def verified_loads(self) -> list[Load]:
         return [load for load in self.loads if load.verified]
 
+    @property
+    def faults(self) -> list[Fault]:
+        return self.drill.faults if self.drill else []
+
 
 class Gpu(Struct, kw_only=True):
     name: str

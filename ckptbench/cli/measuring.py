@@ -46,7 +46,7 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
         ):
             console.error(finish.error or "the job failed; rank 0 tells why")
         return finish.exit_code
-    with open_launcher(request, join) as launcher:
+    with open_launcher(request, console.note, join) as launcher:
         try:
             code, error = _lead(request, measure, launcher)
         except BaseException as failure:

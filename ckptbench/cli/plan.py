@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ckptbench import host
 from ckptbench.cli import console
 from ckptbench.cli.command import Command, Raw
 from ckptbench.planning.cases import Capacity
@@ -16,7 +15,7 @@ from ckptbench.units import counted, format_size
 def plan(raw: Raw) -> int:
     """Show the files, bytes, memory and space that `run` would need. Touches no storage."""
     request = parse_request(raw, run_options())
-    planned = preview(request, Capacity(gpus=host.likely_gpus()))
+    planned = preview(request, Capacity.likely())
     for notice in planned.notices:
         console.note(notice)
     for name in request.invocation.output:

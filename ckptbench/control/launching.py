@@ -1,6 +1,7 @@
 """Choose the launcher for a command, or find that this process only follows."""
 
 import hashlib
+from collections.abc import Callable
 from importlib.util import find_spec
 
 from ckptbench.errors import UsageError
@@ -39,7 +40,9 @@ def launcher_name(request: Request) -> str:
     return invocation.launcher
 
 
-def open_launcher(request: Request, join: Join | None = None) -> Launcher:
+def open_launcher(
+    request: Request, notice: Callable[[str], None], join: Join | None = None
+) -> Launcher:
     if join:
         return JoinedLauncher(join, request.invocation.launch_timeout_s)
     if launcher_name(request) != "ray":
@@ -48,7 +51,7 @@ def open_launcher(request: Request, join: Join | None = None) -> Launcher:
         raise UsageError("--launcher ray needs: pip install 'ckptbench[ray]'")
     from ckptbench.launch.raycluster import RayLauncher
 
-    return RayLauncher(request)
+    return RayLauncher(request, notice)
 
 
 def most_ranks(request: Request) -> int | None:

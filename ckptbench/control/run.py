@@ -25,7 +25,7 @@ from ckptbench.planning.request import Request
 def run(request: Request, observer: Observer, launcher: Launcher) -> Result:
     """Raises for bad input. Whatever goes wrong after that is in the result."""
     planner = Planner(request)
-    draft = planner.plan(Capacity(ranks=launcher.size))
+    draft = planner.plan(Capacity.likely(launcher.size))
     result = new_result("run", request)
     for notice in draft.notices:
         observer.notice(notice)

@@ -53,7 +53,7 @@ class RunFolder:
         self.store = leader_store(target, config)
         self._marker = Marker.ours(run_id, keep=config.keep_data)
         self._unsettled: dict[str, Case] = {}
-        self._holds_data = self._handed_over = False
+        self._holds_data = self.handed_over = False
         self._adopted = self.spare = adopt
         """Whether committed checkpoints stay, as they do under `--keep-data`."""
         self._apart: frozenset[int] | CkptbenchError | None = None
@@ -107,7 +107,7 @@ class RunFolder:
     def hand_over(self) -> None:
         """Leave all as it is, for the attempt that an outside launcher starts next."""
         self._unsettled.clear()
-        self._handed_over = True
+        self.handed_over = True
 
     def add_case(self, folder: str, case: Case) -> Target:
         """Make a case's folder, and return its location."""
@@ -154,8 +154,8 @@ class RunFolder:
     def _close(self) -> None:
         self._refresher.join()
         others = (self._marker.keep or self._adopted) and self.store.backend.folders(self.name)
-        if self._holds_data or self._handed_over or others:
-            self._marker.keep |= not self._handed_over
+        if self._holds_data or self.handed_over or others:
+            self._marker.keep |= not self.handed_over
             self._marker.ended = True
             write_marker(self.store, self._marker)
         else:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Raw
 
 from ckptbench.analysis.schema import Environment
-from ckptbench.errors import DataError, RankError, UsageError
+from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError
 from ckptbench.launch import wire
 from ckptbench.launch.watch import Watch
 from ckptbench.launch.wire import Channel, Seat
@@ -125,8 +125,8 @@ class Fleet:
                         wire.Start(*work, *rendezvous, heartbeat_s, *folders, node.address)
                     )
             self._supervise(ranks, hang_timeout_s, on_report)
-        except DataError:
-            evidence = True
+        except CkptbenchError as error:
+            evidence = error.exit_code == DataError.exit_code
             raise
         finally:
             self._stop(evidence)

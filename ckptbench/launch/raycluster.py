@@ -7,7 +7,7 @@ import select
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ from ckptbench.units import format_duration
 
 _CHUNK_BYTES = 1 << 20
 _POLL_S = 0.02
+_QUIET_WAIT_S = 5
 
 
 class AgentActor:
@@ -47,8 +48,8 @@ class AgentActor:
 
 
 class RayLauncher(Launcher):
-    def __init__(self, request: Request) -> None:
-        self._given = request.invocation
+    def __init__(self, request: Request, notice: Callable[[str], None]) -> None:
+        self._given, self._notice = request.invocation, notice
         self._on_cpu = request.settings.get("device") == "cpu"
         self._group: Any = None
         self._bundles: list[int] = []
@@ -121,13 +122,19 @@ class RayLauncher(Launcher):
             bundle |= {name: math.ceil(amount) for name, amount in bundle.items() if amount > 1}
         strategy = "STRICT_SPREAD" if self._given.ranks_per_node else "SPREAD"
         self._group = ray.util.placement_group(bundles, strategy=strategy)
-        if not self._group.wait(self._given.launch_timeout_s):
-            free = {kind: ray.available_resources().get(kind, 0) for kind in ("CPU", "GPU")}
-            raise UsageError(
-                f"Ray found no room in {format_duration(self._given.launch_timeout_s)} for "
-                f"{len(bundles)} × {bundles[0]}{' on a node each' * (strategy != 'SPREAD')}; "
-                f"{free} are free. See --ranks-per-node, --cpus-per-rank and --gpus-per-rank"
-            )
+        timeout_s = self._given.launch_timeout_s
+        if self._group.wait(min(_QUIET_WAIT_S, timeout_s)):
+            return
+        free = {kind: ray.available_resources().get(kind, 0) for kind in ("CPU", "GPU")}
+        lack = (
+            f"for {len(bundles)} × {bundles[0]}{' on a node each' * (strategy != 'SPREAD')}; "
+            f"{free} are free. See --ranks-per-node, --cpus-per-rank and --gpus-per-rank"
+        )
+        if timeout_s > _QUIET_WAIT_S:
+            self._notice(f"waiting up to {format_duration(timeout_s)} for Ray to find room {lack}")
+            if self._group.wait(timeout_s - _QUIET_WAIT_S):
+                return
+        raise UsageError(f"Ray found no room in {format_duration(timeout_s)} {lack}")
 
     def _start(self, actors: list[Any], relay: "_Relay") -> list[Node]:
         timeout_s = self._given.launch_timeout_s

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, Config
 from ckptbench.planning.ignored import ignored_options
@@ -77,6 +78,11 @@ class Capacity:
     gpus: int = 0
     ranks: int | None = None
     """The size of the job, where an outside launcher fixes it."""
+
+    @classmethod
+    def likely(cls, ranks: int | None = None) -> "Capacity":
+        """Before torch has been asked."""
+        return cls(host.likely_gpus(), ranks)
 
     def device(self, wanted: str) -> str:
         return wanted if wanted != "auto" else "cuda" if self.gpus else "cpu"

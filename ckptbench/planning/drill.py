@@ -1,12 +1,25 @@
 """A drill's schedule: its defaults, and what it cannot do."""
 
+from dataclasses import replace
+
 from msgspec import structs
 
 from ckptbench.errors import UsageError
+from ckptbench.planning.cases import sweep
 from ckptbench.planning.config import Config
+from ckptbench.planning.request import Request
 
-HANG_TIMEOUT_S = 15.0
+_HANG_TIMEOUT_S = 15.0
 _STEPS, _SAVE_EVERY, _RESTARTS = 20, 5, 3
+
+
+def as_drill(request: Request) -> Request:
+    given, targets = dict(request.settings), request.invocation.target
+    if max(len(sweep(given)[0]), len(targets), len(given.get("backend", ()))) > 1:
+        raise UsageError("a drill is one case, so it takes no list and one target")
+    if given.get("fault") == "hang":
+        given.setdefault("hang_timeout_s", _HANG_TIMEOUT_S)
+    return replace(request, settings=given)
 
 
 def scheduled(config: Config) -> Config:

@@ -127,6 +127,7 @@ def test_from_step_starts_a_new_run_and_never_writes_to_the_old(cli, local):
     before = contents(local)
     schedule = ("--steps", 6, "--save-every", 3, "--crash-at", "3,5")
     case, outcome = drill(cli, "--resume", old["location"], "--from-step", 2, *schedule)
+    assert case["config"]["seed"] == old["config"]["seed"]
     assert (outcome["first_step"], resumed(outcome), outcome["final_step"]) == (2, [2, 3], 6)
     assert case["location"] != old["location"] and contents(local) == before
     assert "differs" in cli("drill", "--resume", old["location"], "--ranks", 3, code=2).errors[0]

@@ -70,5 +70,5 @@ def test_a_drill_restarts_with_new_actors(cli, on_ray):
 def test_an_unshared_path_and_a_lack_of_room_are_refused(cli, on_ray, unshared):
     done = on_ray(cli, "run", *TINY, "--target", unshared, "--ranks-per-node", 1, code=2)
     assert "alpha and on beta" in done.errors[0]
-    done = on_ray(cli, "run", *TINY, "--ranks", 5, "--launch-timeout", 2, code=2)
-    assert "Ray found no room" in done.errors[0]
+    done = on_ray(cli, "run", *TINY, "--ranks", 5, "--launch-timeout", 6, code=2)
+    assert "Ray found no room" in done.errors[0] and "waiting up to 6 s" in done.stderr

@@ -4,7 +4,7 @@ They never say which checkpoint is the newest: only the checkpoints themselves d
 """
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ckptbench.analysis.schema import Result
 from ckptbench.backends.store import Store
@@ -40,6 +40,10 @@ class Journal(Struct, kw_only=True):
     """So far, where an outside launcher restarts the command."""
     timeline: Timeline = field(default_factory=Timeline)
     ended: bool = False
+
+    def reopened(self) -> "Journal":
+        """For a new command, which has a result and a clock of its own."""
+        return structs.replace(self, job_names=[], result=None, timeline=Timeline(), ended=False)
 
 
 def write_journal(store: Store, run_folder: str, journal: Journal) -> None:

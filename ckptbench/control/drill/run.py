@@ -1,6 +1,5 @@
 """Lead a drill from its first attempt to its end."""
 
-import shlex
 from contextlib import ExitStack
 
 from msgspec import structs
@@ -9,7 +8,8 @@ from ckptbench.analysis.schema import Case, Result
 from ckptbench.backends import sandbox
 from ckptbench.control import preflight
 from ckptbench.control.drill.attempts import Attempts
-from ckptbench.control.drill.setup import Preparer, Setup
+from ckptbench.control.drill.resume import Resumed, resume_command
+from ckptbench.control.drill.setup import Draft, Fresh, Setup
 from ckptbench.control.execute import conclude, new_case
 from ckptbench.control.marker import RUN_PREFIX
 from ckptbench.control.observer import Observer
@@ -19,10 +19,10 @@ from ckptbench.errors import DataError, RankError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.measure.job import Job
+from ckptbench.planning.drill import as_drill
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
-from ckptbench.redaction import SECRET_NAME
 from ckptbench.units import counted
 
 
@@ -34,25 +34,28 @@ def drill(request: Request, observer: Observer, launcher: Launcher) -> Result:
 class _Leader:
     def __init__(self, request: Request, observer: Observer, launcher: Launcher) -> None:
         self._request, self._observer, self._launcher = request, observer, launcher
-        self._preparer = Preparer(request, observer)
+        kind = Resumed if "resume" in request.settings else Fresh
+        self._draft: Draft = kind(as_drill(request), observer)
         self._result = new_result("drill", request)
         self._agents = ExitStack()
-        self._handing_over = False
+        self._folder: RunFolder | None = None
 
     def lead(self) -> Result:
         result = self._result
         with recording(result), ExitStack() as stack, self._agents:
-            fleet = self._new_fleet(self._preparer.ranks)
+            fleet = self._new_fleet(self._draft.ranks)
             result.environment = fleet.environment()
             capacity = preflight.capacity_of(fleet, self._launcher, self._request)
-            setup = self._preparer.prepare(capacity, self._launcher)
+            setup = self._draft.on(capacity)
+            if self._launcher.restarted and not setup.plan.target.sandbox:
+                setup.take_up(self._launcher.job_names())
             if earlier := setup.journal.result:
                 for field in earlier.__struct_fields__:
                     setattr(result, field, getattr(earlier, field))
                 if setup.journal.ended:  # The launcher restarted a drill that has ended badly.
                     return result  # It takes on its case's end.
             self._lead_case(setup, fleet, stack)
-        if self._handing_over:
+        if self._folder and self._folder.handed_over:
             raise RankError("the drill ends this attempt, so that the launcher restarts the job")
         return result
 
@@ -65,7 +68,7 @@ class _Leader:
             stack.enter_context(sandbox.serve(plan.target)) if plan.target.sandbox else plan.target
         )
         run_id = (setup.run_folder or result.run_id).removeprefix(RUN_PREFIX)
-        folder = stack.enter_context(
+        folder = self._folder = stack.enter_context(
             RunFolder(target, config, run_id, observer, adopt=bool(setup.run_folder))
         )
         if not setup.run_folder:
@@ -104,13 +107,13 @@ class _Leader:
                 folder.spare = True
                 attempts.survey()
                 if not config.sandbox:
-                    drill.resume_command = _resume_command(location, case)
+                    drill.resume_command = resume_command(location, config)
                 raise RankError(
                     f"{error}; after {counted(drill.restarts, 'restart')} none is left"
                 ) from error
             drill.restarts += 1
             if outside:
-                self._handing_over = True
+                folder.hand_over()
                 return
             fleet = self._new_fleet(config.ranks)
         if drill.corrupt:
@@ -124,10 +127,8 @@ class _Leader:
             attempts.note_fault(RankError("the launcher ended the job"))
             attempts.drill.restarts += 1
             case.status, case.exit_code, case.error, case.traceback = "ok", 0, None, None
-            self._handing_over = True
-        if self._handing_over:
             folder.hand_over()
-        else:
+        if not folder.handed_over:
             setup.journal.ended = True
             self._observer.result_so_far(self._result)
         attempts.write_journal()
@@ -136,15 +137,3 @@ class _Leader:
         """A restart pays for new processes, as a real one does."""
         self._agents.close()
         return self._agents.enter_context(self._launcher.fleet(ranks))
-
-
-def _resume_command(location: Target, case: Case) -> str:
-    """A secret's value is left for the user to fill in."""
-    words = ["ckptbench", "drill", "--resume", location.shown]
-    if location.backend not in ("local", "s3", "gcs"):
-        words += ["--backend", location.backend]
-    if case.config.endpoint_url:
-        words += ["--endpoint-url", case.config.endpoint_url]
-    for name, value in location.options.items():
-        words += ["--storage-option", f"{name}={'...' if SECRET_NAME.search(name) else value}"]
-    return shlex.join(words)

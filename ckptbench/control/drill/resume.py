@@ -1,0 +1,112 @@
+"""`--resume`: go on with a kept drill in its place, or start a new one from a kept checkpoint."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from ckptbench.control.drill.journal import Journal, Source, read_journal
+from ckptbench.control.drill.setup import Setup
+from ckptbench.control.locating import case_folder, find_checkpoint
+from ckptbench.control.marker import read_marker
+from ckptbench.control.observer import Observer
+from ckptbench.control.patience import patiently
+from ckptbench.control.runfolder import leader_store, refusing
+from ckptbench.errors import UsageError
+from ckptbench.measure.checkpoints import Checkpoints
+from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
+from ckptbench.planning.config import Config
+from ckptbench.planning.drill import scheduled
+from ckptbench.planning.option import option_name
+from ckptbench.planning.request import Request
+from ckptbench.planning.targets import Target, locate, resolve_targets
+from ckptbench.planning.workloads.kinds import SHAPING_FIELDS
+from ckptbench.redaction import SECRET_NAME
+
+_OF_THE_DATA = ("ranks", "engine", "seed", "data", *SHAPING_FIELDS)
+
+
+class Resumed:
+    def __init__(self, request: Request, observer: Observer) -> None:
+        [given], _ = sweep(request.settings)
+        place = locate(given.pop("resume"), request)
+        location, step = case_folder(place, given.pop("from_step", None))
+        if step is None:
+            self._setup = _in_place(location, given, observer)
+        else:
+            journal = _of_checkpoint(location, step, observer)
+            journal.config = structs.replace(journal.config, crash_at=(), keep_data=False)
+            journal.source = Source(location.shown, step)
+            beside = location.parent()[0].parent()[0]
+            target = resolve_targets(request)[0] if request.invocation.target else beside
+            self._setup = _overridden(journal, given, target)
+        self.ranks: int | None = self._setup.plan.config.ranks
+
+    def on(self, capacity: Capacity) -> Setup:
+        setup, config = self._setup, self._setup.plan.config
+        capacity.check(config.ranks)
+        setup.journal.config = structs.replace(config, device=capacity.device(config.device))
+        return replace(setup, plan=replace(setup.plan, config=setup.journal.config))
+
+
+def resume_command(location: Target, config: Config) -> str:
+    """A secret's value is left for the user to fill in."""
+    words = ["ckptbench", "drill", "--resume", location.shown]
+    if location.backend not in ("local", "s3", "gcs"):
+        words += ["--backend", location.backend]
+    if config.endpoint_url:
+        words += ["--endpoint-url", config.endpoint_url]
+    for name, value in location.options.items():
+        words += ["--storage-option", f"{name}={'...' if SECRET_NAME.search(name) else value}"]
+    return shlex.join(words)
+
+
+def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) -> Setup:
+    run, name = location.parent()
+    target, run_folder = run.parent()
+    with leader_store(target, Config()) as store, refusing(location):
+        marker = patiently(store, lambda: read_marker(store, run_folder))
+        kept = patiently(store, lambda: read_journal(store, run_folder))
+    kept = kept or _of_checkpoint(location, None, observer)
+    if marker is None:
+        raise UsageError(
+            f"{location.shown} is in no run folder of ckptbench's, so nothing is written "
+            "there; --from-step N starts a new run from it"
+        )
+    if marker.live:
+        raise UsageError(f"{location.shown} is in use by process {marker.pid} on {marker.host}")
+    return replace(
+        _overridden(kept.reopened(), given, target), run_folder=run_folder, case_folder=name
+    )
+
+
+def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Journal:
+    with leader_store(location, Config()) as store, refusing(location):
+        inside, manifest = patiently(store, lambda: find_checkpoint(store, step, observer))
+        patiently(store, lambda: Checkpoints(store, inside).audit(manifest))
+    if inside:
+        raise UsageError(f"--resume takes a case's folder: {location.child(inside).shown}")
+    return Journal(config=manifest.config, work=manifest.work)
+
+
+def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> Setup:
+    """The kept settings hold, unless the command gives others that leave the data alone."""
+    kept = journal.config
+    for field in _OF_THE_DATA:
+        if given.get(field, held := getattr(kept, field)) != held:
+            name = option_name(field)
+            raise UsageError(f"--{name} differs from the checkpoint's, which is {held}")
+    if kept.steps is None and "steps" not in given:
+        raise UsageError("this checkpoint is no drill's, so say how far to train: --steps N")
+    changes: dict[str, Any] = {"inject": (), "staging_dir": None}
+    changes["device"] = "auto" if kept.device == "cuda" else "cpu"
+    if target.backend != kept.backend:
+        changes["part_size_bytes"] = 0
+    config = structs.replace(kept, **{**changes, **given, "workload": kept.workload})
+    named = structs.replace(target, name=target.name or kept.target)
+    journal.config = config = scheduled(on_target(config, named, journal.work))
+    if journal.source and journal.source.step > (config.steps or 0):
+        raise UsageError(f"--from-step {journal.source.step} is past --steps {config.steps}")
+    return Setup(CasePlan(case_id(config, []), config, named, journal.work), journal)
