@@ -53,16 +53,19 @@ def run(*, check: bool = True, **options: object) -> Result:
     return result
 
 
-def load_results(*places: Place, **reach: object) -> list[Result]:
+def load_results(*places: Place | Iterable[Place], **reach: object) -> list[Result]:
     """Read files, folders or bucket prefixes. `endpoint_url` and `storage_option` reach those."""
     from ckptbench.control.archive import read_results
 
     request = parse_request(reach, pick_options(*REACH))
-    return read_results([os.fspath(place) for place in places], request, _log.info)
+    groups = ([each] if isinstance(each, str | os.PathLike) else each for each in places)
+    return read_results(
+        [os.fspath(place) for group in groups for place in group], request, _log.info
+    )
 
 
 def to_dataframe(
-    results: Result | Iterable[Result], by: Literal["sample", "case", "rank"] = "sample"
+    results: Place | Result | Iterable[Result], by: Literal["sample", "case", "rank"] = "sample"
 ) -> "pandas.DataFrame":
     """The rows of the CSV exports. Warm-ups are among the samples, marked in `warmup`."""
     import pandas
@@ -72,4 +75,6 @@ def to_dataframe(
     makers = {"sample": rows.sample_rows, "case": rows.case_rows, "rank": rows.rank_rows}
     if by not in makers:
         raise unknown_name("kind of row", by, makers)
+    if isinstance(results, str | os.PathLike):
+        results = load_results(results)
     return pandas.DataFrame(makers[by]([results] if isinstance(results, Result) else list(results)))

@@ -55,6 +55,8 @@ def parse_duration(text: str) -> float:
 def parse_rate(text: str) -> float:
     """Bytes a second. A bare number is MB/s."""
     number, unit = _split(re.sub(r"/s(ec)?\s*$", "", text, flags=re.I))
+    if re.search(r"[KMGT]b/s", text):
+        raise UsageError(f"'{text}' reads as bits a second; give bytes, like 125MB/s")
     if unit not in _SIZE_UNITS:
         raise UsageError(f"'{text}' is not a rate; write it like 500MB/s or 2GiB/s")
     return float(number * (_SIZE_UNITS[unit] if unit else MB))

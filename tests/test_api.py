@@ -14,7 +14,8 @@ TINY = {
 def test_run_load_and_tabulate(tmp_path):
     path = tmp_path / "r.json"
     result = ckptbench.run(target=tmp_path, ranks=[1, 2], strategy="sync", output=path, **TINY)
-    assert ckptbench.load_results(path) == [result]
+    assert ckptbench.load_results(path) == ckptbench.load_results([path]) == [result]
+    assert len(ckptbench.to_dataframe(path, by="case")) == 2
     assert list(ckptbench.to_dataframe(result, by="case")["ranks"]) == [1, 2]
     samples = ckptbench.to_dataframe([result]).query("not warmup and ranks == 2")
     assert samples["save_s"].median() == pytest.approx(result.cases[1].summary.save_s.median)

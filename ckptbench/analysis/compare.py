@@ -32,6 +32,7 @@ class Figure(Struct, kw_only=True):
 class Row(Struct, kw_only=True):
     name: str
     runs: int
+    durable: bool
     settings: Settings
     figures: dict[str, Figure]
 
@@ -80,7 +81,13 @@ def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = Fals
     if {"payload_bytes", "workload", "ranks"} & set(differing) and "plan" in differing:
         differing.remove("plan")
     rows = [
-        Row(name=name, runs=len(group), settings={k: own.get(k) for k in differing}, figures={})
+        Row(
+            name=name,
+            runs=len(group),
+            durable=group[0].case.storage.durability != "none",
+            settings={k: own.get(k) for k in differing},
+            figures={},
+        )
         for name, group, own in zip(
             distinct_names([group[0] for group in groups]), groups, settings, strict=True
         )

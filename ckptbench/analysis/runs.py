@@ -32,7 +32,8 @@ class Run(NamedTuple):
         """Why its figures cannot be trusted."""
         case = self.case
         if case.status != "ok":
-            return f"{case.status}: {case.error or 'no cause was recorded'}"
+            cause = case.error or "no cause was recorded"
+            return cause if cause == case.status else f"{case.status}: {cause}"
         if len(case.verified_loads) < len(case.loads):
             return "a load failed verification"
         if case.drill and not case.drill.verified:

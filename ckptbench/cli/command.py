@@ -13,6 +13,7 @@ import typer
 from ckptbench.cli import console
 from ckptbench.errors import BUG_EXIT_CODE, Interrupted, exit_code_of, message_of
 from ckptbench.planning.option import FLAG, Option, option_name
+from ckptbench.redaction import redact
 
 Raw = dict[str, object]
 
@@ -33,18 +34,23 @@ class Command:
     examples: tuple[str, ...] = ()
 
     def add_to(self, app: typer.Typer) -> None:
-        def callback(**given: Any) -> None:
+        def callback(context: typer.Context, **given: Any) -> None:
+            # After a pair that lacks its `=`, a stray word may be a secret. That pair is named.
+            if context.args and all("=" in pair for pair in given.get("storage_option") or ()):
+                context.fail(f"Unexpected argument: {redact(context.args[0])}")
             raise typer.Exit(self._invoke(given))
 
         parameters = [_option(field, option) for field, option in self.options.items()]
         if self.argument:
-            metavar, text, many = self.argument
-            default = typer.Argument(metavar=metavar, help=text, show_default=False)
+            metavar, about, many = self.argument
+            default = typer.Argument(metavar=metavar, help=about, show_default=False)
             parameters.insert(0, _parameter("argument", list[str] if many else str, default))
+        parameters.insert(0, _parameter("context", typer.Context, inspect.Parameter.empty))
         callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         callback.__annotations__ = {each.name: each.annotation for each in parameters}
         examples = "\n\n".join(f"$ ckptbench {self.name} {example}" for example in self.examples)
-        app.command(self.name, help=inspect.getdoc(self.call), epilog=examples)(callback)
+        text, lenient = inspect.getdoc(self.call), {"allow_extra_args": True}
+        app.command(self.name, help=text, epilog=examples, context_settings=lenient)(callback)
 
     def _invoke(self, given: dict[str, Any]) -> int:
         arguments = [given.pop("argument")] if self.argument else []

@@ -48,9 +48,10 @@ def write(text: str, stream: TextIO | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def tell(label: str, message: str, style: str = "") -> None:
+def tell(label: str, message: str, style: str = "", *, wrap: bool = False) -> None:
+    """A line that may hold a path or a command stays whole, so that it can be copied."""
     text = Text.assemble((f"{label}: " if label else "", style), printable(redact(message)))
-    _print([text], sys.stderr, wrap=False)
+    _print([text], sys.stderr, wrap=wrap)
 
 
 def note(message: str) -> None:
@@ -58,7 +59,7 @@ def note(message: str) -> None:
 
 
 def warn(code: str, message: str) -> None:
-    tell(f"warning ({code})", message, "yellow")
+    tell(f"warning ({code})", message, "yellow", wrap=True)
 
 
 def error(message: str) -> None:

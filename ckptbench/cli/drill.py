@@ -5,7 +5,10 @@ from ckptbench.planning.request import drill_options, parse_request
 
 
 def drill(raw: Raw) -> int:
-    """Crash a training loop, restart it from storage, and measure the recovery."""
+    """Crash a training loop, restart it from storage, and measure the recovery.
+
+    It takes the options of `run`, with one value for each and one target.
+    """
     from ckptbench.cli.measuring import measure_and_report
     from ckptbench.control.drill import run as control
 

@@ -8,12 +8,13 @@ from msgspec import structs
 from ckptbench.analysis.gate.history import unfit
 from ckptbench.analysis.gate.judge import judge
 from ckptbench.analysis.gate.rules import Rules
-from ckptbench.analysis.gate.verdicts import Outcome
+from ckptbench.analysis.gate.verdicts import WORK_CHANGED, Outcome
 from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.runs import matches, runs_of
 from ckptbench.analysis.schema import HistoryNote, Result
 from ckptbench.control.archive import Archive
 from ckptbench.errors import UsageError
+from ckptbench.units import listed
 
 
 class Gate:
@@ -36,7 +37,10 @@ class Gate:
         if self._baseline and not self._stored and not self._rules.init:
             names = ", ".join(archive.name for archive in self._baseline)
             raise UsageError(f"there is no result in {names}; --init starts a history there")
-        return judge(candidates, self._rules, baseline or None, pinned or None)
+        outcome = judge(candidates, self._rules, baseline or None, pinned or None)
+        if outcome.started_history and not outcome.exit_code and all(map(unfit, candidates)):
+            raise UsageError("--init: a run with injected faults cannot be a baseline")
+        return outcome
 
     def record(
         self, candidates: Sequence[Result], outcome: Outcome, encode: Callable[[Result], str]
@@ -48,11 +52,22 @@ class Gate:
             outcome.notes.append("Nothing was recorded, since the gate did not pass.")
             return
         now = stamp(datetime.now(UTC))
+        changed = set() if rules.accept else _changed_cases(outcome)
+        if changed:
+            outcome.notes.append(
+                f"Other work enters the history only with --accept: {listed(sorted(changed))}."
+            )
+        if outcome.verdict == "inconclusive":
+            outcome.notes.append(
+                "An inconclusive run widens the history's noise; --max-slowdown or --pinned "
+                "bounds what that can excuse."
+            )
         for result in candidates:
             if cause := unfit(result):
                 outcome.notes.append(f"Run {result.run_id} was not recorded: {cause}.")
                 continue
             cases = [case.id for case in result.cases if matches(case.id, rules.case)]
+            cases = [case for case in cases if case not in changed]
             note = HistoryNote(recorded_at=now, cases=cases, accepted=rules.accept)
             earlier = self._stored.get(result.run_id)
             if earlier and not rules.accept:
@@ -64,3 +79,9 @@ class Gate:
                 )
             text = encode(structs.replace(result, history=note))
             outcome.recorded.append(self._baseline[0].add(result.run_id, text))
+
+
+def _changed_cases(outcome: Outcome) -> set[str]:
+    """Such as one whose mount has gone, and that has measured the disk beneath it."""
+    checks = (check for check in outcome.checks if check.against == "history")
+    return {check.case for check in checks if check.reason == WORK_CHANGED}

@@ -17,6 +17,7 @@ RUN_PREFIX = "ckptbench-"
 REFRESH_S = 60
 # Generous, because the writer's clock is another host's.
 _STALE_S = 15 * REFRESH_S
+_MOST_READ = 20  # Run ids sort by their start.
 
 
 class Marker(Struct, kw_only=True):
@@ -52,6 +53,13 @@ class Marker(Struct, kw_only=True):
             if started is not None or not host.process_exists(self.pid):
                 return started == self.pid_started
         return time.time() - self.refreshed_at < _STALE_S
+
+
+def live_neighbours(store: Store, own_folder: str) -> list[str]:
+    """The other runs that are going on in this target."""
+    folders = [name for name in store.backend.folders("") if name.startswith(RUN_PREFIX)]
+    markers = (read_marker(store, name) for name in folders[-_MOST_READ:] if name != own_folder)
+    return [marker.run_id for marker in markers if marker and marker.live]
 
 
 def write_marker(store: Store, marker: Marker) -> None:

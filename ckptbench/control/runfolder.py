@@ -16,6 +16,7 @@ from ckptbench.control.marker import (
     REFRESH_S,
     RUN_PREFIX,
     Marker,
+    live_neighbours,
     read_marker,
     write_marker,
 )
@@ -29,6 +30,7 @@ from ckptbench.measure.checkpoints import Checkpoints
 from ckptbench.measure.job import OwnFolders
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.units import listed
 
 # The leader's requests are not measured, and a user is waiting to hear what is wrong.
 _FIRST_ATTEMPTS = 4
@@ -56,6 +58,8 @@ class RunFolder:
         self._holds_data = self.handed_over = False
         self._adopted = self.spare = adopt
         """Whether committed checkpoints stay, as they do under `--keep-data`."""
+        self._neighbours: list[str] = []
+        """The runs that were live as the last case began."""
         self._apart: frozenset[int] | CkptbenchError | None = None
         self._closing = threading.Event()
         self._refresher = threading.Thread(target=self._refresh, daemon=True)
@@ -116,11 +120,15 @@ class RunFolder:
         case.location, case.storage = location.shown, self.storage
         self._unsettled[folder] = case
         patiently(self.store, lambda: self.store.backend.make_folder(key))
+        self._neighbours = self._live_neighbours()
         return location
 
     def settle(self, folder: str) -> None:
         """Remove a case's data, or the torn part of it where checkpoints are to stay."""
         case = self._unsettled[folder]
+        if case.status == "ok" and (others := self._neighbours or self._live_neighbours()):
+            message = f"Another run used this target meanwhile, and slows it: {listed(others)}."
+            case.warnings.append(CaseWarning(code="shared-target", message=message))
         if not self._try(lambda: self._settle(f"{self.name}/{folder}", case)):
             message = f"Some data may be left in {case.location}; `ckptbench clean` removes it."
             case.warnings.append(CaseWarning(code="left-behind", message=message))
@@ -160,6 +168,12 @@ class RunFolder:
             write_marker(self.store, self._marker)
         else:
             remove_folder(self.store, self.name)
+
+    def _live_neighbours(self) -> list[str]:
+        try:
+            return patiently(self.store, lambda: live_neighbours(self.store, self.name))
+        except StorageError:
+            return []
 
     def _refresh(self) -> None:
         while not self._closing.wait(REFRESH_S):

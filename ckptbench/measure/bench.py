@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ckptbench import host
 from ckptbench.analysis import latency
-from ckptbench.analysis.schema import RankInfo, RankSample, Requests
+from ckptbench.analysis.schema import RankInfo, RankSample, Requests, StorageInfo
 from ckptbench.backends.injector import arm
 from ckptbench.backends.meter import Tally
 from ckptbench.backends.registry import open_store
@@ -50,6 +50,7 @@ class Bench:
         with link.working("allocating its state"):
             self.state = self._new_state(role, device)
             self.engine = open_engine(self.store, role)
+        self._storage: StorageInfo | None = None
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
         self.origin_s = time.monotonic()
@@ -81,11 +82,12 @@ class Bench:
         if not parts:
             return None
         with self.link.working("inspecting the target"):
-            storage = self.store.backend.describe()
+            # Once: after a mount has gone, its folder would tell of the disk beneath it.
+            self._storage = self._storage or self.store.backend.describe()
         sample = Sample(
             requests=latency.merge(entry for _, entries, _ in parts for entry in entries),
             ranks=[info for _, _, info in parts],
-            storage=storage,
+            storage=self._storage,
         )
         return [part for part, _, _ in parts], sample
 

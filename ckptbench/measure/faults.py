@@ -47,4 +47,5 @@ class Faults:
         self._bench.link.report(Firing())
         if self._config.fault != "exception":
             os.killpg(0, signal.SIGKILL if self._config.fault == "kill" else signal.SIGSTOP)
+            threading.Event().wait()  # The signal may reach this thread only a moment later.
         raise RankError(f"the drill raised an exception in step {self._bench.job.crash_at}")

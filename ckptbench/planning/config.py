@@ -49,8 +49,7 @@ class Config(Struct, frozen=True, kw_only=True):
         str,
         _Storage(
             text("NAME"),
-            "local, s3, gcs or fsspec; inferred from the target. With no target, s3 and gcs start "
-            "a throw-away server.",
+            "local, s3, gcs or fsspec. Default: inferred from the place.",
             sweep=True,
         ),
     ] = "local"
@@ -209,7 +208,11 @@ class Config(Struct, frozen=True, kw_only=True):
     save_every: Annotated[int | None, _Drill(_STEP, "Steps between saves. Default: 5.")] = None
     crash_at: Annotated[
         tuple[int, ...],
-        _Drill(_STEP, "The steps with a fault. Default: one, unless --steps is given.", sweep=True),
+        _Drill(
+            _STEP,
+            "The steps with a fault. Default: one; none if only --steps is given.",
+            sweep=True,
+        ),
     ] = ()
     crash_rank: Annotated[int | None, _Drill(whole(0, MAX_RANKS), "Default: the last.")] = None
     fault: Annotated[

@@ -1,5 +1,6 @@
 """A drill's schedule: its defaults, and what it cannot do."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from msgspec import structs
@@ -22,13 +23,18 @@ def as_drill(request: Request) -> Request:
     return replace(request, settings=given)
 
 
-def scheduled(config: Config) -> Config:
-    """With no schedule at all, a drill crashes once, three quarters of the way."""
+def asks_for_fault(given: Collection[str]) -> bool:
+    return any(field in given for field in ("fault", "when", "crash_rank"))
+
+
+def scheduled(config: Config, *, with_fault: bool = False) -> Config:
+    """With no schedule at all, or `with_fault`, a drill crashes at least once, late in its run."""
     steps = config.steps or _STEPS
     every = config.save_every or min(_SAVE_EVERY, steps)
     when, crash_at = config.when or "step", config.crash_at
-    if config.steps is None and not crash_at:
-        crash_at = (steps * 7 // 8 if when == "step" else max(steps * 3 // 4 // every, 1) * every,)
+    if not crash_at and (with_fault or config.steps is None):
+        late_save = max(steps * 3 // 4 // every, 1) * every
+        crash_at = (max(steps * 7 // 8, 1) if when == "step" else late_save,)
     config = structs.replace(
         config,
         steps=steps,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -158,6 +159,8 @@ def _parse_value(option: Option, value: object) -> Any:
         return tuple(option.kind.parse(item) for item in texts)
     if option.sweep:
         if isinstance(value, str):
+            if option.kind is SIZE and re.match(r"\s*\d{1,3},\d", value):
+                raise UsageError(f"'{value}': write a fraction with a point, or each size's unit")
             texts = [item for item in value.split(",") if item.strip()]
         if not texts:
             raise UsageError("the list is empty")

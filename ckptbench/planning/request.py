@@ -50,7 +50,8 @@ class Invocation(Struct, frozen=True, kw_only=True):
         _Storage(
             text("[NAME=]PLACE"),
             "A folder, s3:// or gs:// URL; repeat it to compare stores. Default: "
-            "CKPTBENCH_TARGET, or the current folder.",
+            "CKPTBENCH_TARGET, or the current folder, or for --backend s3 or gcs a throw-away "
+            "server.",
             repeat=True,
         ),
     ] = ()

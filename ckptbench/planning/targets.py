@@ -111,6 +111,10 @@ def _backends_for(place: str, wanted: Sequence[str]) -> list[str]:
     url = _URL.fullmatch(place)
     if not url and re.match(r"(s3|gs|gcs):", place, re.I):
         raise UsageError(f"'{redact_url(place)}' lacks a slash; write it like s3://bucket/prefix")
+    if not url and re.match(r"[\w.@-]+:/", place) and not os.path.isdir(place):
+        raise UsageError(
+            f"'{place}' names a folder on another host; mount it, and give the mount's folder"
+        )
     scheme = url[1].lower() if url else "local"
     if scheme in ("http", "https", "nfs") and "fsspec" not in wanted:
         raise UsageError(

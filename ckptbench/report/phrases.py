@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.runs import runs_of
-from ckptbench.analysis.schema import Case, Result
+from ckptbench.analysis.schema import Case, Result, Spread
 from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size
 
@@ -25,11 +25,9 @@ def _timings(case: Case) -> str:
     if summary.stall_s and summary.save_s:
         durable = "written" if case.storage.durability == "none" else "durable"
         parts.append(f"stalls {duration(summary.stall_s.median)}")
-        parts.append(f"{durable} in {duration(summary.save_s.median)}")
-        parts[-1] += f" ({rate(summary.save_mb_s)} MB/s)"
+        parts.append(f"{durable} in {_time_and_rate(summary.save_s, summary.save_mb_s)}")
     if summary.load_s:
-        parts.append(f"loads in {duration(summary.load_s.median)}")
-        parts[-1] += f" ({rate(summary.load_mb_s)} MB/s)"
+        parts.append(f"loads in {_time_and_rate(summary.load_s, summary.load_mb_s)}")
     if summary.lost_s:
         parts.append(f"costs training {duration(summary.lost_s.median)}")
     if summary.read_amplification and (not case.saves or summary.read_amplification > 1.05):
@@ -38,6 +36,12 @@ def _timings(case: Case) -> str:
         parts.append(f"step {case.loads[0].step} is verified")
     sentence = ", ".join(parts)
     return f"{sentence[0].upper()}{sentence[1:]}." if parts else "Nothing was measured."
+
+
+def _time_and_rate(times: Spread, mb_s: float | None) -> str:
+    """The time is a median and the rate is a total's, so they need not multiply out."""
+    apart = abs(times.mean - times.median) > 0.05 * times.median
+    return f"{duration(times.median)} ({rate(mb_s)} MB/s{' on average' * apart})"
 
 
 def overall(cases: Sequence[Case]) -> str:

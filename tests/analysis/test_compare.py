@@ -47,3 +47,9 @@ def test_repeated_runs_can_show_a_small_lead():
 def test_a_failed_case_is_left_out_with_its_cause():
     with pytest.raises(UsageError, match="the disk is full"):
         compare(runs_of([timed(), failed(timed(id="b"))]))
+
+
+def test_a_winner_that_is_not_durable_is_called_that():
+    volatile = timed(0.1, id="b")
+    volatile.cases[0].storage.durability = "none"
+    assert "but its saves are not durable" in conclusion(compare(runs_of([timed(), volatile])))

@@ -122,6 +122,7 @@ def test_budgets_need_no_baseline(text, code):
     ("text", "cause"),
     [
         ("save_mb_s", "in quotes"),
+        ("save_mb_s>=1Gb/s", "bits a second"),
         ("save_s>=2", "less is better"),
         ("sav_s<=2", "did you mean 'save_s'"),
         ("other:save_s<=2", "fits no case"),
@@ -180,3 +181,8 @@ def test_a_sandbox_is_refused():
     with pytest.raises(UsageError, match="--allow-sandbox"):
         gate(timed(sandbox=True))
     assert gate(timed(sandbox=True), [timed(sandbox=True)], allow_sandbox=True).exit_code == 0
+
+
+def test_a_pass_tells_that_the_saves_were_not_durable():
+    outcome = judge([timed(fsync=False)], Rules(budget=(BUDGET.parse("save_mb_s>=1"),)))
+    assert outcome.exit_code == 0 and "not durable" in outcome.notes[0]

@@ -4,7 +4,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from tests.support.command import MODEL, TINY
+from tests.support.command import MODEL, ONCE, TINY
 from tests.support.needs import thorough
 from tests.support.servers import contents, flags, open_uploads, reach, store_at, through_fsspec
 from tests.support.soak import soak
@@ -94,9 +94,8 @@ def test_when_restarts_run_out_the_printed_command_finishes(cli, request, name):
 
 
 def test_with_no_checkpoint_it_starts_from_step_0(cli):
-    _, outcome = drill(
-        cli, *TINY, "--steps", 4, "--save-every", 4, "--crash-at", 2, "--crash-rank", 0
-    )
+    """To name a rank asks for a fault, too."""
+    _, outcome = drill(cli, *TINY, "--steps", 4, "--save-every", 4, "--crash-rank", 0)
     assert (resumed(outcome), outcome["final_step"]) == ([0], 4)
 
 
@@ -133,11 +132,12 @@ def test_from_step_starts_a_new_run_and_never_writes_to_the_old(cli, local):
     assert "differs" in cli("drill", "--resume", old["location"], "--ranks", 3, code=2).errors[0]
 
 
-def test_a_location_that_is_in_use_is_refused(cli, local):
+def test_a_location_that_is_in_use_is_refused_and_a_run_beside_it_is_warned(cli, local):
     running = cli.start("drill", *flags(local), *TINY, "--steps", 10**6, "--keep-last", 1)
     running.wait_for("save 10:")
     [location] = Path(local.place).glob("*/local-*")
     assert "is in use" in cli("drill", "--resume", location, code=2).errors[0]
+    assert "(shared-target)" in cli("run", *flags(local), *TINY, *ONCE, "--strategy", "sync").stderr
 
 
 @pytest.mark.parametrize(

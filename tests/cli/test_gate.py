@@ -4,7 +4,7 @@ import pytest
 
 from ckptbench.analysis.schema import CaseWarning
 from tests.support.link import behind_link
-from tests.support.results import failed, timed, write
+from tests.support.results import failed, make_case, make_result, timed, write
 from tests.support.servers import contents, flags, reach
 
 
@@ -36,6 +36,7 @@ def test_an_injected_run_is_judged_and_never_recorded(cli):
     write(cli.folder / "history/old.json", timed())
     done = cli("gate", write(cli.folder / "new.json", result), "--baseline", "history", "--record")
     assert "not recorded" in done.stdout and len(list(cli.folder.glob("history/*"))) == 1
+    assert "injected" in cli("gate", "new.json", "--baseline", "none", "--init", code=2).errors[0]
 
 
 def test_it_writes_junit_markdown_and_the_step_summary_without_loading_torch(cli):
@@ -81,3 +82,17 @@ def test_on_a_real_server_a_link_of_half_the_speed_fails_and_an_unchanged_one_pa
     cli("gate", "same.json", "--baseline", "old.json")
     outcome = cli("gate", "half.json", "--baseline", "old.json", "--json", code=1).json
     assert [check["verdict"] for check in outcome["checks"]] == ["regression"] * 3
+
+
+def test_a_case_whose_work_changed_is_recorded_only_when_it_is_accepted(cli):
+    def gate(filesystem, *more):
+        result = make_result(make_case(), make_case(id="nfs"))
+        result.cases[1].storage.filesystem = filesystem
+        path = write(cli.folder / "new.json", result)
+        return cli("gate", path, "--baseline", "history", "--record", *more).stdout
+
+    gate("nfs4", "--init")
+    assert "only with --accept: nfs" in gate("ext4")
+    assert "1 incomparable" in gate("ext4")
+    gate("ext4", "--accept", "a local disk")
+    assert "6 pass" in gate("ext4")

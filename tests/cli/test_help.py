@@ -20,3 +20,9 @@ def test_the_version_and_shell_completion(cli):
         "COMP_CWORD": "2",
     }
     assert cli(env=env).stdout.split() == ["--strategy"]
+
+
+def test_a_stray_word_is_refused_and_not_repeated_where_it_may_be_a_secret(cli):
+    assert "stray" in cli("plan", "stray", code=2).stderr
+    said = cli("plan", "--storage-option", "secret_access_key", "hunter22", code=2).stderr
+    assert "KEY=VALUE" in said and "hunter22" not in said

@@ -71,6 +71,8 @@ def test_a_config_file_takes_the_same_names_and_yields_to_flags(tmp_path, encodi
         ({"size_per_rank": "lots"}, "not a size"),
         ({"backend": "s3", "part_size": "1MiB"}, "s3 takes 5MiB"),
         ({"backend": "s3", "target": ["/mnt"]}, "cannot reach"),
+        ({"target": ["nfs01:/export"]}, "mount it"),
+        ({"size_per_rank": "1,5G"}, "with a point"),
         ({"target": ["s3:/bucket"]}, "lacks a slash"),
         ({"target": ["a=/x", "a=/y"]}, "two targets"),
         ({"endpoint_url": "http://127.0.0.1:9"}, "needs a bucket"),

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from ckptbench.analysis.gate.history import History
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.gate.slowdown import MAX_RUNS, Trial, judge_trials
-from ckptbench.analysis.gate.verdicts import Against, Check, Outcome, Verdict
+from ckptbench.analysis.gate.verdicts import WORK_CHANGED, Against, Check, Outcome, Verdict
 from ckptbench.analysis.identity import definition, differences, frozen, surroundings
 from ckptbench.analysis.metrics import DEFAULT_METRICS, DRILL_METRICS, METRICS
 from ckptbench.analysis.runs import Run, check_patterns, matches, refuse_sandbox, runs_of
 from ckptbench.analysis.schema import Result
 from ckptbench.errors import GATE_EXIT_CODE, UsageError
 from ckptbench.units import counted
+
+_FLATTERING = ("no-fsync", "not-durable", "cached-read")
 
 Sources = Sequence[Sequence[Result]]
 Group = list[Run]
@@ -53,6 +55,7 @@ def judge(
     if not runs and not outcome.checks:
         raise UsageError("these results hold no case to check")
     _conclude(outcome, rules, compared_nothing)
+    outcome.notes += _doubts(runs)
     return outcome
 
 
@@ -65,6 +68,12 @@ def _faults(candidates: Sequence[Result], runs: Sequence[Run]) -> Iterator[Check
         if (result.status != "ok" or result.exit_code) and not explained:
             reason = f"{result.status}: {result.error or f'exit code {result.exit_code}'}"
             yield Check(case=f"run {result.run_id}", against="run", verdict="failed", reason=reason)
+
+
+def _doubts(runs: Sequence[Run]) -> list[str]:
+    """A pass would not tell that a figure flatters the storage."""
+    warnings = (warning for run in runs for warning in run.case.warnings)
+    return list(dict.fromkeys(f"Warning: {w.message}" for w in warnings if w.code in _FLATTERING))
 
 
 def _check_metrics(names: Sequence[str], runs: Sequence[Run]) -> None:
@@ -152,7 +161,7 @@ def _trials(
 def _incomparable(run: Run, past: Sequence[Run], others: Sequence[Run], against: Against) -> Check:
     """Names the differences from the case's own past, or else from the most similar case."""
     check = Check(case=run.case.id, against=against, verdict="incomparable")
-    check.reason = "its work has changed" if past else "the baseline has no such case"
+    check.reason = WORK_CHANGED if past else "the baseline has no such case"
     work = definition(run)
     if nearby := past or others:
         nearest = min(nearby, key=lambda other: len(differences(definition(other), work)))

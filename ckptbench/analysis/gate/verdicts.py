@@ -8,6 +8,7 @@ from ckptbench.analysis.identity import Difference
 
 Verdict = Literal["pass", "improved", "regression", "inconclusive", "incomparable", "failed"]
 Against = Literal["history", "pinned", "budget", "run"]
+WORK_CHANGED = "its work has changed"
 
 
 class Check(Struct, kw_only=True):

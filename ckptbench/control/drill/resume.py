@@ -18,7 +18,7 @@ from ckptbench.errors import UsageError
 from ckptbench.measure.checkpoints import Checkpoints
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
 from ckptbench.planning.config import Config
-from ckptbench.planning.drill import scheduled
+from ckptbench.planning.drill import asks_for_fault, scheduled
 from ckptbench.planning.option import option_name
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate, resolve_targets
@@ -105,6 +105,8 @@ def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> S
     if target.backend != kept.backend:
         changes["part_size_bytes"] = 0
     config = structs.replace(kept, **{**changes, **given, "workload": kept.workload})
+    if asks_for_fault(given) and set(config.crash_at) <= set(journal.fired):
+        raise UsageError("no fault is left to fire, so say in which step: --crash-at N")
     named = structs.replace(target, name=target.name or kept.target)
     journal.config = config = scheduled(on_target(config, named, journal.work))
     if journal.source and journal.source.step > (config.steps or 0):

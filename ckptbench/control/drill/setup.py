@@ -13,7 +13,7 @@ from ckptbench.control.runfolder import leader_store, refusing
 from ckptbench.errors import UsageError
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
 from ckptbench.planning.config import Config
-from ckptbench.planning.drill import scheduled
+from ckptbench.planning.drill import asks_for_fault, scheduled
 from ckptbench.planning.request import Request
 
 
@@ -49,7 +49,7 @@ class Fresh:
     def __init__(self, request: Request, observer: Observer) -> None:
         if "from_step" in request.settings:
             raise UsageError("--from-step needs --resume LOCATION")
-        self.ranks = most_ranks(request)
+        self.ranks, self._with_fault = most_ranks(request), asks_for_fault(request.settings)
         settings = {"strategy": ("sync",), **request.settings}
         self._planner = Planner(replace(request, settings=settings), drill=True)
         draft = self._planner.plan(Capacity.likely())
@@ -59,5 +59,5 @@ class Fresh:
 
     def on(self, capacity: Capacity) -> Setup:
         [plan] = self._planner.plan(capacity).cases
-        plan = replace(plan, config=scheduled(plan.config))
+        plan = replace(plan, config=scheduled(plan.config, with_fault=self._with_fault))
         return Setup(plan, Journal(config=plan.config, work=plan.work))

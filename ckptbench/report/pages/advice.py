@@ -56,7 +56,9 @@ def _answer(advice: Advice) -> str:
     first = advice.choices[0]
     plan = f"save every {_interval(first)}, for a goodput of {_goodput(first)}"
     if advice.winner or len(advice.choices) == 1:
-        return f"{first.name}{' is the best' if advice.winner else ''}: {plan}."
+        volatile = {"no-fsync", "not-durable"} & set(first.warnings)
+        caveat = " But its saves are not durable." if volatile else ""
+        return f"{first.name}{' is the best' if advice.winner else ''}: {plan}.{caveat}"
     if len({choice.checkpoint_size_bytes for choice in advice.choices}) > 1:
         return "No winner: the cases' checkpoints differ in size. --checkpoint-size sets one."
     if any(choice.best != choice.worst for choice in advice.choices):

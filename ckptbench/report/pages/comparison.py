@@ -19,6 +19,9 @@ _NOUNS = {"stall_s": "stall", "save_s": "save", "load_s": "load", "lost_s": "tra
 def page(comparison: Comparison) -> Iterator[Block]:
     rows = comparison.rows
     yield Heading(conclusion(comparison))
+    if {"target", "strategy"} <= set(rows[0].settings) and not all(comparison.leads.values()):
+        strategy = rows[0].settings["strategy"]
+        yield Line(f"To weigh the stores alone, pick one strategy: --case {strategy}", "wary")
     for name, fault in comparison.left_out.items():
         yield Line(f"Left out: {name}: {fault}", "wary")
     if rows[0].settings:
@@ -44,7 +47,11 @@ def conclusion(comparison: Comparison) -> str:
     for metric, lead in comparison.leads.items():
         if lead:
             won.setdefault(lead.name, []).append(_claim(metric, lead))
-    clauses = [f"{name} {' and '.join(claims)}" for name, claims in won.items()]
+    volatile = {row.name for row in comparison.rows if not row.durable}
+    clauses = [
+        f"{name} {' and '.join(claims)}{', but its saves are not durable' * (name in volatile)}"
+        for name, claims in won.items()
+    ]
     if not clauses:
         return f"No case is clearly ahead in {_listed(comparison.metrics)}."
     if open_ones := [metric for metric, lead in comparison.leads.items() if not lead]:
@@ -53,7 +60,8 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def _listed(metrics: list[str]) -> str:
-    return " or ".join(_NOUNS.get(name, name) for name in metrics)
+    *others, last = (_NOUNS.get(name, name) for name in metrics)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _claim(metric: str, lead: Lead) -> str:

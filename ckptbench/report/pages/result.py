@@ -134,14 +134,14 @@ def _faults(drill: Drill) -> Grid:
     rows = [
         (
             f"{fault.kind or 'unplanned'} at {fault.step}",
-            *map(duration, (fault.detect_s, fault.restart_s, fault.load_s)),
+            *map(duration, (fault.detect_s, fault.restart_s, fault.load_s, fault.recovery_s)),
             *(NONE if n is None else f"{n:,}" for n in (fault.resumed_from_step, fault.steps_lost)),
             _left(fault.left),
         )
         for fault in drill.faults
     ]
     return Grid(
-        ("fault", "detect", "restart", "load", "resumed at", "steps lost", "left torn"), rows
+        ("fault", "detect", "restart", "load", "recovery", "resumed", "redone", "torn"), rows
     )
 
 
