@@ -9,7 +9,7 @@ from tests.support.command import ROOT
 from tests.support.results import timed
 
 GOOD = to_json(timed())
-REFERENCE = sorted((ROOT / "results/reference").glob("*.json"))
+REFERENCE = [*ROOT.glob("results/reference/*.json"), *ROOT.glob("tests/released/*/history/*.json")]
 SMALLEST = {
     "schema_version": 1,
     "run_id": "a",
@@ -64,7 +64,7 @@ def test_the_smallest_result_exports_in_every_format_and_its_summary_is_not_trus
     assert all(each.render(results) for each in RESULT_FORMATS)
 
 
-def test_the_reference_results_open_whole():
+def test_reference_and_released_results_open_whole():
     def assert_within(stored, read):
         if isinstance(stored, dict):
             for key, value in stored.items():

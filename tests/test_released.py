@@ -1,0 +1,57 @@
+"""What each release wrote, and the flags that it had. `released/` only ever grows."""
+
+import json
+import shutil
+
+import pytest
+import typer.main
+
+from ckptbench import load_results
+from ckptbench.cli.main import app
+from tests.support.command import ROOT
+from tests.support.results import write
+
+RELEASED = ROOT / "tests/released"
+
+
+def each(pattern):
+    paths = sorted(RELEASED.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(RELEASED)))
+
+
+@each("options.json")
+def test_every_command_and_flag_is_still_there(path):
+    commands = typer.main.get_command(app).commands
+    for name, flags in json.loads(path.read_text()).items():
+        now = {flag for p in commands[name].params for flag in (*p.opts, *p.secondary_opts)}
+        assert set(flags.split()) <= now
+
+
+@each("checkpoints/*")
+def test_a_kept_checkpoint_restores(cli, path):
+    [case] = cli("restore", path, "--device", "cpu", "--json").json["cases"]
+    assert [load["verified"] for load in case["loads"]] == [True]
+
+
+@each("drill")
+def test_a_kept_drill_resumes(cli, path):
+    [location] = shutil.copytree(path, cli.folder / "kept").glob("*/local-*")
+    [case] = cli("drill", "--resume", location, "--json").json["cases"]
+    assert [case["drill"][key] for key in ("first_step", "final_step", "verified")] == [4, 6, True]
+
+
+@each("files")
+def test_its_config_and_workload_give_work_that_compares_with_its_history(cli, path):
+    shutil.copytree(path, cli.folder, dirs_exist_ok=True)
+    cli("run", "--config", "config.toml", "-o", "new.json")
+    [old], [new] = (load_results(p) for p in (path.with_name("history"), cli.folder / "new.json"))
+    new.cases[0].storage = old.cases[0].storage  # This machine's file system may be another.
+    write(cli.folder / "new.json", new)
+    gate = ("gate", "new.json", "--baseline", path.with_name("history"), "--json")
+    outcome = cli(*gate, "--max-slowdown", "999999%").json
+    assert [check["baseline_runs"] for check in outcome["checks"]] == [1, 1, 1]
+    [case] = cli("plan", "--config", "config.toml", "--workload", "model.toml", "--json").json[
+        "cases"
+    ]
+    assert case["parameters"] == 1608
