@@ -18,13 +18,14 @@ import urllib3.exceptions
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.views import ViewReader, fill_from
+from ckptbench.backends.views import SocketBody, fill_from
 from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError, UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.option import FLAG
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.units import KIB
+from ckptbench.version import __version__
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
@@ -106,11 +107,14 @@ class S3Backend(Backend):
                 response_checksum_validation="when_required",
                 parameter_validation=False,
                 tcp_keepalive=True,
+                # The default one is put together anew, twice, for every request.
+                user_agent=f"ckptbench/{__version__}",
                 s3=s3_settings,
             ),
         )
         # Waiting for "100 Continue" costs every upload a round trip.
         client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
+        client.meta.events.register("before-parse.s3.GetObject", _drop_date)
         if not self._common["Bucket"].endswith(_DIRECTORY_BUCKETS):
             client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
         return client
@@ -120,8 +124,8 @@ class S3Backend(Backend):
             arguments["Key"] = self._prefix + key
         return getattr(self._client, method)(**self._common, **arguments)
 
-    def body(self, data: memoryview) -> bytes | ViewReader:
-        return bytes(data) if len(data) <= _INLINE_BYTES else ViewReader(data, self.meter.tick)
+    def body(self, data: memoryview) -> bytes | SocketBody:
+        return bytes(data) if len(data) <= _INLINE_BYTES else SocketBody(data, self.meter.tick)
 
     def describe(self) -> StorageInfo:
         return StorageInfo(endpoint=redact(self._client.meta.endpoint_url))
@@ -286,3 +290,8 @@ def _add_content_md5(params: dict[str, Any], **_: object) -> None:
     """boto3 now sends a CRC here, and many compatible stores still demand the MD5."""
     digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
     params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
+
+
+def _drop_date(response_dict: dict[str, Any], **_: object) -> None:
+    """Parsing it is a noticeable part of a small read, and nothing uses it."""
+    response_dict["headers"].pop("Last-Modified", None)

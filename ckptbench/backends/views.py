@@ -8,7 +8,7 @@ from ckptbench.backends.base import too_short
 from ckptbench.errors import StorageError, TransientError
 from ckptbench.units import MIB
 
-_READ_STEP_BYTES = MIB
+_STEP_BYTES = MIB
 
 
 class ViewReader(io.RawIOBase):
@@ -32,16 +32,25 @@ class ViewReader(io.RawIOBase):
         return self._position
 
     def read(self, size: int | None = -1) -> Any:
-        end = len(self._view) if size is None or size < 0 else self._position + size
-        piece = self._view[self._position : end]
+        return self._take(len(self._view) if size is None or size < 0 else size)
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._take(len(buffer))
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+    def _take(self, size: int) -> memoryview:
+        piece = self._view[self._position : self._position + size]
         self._position += len(piece)
         self._on_progress()
         return piece
 
-    def readinto(self, buffer: Any) -> int:
-        piece = self.read(len(buffer))
-        buffer[: len(piece)] = piece
-        return len(piece)
+
+class SocketBody(ViewReader):
+    """For a sender that passes on whatever it is given: longer slices cost it less CPU."""
+
+    def read(self, size: int | None = -1) -> Any:
+        return super().read(max(size, _STEP_BYTES) if size and size > 0 else size)
 
 
 def fill_from(
@@ -54,7 +63,7 @@ def fill_from(
         raise StorageError("the store ignored the range that was asked for")
     done = 0
     while done < len(into):
-        if not (count := body.readinto(into[done : done + _READ_STEP_BYTES])):
+        if not (count := body.readinto(into[done : done + _STEP_BYTES])):
             raise TransientError("the answer ended early")
         done += count
         on_progress()
