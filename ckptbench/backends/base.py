@@ -52,6 +52,8 @@ class Backend(ABC):
     delete_batch: ClassVar[int] = 1
     ordered_parts: ClassVar[bool] = False
     """Whether an upload needs its parts one after another."""
+    longer_last_part: ClassVar[bool] = False
+    """Whether a small remainder may join the last part. Cloudflare R2 refuses such a file."""
 
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         self.target = target

@@ -1,7 +1,6 @@
 """Google Cloud Storage: parallel uploads joined by compose, and ranged reads."""
 
 import http.client
-import io
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,26 +12,24 @@ import google.api_core.exceptions as api_errors
 import google.auth.exceptions as auth_errors
 import requests
 import urllib3.exceptions
-from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.gcsclient import Session, client_on
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.views import ViewReader, fill_from
+from ckptbench.backends.views import fill_from
 from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
-from ckptbench.units import MIB
 
 MAX_COMPOSE_SOURCES = 32
-# Up to here the library sends one request, and insists on `bytes` for it.
-_ONE_REQUEST_BYTES = 8 * MIB
+_CONTENT_TYPE = "application/octet-stream"
 
 
 class GcsBackend(Backend):
     option_names = ("anonymous", "ca_bundle", "kms_key_name", "user_project")
+    longer_last_part = True
 
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
@@ -51,12 +48,17 @@ class GcsBackend(Backend):
         return StorageInfo(endpoint=redact(self._client.api_endpoint))
 
     def put(self, key: str, data: memoryview) -> None:
-        def send() -> None:
-            small = len(data) <= _ONE_REQUEST_BYTES
-            body = io.BytesIO(data) if small else ViewReader(data, self.meter.tick)
-            self.blob(key).upload_from_file(body, size=len(data), checksum=None, **self._once)
-
-        self.request("put", key, send, len(data))
+        """One request, from the memory itself. The library would copy it, or send two."""
+        blob = self.blob(key)
+        if not data:  # The emulator takes an empty file only in the library's form.
+            empty = {"checksum": None, **self._once}
+            self.request("put", key, partial(blob.upload_from_string, b"", **empty))
+            return
+        path = f"upload/storage/v1{self._bucket.path}/o"
+        query = {"uploadType": "media", "name": blob.name, "kmsKeyName": blob.kms_key_name}
+        headers = {"Content-Type": _CONTENT_TYPE}
+        send = partial(self._send, "POST", path, query, data=data, headers=headers)
+        self.request("put", key, lambda: send().json(), len(data))
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
         return _Composite(self, key)
@@ -76,7 +78,7 @@ class GcsBackend(Backend):
         """The library's own call would leave out the encryption key."""
         body = {
             "sourceObjects": [{"name": self._prefix + source} for source in sources],
-            "destination": {"contentType": "application/octet-stream"},
+            "destination": {"contentType": _CONTENT_TYPE},
         }
         path = f"storage/v1{self.blob(key).path}/compose"
         query = {"kmsKeyName": self.target.options.get("kms_key_name")}
@@ -106,8 +108,6 @@ class GcsBackend(Backend):
     def classify(self, error: Exception) -> StorageError | None:
         if isinstance(error, api_errors.GoogleAPICallError):
             return _for_status(error.code or 0, error.message)
-        if isinstance(error, InvalidResponse):
-            return _for_status(error.response.status_code, error.response.text[:200])
         # The metadata server's outages come as errors that claim to be final.
         unreached = isinstance(error.__cause__, auth_errors.TransportError)
         if isinstance(error, auth_errors.RefreshError) and not (error.retryable or unreached):
@@ -120,7 +120,6 @@ class GcsBackend(Backend):
             http.client.HTTPException,
             auth_errors.TransportError,
             auth_errors.RefreshError,
-            DataCorruption,
             ConnectionError,
         )
         if isinstance(error, broken_link):
@@ -220,6 +219,5 @@ def _for_status(status: int, message: str) -> StorageError:
         return MissingError("not found" if status == 404 else "the file ends too early")
     if status == 401:
         return RejectedError(f"the store refused the credentials ({reason})")
-    # 410 ends a resumable session, and the next attempt opens a new one.
-    transient = status in (408, 410, 429, 500, 502, 503, 504)
+    transient = status in (408, 429, 500, 502, 503, 504)
     return TransientError(reason) if transient else RejectedError(reason)

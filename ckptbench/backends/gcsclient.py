@@ -35,8 +35,9 @@ class Session(AuthorizedSession):  # type: ignore[misc]
 
     def send(self, request: requests.PreparedRequest, **settings: Any) -> Any:
         """A body in one piece would have to leave whole within the timeout for connecting."""
-        if isinstance(request.body, bytes | memoryview) and len(request.body) > _BLOCK_BYTES:
-            request.body = ViewReader(memoryview(request.body), self._on_progress)
+        if isinstance(view := request.body, memoryview):
+            small = len(view) <= _BLOCK_BYTES
+            request.body = bytes(view) if small else ViewReader(view, self._on_progress)
         if self._ca_bundle:  # REQUESTS_CA_BUNDLE would win over the session's own setting.
             settings["verify"] = self._ca_bundle
         return super().send(request, **settings)

@@ -82,10 +82,11 @@ class Store:
         self.backend.seal([file.key for file in files])
 
     def read(self, extents: Sequence[Extent]) -> None:
+        most_bytes = largest_part_bytes(self.part_bytes)
         self.workers.run(
             partial(self._get, extent, offset, size)
             for extent in _largest_first(extents)
-            for offset, size in _reads(extent.size_bytes, self.part_bytes)
+            for offset, size in _cut(extent.size_bytes, self.part_bytes, most_bytes)
         )
 
     def read_bytes(self, key: str, size_bytes: int | None = None) -> bytes:
@@ -140,10 +141,9 @@ class _PartedFile:
 
     def __init__(self, store: Store, file: Extent) -> None:
         self._store, self._file = store, file
-        # No last part may be larger than the others, or Cloudflare R2 refuses the file.
         step = store.part_bytes_for(file.size_bytes)
-        starts = range(0, file.size_bytes, step)
-        self._parts = [(start, min(step, file.size_bytes - start)) for start in starts]
+        most = largest_part_bytes(step) if store.backend.longer_last_part else step
+        self._parts = list(_cut(file.size_bytes, step, most))
         self._left = len(self._parts)
         self._lock = threading.Lock()
         self._upload: Upload | None = None
@@ -183,10 +183,10 @@ def largest_part_bytes(part_bytes: int) -> int:
     return part_bytes if part_bytes > 4 * GIB else part_bytes + part_bytes // 64
 
 
-def _reads(size_bytes: int, part_bytes: int) -> Iterator[tuple[int, int]]:
-    """Offsets and sizes. A small remainder joins the last read, and saves a request."""
+def _cut(size_bytes: int, part_bytes: int, last_bytes: int) -> Iterator[tuple[int, int]]:
+    """Offsets and sizes. A last one of up to `last_bytes` takes on a remainder."""
     offset = 0
-    while size_bytes - offset > largest_part_bytes(part_bytes):
+    while size_bytes - offset > last_bytes:
         yield offset, part_bytes
         offset += part_bytes
     if size_bytes > offset:

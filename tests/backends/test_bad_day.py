@@ -35,11 +35,10 @@ def is_commit(request):
 
 
 def round_trip(target, rule):
-    """Returns the retries. Parts are 9 MiB on GCS, where that makes their uploads resumable."""
-    part_bytes = (5 if target.backend == "s3" else 9) * MIB
+    """Returns the retries."""
     with (
         proxied(target, rule) as proxy,
-        store_at(proxy.target, part_size_bytes=part_bytes, hang_timeout_s=6) as store,
+        store_at(proxy.target, part_size_bytes=5 * MIB, hang_timeout_s=6) as store,
     ):
         back = bytearray(len(DATA))
         store.write([Extent("file", PlainMemory(memoryview(DATA)), 0, len(DATA))])
@@ -84,8 +83,9 @@ def test_an_error_inside_a_200_is_an_error(s3):
     assert round_trip(s3, first(1, is_commit, s3_error(200, "InternalError"))) == 1
 
 
-def test_a_200_that_is_no_answer_at_all_is_an_error(gcs):
-    assert round_trip(gcs, first(1, is_commit, Answer(200, b"<html>Proxy error</html>"))) == 1
+@pytest.mark.parametrize("which", [is_upload, is_commit])
+def test_a_200_that_is_no_answer_at_all_is_an_error(gcs, which):
+    assert round_trip(gcs, first(1, which, Answer(200, b"<html>Proxy error</html>"))) == 1
 
 
 def test_a_short_body_is_never_taken_for_the_data(cloud):

@@ -98,13 +98,21 @@ def test_gcs_names_the_key_and_the_payer_in_every_query_that_needs_them(gcs):
 
 
 @pytest.mark.parametrize("name", ["s3", "gcs"])
-@pytest.mark.parametrize("size", [8 * MIB, 12 * MIB])
-def test_a_part_moves_in_steps_so_that_a_slow_link_is_no_timeout_or_hang(request, name, size):
+def test_a_part_moves_in_steps_so_that_a_slow_link_is_no_timeout_or_hang(request, name):
+    size = 12 * MIB
     with store_at(request.getfixturevalue(name)) as store:
         write(store, bytes(size))
         sent = store.meter.ticks
         store.read_bytes("dir/file", size)
         assert min(sent, store.meter.ticks - sent) >= 8
+
+
+def test_a_header_past_the_last_gcs_part_costs_no_request(gcs):
+    data = os.urandom(2 * MIB + 4 * KIB)
+    with proxied(gcs) as proxy, store_at(proxy.target, part_size_bytes=MIB) as store:
+        write(store, data)
+        assert store.read_bytes("dir/file") == data
+    assert sum("/upload/" in line for line in proxy.seen) == 2
 
 
 def test_no_s3_part_is_larger_than_the_one_before_it(s3):
