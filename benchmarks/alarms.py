@@ -1,32 +1,61 @@
 """The gate on real, unchanged runs: how often it fails a build that it should pass."""
 
 import json
+import random
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
-from benchmarks.harness import COMMAND, Row, Setup, output_of
+from benchmarks.harness import COMMAND, Figures, Row, Setup, output_of
+from ckptbench.analysis.gate.judge import judge
+from ckptbench.analysis.gate.rules import Rules
+from ckptbench.analysis.metrics import DEFAULT_METRICS, METRICS
+from ckptbench.analysis.resultfile import decode_results
+from ckptbench.analysis.schema import Result
 from tests.support import servers
 
-HISTORY, TRIALS = 10, 20
+HISTORY, TRIALS, DRAWS = 10, 20, 1000
 
 
 def false_alarms(setup: Setup) -> Iterator[Row]:
     """20 default runs on MinIO, each gated against a history that starts with 10."""
     history, new = setup.folder / "history", setup.folder / "new.json"
     verdicts: Counter[str] = Counter()
+    results = []
     with servers.s3() as target:
-        for number in range(HISTORY):
-            output_of(*COMMAND, "run", *servers.flags(target), "-o", history / f"{number}.json")
-        for _ in range(TRIALS):
-            output_of(*COMMAND, "run", *servers.flags(target), "-o", new)
-            gate = ["gate", new, "--baseline", history, "--record", "--json"]
-            done = subprocess.run([*COMMAND, *gate], capture_output=True)
-            outcome = json.loads(done.stdout)
-            verdicts[outcome["verdict"]] += 1
-            detects = ", ".join(f"{c['metric']} {c['detectable']:.0%}" for c in outcome["checks"])
-            print(f"  {outcome['verdict']}; detects {detects}", file=sys.stderr)
+        for number in range(HISTORY + TRIALS):
+            path = history / f"{number}.json" if number < HISTORY else new
+            output_of(*COMMAND, "run", *servers.flags(target), "-o", path)
+            results += decode_results(path.read_text(), path.name)
+            if path == new:
+                verdicts[_verdict(new, history)] += 1
     print(f"  {dict(verdicts)}", file=sys.stderr)
+    setup.raw.append({"runs": list(map(_medians, results)), "verdicts": [dict(verdicts)]})
     # A true rate of 5% gives more than 3 in 20 less than twice in 100 tries.
     yield Row("gate, false alarms", "unchanged runs", verdicts["regression"], TRIALS, most=0.15)
+    yield Row("gate, false alarms", "draws from those runs", _shuffled_alarms(results), DRAWS)
+
+
+def _verdict(new: Path, history: Path) -> str:
+    gate = [*COMMAND, "gate", str(new), "--baseline", str(history), "--record", "--json"]
+    outcome = json.loads(subprocess.run(gate, capture_output=True).stdout)
+    detects = ", ".join(f"{c['metric']} {c['detectable']:.0%}" for c in outcome["checks"])
+    print(f"  {outcome['verdict']}; detects {detects}", file=sys.stderr)
+    return str(outcome["verdict"])
+
+
+def _shuffled_alarms(results: list[Result]) -> int:
+    """Out of their order the runs have no drift, so what remains is the test's own error."""
+    rng = random.Random(0)
+    draws = (rng.sample(results, HISTORY + 1) for _ in range(DRAWS))
+    return sum(judge([new], Rules(), [past]).verdict == "regression" for new, *past in draws)
+
+
+def _medians(result: Result) -> Figures:
+    return {
+        f"{case.config.strategy} {name}": round(METRICS[name].cost(case) or 0, 4)
+        for case in result.cases
+        for name in DEFAULT_METRICS
+    }

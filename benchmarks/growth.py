@@ -10,7 +10,7 @@ _MODEL = "[model]\nhidden = 64\nffn = 64\nheads = 2\nkv_heads = 2\nvocabulary = 
 
 
 def ten_times(setup: Setup) -> Iterator[Row]:
-    """A 10 GiB file, 10,000 files and 20,000 tensors, each beside a tenth; and 64 ranks. Once."""
+    """A 10 GiB file, 10,000 files and 20,000 tensors, each beside a tenth; and 64 ranks."""
 
     def cost(*options: object) -> Figures:
         cases = []
@@ -35,6 +35,6 @@ def ten_times(setup: Setup) -> Iterator[Row]:
         ],
     }
     for name, (large, small) in pairs.items():
-        medians = setup.in_turns({name: partial(cost, *large), "a tenth": partial(cost, *small)}, 1)
+        medians = setup.in_turns({name: partial(cost, *large), "a tenth": partial(cost, *small)})
         for figure in ("whole run, s", "save and load, s", "MiB"):
             yield medians.row(name, figure, ["a tenth"], name, most=11)
