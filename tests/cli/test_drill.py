@@ -65,7 +65,7 @@ def test_a_save_that_a_fault_cuts_short_is_passed_over(cli, s3, engine, strategy
     assert contents(s3) == {} and open_uploads(s3) == []
 
 
-@pytest.mark.parametrize("name", ["local", thorough("s3"), "fsspec"])
+@pytest.mark.parametrize("name", ["local", thorough("s3"), thorough("fsspec")])
 def test_when_restarts_run_out_the_printed_command_finishes(cli, request, name):
     store = request.getfixturevalue("local" if name == "local" else "s3")
     target = through_fsspec(store) if name == "fsspec" else store

@@ -42,15 +42,21 @@ def with_own_library(engine, folder):
     }
 
 
-@pytest.mark.parametrize("engine", ["torch", "dcp", "megatron"])
-def test_every_strategy_saves_the_same_tensors_and_the_plain_library_reads_them(cli, engine):
+@pytest.mark.parametrize(
+    ("engine", "strategies", "count"),
+    [("torch", ALL, 10), ("dcp", ALL, 5), ("megatron", "async", 1), thorough("megatron", ALL, 3)],
+    ids=["torch", "dcp", "megatron-async", "megatron"],
+)
+def test_every_strategy_saves_the_same_tensors_and_the_plain_library_reads_them(
+    cli, engine, strategies, count
+):
     options = (*MODEL, "--seed", 1, "--iterations", 1, "--keep-data", "--json", "--layout", "ddp")
     staging = ("--staging-dir", cli.folder / "staging")
     engines = ("--engine", f"native,{engine}" if engine == "torch" else engine)
     [reference] = cli("run", *options, "--strategy", "sync").json["cases"]
     expected = with_own_library("native", Path(reference["location"], "step-000002"))
-    cases = cli("run", *options, *engines, "--strategy", ALL, *staging).json["cases"]
-    assert len(cases) == {"torch": 10, "dcp": 5, "megatron": 3}[engine] and len(expected) == 156
+    cases = cli("run", *options, *engines, "--strategy", strategies, *staging).json["cases"]
+    assert len(cases) == count and len(expected) == 156
     folders = [Path(case["location"], "step-000002") for case in cases]
     if engine == "megatron":
         script = ROOT / "tests/support/megatron_load.py"

@@ -19,7 +19,7 @@ MORE = ("--ranks", 2), ("--ranks", 4, "--tp", "1,4")
         ("native", *FEWER),
         ("native", *MORE),
         ("dcp", *FEWER),
-        ("dcp", *MORE),
+        thorough("dcp", *MORE),
         thorough("megatron", *FEWER),
     ],
 )
