@@ -6,6 +6,8 @@ from ckptbench.analysis.bottleneck import limits
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.units import format_duration, format_size
 
+VOLATILE = ("no-fsync", "not-durable")
+"""The codes that say that no save was durable."""
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
 _NOISE_FLOOR_S = 0.005

@@ -14,13 +14,13 @@ class Workers:
 
     def run(self, jobs: Iterable[Job]) -> None:
         """Threads pull jobs from one list, which costs far less than a future for each."""
-        todo = list(jobs)[::-1]
+        waiting = list(jobs)[::-1]
         errors: list[BaseException] = []
 
         def drain() -> None:
             while not errors:
                 try:
-                    job = todo.pop()
+                    job = waiting.pop()
                 except IndexError:
                     return
                 try:
@@ -28,7 +28,7 @@ class Workers:
                 except BaseException as error:
                     errors.append(error)
 
-        helpers = [self.pool.submit(drain) for _ in range(min(self.count, len(todo)) - 1)]
+        helpers = [self.pool.submit(drain) for _ in range(min(self.count, len(waiting)) - 1)]
         drain()
         wait(helpers)
         if errors:

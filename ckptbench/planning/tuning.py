@@ -11,8 +11,8 @@ _LIMITS = {
     "s3": (5 * MIB, 5 * GIB, 1),
     "gcs": (256 * KIB, 5 * GIB, 256 * KIB),
 }
-# The least and the most by default. Larger parts cost less CPU, and there must be one a connection.
-_DEFAULT_MIB = {"local": (16, 16), "s3": (8, 32)}
+# The choices of a default. Larger parts cost less CPU, and there must be one a connection.
+_DEFAULT_MIB = {"local": (16,), "s3": (8, 16, 32)}
 # A cloud store caps each connection, so it needs more of them than a disk needs threads.
 _STORE_CONCURRENCY = 32
 
@@ -24,9 +24,9 @@ def default_concurrency(backend: str) -> int:
 def part_size_bytes(config: Config, rank_payload_bytes: int) -> int:
     given = config.part_size_bytes
     if not given:
-        smallest, largest = _DEFAULT_MIB.get(config.backend, (8, 16))
+        choices = _DEFAULT_MIB.get(config.backend, (8, 16))
         share_mib = rank_payload_bytes // _STORE_CONCURRENCY // MIB
-        return max(smallest, *(mib for mib in (0, 16, largest) if mib <= share_mib)) * MIB
+        return max((mib for mib in choices if mib <= share_mib), default=choices[0]) * MIB
     least, most, multiple = _LIMITS.get(config.backend, (PAGE_BYTES, 5 * GIB, 1))
     if not least <= given <= most or given % multiple:
         rule = f", in multiples of {exact_size(multiple)}" if multiple > 1 else ""

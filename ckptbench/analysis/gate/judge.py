@@ -10,10 +10,11 @@ from ckptbench.analysis.identity import definition, differences, frozen, surroun
 from ckptbench.analysis.metrics import DEFAULT_METRICS, DRILL_METRICS, METRICS
 from ckptbench.analysis.runs import Run, check_patterns, matches, refuse_sandbox, runs_of
 from ckptbench.analysis.schema import Result
+from ckptbench.analysis.warnings import VOLATILE
 from ckptbench.errors import GATE_EXIT_CODE, UsageError
 from ckptbench.units import counted
 
-_FLATTERING = ("no-fsync", "not-durable", "cached-read")
+_FLATTERING = (*VOLATILE, "cached-read")
 
 Sources = Sequence[Sequence[Result]]
 Group = list[Run]

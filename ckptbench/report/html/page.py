@@ -11,6 +11,7 @@ from ckptbench.analysis.compare import compare
 from ckptbench.analysis.identity import definition, frozen, surroundings
 from ckptbench.analysis.runs import Run, distinct_names, runs_of
 from ckptbench.analysis.schema import Result
+from ckptbench.analysis.warnings import VOLATILE
 from ckptbench.report import phrases
 from ckptbench.report.document import Block, Grid, Heading, Line, printable
 from ckptbench.report.figures import setting, setting_name
@@ -77,7 +78,7 @@ def _series(results: Sequence[Result]) -> list[list[Run]]:
 def _alarms(results: Iterable[Result], sound: Iterable[Run]) -> Iterator[str]:
     """What a reader must know before the first figure."""
     yield from (problem for result in results for problem in phrases.problems(result))
-    grave = ("sandbox", "injected", "no-fsync", "not-durable")
+    grave = ("sandbox", "injected", *VOLATILE)
     yield from (text for code, text in phrases.warnings(r.case for r in sound) if code in grave)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ckptbench.analysis.advice import GPU_HOURS_PER_FAILURE, Advice, Choice
+from ckptbench.analysis.warnings import VOLATILE
 from ckptbench.report.document import Block, Grid, Heading, Line
 from ckptbench.report.figures import duration
 from ckptbench.units import counted, format_rate, format_size
@@ -56,7 +57,7 @@ def _answer(advice: Advice) -> str:
     first = advice.choices[0]
     plan = f"save every {_interval(first)}, for a goodput of {_goodput(first)}"
     if advice.winner or len(advice.choices) == 1:
-        volatile = {"no-fsync", "not-durable"} & set(first.warnings)
+        volatile = set(VOLATILE) & set(first.warnings)
         caveat = " But its saves are not durable." if volatile else ""
         return f"{first.name}{' is the best' if advice.winner else ''}: {plan}.{caveat}"
     if len({choice.checkpoint_size_bytes for choice in advice.choices}) > 1:
