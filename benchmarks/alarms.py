@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.harness import COMMAND, Figures, Row, Setup, output_of
 from ckptbench.analysis.gate.judge import judge
 from ckptbench.analysis.gate.rules import Rules
-from ckptbench.analysis.metrics import DEFAULT_METRICS, METRICS
+from ckptbench.analysis.metrics import GATED, METRICS
 from ckptbench.analysis.resultfile import decode_results
 from ckptbench.analysis.schema import Result
 from tests.support import servers
@@ -57,5 +57,5 @@ def _medians(result: Result) -> Figures:
     return {
         f"{case.config.strategy} {name}": round(METRICS[name].cost(case) or 0, 4)
         for case in result.cases
-        for name in DEFAULT_METRICS
+        for name in (metric.name for metric in GATED if metric.phase)
     }

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import timed
-from ckptbench.planning.config import Config
-from ckptbench.planning.shards import Shard
-from ckptbench.planning.workloads.catalog import load_workload
+from ckptbench.workloads.catalog import load_workload
+from ckptbench.workloads.shape import Shape
+from ckptbench.workloads.shards import Shard
 
 Files = list[dict[str, torch.Tensor]]
 
@@ -67,7 +67,7 @@ def main(engine: str, parent: str, workload: str, scale: str, saves: str) -> Non
         __import__("torch.distributed.checkpoint")
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    work = load_workload(workload).resolve(Config(ranks=1, scale=float(scale)))
+    work = load_workload(workload).resolve(Shape(ranks=1, scale=float(scale)))
     files = [{shard.name: _random(shard) for shard in file.shards} for file in work.files_of(0)]
     save, load = {"torch": (save_torch, load_torch), "dcp": (save_dcp, load_dcp)}[engine]
     folders = [Path(parent, str(number)) for number in range(int(saves))]

@@ -12,7 +12,7 @@ from ckptbench.planning.request import REACH, parse_request, pick_options, run_o
 if TYPE_CHECKING:
     import pandas
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 _log = logging.getLogger("ckptbench")
 _ONLY_IN_COMMANDS = ("json", "no_save", "verbose")
@@ -53,9 +53,9 @@ def run(*, check: bool = True, **options: object) -> Result:
     return result
 
 
-def load_results(*places: Place | Iterable[Place], **reach: object) -> list[Result]:
+def load_results(*places: PathLike | Iterable[PathLike], **reach: object) -> list[Result]:
     """Read files, folders or bucket prefixes. `endpoint_url` and `storage_option` reach those."""
-    from ckptbench.control.archive import read_results
+    from ckptbench.archive.results import read_results
 
     request = parse_request(reach, pick_options(*REACH))
     groups = ([each] if isinstance(each, str | os.PathLike) else each for each in places)
@@ -65,7 +65,7 @@ def load_results(*places: Place | Iterable[Place], **reach: object) -> list[Resu
 
 
 def to_dataframe(
-    results: Place | Result | Iterable[Result], by: Literal["sample", "case", "rank"] = "sample"
+    results: PathLike | Result | Iterable[Result], by: Literal["sample", "case", "rank"] = "sample"
 ) -> "pandas.DataFrame":
     """The rows of the CSV exports. Warm-ups are among the samples, marked in `warmup`."""
     import pandas

@@ -1,7 +1,10 @@
 """The error hierarchy. Each class carries the exit code that it ends a command with."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+Notice = Callable[[str], None]
+"""Tells the user of something that is no error."""
 
 GATE_EXIT_CODE = 1
 BUG_EXIT_CODE = 5
@@ -55,6 +58,14 @@ class DataError(CkptbenchError):
     exit_code = 4
 
 
+class EngineError(CkptbenchError):
+    """A user's own engine raised. The exit code is that of the error that it most likely means."""
+
+    def __init__(self, message: str, exit_code: int = StorageError.exit_code) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal asked us to stop. Not an `Exception`, so that no library swallows it."""
 
@@ -84,6 +95,6 @@ def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
 
 
 def lost_peer(error: RuntimeError) -> PeerLostError | None:
-    """Ours for an error of gloo's."""
+    """Translate a gloo error into one of ours. Any other error gives `None`."""
     first = str(error).partition("\n")[0]
     return PeerLostError(f"it lost the other ranks: {first}") if "gloo" in first.lower() else None

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _MFD_CLOEXEC = 1
@@ -24,22 +26,16 @@ class Mount(NamedTuple):
 
 
 def mount_of(path: Path) -> Mount:
-    """The mount that holds `path`: the last of those with the longest matching point."""
+    """Find the mount that holds `path`: the last of those with the longest matching point."""
     real = path.resolve()
-    best = Mount("", "unknown", "")
-    for line in _read("/proc/self/mountinfo").splitlines():
-        head, _, tail = line.partition(" - ")
-        fields, source = head.split(), tail.split()
-        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
-        if real.is_relative_to(point) and len(point) >= len(best.point):
-            options = dict.fromkeys(f"{fields[5]},{source[-1]}".split(","))
-            best = Mount(point, source[0], ",".join(options))
-    return best
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    best = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return Mount(best.mountpoint, best.fstype, best.opts) if best else Mount("", "unknown", "")
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
     """What new processes may use: the machine's free memory, or less under a container's limit."""
-    available = _field(_read(root / "proc/meminfo"), "MemAvailable") * 1024
+    available = psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -69,29 +65,37 @@ def cpu_model() -> str:
     return match[1] if match else os.uname().machine
 
 
-def memory_bytes(field: str) -> int:
-    """A size from this process's status, such as `VmRSS` or `VmHWM`."""
-    return _field(_read("/proc/self/status"), field) * 1024
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> int:
+    """Read this process's own peak. `getrusage` would count its parent's, before the fork."""
+    return _field(_read("/proc/self/status"), "VmHWM") * 1024
 
 
 def private_bytes(pid: int) -> int:
-    """The memory that a process shares with no other."""
+    """Measure the memory that a process has written and shares with no other."""
     return _field(_read(f"/proc/{pid}/smaps_rollup"), "Private_Dirty") * 1024
 
 
 def cpu_s(pid: int) -> float:
-    """Of a process, and of the children that it has waited for. 0 once it has gone."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    """Read the CPU time of a process, and of the children that it has waited for. 0 if it is gone.
+
+    Its own comes from its CPU clock, since psutil's ticks of 10 ms are longer than a small save.
+    """
     try:
+        times = psutil.Process(pid).cpu_times()
         own_s = time.clock_gettime(~pid << 3 | 2)  # As `clock_getcpuclockid` makes it.
-        return own_s + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-    except (OSError, IndexError):
+    except (OSError, psutil.Error):
         return 0.0
+    return own_s + times.children_user + times.children_system
 
 
 def device_read_bytes() -> int:
-    """Bytes that the kernel has fetched from block devices for this process."""
-    return _field(_read("/proc/self/io"), "read_bytes")
+    """Count the bytes that the kernel has fetched from block devices for this process."""
+    process = psutil.Process()
+    return process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
 
 
 def shared_memory_bytes() -> int:
@@ -119,20 +123,11 @@ def boot_id() -> str:
 
 
 def start_ticks(pid: int) -> int | None:
-    """Tells a process from a later one with its pid. -1 for a zombie; `None` if none is seen."""
+    """Read when a process started, as markers store it. -1 for a zombie; `None` if none is seen."""
     fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
     if not fields:
         return None
     return -1 if fields[0] == "Z" else int(fields[19])
-
-
-def process_exists(pid: int) -> bool:
-    """Also where `/proc` hides other users' processes."""
-    try:
-        os.getsid(pid)
-    except (ProcessLookupError, OverflowError):
-        return False
-    return True
 
 
 def die_with_parent(parent_pid: int) -> None:

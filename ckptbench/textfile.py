@@ -1,6 +1,6 @@
 """Read users' text files as editors really save them, and write ours without tearing them."""
 
-import codecs
+import io
 import json
 import os
 import tomllib
@@ -12,27 +12,12 @@ from ckptbench.units import MIB, format_size
 
 MAX_SETTINGS_BYTES = 16 * MIB
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def decode(data: bytes, name: str) -> str:
-    encoding = next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:64]:
-        raise UsageError(f"{name} is binary, or UTF-16 with no byte order mark; save it as UTF-8")
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{name}, line {line}: not valid {error.encoding.upper()} (it may be Latin-1 or "
-            "Windows-1252); save it as UTF-8"
-        ) from None
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise UsageError(f"{name} cannot be read as text ({error}); save it as UTF-8") from None
 
 
 def read_text(path: Path, limit_bytes: int = MAX_SETTINGS_BYTES) -> str:

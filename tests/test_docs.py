@@ -3,14 +3,16 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 
 import jsonschema
 import msgspec
 import pytest
 
 from ckptbench import Result
+from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.warnings import WARNINGS
+from ckptbench.parts.engines import ENGINES
+from ckptbench.parts.strategies import STRATEGIES
 from tests.support.command import ONCE, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,10 +34,15 @@ def commands(page):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_that_need_no_cloud_run(cli, page):
     """With one save each, and a gate that this machine's noise cannot fail."""
+    scripts = blocks(page, "python")
+    for code in [code for code in scripts if re.match(r"# \w+\.py\n", code)]:
+        (cli.folder / code.split()[1]).write_text(code)
+        scripts.remove(code)
     for words in commands(page):
         cli(*words, *{"run": ONCE, "gate": ("--max-slowdown", "99999%")}.get(words[0], ()))
-    for code in blocks(page, "python"):
-        subprocess.run([sys.executable, "-c", code], cwd=cli.folder, check=True)
+    for code in scripts:
+        (cli.folder / "example.py").write_text(code)
+        cli(module="example")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -54,3 +61,10 @@ def test_the_json_schema_is_current_and_real_results_meet_it():
     assert schema == json.loads(msgspec.json.encode(msgspec.json.schema(Result)))
     for path in ROOT.glob("results/reference/*.json"):
         jsonschema.validate(json.loads(path.read_text()), schema)
+
+
+def test_the_manual_names_every_engine_strategy_warning_and_metric():
+    manual = "".join(page.read_text() for page in PAGES)
+    metrics = [name for name in METRICS if not re.search(r"_p\d\d_", name)]
+    names = [*ENGINES, *STRATEGIES, *WARNINGS, *metrics]
+    assert [name for name in names if f"`{name}`" not in manual] == []

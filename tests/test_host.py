@@ -22,7 +22,7 @@ V1 = {
 
 @pytest.mark.parametrize("files", [V1, V2])
 def test_a_containers_limits_hold_and_its_page_cache_counts_as_free(tmp_path, files):
-    for name, text in {**files, "proc/meminfo": "MemAvailable: 999999 kB"}.items():
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host.available_memory_bytes(tmp_path) == 2500

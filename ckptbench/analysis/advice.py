@@ -7,13 +7,14 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.compare import LEAST_LEAD
 from ckptbench.analysis.identity import definition, frozen, surroundings
-from ckptbench.analysis.runs import Run, distinct_names
 from ckptbench.analysis.scaling import rate_bounds
 from ckptbench.analysis.schema import Case
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import DURATION, SIZE, Option, positive, whole
+from ckptbench.options.option import Option
+from ckptbench.options.values import DURATION, SIZE, positive, whole
 
 GPU_HOURS_PER_FAILURE = 50_000
 _WITH_SIZE = ("ranks", "hosts", "payload_bytes", "files", "plan")
@@ -75,8 +76,8 @@ class Advice(Struct, kw_only=True):
     left_out: dict[str, str]
 
 
-def advise(runs: Sequence[Run], cluster: Cluster) -> Advice:
-    families: dict[object, list[Run]] = {}
+def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
+    families: dict[object, list[CaseRun]] = {}
     left_out = {}
     for name, run in zip(distinct_names(runs), runs, strict=True):
         if cause := run.fault or _lack(run):
@@ -123,14 +124,14 @@ def forecast(
     )
 
 
-def _lack(run: Run) -> str | None:
+def _lack(run: CaseRun) -> str | None:
     summary = run.case.summary
     if run.injected:
         return "it had faults injected"
     return None if summary.save_mb_s and summary.load_mb_s else "it measured no save"
 
 
-def _family(run: Run) -> object:
+def _family(run: CaseRun) -> object:
     """The same for runs that differ only in their number of hosts."""
     case, around = run.case, surroundings(run)
     work = {k: v for k, v in definition(run).items() if k not in _WITH_SIZE}
@@ -140,7 +141,7 @@ def _family(run: Run) -> object:
 
 
 def _waits(case: Case) -> bool:
-    return case.config.strategy == "sync"
+    return case.config.strategy_spec.blocks
 
 
 def _own_cost_s(case: Case) -> float:
@@ -154,7 +155,7 @@ def _own_cost_s(case: Case) -> float:
     )
 
 
-def _choice(name: str, top: Run, family: Sequence[Run], cluster: Cluster) -> Choice:
+def _choice(name: str, top: CaseRun, family: Sequence[CaseRun], cluster: Cluster) -> Choice:
     def by_ranks(figure: Callable[[Case], float]) -> dict[int, float]:
         return {
             ranks: statistics.median(figure(r.case) for r in family if r.case.config.ranks == ranks)
@@ -186,7 +187,7 @@ def _choice(name: str, top: Run, family: Sequence[Run], cluster: Cluster) -> Cho
     )
     return Choice(
         name=name,
-        ceiling=case.config.engine == "native",
+        ceiling=case.config.engine_spec.is_ceiling,
         checkpoint_size_bytes=size_bytes,
         measured_ranks=list(save_rates),
         measured_hosts=sorted({run.hosts for run in family}),

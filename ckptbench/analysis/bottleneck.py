@@ -33,7 +33,7 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
     slowest = [max(parts, key=lambda part: part.done_s) for parts in samples]
     if statistics.median(part.cpu_s / part.done_s for part in slowest) < _BUSY:
         return None
-    if case.config.engine != "native":
+    if not case.config.engine_spec.is_ceiling:
         return "the engine kept a core busy; --engine native shows what the storage can do"
     if slowest[0].payload_bytes < MIB * slowest[0].requests:
         return "small requests kept a rank's interpreter busy; use more --ranks"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ckptbench.analysis import student
+from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.identity import Settings, definition, frozen, surroundings, varying
-from ckptbench.analysis.metrics import DEFAULT_METRICS, DRILL_METRICS, METRICS, Metric
-from ckptbench.analysis.runs import Run, distinct_names
+from ckptbench.analysis.metrics import COMPARED, METRICS, Metric
 from ckptbench.errors import UsageError
 
 CLEAR_LEAD, LEAST_LEAD = 1.25, 1.10
@@ -29,7 +29,7 @@ class Figure(Struct, kw_only=True):
     """The ratio's 95% interval. It needs two observations on each side."""
 
 
-class Row(Struct, kw_only=True):
+class ComparedCase(Struct, kw_only=True):
     name: str
     runs: int
     durable: bool
@@ -48,7 +48,7 @@ class Comparison(Struct, kw_only=True):
     metrics: list[str]
     per_byte: bool
     pooled: bool
-    rows: list[Row]
+    rows: list[ComparedCase]
     leads: dict[str, Lead | None]
     """By metric, the case that is clearly the best."""
     left_out: dict[str, str]
@@ -64,12 +64,14 @@ class _Estimate(NamedTuple):
     between_runs: bool
 
 
-def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = False) -> Comparison:
+def compare(
+    runs: Sequence[CaseRun], names: Sequence[str] = (), *, pool: bool = False
+) -> Comparison:
     sound = [run for run in runs if not run.fault]
     left_out = {
         n: run.fault for n, run in zip(distinct_names(runs), runs, strict=True) if run.fault
     }
-    pools: dict[object, list[Run]] = {}
+    pools: dict[object, list[CaseRun]] = {}
     for index, run in enumerate(sound):
         pools.setdefault((run.case.id, frozen(_settings(run))) if pool else index, []).append(run)
     groups = list(pools.values())
@@ -81,7 +83,7 @@ def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = Fals
     if {"payload_bytes", "workload", "ranks"} & set(differing) and "plan" in differing:
         differing.remove("plan")
     rows = [
-        Row(
+        ComparedCase(
             name=name,
             runs=len(group),
             durable=group[0].case.storage.durability != "none",
@@ -94,7 +96,7 @@ def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = Fals
     ]
     per_byte = "payload_bytes" in differing
     leads = {}
-    for metric in (METRICS[name] for name in names or (*DEFAULT_METRICS, "lost_s", *DRILL_METRICS)):
+    for metric in [METRICS[name] for name in names] or COMPARED:
         estimates = [_estimate(metric, group, per_byte) for group in groups]
         if names and not any(estimates):
             raise UsageError(f"--metric {metric.name}: none of these cases measured it")
@@ -114,12 +116,12 @@ def compare(runs: Sequence[Run], names: Sequence[str] = (), *, pool: bool = Fals
     )
 
 
-def _settings(run: Run) -> Settings:
+def _settings(run: CaseRun) -> Settings:
     labels = {f"label {key}": value for key, value in run.result.labels.items()}
     return definition(run) | surroundings(run) | labels
 
 
-def _estimate(metric: Metric, group: Sequence[Run], per_byte: bool) -> _Estimate | None:
+def _estimate(metric: Metric, group: Sequence[CaseRun], per_byte: bool) -> _Estimate | None:
     case = group[0].case
     costs = [cost for run in group if (cost := metric.cost(run.case)) is not None]
     if not costs:
@@ -145,7 +147,7 @@ def _ratio(one: _Estimate, other: _Estimate) -> tuple[float, float | None]:
     return ratio, math.exp(min(student.critical(0.025, freedom) * math.sqrt(variance), 50))
 
 
-def _figure(metric: Metric, run: Run, own: _Estimate, first: _Estimate | None) -> Figure:
+def _figure(metric: Metric, run: CaseRun, own: _Estimate, first: _Estimate | None) -> Figure:
     figure = Figure(value=metric.value(own.cost, run.case))
     if first is not None and own is not first:
         ratio, span = _ratio(first, own) if metric.more_is_better else _ratio(own, first)

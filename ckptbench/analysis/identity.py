@@ -4,28 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from ckptbench.analysis.runs import Run
-from ckptbench.planning.config import DRILL_FIELDS
+from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.planning.config import SETTINGS
 from ckptbench.units import listed
 
 Setting = str | float | bool | None
 Settings = dict[str, Setting]
 
-_DEFINING = (
-    "data",
-    "ranks",
-    "engine",
-    "strategy",
-    "interval_s",
-    "compute",
-    "backend",
-    "device",
-    "fsync",
-    "direct",
-    "node_local",
-    *(field for field in DRILL_FIELDS if field != "max_restarts"),
-)
-_IMMATERIAL = ("seed", "calibrate", "keep_data", "hang_timeout_s", "sandbox", "endpoint_url")
+_DEFINING = [field for field, option in SETTINGS.items() if option.effect == "defines"]
+_IMMATERIAL = ["sandbox", *(field for field, option in SETTINGS.items() if option.effect == "none")]
 
 
 class Difference(Struct, frozen=True):
@@ -34,8 +21,8 @@ class Difference(Struct, frozen=True):
     after: Setting
 
 
-def definition(run: Run) -> Settings:
-    """Two cases with one id compare only if these agree."""
+def definition(run: CaseRun) -> Settings:
+    """List what must agree for two cases with one id to be compared."""
     case, config = run.case, run.case.config.flat()
     return {field: config[field] for field in _DEFINING} | {
         "command": run.result.command,
@@ -51,13 +38,13 @@ def definition(run: Run) -> Settings:
     }
 
 
-def surroundings(run: Run) -> Settings:
-    """These may explain a change, and do not forbid a comparison."""
+def surroundings(run: CaseRun) -> Settings:
+    """List what may explain a change, and does not forbid a comparison."""
     case, environment = run.case, run.result.environment
     config = case.config.flat()
     hosts = environment.hosts
     return (
-        {field: value for field, value in config.items() if field not in _DEFINING + _IMMATERIAL}
+        {field: value for field, value in config.items() if field not in (*_DEFINING, *_IMMATERIAL)}
         | {
             "path": None if run.sandbox else _target_place(run),
             "endpoint": None if run.sandbox else case.storage.endpoint,
@@ -82,12 +69,12 @@ def differences(before: Settings, after: Settings) -> list[Difference]:
 
 
 def varying(settings: Sequence[Settings]) -> list[str]:
-    """The names of those that are not the same in all."""
+    """Name the settings whose values are not the same in all."""
     names = dict.fromkeys(name for each in settings for name in each)
     return [name for name in names if len({each.get(name) for each in settings}) > 1]
 
 
-def _target_place(run: Run) -> str:
+def _target_place(run: CaseRun) -> str:
     above, found, _ = run.case.location.rpartition("/ckptbench-")
     return above if found else run.case.location
 

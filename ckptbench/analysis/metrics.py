@@ -1,21 +1,20 @@
-"""The figures that a gate, a budget or a comparison can name."""
+"""Every figure that a gate, a budget, a comparison or a report can name, each declared once."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, merge, percentile
-from ckptbench.analysis.schema import Case, Requests
+from ckptbench.analysis.schema import Case, Requests, Spread
 from ckptbench.errors import unknown_name
-from ckptbench.planning.option import Kind
+from ckptbench.options.values import Kind
 from ckptbench.units import MB, MIB
 
 Unit = Literal["s", "mb_s", "bytes", "share", "count"]
 
 FLOOR_S = 0.005
-FLOOR_BYTES = 16 * MIB
 _TINY = 1e-9
 
 
@@ -26,11 +25,27 @@ class Metric:
     name: str
     unit: Unit
     raw_samples: Callable[[Case], list[float]]
+    phase: Literal["save", "load", ""] = ""
+    """Set if each save or each load holds it, in a field of its name. The CSV then has it too."""
     per_byte: bool = False
     """Whether the cost grows with the payload."""
+    floor: float = FLOOR_S
+    """A difference in cost up to this comes from the scheduler or the allocator."""
+    gated: bool = False
+    """Whether the gate checks it by default."""
+    label: str = ""
+    """With one it has a row in a case's table, indented if the label starts with spaces."""
+    praise: str = ""
+    """What is said of the best case. With this it is compared, and charted, by default."""
+    colour: str = ""
+    exported: tuple[str, str] | None = None
+    """Its name and its help text for Prometheus."""
 
     def samples(self, case: Case) -> list[float]:
         return [max(sample, _TINY) for sample in self.raw_samples(case)]
+
+    def spread(self, case: Case) -> Spread | None:
+        return Spread.of(self.raw_samples(case))
 
     def cost(self, case: Case) -> float | None:
         if not (samples := self.samples(case)):
@@ -38,7 +53,7 @@ class Metric:
         return statistics.fmean(samples) if self.unit == "mb_s" else statistics.median(samples)
 
     def value(self, cost: float, case: Case) -> float:
-        """A cost in the metric's own unit."""
+        """Convert a cost into the metric's own unit."""
         if self.unit == "mb_s":
             return case.payload_bytes / cost / MB
         return 1 / cost if self.unit == "share" else cost
@@ -48,9 +63,8 @@ class Metric:
         return self.unit in ("mb_s", "share")
 
     @property
-    def floor(self) -> float:
-        """A difference in cost up to this comes from the scheduler or the allocator."""
-        return FLOOR_BYTES if self.unit == "bytes" else FLOOR_S
+    def noun(self) -> str:
+        return self.label.strip() or self.name
 
 
 def _known(samples: str, field: str, case: Case) -> list[float]:
@@ -63,6 +77,14 @@ _of_loads = partial(_known, "verified_loads")
 _of_faults = partial(_known, "faults")
 
 
+def _save_time(name: str, **facts: Any) -> Metric:
+    return Metric(name, "s", partial(_of_saves, name), "save", **facts)
+
+
+def _load_time(name: str, **facts: Any) -> Metric:
+    return Metric(name, "s", partial(_of_loads, name), "load", **facts)
+
+
 def _wall_over_useful(case: Case) -> list[float]:
     return [1 / case.drill.goodput] if case.drill and case.drill.goodput else []
 
@@ -71,13 +93,16 @@ def _cpu(samples: str, case: Case) -> list[float]:
     return [sum(r.cpu_s for r in each.ranks) for each in getattr(case, samples) if each.ranks]
 
 
-def _peak(field: str, case: Case) -> list[float]:
-    peak = getattr(case.summary, field)
-    return [peak] if peak else []
+def _peak(name: str, help_text: str) -> Metric:
+    def samples(case: Case) -> list[float]:
+        peak = getattr(case.summary, name)
+        return [peak] if peak else []
+
+    return Metric(name, "bytes", samples, floor=16 * MIB, exported=(name, help_text))
 
 
 def _latency(ops: tuple[str, ...], share: float, case: Case) -> list[float]:
-    """Over requests of all sizes."""
+    """Take a percentile over the requests of all sizes."""
     alike = (
         Requests(op="", size_class="", buckets=r.buckets) for r in case.requests if r.op in ops
     )
@@ -86,42 +111,100 @@ def _latency(ops: tuple[str, ...], share: float, case: Case) -> list[float]:
 
 _REQUESTS = {"write": WRITE_OPS, "read": READ_OPS, "fsync": ("fsync",)}
 
-METRICS = {
-    metric.name: metric
-    for metric in (
-        Metric("stall_s", "s", partial(_of_saves, "stall_s"), per_byte=True),
-        Metric("save_s", "s", partial(_of_saves, "save_s"), per_byte=True),
-        Metric("load_s", "s", partial(_of_loads, "load_s"), per_byte=True),
-        Metric("save_mb_s", "mb_s", partial(_of_saves, "save_s"), per_byte=True),
-        Metric("load_mb_s", "mb_s", partial(_of_loads, "load_s"), per_byte=True),
-        *(
-            Metric(n, "s", partial(_of_saves, n), per_byte=True)
-            for n in ("lost_s", "stage_s", "upload_s")
-        ),
-        Metric("download_s", "s", partial(_of_loads, "download_s"), per_byte=True),
-        Metric("step_s", "s", partial(_of_saves, "step_s")),
-        Metric("busy_step_s", "s", partial(_of_saves, "busy_step_s")),
-        Metric("commit_s", "s", partial(_of_saves, "commit_s")),
-        Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True),
-        Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True),
-        Metric("goodput", "share", _wall_over_useful),
-        *(Metric(n, "s", partial(_of_faults, n)) for n in ("detect_s", "restart_s", "recovery_s")),
-        Metric("steps_lost", "count", partial(_of_faults, "steps_lost")),
-        Metric("peak_host_bytes", "bytes", partial(_peak, "peak_host_bytes")),
-        Metric("peak_device_bytes", "bytes", partial(_peak, "peak_device_bytes")),
-        *(
-            Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100))
-            for name, ops in _REQUESTS.items()
-            for rank in (50, 95, 99)
-        ),
-    )
-}
-DEFAULT_METRICS = ("stall_s", "save_s", "load_s")
-DRILL_METRICS = ("recovery_s", "goodput")
+# Tables show them in this order.
+_DECLARED = (
+    _save_time(
+        "stall_s",
+        per_byte=True,
+        gated=True,
+        label="stall",
+        praise="stalls least",
+        colour="#d55e00",
+        exported=("stall_seconds", "Median time that training waited for a save."),
+    ),
+    _save_time(
+        "save_s",
+        per_byte=True,
+        gated=True,
+        label="save",
+        praise="saves fastest",
+        colour="#0072b2",
+        exported=("save_seconds", "Median time until a checkpoint was durable."),
+    ),
+    _save_time("stage_s", per_byte=True, label="  stage"),
+    _save_time("upload_s", per_byte=True, label="  upload"),
+    _save_time("sync_s", per_byte=True, label="  our sync"),
+    _save_time("commit_s"),
+    _load_time(
+        "load_s",
+        per_byte=True,
+        gated=True,
+        label="load",
+        praise="loads fastest",
+        colour="#009e73",
+        exported=("load_seconds", "Median time of a cold load."),
+    ),
+    _load_time("download_s", per_byte=True, label="  download"),
+    _save_time("step_s", label="step"),
+    _save_time("busy_step_s", label="  while saving"),
+    _save_time(
+        "lost_s",
+        per_byte=True,
+        label="training lost",
+        praise="costs training least",
+        colour="#cc79a7",
+        exported=("lost_seconds", "Median training time lost to a checkpoint."),
+    ),
+    Metric(
+        "save_mb_s",
+        "mb_s",
+        partial(_of_saves, "save_s"),
+        per_byte=True,
+        exported=("save_bytes_per_second", "Payload saved over the time taken."),
+    ),
+    Metric(
+        "load_mb_s",
+        "mb_s",
+        partial(_of_loads, "load_s"),
+        per_byte=True,
+        exported=("load_bytes_per_second", "Payload loaded over the time taken."),
+    ),
+    Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True),
+    Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True),
+    Metric(
+        "recovery_s",
+        "s",
+        partial(_of_faults, "recovery_s"),
+        gated=True,
+        exported=("recovery_seconds", "Median time from a fault until training went on."),
+    ),
+    Metric(
+        "goodput",
+        "share",
+        _wall_over_useful,
+        gated=True,
+        exported=("goodput_ratio", "A drill's useful step time over its wall time."),
+    ),
+    Metric("detect_s", "s", partial(_of_faults, "detect_s")),
+    Metric("restart_s", "s", partial(_of_faults, "restart_s")),
+    Metric("steps_lost", "count", partial(_of_faults, "steps_lost")),
+    _peak("peak_host_bytes", "Peak host memory of a rank."),
+    _peak("peak_device_bytes", "Peak device memory of a rank."),
+    *(
+        Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100))
+        for name, ops in _REQUESTS.items()
+        for rank in (50, 95, 99)
+    ),
+)
+METRICS = {metric.name: metric for metric in _DECLARED}
+GATED = tuple(metric for metric in _DECLARED if metric.gated)
+COMPARED = tuple(metric for metric in _DECLARED if metric.gated or metric.praise)
+HEADLINES = tuple(metric for metric in _DECLARED if metric.praise)
+"""The times by which cases are set side by side."""
 
 
 def metric_name(typed: str) -> str:
-    """In any letter case, with or without the unit."""
+    """Read a metric's name in any letter case, with or without its unit."""
     name = typed.strip().lower().replace("-", "_").replace("/", "_")
     for spelling in (name, f"{name}_s", f"{name}_bytes"):
         if spelling in METRICS:

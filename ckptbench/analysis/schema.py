@@ -1,5 +1,7 @@
 """The result file. Fields may be added, with defaults; none may be removed or change meaning."""
 
+import statistics
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -78,6 +80,8 @@ class RankSave(RankSample, kw_only=True):
     busy_step_s: Seconds | None = None
     slowdown_s: Seconds | None = None
     """What its steps took longer, in all, while this save was in flight."""
+    sync_s: Seconds | None = None
+    unsynced_bytes: Count | None = None
 
 
 class RankLoad(RankSample, kw_only=True):
@@ -105,6 +109,10 @@ class Save(Struct, kw_only=True):
     """A training step without and with this save in flight, under `--compute train`."""
     lost_s: Seconds | None = None
     """The stall and the slowdown together, of the rank that lost the most."""
+    sync_s: Seconds | None = None
+    """The part of `save_s` that found and synced the files of an engine that does its own I/O."""
+    unsynced_bytes: Count | None = None
+    """What that engine had left in the page cache, where the kernel tells."""
     ranks: list[RankSave] = []
 
 
@@ -140,6 +148,19 @@ class Spread(Struct, kw_only=True):
     min: float
     max: float
     count: int
+
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> "Spread | None":
+        if not (values := list(samples)):
+            return None
+        return cls(
+            median=statistics.median(values),
+            mean=statistics.fmean(values),
+            stdev=statistics.stdev(values) if len(values) > 1 else 0.0,
+            min=min(values),
+            max=max(values),
+            count=len(values),
+        )
 
 
 class Latency(Struct, kw_only=True):
@@ -245,6 +266,7 @@ class Summary(Struct, kw_only=True):
     step_s: Spread | None = None
     busy_step_s: Spread | None = None
     lost_s: Spread | None = None
+    sync_s: Spread | None = None
     read_amplification: float | None = None
     """The bytes read over the bytes needed."""
     save_mb_s: float | None = None

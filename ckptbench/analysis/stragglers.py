@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptbench.analysis.schema import Case, Score, Straggler
+from ckptbench.analysis.schema import Case, RankSample, Score, Straggler
 
 # Ranks that merely queue for one disk finish at up to twice their peers' median.
 _SLOW = 2.0
@@ -70,19 +70,16 @@ def stragglers(case: Case) -> list[Straggler]:
 
 def _phases(case: Case) -> dict[str, list[Round]]:
     saves, loads = case.measured_saves, case.verified_loads
+    # Of an engine that does its own I/O, only the tensors that each rank holds are known.
+    metered = not case.config.engine_spec.owns_io
+
+    def efforts(parts: Sequence[RankSample], moved: str) -> Round:
+        sizes = ((r, getattr(r, moved) if metered else r.payload_bytes) for r in parts)
+        return {r.rank: _Effort(r.done_s, n, r.requests if metered else 1) for r, n in sizes if n}
+
     return {
-        "save": [
-            {
-                r.rank: _Effort(r.done_s, r.stored_bytes, r.requests)
-                for r in s.ranks
-                if r.stored_bytes
-            }
-            for s in saves
-        ],
-        "load": [
-            {r.rank: _Effort(r.done_s, r.read_bytes, r.requests) for r in s.ranks if r.read_bytes}
-            for s in loads
-        ],
+        "save": [efforts(save.ranks, "stored_bytes") for save in saves],
+        "load": [efforts(load.ranks, "read_bytes") for load in loads],
         "step": [{r.rank: _Effort(r.step_s, 1, 1) for r in s.ranks if r.step_s} for s in saves],
     }
 

@@ -3,26 +3,24 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from ckptbench.analysis.latency import percentile
-from ckptbench.analysis.schema import Case, HostSummary, Latency, Load, Save, Spread, Summary
+from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.schema import Case, HostSummary, Latency, Load, Save, Summary
 from ckptbench.units import MB
 
 
 def summarize(case: Case) -> Summary:
     saves, loads = case.measured_saves, case.verified_loads
-    save_s = spread([save.save_s for save in saves])
-    load_s = spread([load.load_s for load in loads])
+    spreads: dict[str, Any] = {
+        name: metric.spread(case)
+        for name, metric in METRICS.items()
+        if metric.phase and name in Summary.__struct_fields__
+    }
+    save_s, load_s = spreads["save_s"], spreads["load_s"]
     return Summary(
-        stall_s=spread([save.stall_s for save in saves]),
-        save_s=save_s,
-        load_s=load_s,
-        stage_s=spread(save.stage_s for save in saves),
-        upload_s=spread(save.upload_s for save in saves),
-        download_s=spread(load.download_s for load in loads),
-        step_s=spread(save.step_s for save in saves),
-        busy_step_s=spread(save.busy_step_s for save in saves),
-        lost_s=spread(save.lost_s for save in saves),
+        **spreads,
         read_amplification=median_or_none(
             load.read_bytes / load.needed_bytes
             for load in loads
@@ -53,20 +51,6 @@ def summarize(case: Case) -> Summary:
             for requests in case.requests
             if requests.count
         ],
-    )
-
-
-def spread(samples: Iterable[float | None]) -> Spread | None:
-    values = [sample for sample in samples if sample is not None]
-    if not values:
-        return None
-    return Spread(
-        median=statistics.median(values),
-        mean=statistics.fmean(values),
-        stdev=statistics.stdev(values) if len(values) > 1 else 0.0,
-        min=min(values),
-        max=max(values),
-        count=len(values),
     )
 
 

@@ -1,27 +1,225 @@
-"""Every warning that a case can carry: when it applies, and its words."""
+"""Every warning that a case can carry, each declared once: when it applies, and its words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from ckptbench.analysis.bottleneck import limits
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
+from ckptbench.parts.stores import client_for
 from ckptbench.units import format_duration, format_size
 
-VOLATILE = ("no-fsync", "not-durable")
-"""The codes that say that no save was durable."""
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
 _NOISE_FLOOR_S = 0.005
 _CACHED_SHARE = 0.01
 
+Messages = Iterator[str | tuple[str, list[int]]]
+"""Each is a text, or a text with the ranks that it concerns."""
+
+
+@dataclass(frozen=True)
+class WarningKind:
+    code: str
+    severity: Literal["alarm", "caution", "hint"] = "caution"
+    """An alarm stands above a report's first figure. A comparison leaves hints out."""
+    flatters: bool = False
+    """The storage looks better than it is, which a gate repeats even when it passes."""
+    volatile: bool = False
+    """No save was durable."""
+    doubt: str = ""
+    """What advice says of such a case, after its name."""
+    check: Callable[[Case], Messages] | None = None
+    """Finds it in a case's figures. One that only the run itself can see has a `text` instead."""
+    text: str = ""
+
+
+WARNINGS: dict[str, WarningKind] = {}
+
+
+def warning_kind(code: str) -> WarningKind:
+    """Look a code up. A later release's result may hold one of which nothing is known."""
+    return WARNINGS.get(code) or WarningKind(code)
+
 
 def warnings_for(case: Case) -> list[CaseWarning]:
-    checks = (_storage, _loads, _stall, _subset, _client, _noise)
-    found = [CaseWarning(code=code, message=text) for each in checks for code, text in each(case)]
-    return found + list(_stragglers(case))
+    """Work a case's warnings out from its figures, and keep those that the run has added."""
+    found = []
+    for kind in WARNINGS.values():
+        for message in kind.check(case) if kind.check else ():
+            text, ranks = (message, []) if isinstance(message, str) else message
+            found.append(CaseWarning(code=kind.code, message=text, ranks=ranks))
+    return found + [each for each in case.warnings if warning_kind(each.code).text]
 
 
-def _stragglers(case: Case) -> Iterator[CaseWarning]:
-    """One for the ranks that lag in the same phases, with its figures for the first of those."""
+def add_warning(case: Case, kind: WarningKind, detail: str) -> None:
+    warning = CaseWarning(code=kind.code, message=kind.text.format(detail))
+    if warning not in case.warnings:
+        case.warnings.append(warning)
+
+
+def _declare(code: str, **facts: Any) -> WarningKind:
+    return WARNINGS.setdefault(code, WarningKind(code, **facts))
+
+
+def _warning(code: str, **facts: Any) -> Callable[[Callable[[Case], Messages]], WarningKind]:
+    return lambda check: _declare(code, check=check, **facts)
+
+
+@_warning("sandbox", severity="alarm", doubt="ran against a sandbox, and says nothing of a cloud")
+def _sandbox(case: Case) -> Messages:
+    if case.config.sandbox:
+        yield (
+            "This ran against a throw-away server on this machine, and measures no cloud. "
+            "Give --target to measure a real store."
+        )
+
+
+_VOLATILE: dict[str, Any] = {"severity": "alarm", "flatters": True, "volatile": True}
+
+
+@_warning("no-fsync", **_VOLATILE, doubt="did not wait for its saves to be durable")
+def _no_fsync(case: Case) -> Messages:
+    if case.saves and not case.config.fsync:
+        yield "With --no-fsync a save ends in the page cache, and is not durable."
+
+
+@_warning("not-durable", **_VOLATILE, doubt="saved to memory")
+def _not_durable(case: Case) -> Messages:
+    if case.saves and case.config.fsync and case.storage.durability == "none":
+        yield f"{case.storage.filesystem} lives in memory: no save is durable."
+
+
+@_warning("durability-unknown")
+def _durability_unknown(case: Case) -> Messages:
+    if case.saves and case.config.fsync and case.storage.durability == "unknown":
+        yield (
+            f"{case.storage.filesystem} may confirm a write before it is durable, and ckptbench "
+            "cannot check that."
+        )
+
+
+@_warning("engine-unsynced")
+def _engine_unsynced(case: Case) -> Messages:
+    unsynced_bytes = max((save.unsynced_bytes or 0 for save in case.measured_saves), default=0)
+    if unsynced_bytes and case.config.fsync and case.storage.durability != "none":
+        yield (
+            f"The engine finished with {format_size(unsynced_bytes)} still in memory, which a "
+            "crash of the host would lose. ckptbench synced that, within the save's time; in your "
+            "job, add an fsync of each file."
+        )
+
+
+@_warning("injected", severity="alarm")
+def _injected(case: Case) -> Messages:
+    if case.config.inject:
+        faults = " and ".join(map(str, case.config.inject))
+        yield f"These are not the storage's figures: {faults} was injected."
+
+
+@_warning("uncounted-retries")
+def _uncounted_retries(case: Case) -> Messages:
+    if (client := client_for(case.config.store_kind)).retries_itself:
+        yield f"{client.name} retries by itself, so any retry is hidden in a latency."
+
+
+@_warning("retries")
+def _retries(case: Case) -> Messages:
+    if case.summary.retries:
+        yield (
+            f"Retried requests: {case.summary.retries:,}. Their time is in the saves and loads, "
+            "and not in the request latencies."
+        )
+
+
+@_warning("cached-read", flatters=True, doubt="may have loaded from memory")
+def _cached_read(case: Case) -> Messages:
+    if not case.loads:
+        return
+    cached = max(sum(rank.cached_bytes for rank in load.ranks) for load in case.loads)
+    if case.storage.cache == "uncontrolled":
+        yield (
+            f"The cache of {case.storage.filesystem} cannot be emptied and checked, so loads may "
+            "come from memory."
+        )
+    elif cached > _CACHED_SHARE * case.payload_bytes:
+        yield f"{format_size(cached)} stayed in the page cache after eviction."
+
+
+@_warning("reread")
+def _reread(case: Case) -> Messages:
+    if not case.drill and len({load.step for load in case.loads}) < len(case.loads):
+        advice = " Raise --keep-last to load each once." if case.saves else ""
+        yield f"Some checkpoints were loaded again, which favours a server's cache.{advice}"
+
+
+@_warning("cpu-stall", doubt="ran on CPU, so its stall is not a GPU's")
+def _cpu_stall(case: Case) -> Messages:
+    if not case.measured_saves or case.config.device != "cpu":
+        return
+    if case.config.engine_spec.fakes_cuda_on_cpu:
+        yield (
+            f"{case.config.engine.title()} ran on stand-ins for its CUDA calls, so its stall tells "
+            "nothing of a GPU's."
+        )
+    else:
+        yield "The state was in host memory, so the stall is not a GPU's."
+
+
+def _saves_in_background(case: Case) -> bool:
+    return bool(case.measured_saves) and not case.config.strategy_spec.blocks
+
+
+@_warning(
+    "idle-compute", doubt="ran with --compute idle, so it leaves out the slowdown of training"
+)
+def _idle_compute(case: Case) -> Messages:
+    if _saves_in_background(case) and case.config.compute == "idle":
+        yield "The trainer slept, so this shows no contention with training; --compute train does."
+
+
+@_warning("best-case-stall", severity="hint")
+def _best_case_stall(case: Case) -> Messages:
+    if _saves_in_background(case) and case.config.interval_s is None and not case.drill:
+        shortest = format_duration(case.summary.min_interval_s or 0)
+        yield (
+            f"No save waited for the one before, so the stall is a best case. The storage "
+            f"sustains a save every {shortest}; --interval tries your own."
+        )
+
+
+@_warning("subset")
+def _subset(case: Case) -> Messages:
+    if world := case.config.world_size:
+        yield (
+            f"Only the first {case.config.ranks:,} of {world:,} ranks ran. The whole job would "
+            "share the storage among all of them."
+        )
+
+
+@_warning("client-bound", doubt="was limited by the client's CPU")
+def _client_bound(case: Case) -> Messages:
+    phases: dict[str, list[str]] = {}
+    for phase, cause in limits(case):
+        phases.setdefault(cause, []).append(f"{phase}s")
+    for cause, names in phases.items():
+        yield f"The client limited the {' and '.join(names)}: {cause}."
+
+
+@_warning("noisy")
+def _noisy(case: Case) -> Messages:
+    noisy = [
+        f"{name} took {format_duration(times.min)} to {format_duration(times.max)}"
+        for name, times in (("saves", case.summary.save_s), ("loads", case.summary.load_s))
+        if times and times.stdev > max(NOISY_VARIATION * times.mean, _NOISE_FLOOR_S)
+    ]
+    if noisy:
+        yield f"The {' and '.join(noisy)}. More --iterations steady the median."
+
+
+@_warning("straggler")
+def _straggler(case: Case) -> Messages:
+    """Ranks that lag in the same phases share a warning, with the figures of the first phase."""
     lagging: dict[tuple[int, ...], list[Straggler]] = {}
     for straggler in case.stragglers:
         lagging.setdefault(tuple(straggler.ranks), []).append(straggler)
@@ -35,105 +233,12 @@ def _stragglers(case: Case) -> Iterator[CaseWarning]:
             f"{who} {first.phase}s {first.score:.1f}× slower than {than}, which costs each "
             f"{first.phase} {format_duration(first.cost_s)}.{also}"
         )
-        yield CaseWarning(code="straggler", message=message, ranks=list(ranks))
+        yield message, list(ranks)
 
 
-def _storage(case: Case) -> Iterator[tuple[str, str]]:
-    if case.config.sandbox:
-        yield (
-            "sandbox",
-            "This ran against a throw-away server on this machine, and measures no cloud. "
-            "Give --target to measure a real store.",
-        )
-    if case.saves and not case.config.fsync:
-        yield "no-fsync", "With --no-fsync a save ends in the page cache, and is not durable."
-    elif case.saves and case.storage.durability == "none":
-        yield "not-durable", f"{case.storage.filesystem} lives in memory: no save is durable."
-    elif case.saves and case.storage.durability == "unknown":
-        yield (
-            "durability-unknown",
-            f"{case.storage.filesystem} may confirm a write before it is durable, and ckptbench "
-            "cannot check that.",
-        )
-    if case.config.inject:
-        faults = " and ".join(map(str, case.config.inject))
-        yield "injected", f"These are not the storage's figures: {faults} was injected."
-    if case.config.backend == "fsspec":
-        yield "uncounted-retries", "fsspec retries by itself, so any retry is hidden in a latency."
-    if case.summary.retries:
-        yield (
-            "retries",
-            f"Retried requests: {case.summary.retries:,}. Their time is in the saves and loads, "
-            "and not in the request latencies.",
-        )
-
-
-def _loads(case: Case) -> Iterator[tuple[str, str]]:
-    if not case.loads:
-        return
-    cached = max(sum(rank.cached_bytes for rank in load.ranks) for load in case.loads)
-    if case.storage.cache == "uncontrolled":
-        yield (
-            "cached-read",
-            f"The cache of {case.storage.filesystem} cannot be emptied and checked, so loads may "
-            "come from memory.",
-        )
-    elif cached > _CACHED_SHARE * case.payload_bytes:
-        yield "cached-read", f"{format_size(cached)} stayed in the page cache after eviction."
-    if not case.drill and len({load.step for load in case.loads}) < len(case.loads):
-        advice = " Raise --keep-last to load each once." if case.saves else ""
-        yield (
-            "reread",
-            f"Some checkpoints were loaded again, which favours a server's cache.{advice}",
-        )
-
-
-def _stall(case: Case) -> Iterator[tuple[str, str]]:
-    if not case.measured_saves:
-        return
-    if case.config.device == "cpu" and case.config.engine == "megatron":
-        yield (
-            "cpu-stall",
-            "Megatron ran on stand-ins for its CUDA calls, so its stall tells nothing of a GPU's.",
-        )
-    elif case.config.device == "cpu":
-        yield "cpu-stall", "The state was in host memory, so the stall is not a GPU's."
-    if case.config.strategy != "sync" and case.config.compute == "idle":
-        yield (
-            "idle-compute",
-            "The trainer slept, so this shows no contention with training; --compute train does.",
-        )
-    if case.config.strategy != "sync" and case.config.interval_s is None and not case.drill:
-        shortest = format_duration(case.summary.min_interval_s or 0)
-        yield (
-            "best-case-stall",
-            f"No save waited for the one before, so the stall is a best case. The storage "
-            f"sustains a save every {shortest}; --interval tries your own.",
-        )
-
-
-def _subset(case: Case) -> Iterator[tuple[str, str]]:
-    if world := case.config.world_size:
-        yield (
-            "subset",
-            f"Only the first {case.config.ranks:,} of {world:,} ranks ran. The whole job would "
-            "share the storage among all of them.",
-        )
-
-
-def _client(case: Case) -> Iterator[tuple[str, str]]:
-    phases: dict[str, list[str]] = {}
-    for phase, cause in limits(case):
-        phases.setdefault(cause, []).append(f"{phase}s")
-    for cause, names in phases.items():
-        yield "client-bound", f"The client limited the {' and '.join(names)}: {cause}."
-
-
-def _noise(case: Case) -> Iterator[tuple[str, str]]:
-    noisy = [
-        f"{name} took {format_duration(times.min)} to {format_duration(times.max)}"
-        for name, times in (("saves", case.summary.save_s), ("loads", case.summary.load_s))
-        if times and times.stdev > max(NOISY_VARIATION * times.mean, _NOISE_FLOOR_S)
-    ]
-    if noisy:
-        yield "noisy", f"The {' and '.join(noisy)}. More --iterations steady the median."
+SHARED_TARGET = _declare(
+    "shared-target", text="Another run used this target meanwhile, and slows it: {}."
+)
+LEFT_BEHIND = _declare(
+    "left-behind", text="Some data may be left in {}; `ckptbench clean` removes it."
+)

@@ -1,1 +1,1 @@
-"""Bytes to and from storage. Knows no tensors."""
+"""Single requests to storage: one module for each client."""

@@ -1,5 +1,6 @@
 """The backend protocol: blocking, thread-safe requests. `Store` adds the parallelism."""
 
+import copy
 import os
 import random
 import threading
@@ -134,6 +135,10 @@ class Backend(ABC):
     def make_folder(self, folder: str) -> None:
         return
 
+    def make_subfolder(self, folder: str) -> None:
+        """Make a folder below the target, in a measured save. `seal` makes its name durable."""
+        return
+
     def prune(self, folder: str) -> None:
         """Remove a folder and those below it, as far as they are empty."""
         return
@@ -152,6 +157,16 @@ class Backend(ABC):
             self.size(".ckptbench-connect")
         except (MissingError, RejectedError):
             return
+
+    def share_access(self) -> None:
+        """Set this process up, so that other libraries reach the target as this client does."""
+        return
+
+    def peek(self, folder: str) -> dict[str, int]:
+        """List a folder without counting that as a request, or as progress."""
+        unmetered = copy.copy(self)
+        unmetered.meter = Meter()
+        return unmetered.listing(folder)
 
     def request(self, op: str, key: str, call: Callable[[], T], size_bytes: int = 0) -> T:
         """Make one timed request. Each attempt has its own clock, and only a success counts."""

@@ -1,6 +1,7 @@
 """Any file system that fsspec knows, with that library's own defaults and retries."""
 
 import json
+import os
 import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -38,8 +39,9 @@ class FsspecBackend(Backend):
         options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
         if target.endpoint_url:
             options["endpoint_url"] = target.endpoint_url
+        self._options = options | _nested(target.options)
         try:
-            self.fs, root = fsspec.core.url_to_fs(target.place, **options | _nested(target.options))
+            self.fs, root = fsspec.core.url_to_fs(target.place, **self._options)
         except Exception as error:
             raise UsageError(redact(f"fsspec cannot open {target.shown}: {error}")) from error
         self._root = str(root).rstrip("/")
@@ -47,6 +49,18 @@ class FsspecBackend(Backend):
     def path(self, key: str) -> str:
         assert not key.startswith("/") and ".." not in key.split("/"), key
         return f"{self._root}/{key}" if key else self._root
+
+    def share_access(self) -> None:
+        protocols = self.fs.protocol
+        for protocol in [protocols] if isinstance(protocols, str) else protocols:
+            fsspec.config.conf.setdefault(protocol, {}).update(self._options)
+        if self.target.endpoint_url:
+            os.environ["AWS_ENDPOINT_URL"] = self.target.endpoint_url
+
+    def make_subfolder(self, folder: str) -> None:
+        if not self._flat:
+            make = partial(self.fs.makedirs, self.path(folder), exist_ok=True)
+            self.request("create", folder, make)
 
     def describe(self) -> StorageInfo:
         return StorageInfo(
@@ -125,10 +139,7 @@ class FsspecBackend(Backend):
         if missing:
             kind = "bucket" if self._flat else "folder"
             raise RejectedError(f"the {kind} '{missing}' does not exist, or cannot be read")
-        if not self._flat:
-            self.request(
-                "create", folder, lambda: self.fs.makedirs(self.path(folder), exist_ok=True)
-            )
+        self.make_subfolder(folder)
 
     def prune(self, folder: str) -> None:
         if not self._flat:

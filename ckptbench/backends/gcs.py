@@ -1,6 +1,7 @@
 """Google Cloud Storage: parallel uploads joined by compose, and ranged reads."""
 
 import http.client
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +17,8 @@ import urllib3.exceptions
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.gcsclient import Session, client_on
+from ckptbench.backends.httpbodies import fill_from
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.views import fill_from
 from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -43,6 +44,10 @@ class GcsBackend(Backend):
     def blob(self, key: str) -> Any:
         kms_key_name = self.target.options.get("kms_key_name")
         return self._bucket.blob(self._prefix + key, kms_key_name=kms_key_name)
+
+    def share_access(self) -> None:
+        if self.target.endpoint_url:
+            os.environ["STORAGE_EMULATOR_HOST"] = self.target.endpoint_url
 
     def describe(self) -> StorageInfo:
         return StorageInfo(endpoint=redact(self._client.api_endpoint))

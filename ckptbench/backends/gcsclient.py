@@ -12,9 +12,9 @@ from google.auth.credentials import AnonymousCredentials
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import storage
 
-from ckptbench.backends.views import ViewReader
+from ckptbench.backends.httpbodies import ViewReader
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import FLAG
+from ckptbench.options.values import FLAG
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.units import KIB

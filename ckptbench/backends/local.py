@@ -19,10 +19,10 @@ from ckptbench.backends.base import Backend, Upload, too_short
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import MissingError, RejectedError, StorageError
 from ckptbench.planning.config import Config
-from ckptbench.planning.image import PAGE_BYTES
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_NAME
 from ckptbench.units import KIB
+from ckptbench.workloads.image import PAGE_BYTES
 
 IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
@@ -163,6 +163,9 @@ class LocalBackend(Backend):
         for above in _lineage(folder):
             self._sync_folder(above)
 
+    def make_subfolder(self, folder: str) -> None:
+        self.request("create", folder, partial(self._make_below_target, folder))
+
     def prune(self, folder: str) -> None:
         if not os.path.islink(self.path(folder)):
             for path, _, _ in os.walk(self.path(folder), topdown=False):
@@ -191,15 +194,13 @@ class LocalBackend(Backend):
         return os.open(self.path(key), _READ)
 
     def create(self, key: str) -> int:
-        """Makes folders below the target only: a target that has vanished must stay an error."""
+        """Open a new file for writing, and make its folders. Returns its descriptor."""
 
         def open_new() -> int:
             try:
                 return os.open(self.path(key), _CREATE, 0o666)
             except FileNotFoundError:
-                for folder in _lineage(os.path.dirname(key))[1:]:
-                    with suppress(FileExistsError):
-                        os.mkdir(self.path(folder))
+                self._make_below_target(os.path.dirname(key))
                 return os.open(self.path(key), _CREATE, 0o666)
 
         return self.request("create", key, open_new)
@@ -237,7 +238,7 @@ class LocalBackend(Backend):
                 posix.start_writeback(fd)
 
     def _open_for_load(self, key: str) -> tuple[int, bool]:
-        """And whether it is open for direct I/O."""
+        """Open a file for reading. Returns its descriptor, and whether reads bypass the cache."""
         if self.direct:
             try:
                 return os.open(self.path(key), _READ | os.O_DIRECT), True
@@ -246,6 +247,12 @@ class LocalBackend(Backend):
                     raise
                 self.direct = False
         return self.open_to_read(key), False
+
+    def _make_below_target(self, folder: str) -> None:
+        """Make a folder and those above it. A target that has vanished must stay an error."""
+        for each in _lineage(folder)[1:]:
+            with suppress(FileExistsError):
+                os.mkdir(self.path(each))
 
     def _sync_folder(self, folder: str) -> None:
         if self.config.fsync:

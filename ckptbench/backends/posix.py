@@ -6,11 +6,12 @@ import mmap
 import os
 import threading
 
-from ckptbench.planning.image import PAGE_BYTES, round_up
 from ckptbench.units import GIB, KIB
+from ckptbench.workloads.image import PAGE_BYTES, round_up
 
 _BOUNCE_BYTES = 512 * KIB
 _SYNC_FILE_RANGE_WRITE = 2
+_SYS_CACHESTAT = 451  # The same on x86 and Arm.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -98,6 +99,25 @@ def sync_folder(path: str) -> None:
             raise
     finally:
         os.close(fd)
+
+
+def sync_file_system(path: str) -> None:
+    """Send out all that this host holds unwritten for the file system with this folder."""
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if _libc.syncfs(fd):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(fd)
+
+
+def unsynced_bytes(fd: int) -> int | None:
+    """Count a file's bytes that are only in the page cache. `None` before Linux 6.5."""
+    whole_file, pages = (ctypes.c_uint64 * 2)(), (ctypes.c_uint64 * 5)()
+    if _libc.syscall(ctypes.c_long(_SYS_CACHESTAT), fd, whole_file, pages, 0):
+        return None
+    _, dirty, being_written, *_ = pages
+    return min(int(dirty + being_written) * mmap.PAGESIZE, os.fstat(fd).st_size)
 
 
 def evict(fd: int) -> int:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,11 +18,11 @@ import urllib3.exceptions
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
+from ckptbench.backends.httpbodies import SocketBody, fill_from
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.views import SocketBody, fill_from
 from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError, UsageError
+from ckptbench.options.values import FLAG
 from ckptbench.planning.config import Config
-from ckptbench.planning.option import FLAG
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.units import KIB
@@ -51,6 +52,17 @@ _CLIENT_OPTIONS = {
     "session_token": "aws_session_token",
     "region": "region_name",
     "profile": "profile_name",
+}
+
+
+_VARIABLES = {
+    "endpoint_url": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "access_key_id": ("AWS_ACCESS_KEY_ID",),
+    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
+    "session_token": ("AWS_SESSION_TOKEN",),
+    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    "profile": ("AWS_PROFILE",),
+    "ca_bundle": ("AWS_CA_BUNDLE",),
 }
 
 
@@ -126,6 +138,16 @@ class S3Backend(Backend):
 
     def body(self, data: memoryview) -> bytes | SocketBody:
         return bytes(data) if len(data) <= _INLINE_BYTES else SocketBody(data, self.meter.tick)
+
+    def share_access(self) -> None:
+        given = self.target.options | {"endpoint_url": self.target.endpoint_url or ""}
+        if "access_key_id" in given or "profile" in given:
+            for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+                os.environ.pop(name, None)
+        for option, names in _VARIABLES.items():
+            os.environ.update(
+                dict.fromkeys(names if given.get(option) else (), given.get(option, ""))
+            )
 
     def describe(self) -> StorageInfo:
         return StorageInfo(endpoint=redact(self._client.meta.endpoint_url))

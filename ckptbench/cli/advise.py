@@ -1,14 +1,14 @@
 """`ckptbench advise`."""
 
 from ckptbench.analysis import advice
+from ckptbench.analysis.caseruns import pick, refuse_sandbox
 from ckptbench.analysis.gate.rules import Rules
-from ckptbench.analysis.runs import pick, refuse_sandbox
+from ckptbench.archive.results import read_results
 from ckptbench.cli import console
 from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
 from ckptbench.cli.command import Command, Raw
-from ckptbench.control.archive import read_results
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import options_of
+from ckptbench.options.option import options_of
 from ckptbench.planning.request import CASES, parse_request
 from ckptbench.report.exports import page_formats
 from ckptbench.report.pages.advice import page

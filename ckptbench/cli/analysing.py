@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from ckptbench.cli import console
 from ckptbench.cli.command import Argument
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import Option
+from ckptbench.options.option import Option
 from ckptbench.planning.request import REACH, Invocation, pick_options
 from ckptbench.report.document import Block
 from ckptbench.report.exports import Format, plan_exports

@@ -2,10 +2,11 @@
 
 from ckptbench.cli import console
 from ckptbench.cli.command import Argument, Command, Raw
-from ckptbench.planning.option import FLAG, Option
+from ckptbench.options.option import Option
+from ckptbench.options.values import FLAG
 from ckptbench.planning.request import REACH, parse_request, pick_options
 from ckptbench.planning.targets import locate
-from ckptbench.report.document import Grid, Line
+from ckptbench.report.document import Line, Table
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import counted, format_size
 
@@ -17,13 +18,12 @@ _OPTIONS = {
 
 def clean(place: str, raw: Raw) -> int:
     """Remove what killed runs left on a target. Spares live runs and all other files."""
-    from ckptbench.cli.progress import ProgressView
-    from ckptbench.control import clean as control
+    from ckptbench.runfolders import clean as control
 
     request = parse_request(raw, _OPTIONS)
     target = locate(place, request)
     delete, kept_too = (bool(request.settings.get(name)) for name in ("yes", "all"))
-    runs = control.clean(target, ProgressView(), kept_too=kept_too, delete=delete)
+    runs = control.clean(target, console.note, kept_too=kept_too, delete=delete)
     if request.invocation.json:
         console.write(to_json({"runs": runs}))
     elif not runs:
@@ -40,7 +40,7 @@ def clean(place: str, raw: Raw) -> int:
             )
             for run in runs
         ]
-        console.show([Grid(("run", "state", "action", "files", "size"), rows, left=3)])
+        console.show([Table(("run", "state", "action", "files", "size"), rows, left=3)])
     if not delete and (count := sum(run.removable for run in runs)):
         console.note(f"nothing was deleted; --yes removes {counted(count, 'run')}")
     if not kept_too and any(run.state == "kept" for run in runs):

@@ -12,7 +12,8 @@ import typer
 
 from ckptbench.cli import console
 from ckptbench.errors import BUG_EXIT_CODE, Interrupted, exit_code_of, message_of
-from ckptbench.planning.option import FLAG, Option, option_name
+from ckptbench.options.option import Option, option_name
+from ckptbench.options.values import FLAG
 from ckptbench.redaction import redact
 
 Raw = dict[str, object]

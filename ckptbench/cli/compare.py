@@ -1,13 +1,15 @@
 """`ckptbench compare`."""
 
 from ckptbench.analysis import compare as analysis
+from ckptbench.analysis.caseruns import pick
 from ckptbench.analysis.metrics import METRIC
-from ckptbench.analysis.runs import pick
+from ckptbench.analysis.warnings import warning_kind
+from ckptbench.archive.results import read_results
 from ckptbench.cli import console
 from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
 from ckptbench.cli.command import Command, Raw
-from ckptbench.control.archive import read_results
-from ckptbench.planning.option import FLAG, Option
+from ckptbench.options.option import Option
+from ckptbench.options.values import FLAG
 from ckptbench.planning.request import CASES, parse_request
 from ckptbench.report import phrases
 from ckptbench.report.exports import page_formats
@@ -29,7 +31,7 @@ def compare(places: list[str], raw: Raw) -> int:
     comparison = analysis.compare(runs, given.get("metric", ()), pool=given.get("pool", False))
     presenter.present(comparison, page)
     for code, message in phrases.warnings(run.case for run in runs):
-        if code != "best-case-stall":
+        if warning_kind(code).severity != "hint":
             console.warn(code, message)
     return 0
 

@@ -4,13 +4,14 @@ import os
 
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.gate.verdicts import Outcome
+from ckptbench.archive.gate import Gate
+from ckptbench.archive.results import Archive, read_results
 from ckptbench.cli import console
 from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
 from ckptbench.cli.command import Command, Raw
-from ckptbench.control.archive import Archive, read_results
-from ckptbench.control.gate import Gate
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import FLAG, Option, options_of, text
+from ckptbench.options.option import Option, options_of
+from ckptbench.options.values import FLAG, text
 from ckptbench.planning.request import parse_request, pick_options
 from ckptbench.report.exports import Format, page_formats
 from ckptbench.report.formats.jsonfile import to_json

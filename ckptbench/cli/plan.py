@@ -32,9 +32,10 @@ def _facts(case: CasePreview) -> list[Block]:
     memory = f"{format_size(needs.host_memory_bytes)} on the host"
     if needs.device_memory_bytes:
         memory += f", {format_size(needs.device_memory_bytes)} on the GPU"
+    files = "files of the engine's choosing" if case.files is None else counted(case.files, "file")
     facts = {
         "target": "a throw-away server" if config.sandbox else case.target,
-        "checkpoint": f"{format_size(case.payload_bytes)} in {counted(case.files, 'file')}",
+        "checkpoint": f"{format_size(case.payload_bytes)} in {files}",
         "parameters": case.parameters and f"{case.parameters:,}",
         "ranks": f"{config.ranks:,} on {config.device}"
         + (f", a subset of {config.world_size:,}" if case.subset else ""),

@@ -2,13 +2,14 @@
 
 from msgspec import structs
 
-from ckptbench.analysis.runs import check_patterns, matches, runs_of
+from ckptbench.analysis.caseruns import case_runs, check_patterns, matches
+from ckptbench.archive.results import read_results
 from ckptbench.cli import console
 from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
 from ckptbench.cli.command import Command, Raw
-from ckptbench.control.archive import read_results
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import Option, text
+from ckptbench.options.option import Option
+from ckptbench.options.values import text
 from ckptbench.planning.request import CASES, parse_request
 from ckptbench.report.exports import RESULT_FORMATS, format_named
 from ckptbench.report.pages import result as result_page
@@ -33,7 +34,7 @@ def report(places: list[str], raw: Raw) -> int:
         printed = format_named("json", RESULT_FORMATS)
     results = read_results(places, request, console.note)
     if patterns := request.settings.get("case"):
-        check_patterns(patterns, runs_of(results))
+        check_patterns(patterns, case_runs(results))
         picked = ((r, [case for case in r.cases if matches(case.id, patterns)]) for r in results)
         results = [structs.replace(result, cases=cases) for result, cases in picked if cases]
     if printed:

@@ -4,13 +4,13 @@ from msgspec import Struct
 
 from ckptbench.cli import console
 from ckptbench.cli.command import Command, Raw
-from ckptbench.planning.config import Config
 from ckptbench.planning.request import parse_request, pick_options
-from ckptbench.planning.workloads.catalog import load_workload, preset_files
-from ckptbench.planning.workloads.kinds import Workload
-from ckptbench.report.document import Grid
+from ckptbench.report.document import Table
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import format_size
+from ckptbench.workloads.catalog import load_workload, preset_files
+from ckptbench.workloads.kinds import Workload
+from ckptbench.workloads.shape import Shape
 
 _OPTIONS = pick_options("json", "verbose")
 
@@ -42,12 +42,12 @@ def workloads(raw: Raw) -> int:
         )
         for each in listed
     ]
-    console.show([Grid(("name", "", "parameters", "checkpoint"), rows, left=2)])
+    console.show([Table(("name", "", "parameters", "checkpoint"), rows, left=2)])
     return 0
 
 
 def _listed(preset: Workload) -> Listed:
-    work = preset.resolve(Config(ranks=preset.default_ranks(Config(ranks=1))))
+    work = preset.resolve(Shape(ranks=preset.default_ranks(Shape(ranks=1))))
     return Listed(
         preset.name,
         preset.description,

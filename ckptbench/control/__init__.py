@@ -1,1 +1,1 @@
-"""What the leading process does: check, run the cases, collect the result, clean up."""
+"""What the leading process does: admit cases, have ranks measure them, collect the result."""

@@ -3,12 +3,13 @@
 import msgspec
 from msgspec import structs
 
-from ckptbench.analysis.schema import Case, Ceiling
-from ckptbench.analysis.summary import rate_mb_s, spread
-from ckptbench.control.execute import RANK_ENTRY, conclude, run_ranks
+from ckptbench.analysis.schema import Case, Ceiling, Spread
+from ckptbench.analysis.summary import rate_mb_s
+from ckptbench.control.ranks import RANK_ENTRY, conclude, run_ranks
 from ckptbench.launch.fleet import Fleet
 from ckptbench.measure.job import Job, Sample
-from ckptbench.planning.targets import NULL_BACKEND, Target
+from ckptbench.parts.stores import NOWHERE
+from ckptbench.planning.targets import Target
 
 _MOST_ITERATIONS = 5
 
@@ -17,13 +18,13 @@ def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
     iterations = min(job.config.iterations, _MOST_ITERATIONS)
     bare = structs.replace(
         job.config,
-        backend=NULL_BACKEND,
+        backend=NOWHERE.name,
         iterations=iterations,
         warmup=1,
         interval_s=None,
         inject=(),
     )
-    nowhere = Target(name="", backend=NULL_BACKEND, place="nowhere")
+    nowhere = Target(name="", backend=NOWHERE.name, place="nowhere")
     samples: list[Sample] = []
     run_ranks(
         RANK_ENTRY,
@@ -31,8 +32,8 @@ def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
         fleet,
         lambda body: samples.append(msgspec.json.decode(body, type=Sample)),
     )
-    saves = spread(each.save.save_s for each in samples if each.save and not each.save.warmup)
-    loads = spread(each.load.load_s for each in samples if each.load)
+    saves = Spread.of(each.save.save_s for each in samples if each.save and not each.save.warmup)
+    loads = Spread.of(each.load.load_s for each in samples if each.load)
     summary, size_bytes = case.summary, case.payload_bytes
     case.ceiling = Ceiling(
         save_mb_s=rate_mb_s(size_bytes, saves.mean) if saves else None,

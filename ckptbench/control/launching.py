@@ -8,9 +8,9 @@ from ckptbench.errors import UsageError
 from ckptbench.launch.joined import JoinedLauncher
 from ckptbench.launch.launcher import Launcher
 from ckptbench.launch.local import LocalLauncher
-from ckptbench.launch.outside import find_place
+from ckptbench.launch.outsidejob import find_membership
 from ckptbench.launch.wire import Join
-from ckptbench.planning.option import option_name
+from ckptbench.options.option import option_name
 from ckptbench.planning.request import Request
 
 _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
@@ -19,7 +19,7 @@ _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
 def outside_job(command: list[str], request: Request) -> Join | None:
     """How this process joins the job that started it, if one did."""
     invocation = request.invocation
-    if (place := find_place(launcher_name(request))) is None:
+    if (place := find_membership(launcher_name(request))) is None:
         return None
     shared = {"target": invocation.target, "storage_option": invocation.storage_option}
     options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}

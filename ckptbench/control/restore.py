@@ -1,100 +1,97 @@
 """`restore`: find a kept checkpoint, then load and verify it. It never writes there."""
 
 from collections.abc import Collection
-from contextlib import ExitStack
 from typing import Any
 
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
+from ckptbench.checkpoints.finding import case_folder, find_checkpoint
+from ckptbench.checkpoints.manifest import MANIFEST, Manifest
+from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.control import preflight
-from ckptbench.control.execute import execute, new_case
 from ckptbench.control.launching import most_ranks
-from ckptbench.control.locating import case_folder, find_checkpoint
 from ckptbench.control.observer import Observer
-from ckptbench.control.outcome import failing, new_result, recording
-from ckptbench.control.patience import patiently
-from ckptbench.control.runfolder import leader_store, refusing
+from ckptbench.control.ranks import execute
+from ckptbench.control.runner import Runner
 from ckptbench.control.sharing import prove_shared
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
-from ckptbench.measure.checkpoints import Checkpoints, step_folder
-from ckptbench.measure.job import Job
-from ckptbench.measure.manifest import MANIFEST, Manifest
-from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
-from ckptbench.planning.config import DIVIDING_FIELDS, DRILL_FIELDS, Config
-from ckptbench.planning.methods import RESHARDING_ENGINES, data_files
+from ckptbench.parts.engines import ENGINES
+from ckptbench.parts.strategies import SYNC
+from ckptbench.planning.cases import Capacity, CasePlan, case_id, described, on_target, sweep
+from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, Config
+from ckptbench.planning.enginecode import EngineChoice, choose_reader
+from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import needs_of
-from ckptbench.planning.request import READER_FIELDS, Request
+from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
-from ckptbench.planning.tuning import default_concurrency
-from ckptbench.planning.workloads.kinds import AnyWork, described
-from ckptbench.planning.workloads.model import ModelWork
+from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.workloads.kinds import AnyWork
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.shape import DIVIDING_FIELDS
 
 
 def restore(place: str, request: Request, observer: Observer, launcher: Launcher) -> Result:
     location, step = case_folder(locate(place, request), request.settings.get("from_step"))
-    result = new_result("restore", request)
     timeout = {k: v for k, v in request.settings.items() if k == "hang_timeout_s"}
-    with (
-        recording(result),
-        ExitStack() as stack,
-        leader_store(location, Config(**timeout)) as store,
-    ):
+    runner = Runner("restore", request, observer, launcher)
+    with runner, leader_store(location, Config(**timeout)) as store:
         with refusing(location):
-            folder, manifest = patiently(store, lambda: find_checkpoint(store, step, observer))
+            folder, manifest = unless_stalled(
+                store, lambda: find_checkpoint(store, step, observer.notice)
+            )
+        engine = choose_reader(manifest.config.engine, request.settings.get("engine"))
         location = location.child(folder) if folder else location
-        fleet = stack.enter_context(launcher.fleet(most_ranks(request) or manifest.work.ranks))
-        result.environment = fleet.environment()
-        plans = _plan(manifest, location, request, preflight.capacity_of(fleet, launcher, request))
+        runner.start_fleet(most_ranks(request) or manifest.work.ranks)
+        plans = _plan(manifest, engine, location, request, runner.capacity())
         proof = f"{step_folder(manifest.step)}/{MANIFEST}"
-        prove_shared(fleet, plans[0].config, location, proof, may_write=False)
-        for number, plan in enumerate(plans, start=1):
-            config, case = plan.config, new_case(plan)
-            case.location, case.kept = location.shown, True
-            case.files = data_files(manifest.config, manifest.work)
-            result.cases.append(case)
-            observer.case_started(case, number, len(plans), config.iterations)
-            with failing(case, observer):
-                needs = needs_of(structs.replace(config, strategy="sync"), plan.work)
-                preflight.check_hosts(config, needs, fleet)
-                patiently(store, lambda: Checkpoints(store, folder).audit(manifest))
+        prove_shared(runner.fleet, plans[0].config, location, proof, may_write=False)
+        runner.expected_cases = len(plans)
+        for plan in plans:
+            with runner.running(plan, plan.config.iterations) as case:
+                case.location, case.kept = location.shown, True
+                case.files = data_files(manifest.config, manifest.work) or len(manifest.files)
+                needs = needs_of(structs.replace(plan.config, strategy=SYNC.name), plan.work)
+                preflight.check_hosts(plan.config, needs, runner.fleet)
+                unless_stalled(store, lambda: Checkpoints(store, folder).audit(manifest))
                 saved = None if plan.work == manifest.work else manifest.work
-                job = Job(
-                    config=config,
-                    location=location,
-                    work=plan.work,
-                    restore_step=manifest.step,
-                    saved=saved,
-                    hosts=fleet.hosts_of(config.ranks),
-                    shift=1,
-                )
-                execute(case, job, fleet, observer)
-    return result
+                job = runner.job(plan, location, restore_step=manifest.step, saved=saved, shift=1)
+                execute(case, job, runner.fleet, observer)
+    return runner.result
 
 
 def _plan(
-    manifest: Manifest, location: Target, request: Request, capacity: Capacity
+    manifest: Manifest, engine: EngineChoice, location: Target, request: Request, capacity: Capacity
 ) -> list[CasePlan]:
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
-    given["concurrency"] = default_concurrency(location.backend)
+    given["concurrency"] = location.kind.default_concurrency
     given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": (), "calibrate": False}
     given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
-    points, swept = sweep(request.settings)
-    plans = []
+    given["engine"] = engine.name
+    points, swept = sweep({k: v for k, v in request.settings.items() if k != "engine"})
+    plans: dict[str, CasePlan] = {}
     for point in points:
         point.pop("from_step", None)
         config = structs.replace(manifest.config, **(given | point))
         capacity.check(config.ranks)
         work = _divided(manifest, config, point.keys())
         config = structs.replace(described(config, work), device=capacity.device(config.device))
-        config = structs.replace(on_target(config, location, work), staging_dir=None)
-        plans.append(CasePlan(case_id(config, swept), config, location, work))
-    return plans
+        config = _for_loading(structs.replace(config, staging_dir=None), location, work)
+        name = case_id(config, swept)
+        plans.setdefault(name, CasePlan(name, config, location, work, engine.code))
+    return list(plans.values())
+
+
+def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:
+    """Loads skip the staging area, unless the engine has only ever seen paths and needs it."""
+    config = on_target(config, location, work)
+    needs_paths = config.engine_spec.owns_io and not location.kind.is_file_system
+    return config if needs_paths else structs.replace(config, staging_dir=None)
 
 
 def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyWork:
-    """The saved tensors, divided among the ranks that load them."""
+    """Divide the saved tensors among the ranks that load them."""
     saved = manifest.work
     if all(getattr(config, f) == getattr(manifest.config, f) for f in ("ranks", *DIVIDING_FIELDS)):
         return saved
@@ -103,12 +100,11 @@ def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyW
         raise UsageError(
             f"{refusal}: each rank has tensors of its own, and no part of a whole model"
         )
-    if config.engine not in RESHARDING_ENGINES:
-        raise UsageError(
-            f"{refusal}: only {', '.join(RESHARDING_ENGINES)} can, and not {config.engine}"
-        )
+    if not config.engine_spec.reshards:
+        able = (engine.name for engine in ENGINES.values() if engine.reshards)
+        raise UsageError(f"{refusal}: only {', '.join(able)} can, and not {config.engine}")
     try:
-        return saved.divided_as(config)
+        return saved.divided_as(config.shape)
     except UsageError:  # The saved degrees do not fit these ranks, so only the given ones hold.
         dropped = {field: None for field in DIVIDING_FIELDS[1:] if field not in given}
-        return saved.divided_as(structs.replace(config, **dropped))
+        return saved.divided_as(structs.replace(config, **dropped).shape)

@@ -6,12 +6,12 @@ import msgspec
 
 from ckptbench.errors import UsageError
 from ckptbench.launch.fleet import Fleet
-from ckptbench.measure.probe import Probe, Sight
+from ckptbench.measure.job import HostFinding, Probe
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.units import listed
 
-_PROBE_ENTRY = "ckptbench.measure.prober:main"
+_PROBE_ENTRY = "ckptbench.measure.sharing:main"
 
 
 def prove_shared(
@@ -33,18 +33,18 @@ def prove_shared(
         hang_timeout_s=config.hang_timeout_s,
         on_report=answers.append,
     )
-    sights = msgspec.json.decode(answers[0], type=list[Sight])
-    blind = [sight for sight in sights if sight.problem]
+    findings = msgspec.json.decode(answers[0], type=list[HostFinding])
+    blind = [finding for finding in findings if finding.problem]
     if config.node_local and may_write:
-        if len(seeing := [sight.name for sight in sights if not sight.problem]) > 1:
+        if len(seeing := [finding.name for finding in findings if not finding.problem]) > 1:
             raise UsageError(f"--node-local, but {listed(seeing)} share {folder.parent()[0].shown}")
-        return frozenset(sight.host for sight in blind)
+        return frozenset(finding.host for finding in blind)
     if blind:
         hint = "; --node-local measures each host's own folder" * (
-            may_write and folder.backend == "local"
+            may_write and folder.kind.is_file_system
         )
         raise UsageError(
             f"{folder.parent()[0].shown} is not the same storage on {fleet.leader_name} and on "
-            f"{listed([sight.name for sight in blind])}: {blind[0].problem}{hint}"
+            f"{listed([finding.name for finding in blind])}: {blind[0].problem}{hint}"
         )
     return frozenset()

@@ -1,5 +1,6 @@
-"""The engine protocol."""
+"""The engine protocol. `parts/engines.py` declares what each engine can do."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -8,19 +9,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
-from ckptbench.backends.store import Store
+from ckptbench.engines.group import RankGroup
 from ckptbench.errors import CkptbenchError, DataError
 from ckptbench.planning.config import Config
-from ckptbench.planning.image import FileImage, Layout, lay_out
-from ckptbench.planning.shards import Shard
-from ckptbench.planning.workloads.kinds import AnyWork
+from ckptbench.planning.enginecode import EngineCode
 from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
 from ckptbench.state.tensors import trainer_state
+from ckptbench.transfer.store import Store
+from ckptbench.workloads.image import FileImage, Layout, lay_out
+from ckptbench.workloads.kinds import AnyWork
+from ckptbench.workloads.shards import Shard
 
 T = TypeVar("T")
-
-Files = dict[str, int]
+WrittenFiles = dict[str, int]
 """The size of each file, by its name within a checkpoint's folder."""
 
 
@@ -37,61 +39,119 @@ class Role:
     """For each rank of the work, the process that plays it."""
     keeps_trainer_state: bool = False
     """Whether it writes what is no tensor."""
+    on_host: tuple[int, int] = (0, 1)
+    """Its number among the ranks of its host, and how many those are."""
+    engine_code: EngineCode | None = None
 
     @cached_property
     def layout(self) -> Layout:
         return lay_out(self.work.files_of(self.rank), self.rank)
 
+    @property
+    def snapshot_bytes(self) -> int:
+        whole = self.config.engine_spec.copies_replicas
+        return self.layout.size_bytes if whole else self.layout.snapshot_bytes
+
+    def as_stored(self, shard: Shard) -> Shard:
+        """Sharded formats want whole tensors, so in a subset of a job each shard counts as one."""
+        if self.work.is_subset and shard.size != shard.shape:
+            place = ",".join(map("{}+{}".format, shard.start, shard.size))
+            return Shard.whole(f"{shard.name}@{place}", shard.dtype, shard.size)
+        return shard
+
     def trainer_state(self, step: int) -> dict[str, object] | None:
         return trainer_state(self.config.seed, step) if self.work.has_trainer_state else None
+
+
+class StepFolder(NamedTuple):
+    """Where one checkpoint lies: on the target, or in a host's staging area."""
+
+    store: Store
+    key: str
+    is_staging: bool = False
+
+    def key_of(self, name: str) -> str:
+        return f"{self.key}/{name}"
+
+    @property
+    def location(self) -> str:
+        """Its path or URL, for code that opens files by itself."""
+        return self.store.backend.target.child(self.key).place
+
+    def listing(self) -> WrittenFiles:
+        sizes = self.store.backend.listing(self.key)
+        return {key.removeprefix(f"{self.key}/"): size for key, size in sizes.items()}
 
 
 class InFlight(NamedTuple):
     snapshot: Future[None]
     """Done when the state may change."""
-    written: Future[Files]
-    """Done when this rank's files are durable."""
+    written: Future[WrittenFiles]
+    """Done when the engine has written this rank's files."""
+
+
+class DurableFiles(NamedTuple):
+    """This rank's part of a checkpoint, ready for the commit."""
+
+    files: WrittenFiles
+    sync_s: float | None = None
+    """How long we took to sync them, after an engine that does its own I/O."""
+    unsynced_bytes: int | None = None
+    """What that engine had left in the page cache, where the kernel tells."""
 
 
 class Engine(ABC):
-    own_strategies: ClassVar[tuple[str, ...]] = ()
-    """Those that `prepare` and `start` serve, with the framework's own machinery."""
-    trainer_file: ClassVar[str]
-    """Where the state lies that is no tensor."""
+    trainer_file: ClassVar[str | None] = None
+    """Where the state lies that is no tensor, if the engine saves it."""
 
-    def __init__(self, store: Store, role: Role) -> None:
-        self.store, self.role, self.layout = store, role, role.layout
+    def __init__(self, role: Role) -> None:
+        self.role, self.layout, self.config = role, role.layout, role.config
         self.loaded_trainer_state: object = None
 
-    @abstractmethod
-    def write(self, source: Arena, folder: str, step: int) -> Files:
-        """Write this rank's files durably, from the state's arena or from a snapshot of it."""
+    def prepare_write(self, source: Arena, store: Store) -> None:
+        """Do the untimed set-up, before the first save from this memory to this target."""
+        return
 
     @abstractmethod
-    def read(self, state: State, folder: str) -> None:
+    def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
+        """Write this rank's files, from the state's arena or from a snapshot of it."""
+
+    def start(self, state: State, folder: StepFolder) -> InFlight:
+        """Begin a save in the framework's own way, for one of the engine's `own_strategies`."""
+        raise NotImplementedError
+
+    def has_own_strategy(self, state: State, trial: StepFolder) -> bool:
+        """Confirm that `start` works. To find out, an engine may save into `trial`, untimed."""
+        return True
+
+    def finish(self, written: WrittenFiles, folder: StepFolder, group: RankGroup) -> DurableFiles:
+        """Make a save's files durable, on all ranks at once. Our own writes are so already."""
+        return DurableFiles(written)
+
+    @abstractmethod
+    def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
+        """Do the untimed set-up of a load. Returns the files to evict, or to download, first."""
+
+    @abstractmethod
+    def read(self, state: State, folder: StepFolder) -> None:
         """Load into the state. Raises `MissingError` or `DataError` for what it cannot read."""
 
     @abstractmethod
-    def prepare_read(self, state: State, folder: str) -> list[str]:
-        """Untimed. Returns the files that `read` will open, so that they can be evicted."""
-
-    @abstractmethod
     def source_of(self, file: FileImage, shard: Shard) -> str:
-        """The file or files that the last load took a shard from."""
-
-    def prepare_write(self, source: Arena) -> None:
-        """Untimed set-up, before the first save from this memory."""
-        return
-
-    def start(self, state: State, folder: str) -> InFlight:
-        raise NotImplementedError
+        """Name the file or files that the last load took a shard from."""
 
     def problems(self, state: State, step: int) -> dict[str, str]:
-        """What the last load brought back wrong outside the tensors, by file name. Untimed."""
+        """Check all but the tensors of the last load. Returns what is wrong, by file name."""
         loaded, self.loaded_trainer_state = self.loaded_trainer_state, None
-        if loaded == self.role.trainer_state(step):
+        if not self.trainer_file or loaded == self.role.trainer_state(step):
             return {}
         return {self.trainer_file: f"it does not hold the trainer's state of step {step}"}
+
+
+def open_engine(role: Role) -> Engine:
+    """Make the role's engine. A framework is imported only when its engine is used."""
+    kind: type[Engine] = pkgutil.resolve_name(role.config.engine_spec.entry)
+    return kind(role)
 
 
 def done(value: T) -> Future[T]:
@@ -102,7 +162,7 @@ def done(value: T) -> Future[T]:
 
 @contextmanager
 def parsing(name: str) -> Iterator[None]:
-    """A damaged file can make a framework raise anything."""
+    """Report whatever a framework raises while it reads a file as damage to that file."""
     try:
         yield
     except (CkptbenchError, MemoryError):

@@ -4,28 +4,25 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from multiprocessing import active_children
-from threading import Event, Thread
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ckptbench.backends.local import LocalBackend
-from ckptbench.backends.remote import writer_died
-from ckptbench.backends.store import Store
-from ckptbench.engines.base import Files, InFlight, Role, done, parsing
+from ckptbench.engines.activity import watching
+from ckptbench.engines.base import InFlight, Role, StepFolder, WrittenFiles, done, parsing
 from ckptbench.engines.dcp.sharded import ShardedEngine, our_errors
 from ckptbench.engines.dcp.storage import StoreReader
-from ckptbench.errors import StorageError
-from ckptbench.planning.dcp_metadata import METADATA
-from ckptbench.planning.methods import MEGATRON_WRITERS
+from ckptbench.engines.ownio import OwnIoEngine
+from ckptbench.parts.engines import MEGATRON_WRITERS
 from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
 from ckptbench.state.tensors import tensors_of
+from ckptbench.transfer.remotemeter import writer_died
+from ckptbench.transfer.store import Store
+from ckptbench.workloads.dcp_metadata import METADATA
 
 with warnings.catch_warnings(action="ignore"):
     from megatron.core import dist_checkpointing
@@ -37,20 +34,16 @@ with warnings.catch_warnings(action="ignore"):
 
 _SMALL_FILES = (METADATA, "metadata.json", "common.pt")
 _POLL_S = 0.002
-_WATCH_S = 0.2
 _worker_loop = PersistentAsyncCaller.async_loop
 
 
-class MegatronEngine(ShardedEngine):
+class MegatronEngine(ShardedEngine, OwnIoEngine):
     """`async` forks a process for each save, and `async-process` keeps one: its two queues."""
 
-    own_strategies = ("async", "async-process")
     trainer_file = "common.pt"
 
-    def __init__(self, store: Store, role: Role) -> None:
-        super().__init__(store, role)
-        assert isinstance(store.backend, LocalBackend)
-        self._backend = store.backend
+    def __init__(self, role: Role) -> None:
+        super().__init__(role)
         self._on_cpu = role.config.device == "cpu"
         if self._on_cpu:
             _stand_in_for_cuda()
@@ -58,16 +51,16 @@ class MegatronEngine(ShardedEngine):
         os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
         self._tensors: dict[str, torch.Tensor] = {}
         self._strategy = self._new_strategy()
-        self._queue = AsyncCallsQueue(persistent=role.config.strategy == "async-process")
+        self._queue = AsyncCallsQueue(persistent=role.config.strategy_spec.needs_process)
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="megatron")
         if not self._on_cpu:
             self._waiter.submit(torch.cuda.set_device, torch.cuda.current_device()).result()
         self._saved = False
 
-    def prepare_write(self, source: Arena) -> None:
+    def prepare_write(self, source: Arena, store: Store) -> None:
         """Its helper processes start at the first save, which takes seconds. This is that save."""
         self._state_dict(source, 0)
-        data = torch.zeros(1, device=source.tensor.device)
+        data = torch.zeros(1, device=source.device)
         tiny = dist_checkpointing.ShardedTensor.from_rank_offsets(f"rank {dist.get_rank()}", data)
         with tempfile.TemporaryDirectory() as folder, our_errors():
             request = dist_checkpointing.save(
@@ -75,34 +68,38 @@ class MegatronEngine(ShardedEngine):
             )
             self._queue.schedule_async_request(request)
             self._await_queue()
-        self.store.meter.helpers += [child.pid for child in active_children() if child.pid]
+        store.meter.helpers += [child.pid for child in active_children() if child.pid]
 
-    def write(self, source: Arena, folder: str, step: int) -> Files:
-        with self._watching(folder), our_errors():
+    def save(self, source: Arena, folder: StepFolder, step: int) -> None:
+        with our_errors():
             self._request(self._state_dict(source, step), folder).execute_sync()
-        return self._files(folder)
 
-    def start(self, state: State, folder: str) -> InFlight:
+    def own_files(self, folder: StepFolder) -> list[str]:
+        """It leaves out a writer's file that would be empty."""
+        tensors = sum(bool(s.size_bytes) for file in self.layout.written for s in file.plan.shards)
+        rank, count = dist.get_rank(), min(tensors, MEGATRON_WRITERS)
+        return [f"__{rank}_{n}.distcp" for n in range(count)] + [*_SMALL_FILES] * (rank == 0)
+
+    def start(self, state: State, folder: StepFolder) -> InFlight:
         # Its lasting worker copies from a GPU, but would share a CPU's tensors with the trainer.
         copy = self._on_cpu and self._queue.persistent
-        with our_errors():
+        with self.saving_into(folder), our_errors():
             request = self._request(self._state_dict(state.arena, state.step, copy=copy), folder)
             # Its lasting worker is waited for even by a rank that gave it nothing to write.
             self._queue.schedule_async_request(request._replace(async_fn=request.async_fn or int))
         return InFlight(done(None), self._waiter.submit(self._finish, folder))
 
-    def prepare_read(self, state: State, folder: str) -> list[str]:
+    def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         self._state_dict(state.arena, 0)
         return list(dict.fromkeys((*super().prepare_read(state, folder), *_SMALL_FILES)))
 
-    def read(self, state: State, folder: str) -> None:
+    def load(self, state: State, folder: StepFolder) -> None:
         # Its own reader would unpickle anything, and count no request.
-        torch_dist._get_filesystem_reader = lambda *_, **__: StoreReader(self.store, folder)
+        torch_dist._get_filesystem_reader = lambda *_, **__: StoreReader(folder.store, folder.key)
         wanted = {"tensors": self._state_dict(state.arena, 0)["tensors"]}
         with parsing(" or ".join(_SMALL_FILES)), our_errors(loading=True):
-            loaded = dist_checkpointing.load(wanted, self._backend.path(folder))
+            loaded = dist_checkpointing.load(wanted, folder.location)
         self.loaded_trainer_state = loaded.get("trainer")
-        state.arena.settle()
 
     def _state_dict(self, arena: Arena, step: int, *, copy: bool = False) -> dict[str, Any]:
         self._tensors = self._tensors or tensors_of(self.layout.files, arena)
@@ -110,7 +107,7 @@ class MegatronEngine(ShardedEngine):
         for file in self.layout.files:
             own = file.plan.writer == self.role.rank
             for shard in (shard for shard in file.plan.shards if shard.size_bytes):
-                data, stored = self._tensors[shard.name], self.as_stored(shard)
+                data, stored = self._tensors[shard.name], self.role.as_stored(shard)
                 sharded[stored.name] = dist_checkpointing.ShardedTensor(
                     key=stored.name,
                     data=data.clone() if copy and own else data,
@@ -128,25 +125,21 @@ class MegatronEngine(ShardedEngine):
             "torch_dist", 1, thread_count=MEGATRON_WRITERS, cached_metadata=True
         )
 
-    def _request(self, state_dict: dict[str, Any], folder: str) -> Any:
+    def _request(self, state_dict: dict[str, Any], folder: StepFolder) -> Any:
         """As Megatron-LM does for a constant structure, it validates only the first save."""
         first, self._saved = not self._saved, True
-        self._backend.make_folder(folder)
-        try:
-            return dist_checkpointing.save(
-                state_dict,
-                self._backend.path(folder),
-                self._strategy,
-                validate_access_integrity=first,
-                async_sharded_save=True,
-            )
-        except OSError as error:
-            raise StorageError(f"cannot write {self._backend.url(folder)}: {error}") from error
+        return dist_checkpointing.save(
+            state_dict,
+            folder.location,
+            self._strategy,
+            validate_access_integrity=first,
+            async_sharded_save=True,
+        )
 
-    def _finish(self, folder: str) -> Files:
-        with self._watching(folder), our_errors():
+    def _finish(self, folder: StepFolder) -> WrittenFiles:
+        with watching(folder, self.config.hang_timeout_s), our_errors():
             self._await_queue()
-        return self._files(folder)
+        return {}
 
     def _await_queue(self) -> None:
         while self._queue.get_num_unfinalized_calls():
@@ -155,45 +148,6 @@ class MegatronEngine(ShardedEngine):
                 raise writer_died()
             if not self._queue.maybe_finalize_async_calls(blocking=False, no_dist=True):
                 time.sleep(_POLL_S)
-
-    def _files(self, folder: str) -> Files:
-        """Megatron syncs its large files, and neither all small ones nor the folder."""
-        tensors = sum(bool(s.size_bytes) for file in self.layout.written for s in file.plan.shards)
-        names = _own_names()[:tensors] + list(_SMALL_FILES if dist.get_rank() == 0 else ())
-        files = {name: self._backend.size(f"{folder}/{name}") for name in names}
-        for name in set(files) & set(_SMALL_FILES):
-            fd = self._backend.open_to_read(f"{folder}/{name}")
-            try:
-                self._backend.sync(f"{folder}/{name}", fd)
-            finally:
-                os.close(fd)
-        self._backend.seal([f"{folder}/{name}" for name in files])
-        return files
-
-    @contextmanager
-    def _watching(self, folder: str) -> Iterator[None]:
-        """Its writers report nothing, so a file that grows is the sign of progress."""
-        paths = [self._backend.path(f"{folder}/{name}") for name in _own_names()]
-        over = Event()
-
-        def watch() -> None:
-            sizes: dict[str, int] = {}
-            while not over.wait(_WATCH_S):
-                for path in paths:
-                    with suppress(OSError):
-                        if (size := os.stat(path).st_size) != sizes.get(path):
-                            sizes[path] = size
-                            self.store.meter.tick()
-
-        Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            over.set()
-
-
-def _own_names() -> list[str]:
-    return [f"__{dist.get_rank()}_{index}.distcp" for index in range(MEGATRON_WRITERS)]
 
 
 def _stand_in_for_cuda() -> None:

@@ -4,45 +4,44 @@ import json
 
 import numpy as np
 
-from ckptbench.backends.store import Extent, PlainMemory
-from ckptbench.engines.base import Engine, Files, parsing
+from ckptbench.engines.base import Engine, StepFolder, WrittenFiles, parsing
 from ckptbench.engines.reshard import Resharder
-from ckptbench.planning.image import FileImage
-from ckptbench.planning.shards import Shard
-from ckptbench.planning.workloads.model import ModelWork
 from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
+from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.workloads.image import FileImage
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.shards import Shard
+
+_TRAINER_FILE = "trainer.json"
 
 
 class NativeEngine(Engine):
-    trainer_file = "trainer.json"
+    trainer_file = _TRAINER_FILE
     _resharder: Resharder | None = None
 
-    def write(self, source: Arena, folder: str, step: int) -> Files:
+    def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
         extents = {_name(file): _extent(file, source, folder) for file in self.layout.written}
         if self.role.keeps_trainer_state and (text := self._trainer_text(step)):
             memory = PlainMemory(memoryview(text))
-            extents[self.trainer_file] = Extent(
-                f"{folder}/{self.trainer_file}", memory, 0, len(text)
-            )
-        self.store.write(list(extents.values()))
+            extents[_TRAINER_FILE] = Extent(folder.key_of(_TRAINER_FILE), memory, 0, len(text))
+        folder.store.write(list(extents.values()))
         return {name: extent.size_bytes for name, extent in extents.items()}
 
-    def prepare_read(self, state: State, folder: str) -> list[str]:
+    def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         if isinstance(self.role.saved, ModelWork):
-            self._resharder = Resharder(self.role.saved, state, self.store)
+            self._resharder = Resharder(self.role.saved, state, folder.store)
         files = self._resharder.sources if self._resharder else self.layout.files
-        return [*map(_name, files), *[self.trainer_file] * self.role.work.has_trainer_state]
+        return [*map(_name, files), *[_TRAINER_FILE] * self.role.work.has_trainer_state]
 
-    def read(self, state: State, folder: str) -> None:
+    def read(self, state: State, folder: StepFolder) -> None:
         if self._resharder:
-            self.store.read(self._resharder.extents(lambda file: f"{folder}/{_name(file)}"))
-            state.arena.settle()
+            folder.store.read(self._resharder.extents(lambda file: folder.key_of(_name(file))))
         else:
-            self.store.read([_extent(file, state.arena, folder) for file in self.layout.files])
+            folder.store.read([_extent(file, state.arena, folder) for file in self.layout.files])
         if self.role.work.has_trainer_state:
-            text = self.store.read_bytes(f"{folder}/{self.trainer_file}")
-            with parsing(self.trainer_file):
+            text = folder.store.read_bytes(folder.key_of(_TRAINER_FILE))
+            with parsing(_TRAINER_FILE):
                 self.loaded_trainer_state = json.loads(text)
 
     def source_of(self, file: FileImage, shard: Shard) -> str:
@@ -73,5 +72,5 @@ def _name(file: FileImage) -> str:
     return f"{file.plan.name}.safetensors"
 
 
-def _extent(file: FileImage, arena: Arena, folder: str) -> Extent:
-    return Extent(f"{folder}/{_name(file)}", arena, file.offset, file.size_bytes)
+def _extent(file: FileImage, arena: Arena, folder: StepFolder) -> Extent:
+    return Extent(folder.key_of(_name(file)), arena, file.offset, file.size_bytes)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ckptbench.backends.store import Extent, Memory, PlainMemory, Store
-from ckptbench.planning.image import FileImage, image_of
-from ckptbench.planning.shards import Shard
-from ckptbench.planning.workloads.model import ModelWork
 from ckptbench.state.state import State
+from ckptbench.transfer.store import Extent, Memory, PlainMemory, Store
+from ckptbench.workloads.image import FileImage, image_of
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.shards import Shard
 
 
 class _Piece(NamedTuple):
@@ -62,7 +62,7 @@ class Resharder:
             return
         # Whole stored rows are read, since a request for each row would cost far more.
         skip, indent = (box.column_bytes - each.column_bytes for each in (source, target))
-        rows = self._arena.tensor[start : start + box.rows * target.width_bytes].view(box.rows, -1)
+        rows = self._arena.span(start, box.rows * target.width_bytes).view(box.rows, -1)
         batch = self._store.part_bytes // source.width_bytes
         for row in range(0, box.rows, batch or 1):
             at = offset + row * source.width_bytes

@@ -27,8 +27,8 @@ from ckptbench.launch.wire import (
     Finish,
     Message,
     Order,
+    RankPlacement,
     Ready,
-    Seat,
     Start,
     tail_of,
 )
@@ -41,7 +41,7 @@ _REAP_TIMEOUT_S = 10
 class Agent:
     def __init__(self, leader: Channel, *, shared: bool) -> None:
         self._leader, self._shared = leader, shared
-        self._ranks: dict[int, tuple[Seat, Channel]] = {}
+        self._ranks: dict[int, tuple[RankPlacement, Channel]] = {}
         self._listener = socket.socket()
         self._scratch = self._data = ""
         self._posted: list[Message] = []
@@ -127,7 +127,9 @@ class Agent:
             theirs.close()
             self._ranks[pid] = seat, Channel(ours)
 
-    def _become_rank(self, order: Start, seat: Seat, channel: Channel, parent: int) -> NoReturn:
+    def _become_rank(
+        self, order: Start, seat: RankPlacement, channel: Channel, parent: int
+    ) -> NoReturn:
         os.setpgid(0, 0)
         host.die_with_parent(parent)
         host.set_process_name(f"ckpt-rank-{seat.rank}")

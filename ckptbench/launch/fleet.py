@@ -17,7 +17,7 @@ from ckptbench.analysis.schema import Environment
 from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError
 from ckptbench.launch import wire
 from ckptbench.launch.watch import Watch
-from ckptbench.launch.wire import Channel, Seat
+from ckptbench.launch.wire import Channel, RankPlacement
 
 _POLL_S = 0.1
 _START_TIMEOUT_S = 600
@@ -212,16 +212,18 @@ class Fleet:
                     signal.raise_signal(event.number)
 
 
-def _seat(ranks: int, nodes: list[Node]) -> list[list[Seat]]:
+def _seat(ranks: int, nodes: list[Node]) -> list[list[RankPlacement]]:
     """The agents fill up in order."""
     owners = [index for index, node in enumerate(nodes) for _ in range(node.slots or ranks)][:ranks]
     sizes = Counter(nodes[index].machine for index in owners)
     numbers = {machine: number for number, machine in enumerate(sizes)}
     taken: Counter[str] = Counter()
-    seats: list[list[Seat]] = [[] for _ in nodes]
+    seats: list[list[RankPlacement]] = [[] for _ in nodes]
     for rank, index in enumerate(owners):
         machine = nodes[index].machine
-        seats[index].append(Seat(rank, taken[machine], numbers[machine], ranks, sizes[machine]))
+        seats[index].append(
+            RankPlacement(rank, taken[machine], numbers[machine], ranks, sizes[machine])
+        )
         taken[machine] += 1
     return seats
 

@@ -14,7 +14,7 @@ import msgspec
 from ckptbench.errors import RankError
 from ckptbench.launch.agent import Agent
 from ckptbench.launch.network import LOOPBACK, keep_alive
-from ckptbench.launch.outside import Place
+from ckptbench.launch.outsidejob import JobMember
 from ckptbench.launch.wire import Channel, Finish, Join, Signalled
 from ckptbench.units import format_duration
 
@@ -57,7 +57,7 @@ def _connect(join: Join, timeout_s: float, leader_port: int | None) -> Channel:
     raise RankError(f"rank {place.rank} did not reach rank 0 at {host} in {span}: {cause}")
 
 
-def _port_finder(place: Place, timeout_s: float, leader_port: int | None) -> Callable[[], int]:
+def _port_finder(place: JobMember, timeout_s: float, leader_port: int | None) -> Callable[[], int]:
     if not place.has_store:
         return lambda: place.port
     from torch.distributed import TCPStore

@@ -13,14 +13,14 @@ from msgspec import Raw
 
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import PeerLostError, RankError, exit_code_of, message_of
-from ckptbench.launch.wire import Channel, Failed, Heartbeat, Report, Seat, encode
+from ckptbench.launch.wire import Channel, Failed, Heartbeat, RankPlacement, Report, encode
 from ckptbench.redaction import redact
 
 _START_ALLOWANCE_S = 120
 
 
 class Link:
-    def __init__(self, channel: Channel, seat: Seat, listen_fd: int | None = None) -> None:
+    def __init__(self, channel: Channel, seat: RankPlacement, listen_fd: int | None = None) -> None:
         self.seat = seat
         self.listen_fd = listen_fd
         """Rank 0's socket for the group's rendezvous."""

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import IO
 
 from ckptbench.launch.fleet import Fleet, Node
 from ckptbench.launch.launcher import Launcher
@@ -31,13 +32,19 @@ class AgentProcess:
         self, entry: str, argument: str, fds: tuple[int, ...] = (), env: Mapping[str, str] = {}
     ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
+        self.process = self._start(entry, argument, fds, {**ONE_THREAD, **env}, self._log)
+
+    @staticmethod
+    def _start(
+        entry: str, argument: str, fds: tuple[int, ...], env: Mapping[str, str], log: IO[bytes]
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
             [sys.executable, "-c", _BOOT, entry, argument, str(os.getpid()), *sys.path],
             stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
+            stdout=log,
+            stderr=log,
             pass_fds=fds,
-            env={**os.environ, **ONE_THREAD, **env},
+            env={**os.environ, **env},
             start_new_session=True,  # Ctrl-C reaches the leader alone, which stops the rest.
         )
 

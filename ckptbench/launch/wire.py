@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ckptbench.analysis.schema import Host
-from ckptbench.launch.outside import Place
+from ckptbench.launch.outsidejob import JobMember
 
 _LOG_TAIL_BYTES = 4000
 
@@ -22,7 +22,7 @@ class Message(Struct, tag=True):
     pass
 
 
-class Seat(Struct, frozen=True):
+class RankPlacement(Struct, frozen=True):
     rank: int
     local_rank: int
     node_rank: int
@@ -35,7 +35,7 @@ class Start(Message):
     """`module:function`, called in each rank with its `Link` and the payload."""
     preload: list[str]
     payload: Raw
-    seats: list[Seat]
+    seats: list[RankPlacement]
     master_address: str
     master_port: int
     heartbeat_s: float
@@ -61,7 +61,7 @@ class Finish(Message):
 class Join(Message):
     """The first line from a process of an outside job. An empty line welcomes it."""
 
-    place: Place
+    place: JobMember
     options: dict[str, str]
     """A digest of each."""
 

@@ -3,8 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import structs
@@ -12,22 +11,20 @@ from msgspec import structs
 from ckptbench import host
 from ckptbench.analysis import latency
 from ckptbench.analysis.schema import RankInfo, RankSample, Requests, StorageInfo
-from ckptbench.backends.injector import arm
 from ckptbench.backends.meter import Tally
-from ckptbench.backends.registry import open_store
-from ckptbench.backends.store import largest_part_bytes
-from ckptbench.engines.base import Role
-from ckptbench.engines.registry import open_engine
+from ckptbench.checkpoints.steps import Checkpoints, step_folder
+from ckptbench.engines.base import Role, StepFolder, open_engine
+from ckptbench.engines.group import RankGroup
+from ckptbench.injector import arm
 from ckptbench.launch.link import Link
-from ckptbench.measure.checkpoints import Checkpoints
-from ckptbench.measure.group import Group
 from ckptbench.measure.job import Job, Sample
 from ckptbench.planning.targets import Target
 from ckptbench.state.arena import Accelerator
 from ckptbench.state.cuda import CudaDevice
 from ckptbench.state.pattern import Pattern
 from ckptbench.state.state import State
-from ckptbench.strategies.process import WriterProcess
+from ckptbench.strategies.writerprocess import WriterProcess
+from ckptbench.transfer.store import Store, largest_part_bytes, open_store
 
 S = TypeVar("S", bound=RankSample)
 
@@ -41,15 +38,16 @@ class Bench:
         forks = job.needs_writer_process
         self.writer = WriterProcess(job.location, role, self.rank) if forks else None
         device = open_device()
-        self.group = Group.join(link)
+        gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
+        self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
         with link.working("connecting"):
             self._make_own_folder()
-            self.store = open_store(job.location, job.config, link.meter)
-            self.store.connect()
-        self._idle_bytes = host.memory_bytes("VmRSS")
+            self.store = self.connect(job.location)
+        self._idle_bytes = host.resident_bytes()
         with link.working("allocating its state"):
             self.state = self._new_state(role, device)
-            self.engine = open_engine(self.store, role)
+        with link.starting("setting its engine up"):
+            self.engine = open_engine(role)
         self._storage: StorageInfo | None = None
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
@@ -61,17 +59,17 @@ class Bench:
         """From now on hold the tensors of a rank whose files no cache of this host has seen."""
         if self._next_role.players != self.engine.role.players:
             with self.link.working("rebuilding its buffers"):
-                self.state.layout = self._next_role.layout
-                self.engine = open_engine(self.store, self._next_role)
+                self.state.rearrange(self._next_role.layout)
+                self.engine = open_engine(self._next_role)
 
-    @contextmanager
-    def reading_from(self, location: Target | None) -> Iterator[None]:
-        own = self.store
-        if location:
-            self.store = self.engine.store = open_store(location, self.config, self.link.meter)
-            self.store.connect()
-        yield
-        self.store = self.engine.store = own
+    def connect(self, location: Target) -> Store:
+        store = open_store(location, self.config, self.link.meter)
+        store.backend.share_access()
+        store.connect()
+        return store
+
+    def folder(self, step: int) -> StepFolder:
+        return StepFolder(self.store, step_folder(step))
 
     def collect(self, phase: str, own: S, tally: Tally) -> tuple[list[S], Sample] | None:
         """Bring every rank's part of a save or load to rank 0. The others get `None`."""
@@ -105,7 +103,7 @@ class Bench:
             first_cpu=min(os.sched_getaffinity(0)),
             device=device.name if device else "cpu",
             idle_host_bytes=self._idle_bytes,
-            peak_host_bytes=host.memory_bytes("VmHWM")
+            peak_host_bytes=host.peak_resident_bytes()
             + sum(map(host.private_bytes, self.link.meter.helpers)),
             peak_device_bytes=device.peak_bytes() if device else 0,
         )
@@ -119,6 +117,8 @@ class Bench:
             job.saved,
             players,
             job.commits(self.rank),
+            (self.link.seat.local_rank, self.link.seat.local_world_size),
+            job.engine_code,
         )
 
     def _make_own_folder(self) -> None:
@@ -138,13 +138,15 @@ class Bench:
         largest = max((file.size_bytes for each in layouts for file in each.files), default=0)
         request_bytes = min(largest, largest_part_bytes(self.store.part_bytes_for(largest)))
         requests = sum(-(-file.size_bytes // self.store.part_bytes) for file in layout.files)
+        packed = self.config.engine_spec.is_ceiling  # No other engine does I/O through the buffers.
         return State(
             layout,
             Pattern(self.config.seed, self.config.data),
+            separate=not packed,
             room_bytes=max(each.size_bytes for each in layouts),
             device=device,
-            buffer_bytes=request_bytes,
-            buffers=max(1, min(self.config.concurrency, requests)),
+            buffer_bytes=request_bytes if packed else 0,
+            buffers=max(1, min(self.config.concurrency, requests)) if packed else 1,
             on_progress=self.link.meter.tick,
         )
 

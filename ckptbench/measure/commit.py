@@ -8,13 +8,16 @@ from typing import NamedTuple, TypeVar
 from msgspec import structs
 
 from ckptbench.backends.meter import Tally
-from ckptbench.engines.base import Files
+from ckptbench.checkpoints.manifest import MANIFEST, Manifest
+from ckptbench.engines.base import DurableFiles, WrittenFiles
+from ckptbench.engines.group import RankGroup
+from ckptbench.errors import DataError, UsageError
 from ckptbench.measure.bench import Bench
-from ckptbench.measure.group import Group
-from ckptbench.measure.manifest import Manifest
+from ckptbench.strategies.base import Strategy
+from ckptbench.units import format_size
 
 T = TypeVar("T")
-BeforeCommit = Callable[[int, Group], None]
+BeforeCommit = Callable[[int, RankGroup], None]
 
 
 class Committed(NamedTuple):
@@ -24,7 +27,7 @@ class Committed(NamedTuple):
     gathered_s: float
     committed_s: float
     cpu_s: float
-    files: Files
+    own: DurableFiles
     manifest: Manifest | None
 
 
@@ -35,7 +38,10 @@ class Tidied(NamedTuple):
 
 
 class Committer:
-    def __init__(self, bench: Bench, before_commit: BeforeCommit | None = None) -> None:
+    def __init__(
+        self, bench: Bench, strategy: Strategy, before_commit: BeforeCommit | None = None
+    ) -> None:
+        self._strategy = strategy
         self._bench, self._before_commit = bench, before_commit
         self._group = bench.group.twin()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
@@ -43,7 +49,7 @@ class Committer:
         self._submit(lambda: self._group.gather(None)).result()
 
     def commit(
-        self, step: int, written: Future[Files], cpu_s: Callable[[], float]
+        self, step: int, written: Future[WrittenFiles], cpu_s: Callable[[], float]
     ) -> Future[Committed]:
         return self._submit(lambda: self._commit(step, written, cpu_s))
 
@@ -62,34 +68,40 @@ class Committer:
 
         return self._thread.submit(guarded)
 
-    def _commit(self, step: int, written: Future[Files], cpu_s: Callable[[], float]) -> Committed:
+    def _commit(
+        self, step: int, written: Future[WrittenFiles], cpu_s: Callable[[], float]
+    ) -> Committed:
         bench = self._bench
         with bench.link.working(f"saving step {step}"):
             files = written.result()
-        written_s, spent_s = time.monotonic(), cpu_s()
+            written_s = time.monotonic()
+            own = self._strategy.finish(files, bench.folder(step), self._group)
+        written_s, spent_s = written_s + (own.sync_s or 0), cpu_s()
         if self._before_commit:
             self._before_commit(step, self._group)
-        merged = self._merged(self._group.gather(files))
+        merged = self._merged(self._group.gather(own.files))
         gathered_s, manifest = time.monotonic(), None
         if merged is not None:
             config = structs.replace(bench.config, inject=())
             manifest = Manifest(step=step, config=config, work=bench.job.work, files=merged)
+            if config.engine_spec.is_opaque:
+                _check_found(manifest, bench.checkpoints.url(step))
             with bench.link.working(f"committing step {step}"):
                 bench.checkpoints.commit(manifest)
         if bench.config.node_local:
             self._group.barrier()
         committed_s = time.monotonic()
         self._group.barrier()
-        return Committed(written_s, gathered_s, committed_s, spent_s, files, manifest)
+        return Committed(written_s, gathered_s, committed_s, spent_s, own, manifest)
 
-    def _merged(self, everyones: list[Files]) -> Files | None:
+    def _merged(self, everyones: list[WrittenFiles]) -> WrittenFiles | None:
         """The files that this rank commits, if it does."""
         job = self._bench.job
         if not job.config.node_local:
             return (
                 {name: n for part in everyones for name, n in part.items()} if everyones else None
             )
-        by_host: dict[int, Files] = {}
+        by_host: dict[int, WrittenFiles] = {}
         for rank, files in enumerate(everyones):
             by_host.setdefault(job.hosts[rank], {}).update(files)
         shares = [by_host.pop(job.hosts[rank], None) for rank in range(len(everyones))]
@@ -114,3 +126,20 @@ class Committer:
                 bench.checkpoints.remove(step)
         del self._retained[: len(surplus)]
         return time.monotonic() - start_s
+
+
+def _check_found(manifest: Manifest, place: str) -> None:
+    """Refuse the files of a user's engine if they cannot be the checkpoint, whatever it loads."""
+    engine, stored_bytes = manifest.config.engine, sum(manifest.files.values())
+    if MANIFEST in manifest.files:
+        raise UsageError(
+            f"{engine} wrote {MANIFEST}, with which ckptbench commits a checkpoint; have it write "
+            "into a subfolder"
+        )
+    least_bytes = manifest.work.payload_bytes() / 2 if manifest.config.data == "random" else 1
+    if stored_bytes < least_bytes:
+        raise DataError(
+            f"{engine} left {format_size(stored_bytes)} in {place}, which cannot hold a state of "
+            f"{format_size(manifest.work.payload_bytes())}; save must write all of it into that "
+            "folder, before it returns or its future is done"
+        )

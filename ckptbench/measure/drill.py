@@ -52,9 +52,10 @@ class _Attempt:
             with bench.link.working("making its data"):
                 self._state.fill(0)
             return
-        with bench.reading_from(bench.job.source):
-            while not self._loader.load(step):
-                bench.link.rest(60)  # The leader stops the ranks, and picks another checkpoint.
+        source = bench.connect(bench.job.source) if bench.job.source else None
+        while not self._loader.load(step, source):
+            bench.link.rest(60)  # The leader stops the ranks, and picks another checkpoint.
+        bench.store.backend.share_access()
         self._state.adopt(step)
         self._saver.committer.trim()
 
@@ -79,7 +80,7 @@ class _Attempt:
                 self._save.make_room()
             self._close_save()
             self._save, self._newest = self._saver.start(), step
-            if self._config.strategy == "sync":
+            if self._config.strategy_spec.blocks:
                 self._close_save()
 
     def _close_save(self) -> None:
@@ -90,4 +91,4 @@ class _Attempt:
     def _reach(self, milestone: str) -> None:
         self._bench.group.barrier()
         if self._bench.rank == 0:
-            self._bench.link.report(Milestone(milestone))
+            self._bench.link.report(Milestone(milestone, self._saver.has_own_strategy))

@@ -6,10 +6,11 @@ import threading
 import time
 from typing import NoReturn
 
-from ckptbench.backends.injector import PAUSED
+from ckptbench.checkpoints.steps import step_folder
+from ckptbench.engines.group import RankGroup
 from ckptbench.errors import RankError
+from ckptbench.injector import PAUSED
 from ckptbench.measure.bench import Bench
-from ckptbench.measure.group import Group
 from ckptbench.measure.job import Firing
 
 
@@ -27,21 +28,27 @@ class Faults:
         if self._ours:
             self._crash()
 
-    def before_commit(self, step: int, group: Group) -> None:
-        """A rank with nothing to write has no mid-save, and fails here."""
+    def before_commit(self, step: int, group: RankGroup) -> None:
+        """A mid-save fault fires here at the latest, as for a rank with nothing to write."""
         if self.is_due(step, "before-commit"):
             group.barrier()
         if self.is_due(step, "before-commit") or self.is_due(step, "mid-save"):
             self.fire()
 
     def _await_pause(self) -> None:
-        requests = self._bench.link.meter.in_flight
-        while all(op != PAUSED for op, _ in requests.copy().values()):
+        while not self._is_in_mid_save():
             time.sleep(0.01)
         try:
             self._crash()
         except RankError as error:
             self._bench.link.fail(error)
+
+    def _is_in_mid_save(self) -> bool:
+        """Our own writes pause after the first. An engine's own I/O only shows on storage."""
+        bench = self._bench
+        if self._config.engine_spec.owns_io and bench.state.step >= (bench.job.crash_at or 0):
+            return any(bench.store.backend.peek(step_folder(bench.job.crash_at or 0)).values())
+        return any(op == PAUSED for op, _ in bench.link.meter.in_flight.copy().values())
 
     def _crash(self) -> NoReturn:
         self._bench.link.report(Firing())

@@ -5,10 +5,11 @@ from collections import Counter
 from msgspec import Struct
 
 from ckptbench.analysis.schema import Load, RankInfo, Requests, Save, StorageInfo
+from ckptbench.parts.stores import NOWHERE
 from ckptbench.planning.config import Config
-from ckptbench.planning.methods import SHARDED_ENGINES
-from ckptbench.planning.targets import NULL_BACKEND, Target
-from ckptbench.planning.workloads.kinds import AnyWork
+from ckptbench.planning.enginecode import EngineCode
+from ckptbench.planning.targets import Target
+from ckptbench.workloads.kinds import AnyWork
 
 
 class OwnFolders(Struct, frozen=True):
@@ -23,6 +24,11 @@ class Job(Struct, frozen=True, kw_only=True):
     location: Target
     """The case's folder."""
     work: AnyWork
+    engine_code: EngineCode | None = None
+    has_own_strategy: bool | None = None
+    """What an earlier attempt found out about the engine, so that a restart needs no trial save."""
+    first_step: int = 1
+    """Of the saves. A case that is measured again goes on counting."""
     restore_step: int | None = None
     """Load this kept checkpoint, and save nothing."""
     saved: AnyWork | None = None
@@ -44,12 +50,13 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def calibrating(self) -> bool:
         """With no storage there is nothing to audit or verify."""
-        return self.location.backend == NULL_BACKEND
+        return self.location.backend == NOWHERE.name
 
     def players(self, shift: int) -> list[int]:
         """For each rank of the work, the process that holds its tensors."""
         ranks = range(self.config.ranks)
-        if len(set(self.hosts)) < 2 or self.config.node_local:
+        # An opaque engine may name its files by the rank of the process.
+        if len(set(self.hosts)) < 2 or self.config.node_local or self.config.engine_spec.is_opaque:
             return list(ranks)
         by_host = sorted(ranks, key=self.hosts.__getitem__)
         turn = shift * max(Counter(self.hosts).values()) % len(ranks)
@@ -62,17 +69,21 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def needs_writer_process(self) -> bool:
-        ours = self.config.engine not in SHARDED_ENGINES
-        return ours and self.config.strategy == "async-process" and self.restore_step is None
+        config = self.config
+        ours = config.strategy_spec.needs_process and not config.delegates
+        return ours and self.restore_step is None
 
     def save_steps(self) -> range:
         count = 0 if self.restore_step is not None else self.config.warmup + self.config.iterations
-        return range(1, count + 1)
+        return range(self.first_step, self.first_step + count)
+
+    def is_warmup(self, step: int) -> bool:
+        return step < self.first_step + self.config.warmup
 
     def load_steps(self) -> list[int]:
         """The measured checkpoints that retention leaves, oldest first, and round again."""
         count = self.config.iterations
-        if self.calibrating and (self.config.engine != "native" or self.scratch):
+        if self.calibrating and (not self.config.engine_spec.is_ceiling or self.scratch):
             return []  # These need real bytes to parse.
         if self.restore_step is not None:
             return [self.restore_step] * count
@@ -88,6 +99,8 @@ class Sample(Struct, kw_only=True, tag=True):
     requests: list[Requests]
     ranks: list[RankInfo]
     storage: StorageInfo
+    files: int | None = None
+    """In a save's checkpoint."""
     problems: dict[str, str] = {}
     """What a load brought back wrong, by file name."""
 
@@ -96,6 +109,7 @@ class Milestone(Struct, tag=True):
     """All ranks of a drill are `ready`, `training`, `trained` or `verified`."""
 
     name: str
+    has_own_strategy: bool
 
 
 class Stepped(Struct, tag=True):
@@ -108,3 +122,21 @@ class Firing(Struct, tag=True):
 
 
 RankReport = Sample | Milestone | Stepped | Firing
+
+
+class Probe(Struct):
+    """Asks each host whether it sees the storage that the leader sees."""
+
+    config: Config
+    folder: Target
+    key: str
+    """A file that the leader sees in the folder."""
+    exchange: str | None
+    """If set, each host writes this to a file, which the next one reads."""
+    hosts: list[int]
+
+
+class HostFinding(Struct):
+    host: int
+    name: str
+    problem: str | None

@@ -9,10 +9,12 @@ from msgspec import structs
 from ckptbench import host
 from ckptbench.analysis.latency import READ_OPS
 from ckptbench.analysis.schema import Load, RankLoad
+from ckptbench.engines.base import StepFolder
 from ckptbench.errors import DataError, MissingError
 from ckptbench.measure.bench import Bench
-from ckptbench.planning.image import payload_bytes
 from ckptbench.strategies.staged import StagingArea
+from ckptbench.transfer.store import Store
+from ckptbench.workloads.image import payload_bytes
 
 
 class Loader:
@@ -26,24 +28,25 @@ class Loader:
                     bench.store, f"{bench.job.scratch}/loads", bench.rank, for_loads=True
                 )
 
-    def load(self, step: int) -> bool:
-        """Returns, on every rank, whether all of them got the right bytes."""
-        bench, link, folder = self._bench, self._bench.link, self._bench.checkpoints.folder(step)
-        self._problems, keys, cached_bytes = {}, [], 0
+    def load(self, step: int, source: Store | None = None) -> bool:
+        """Load a step from the target, or from `source`. Returns whether all ranks got it right."""
+        bench, link = self._bench, self._bench.link
+        folder = bench.folder(step)._replace(store=source or bench.store)
+        self._problems, names = {}, []
         with link.working(f"preparing to load step {step}"):
             bench.state.spoil()
             with suppress(MissingError, DataError):  # The read names the file.
-                keys = [f"{folder}/{n}" for n in bench.engine.prepare_read(bench.state, folder)]
+                names = bench.engine.prepare_read(bench.state, folder)
         bench.group.barrier()
-        with link.working(f"evicting step {step}"), suppress(MissingError):
-            cached_bytes = bench.store.evict(keys)
+        with link.working(f"evicting step {step}"):
+            cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
         link.meter.take()
         fetched_bytes = host.device_read_bytes()
 
         start_s = bench.group.clock()
         start_cpu_s = time.process_time()
         with link.working(f"loading step {step}"):
-            download_s = self._read(folder, keys)
+            download_s = self._read(folder, names)
         done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
         load_s = bench.group.clock() - start_s
 
@@ -68,30 +71,31 @@ class Loader:
         problems = {name: why for part in bench.group.gather(found) for name, why in part.items()}
         if collected := bench.collect("load", own, tally):
             ranks, sample = collected
+            metered = self._area or not bench.config.engine_spec.owns_io
             load = Load(
                 step=step,
                 load_s=load_s,
                 verified=not problems,
                 download_s=max(rank.download_s or 0 for rank in ranks) if self._area else None,
-                read_bytes=sum(rank.read_bytes for rank in ranks),
+                read_bytes=sum(rank.read_bytes for rank in ranks) if metered else None,
                 needed_bytes=sum(rank.payload_bytes for rank in ranks),
                 ranks=ranks,
             )
             link.report(structs.replace(sample, load=load, problems=problems))
         return bench.group.from_first(not problems)
 
-    def _read(self, folder: str, keys: list[str]) -> float | None:
-        """Returns the time of the download, if there is one."""
-        bench, start_s = self._bench, time.monotonic()
-        if self._area is None:
+    def _read(self, folder: StepFolder, names: list[str]) -> float | None:
+        """Fill the state. Returns the time of the download, if there is one."""
+        bench, start_s, download_s = self._bench, time.monotonic(), None
+        if self._area:
             with self._noting_damage():
-                bench.engine.read(bench.state, folder)
-            return None
+                self._area.download(names, folder)
+            download_s, folder = time.monotonic() - start_s, self._area.twin_of(folder)
+            if bench.config.engine_spec.is_opaque:
+                bench.group.barrier()  # It may open what another rank of its host has fetched.
         with self._noting_damage():
-            self._area.download(bench.store, keys)
-        download_s = time.monotonic() - start_s
-        with self._noting_damage(), self._area.serving(bench.engine):
             bench.engine.read(bench.state, folder)
+        bench.state.arena.settle()
         return download_s
 
     @contextmanager

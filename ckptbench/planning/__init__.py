@@ -1,1 +1,1 @@
-"""Options and workload files to cases and per-rank plans. Pure: no torch, no storage."""
+"""Turn a user's options into cases. It loads no torch and touches no storage."""

@@ -16,17 +16,22 @@ from msgspec import structs
 
 from ckptbench import host
 from ckptbench.errors import UsageError
-from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, Config
+from ckptbench.options.option import option_name
+from ckptbench.parts.engines import ENGINE_OF_OPTION, NATIVE
+from ckptbench.parts.strategies import DEFAULT_STRATEGIES, STRATEGIES
+from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, SETTINGS, Config
+from ckptbench.planning.enginecode import EngineCode, choose_engines
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
-from ckptbench.planning.option import option_name, options_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
-from ckptbench.planning.tuning import default_concurrency, part_size_bytes
-from ckptbench.planning.workloads.catalog import load_workload
-from ckptbench.planning.workloads.kinds import SHAPING_FIELDS, AnyWork, Workload, described
+from ckptbench.planning.tuning import part_size_bytes
 from ckptbench.redaction import redact_url
 from ckptbench.units import MIB, counted, exact_size
+from ckptbench.workloads.catalog import load_workload
+from ckptbench.workloads.kinds import AnyWork, Workload
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.shape import DIVIDING_FIELDS, SHAPING_FIELDS
 
 MAX_CASES = 1000
 SANDBOX_SIZE_BYTES = 16 * MIB
@@ -41,6 +46,7 @@ class CasePlan:
     config: Config
     target: Target
     work: AnyWork
+    engine_code: EngineCode | None = None
 
     @property
     def folder(self) -> str:
@@ -51,13 +57,9 @@ class CasePlan:
         return f"{safe[:200]}-{hashlib.sha256(self.id.encode()).hexdigest()[:6]}"
 
     def scratch(self, run_id: str) -> str:
-        """Its folder within `--staging-dir`, if it stages."""
-        folder = self.config.staging_dir
-        return (
-            f"{folder}/ckptbench-staging-{run_id}"
-            if folder and self.config.strategy == "staged"
-            else ""
-        )
+        """Name its folder within `--staging-dir`. Empty unless it stages."""
+        folder = self.config.strategy_spec.stages and self.config.staging_dir
+        return f"{folder}/ckptbench-staging-{run_id}" if folder else ""
 
     @property
     def digest(self) -> str:
@@ -97,12 +99,17 @@ class Planner:
 
     def __init__(self, request: Request, *, drill: bool = False) -> None:
         self._targets = resolve_targets(request)
-        given: dict[str, Any] = {"strategy": ("sync", "async"), "workload": ("mixed",)}
+        given: dict[str, Any] = {
+            "strategy": DEFAULT_STRATEGIES,
+            "workload": ("mixed",),
+            "engine": (NATIVE.name,),
+        }
         if any(target.sandbox for target in self._targets):
             given |= _sandbox_defaults(request)
         given |= request.settings
         self._points, self._swept = sweep(given, len(self._targets))
         self._workloads = {typed: load_workload(typed) for typed in given["workload"]}
+        self._engines = choose_engines(given["engine"])
         self._notices = list(
             ignored_options(request, self._targets, self._workloads.values(), drill)
         )
@@ -114,8 +121,9 @@ class Planner:
         seen = set()
         for target, point in itertools.product(self._targets, self._points):
             workload = self._workloads[point["workload"]]
+            engine = self._engines[point["engine"]]
             try:
-                config, work = _resolve(point, target, workload, capacity)
+                config, work = _resolve(point | {"engine": engine.name}, target, workload, capacity)
             except UsageError as error:
                 skipped[str(error)] = skipped.get(str(error), 0) + 1
                 continue
@@ -125,7 +133,7 @@ class Planner:
                 stem = case_id(config, self._swept)
                 names = (f"{stem}-{number}" for number in itertools.count(2))
                 name = next(n for n in itertools.chain([stem], names) if n not in cases)
-                cases[name] = CasePlan(name, config, target, work)
+                cases[name] = CasePlan(name, config, target, work, engine.code)
         if not cases:
             raise UsageError(next(iter(skipped)))
         skips = [f"skipping {counted(count, 'case')}: {why}" for why, count in skipped.items()]
@@ -135,7 +143,7 @@ class Planner:
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
     """Every combination of the settings, and the fields that vary. Targets decide the backend."""
     given = {field: value for field, value in settings.items() if field != "backend"}
-    table = {k: v for k, v in options_of(Config).items() if k not in DRILL_FIELDS}
+    table = {k: v for k, v in SETTINGS.items() if k not in DRILL_FIELDS}
     axes = {field: given[field] for field in table if table[field].sweep and field in given}
     count = targets * math.prod(map(len, axes.values()))
     if count > MAX_CASES:
@@ -148,7 +156,7 @@ def case_id(config: Config, swept: list[str]) -> str:
     words = [config.target, config.workload, config.engine, config.strategy, f"r{config.ranks}"]
     for field in swept:
         value = getattr(config, field)
-        foreign = field.startswith("dcp_") and config.engine != "dcp"
+        foreign = not _fits_engine(field, config.engine)
         if field not in _ALWAYS_IN_ID and value is not None and not foreign:
             if field.endswith("_bytes"):
                 value = exact_size(value)
@@ -167,13 +175,21 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
         endpoint_url=target.endpoint_url and redact_url(target.endpoint_url),
         sandbox=target.sandbox,
     )
-    if target.backend != "local":
+    if not target.kind.is_file_system:
         config = structs.replace(config, direct=False, fsync=True)
-    if config.strategy == "staged":
+    if config.strategy_spec.stages:
         folder = os.path.expanduser(config.staging_dir or tempfile.gettempdir())
         config = structs.replace(config, staging_dir=os.path.abspath(folder))
     part_bytes = part_size_bytes(config, work.payload_bytes() // work.ranks)
     return for_engine(structs.replace(config, part_size_bytes=part_bytes), work)
+
+
+def described(config: Config, work: AnyWork) -> Config:
+    """Fill in the settings that the work really has, so that a result states them."""
+    if isinstance(work, ModelWork):
+        plan = {field: getattr(work.plan, field) for field in DIVIDING_FIELDS}
+        config = structs.replace(config, optimizer=work.optimizer, **plan)
+    return structs.replace(config, world_size=work.world_size if work.is_subset else None)
 
 
 def _resolve(
@@ -183,15 +199,15 @@ def _resolve(
     given = {field: value for field, value in point.items() if _applies(field, point, workload)}
     defaults = {
         "ranks": capacity.ranks or (capacity.gpus if device == "cuda" else 0) or 2,
-        "concurrency": default_concurrency(target.backend),
+        "concurrency": target.kind.default_concurrency,
         "seed": secrets.randbelow(MAX_SEED),
     }
     config = Config(**{**defaults, **given, "workload": workload.name, "device": device})
     if "ranks" not in given and not capacity.ranks:
-        config = structs.replace(config, ranks=workload.default_ranks(config))
+        config = structs.replace(config, ranks=workload.default_ranks(config.shape))
     capacity.check(config.ranks)
     try:
-        work = workload.resolve(config)
+        work = workload.resolve(config.shape)
     except UsageError as error:
         raise UsageError(f"{workload.name}: {error}") from None
     return on_target(described(config, work), target, work), work
@@ -201,8 +217,13 @@ def _applies(field: str, point: Mapping[str, Any], workload: Workload) -> bool:
     if field in SHAPING_FIELDS:
         return field in workload.fields
     if field == "staging_dir":
-        return bool(point["strategy"] == "staged")
-    return not field.startswith("dcp_") or point.get("engine") == "dcp"
+        return STRATEGIES[point["strategy"]].stages
+    return _fits_engine(field, point["engine"])
+
+
+def _fits_engine(field: str, engine: str) -> bool:
+    """Tell whether a setting is this engine's own, or every engine's."""
+    return field not in ENGINE_OF_OPTION or ENGINE_OF_OPTION[field].name == engine
 
 
 def _sandbox_defaults(request: Request) -> dict[str, Any]:

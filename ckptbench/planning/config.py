@@ -1,37 +1,37 @@
 """Every setting of one case. The same struct drives the ranks and lands in the result."""
 
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import defstruct, structs
 
-from ckptbench.planning.dtypes import dtype_name
-from ckptbench.planning.injection import INJECTION, Injection
-from ckptbench.planning.option import (
+from ckptbench.options.injection import INJECTION, Injection
+from ckptbench.options.option import Option, options_of
+from ckptbench.options.values import (
     DURATION,
     FLAG,
     SHARE,
     SIZE,
     Kind,
-    Option,
     choice,
-    options_of,
     positive,
     text,
     whole,
 )
+from ckptbench.parts.engines import (
+    ENGINE_OF_OPTION,
+    ENGINES,
+    EngineOptions,
+    EngineSpec,
+    engine_spec,
+)
+from ckptbench.parts.stores import StoreKind, store_kind
+from ckptbench.parts.strategies import STRATEGIES, StrategySpec, strategy_spec
+from ckptbench.workloads.dtypes import dtype_name
+from ckptbench.workloads.shape import Shape
+from ckptbench.workloads.shards import MAX_RANKS
 
-MAX_RANKS = 131_072
 MAX_SEED = 2**53 - 1  # The largest integer that every JSON reader keeps exactly.
-ENGINE_CLASSES = {
-    "native": "ckptbench.engines.native:NativeEngine",
-    "torch": "ckptbench.engines.torchsave:TorchEngine",
-    "dcp": "ckptbench.engines.dcp.engine:DcpEngine",
-    "megatron": "ckptbench.engines.megatron:MegatronEngine",
-}
-ENGINES = tuple(ENGINE_CLASSES)
-STRATEGIES = ("sync", "async", "async-process", "async-overlap", "staged")
-DIVIDING_FIELDS = ("layout", "tp", "pp", "ep", "replicas")
 
 _RANKS = whole(1, MAX_RANKS)
 _Storage = partial(Option, group="Storage")
@@ -39,34 +39,74 @@ _Workload = partial(Option, group="Workload")
 _Model = partial(Option, group="Model workloads")
 _Training = partial(Option, group="Ranks and method")
 _Schedule = partial(Option, group="Schedule")
-_Drill = partial(Option, group="Drill")
+_Drill = partial(Option, group="Drill", effect="defines")
 _STEP = whole(1, 10**7)
 _Tuning = partial(Option, group="Tuning")
 
 
-class Config(Struct, frozen=True, kw_only=True):
+E = TypeVar("E", bound=EngineOptions)
+
+if TYPE_CHECKING:
+    _OfEngines = EngineOptions
+else:
+    _OfEngines = defstruct(
+        "_OfEngines",
+        [
+            (field.name, field.type, field.default)
+            for engine in ENGINES.values()
+            for field in structs.fields(engine.options)
+        ],
+        frozen=True,
+        kw_only=True,
+    )
+
+
+def _engine_name(typed: str) -> str:
+    """A built-in name takes any letter case. Anything else names a user's code, as it is typed."""
+    name = text("NAME").parse(typed)
+    return name.lower() if name.lower() in ENGINES else str(name)
+
+
+class Config(_OfEngines, frozen=True, kw_only=True):
+    """Each engine's own options are fields too. `parts/engines.py` declares those."""
+
     backend: Annotated[
         str,
         _Storage(
             text("NAME"),
             "local, s3, gcs or fsspec. Default: inferred from the place.",
             sweep=True,
+            effect="defines",
         ),
     ] = "local"
     target: str = ""
     endpoint_url: Annotated[
-        str | None, _Storage(text("URL"), "An S3-compatible store or a GCS emulator.")
+        str | None,
+        _Storage(text("URL"), "An S3-compatible store or a GCS emulator.", effect="none"),
     ] = None
     sandbox: bool = False
     direct: Annotated[
-        bool, _Storage(FLAG, "Direct I/O on a folder. Default: on.", negatable=True)
+        bool,
+        _Storage(
+            FLAG,
+            "Direct I/O on a folder. Default: on.",
+            negatable=True,
+            effect="defines",
+            of_reader=True,
+        ),
     ] = True
     fsync: Annotated[
-        bool, _Storage(FLAG, "Sync files and folders. Default: on.", negatable=True)
+        bool,
+        _Storage(FLAG, "Sync files and folders. Default: on.", negatable=True, effect="defines"),
     ] = True
 
     node_local: Annotated[
-        bool, _Storage(FLAG, "On several hosts, let each write to its own folder of that name.")
+        bool,
+        _Storage(
+            FLAG,
+            "On several hosts, let each write to its own folder of that name.",
+            effect="defines",
+        ),
     ] = False
 
     workload: Annotated[
@@ -86,10 +126,16 @@ class Config(Struct, frozen=True, kw_only=True):
         _Workload(
             choice("random", "weights", "zeros"),
             "How well the bytes compress: random (default), weights or zeros.",
+            effect="defines",
         ),
     ] = "random"
     seed: Annotated[
-        int, _Workload(whole(0, MAX_SEED), "The data's seed. Default: a fresh one for each case.")
+        int,
+        _Workload(
+            whole(0, MAX_SEED),
+            "The data's seed. Default: a fresh one for each case.",
+            effect="none",
+        ),
     ] = 0
 
     optimizer: Annotated[
@@ -118,19 +164,35 @@ class Config(Struct, frozen=True, kw_only=True):
 
     ranks: Annotated[
         int,
-        _Training(_RANKS, "Processes. Default: 2, or one for each GPU.", sweep=True),
+        _Training(
+            _RANKS, "Processes. Default: 2, or one for each GPU.", sweep=True, effect="defines"
+        ),
     ] = 2
     device: Annotated[
         str,
-        _Training(choice("auto", "cpu", "cuda"), "Where the state lives: auto, cpu or cuda."),
+        _Training(
+            choice("auto", "cpu", "cuda"),
+            "Where the state lives: auto, cpu or cuda.",
+            effect="defines",
+            of_reader=True,
+        ),
     ] = "auto"
     engine: Annotated[
-        str, _Training(choice(*ENGINES), f"{', '.join(ENGINES)}. Default: native.", sweep=True)
+        str,
+        _Training(
+            Kind("NAME|FILE", _engine_name),
+            f"{', '.join(ENGINES)}, or your own FILE.py or module. Default: native.",
+            sweep=True,
+            effect="defines",
+        ),
     ] = "native"
     strategy: Annotated[
         str,
         _Training(
-            choice(*STRATEGIES), f"{', '.join(STRATEGIES)}. Default: sync,async.", sweep=True
+            choice(*STRATEGIES),
+            f"{', '.join(STRATEGIES)}. Default: sync,async.",
+            sweep=True,
+            effect="defines",
         ),
     ] = "sync"
     staging_dir: Annotated[
@@ -148,6 +210,7 @@ class Config(Struct, frozen=True, kw_only=True):
             DURATION,
             "Training time between saves. Default: until the last save has committed.",
             sweep=True,
+            effect="defines",
         ),
     ] = None
     compute: Annotated[
@@ -155,6 +218,7 @@ class Config(Struct, frozen=True, kw_only=True):
         _Schedule(
             choice("idle", "train"),
             "A step sleeps (idle, the default), or trains a small model (train).",
+            effect="defines",
         ),
     ] = "idle"
     step_time_s: Annotated[float, _Schedule(DURATION, "Length of a step. Default: 50ms.")] = 0.05
@@ -162,42 +226,48 @@ class Config(Struct, frozen=True, kw_only=True):
         int | None,
         _Schedule(whole(1, 1_000_000), "Retain only the newest N checkpoints. Default: all."),
     ] = None
-    keep_data: Annotated[bool, _Schedule(FLAG, "Leave the checkpoints on the target.")] = False
+    keep_data: Annotated[
+        bool, _Schedule(FLAG, "Leave the checkpoints on the target.", effect="none")
+    ] = False
 
     part_size_bytes: Annotated[
         int,
-        _Tuning(SIZE, "Bytes in one request. Default: to suit backend and size.", sweep=True),
+        _Tuning(
+            SIZE,
+            "Bytes in one request. Default: to suit backend and size.",
+            sweep=True,
+            of_reader=True,
+        ),
     ] = 0
     concurrency: Annotated[
         int,
         _Tuning(
-            whole(1, 1024), "Requests in flight a rank. Default: 16; 32 on a store.", sweep=True
+            whole(1, 1024),
+            "Requests in flight a rank. Default: 16; 32 on a store.",
+            sweep=True,
+            of_reader=True,
         ),
     ] = 16
-    dcp_threads: Annotated[
-        int,
-        _Tuning(whole(1, 256), "DCP's writer threads and files a rank. Default: 1.", sweep=True),
-    ] = 1
-    dcp_plan_cache: Annotated[
-        bool, _Tuning(FLAG, "Let DCP reuse its plan. Default: on.", negatable=True)
-    ] = True
-    dcp_stager: Annotated[
-        str,
-        _Tuning(
-            choice("reused", "fresh"),
-            "DCP's snapshot memory: reused (default) or fresh.",
-            sweep=True,
-        ),
-    ] = "reused"
     hang_timeout_s: Annotated[
         float,
-        _Tuning(positive(DURATION), "The longest a rank may make no progress. Default: 300s."),
+        _Tuning(
+            positive(DURATION),
+            "The longest a rank may make no progress. Default: 300s.",
+            effect="none",
+            of_reader=True,
+        ),
     ] = 300.0
     calibrate: Annotated[
-        bool, _Tuning(FLAG, "Also measure with the storage taken out, to find our own limit.")
+        bool,
+        _Tuning(
+            FLAG, "Also measure with the storage taken out, to find our own limit.", effect="none"
+        ),
     ] = False
     trace: Annotated[
-        bool, Option(FLAG, "Keep single requests, for -o FILE.trace.json.", group="Output")
+        bool,
+        Option(
+            FLAG, "Keep single requests, for -o FILE.trace.json.", group="Output", of_reader=True
+        ),
     ] = False
     inject: Annotated[
         tuple[Injection, ...],
@@ -227,15 +297,43 @@ class Config(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     max_restarts: Annotated[
-        int | None, _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.")
+        int | None,
+        _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.", effect="tunes"),
     ] = None
 
+    @property
+    def engine_spec(self) -> EngineSpec:
+        return engine_spec(self.engine)
+
+    @property
+    def strategy_spec(self) -> StrategySpec:
+        return strategy_spec(self.strategy)
+
+    @property
+    def store_kind(self) -> StoreKind:
+        return store_kind(self.backend)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(**{field: getattr(self, field) for field in Shape.__struct_fields__})
+
+    @property
+    def delegates(self) -> bool:
+        """Whether the engine's framework may carry the strategy out by itself."""
+        return self.strategy_spec in self.engine_spec.own_strategies
+
+    def engine_options(self, kind: type[E]) -> E:
+        return kind(**{field: getattr(self, field) for field in kind.__struct_fields__})
+
     def flat(self) -> dict[str, str | float | bool | None]:
-        """Every setting as one plain value, for a table's cell."""
+        """Give every setting as one plain value, for a table's cell."""
         return {
             field: " ".join(map(str, value)) or None if isinstance(value, tuple) else value
             for field, value in structs.asdict(self).items()
         }
 
 
-DRILL_FIELDS = tuple(f for f, option in options_of(Config).items() if option.group == "Drill")
+SETTINGS = dict(sorted(options_of(Config).items(), key=lambda item: item[0] in ENGINE_OF_OPTION))
+"""The options of a case, with the engines' own last. Case ids name swept values in this order."""
+DRILL_FIELDS = tuple(field for field, option in SETTINGS.items() if option.group == "Drill")
+READER_FIELDS = tuple(field for field, option in SETTINGS.items() if option.of_reader)

@@ -61,10 +61,6 @@ def _check(config: Config, steps: int, every: int) -> None:
         raise UsageError(f"--crash-rank {config.crash_rank}: the ranks are 0 to {config.ranks - 1}")
     if config.node_local:
         raise UsageError("a drill needs shared storage, since a restart may land on other hosts")
-    if config.when == "mid-save" and config.engine == "megatron":
-        raise UsageError(
-            "Megatron's writers cannot be stopped in mid-save; try --when before-commit"
-        )
     for step in config.crash_at:
         if step > steps:
             raise UsageError(f"--crash-at {step} is past --steps {steps}")

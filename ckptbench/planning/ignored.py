@@ -3,22 +3,25 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import option_name
+from ckptbench.options.option import option_name
+from ckptbench.parts.engines import ENGINE_OF_OPTION, engine_spec
+from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
-from ckptbench.planning.workloads.kinds import SHAPING_FIELDS, Workload
+from ckptbench.workloads.kinds import Workload
+from ckptbench.workloads.shape import SHAPING_FIELDS
 
 
 def ignored_options(
     request: Request, targets: Sequence[Target], workloads: Collection[Workload], drill: bool
 ) -> Iterator[str]:
-    given, backends = request.settings, {target.backend for target in targets}
-    for name in ("direct", "fsync") if "local" not in backends else ():
+    given, folders = request.settings, [target.kind.is_file_system for target in targets]
+    for name in ("direct", "fsync") if not any(folders) else ():
         if given.get(name) is False:
             yield f"--no-{name} applies only to folders, and is ignored"
-    if backends == {"local"} and "endpoint_url" in given:
+    if all(folders) and "endpoint_url" in given:
         raise UsageError("--endpoint-url needs a bucket: add --target s3://BUCKET or gs://BUCKET")
-    if backends == {"local"} and request.invocation.storage_option:
+    if all(folders) and request.invocation.storage_option:
         yield "--storage-option does not apply to folders, and is ignored"
     if given.get("keep_data") and any(target.sandbox for target in targets):
         yield "--keep-data keeps nothing in a sandbox, which ends with the run"
@@ -26,10 +29,14 @@ def ignored_options(
         if field in SHAPING_FIELDS and (others := [w for w in workloads if field not in w.fields]):
             names = ", ".join(workload.name for workload in others)
             yield f"--{option_name(field)} does not apply to {names}, and is ignored there"
-        if field.startswith("dcp_") and "dcp" not in given.get("engine", ()):
-            yield f"--{option_name(field)} needs --engine dcp, and is ignored"
+        if (owner := ENGINE_OF_OPTION.get(field)) and owner.name not in given.get("engine", ()):
+            yield f"--{option_name(field)} needs --engine {owner.name}, and is ignored"
+    for name in given.get("engine", ()) if not all(folders) else ():
+        for field, value in engine_spec(name).on_object_stores:
+            if given.get(field) != (value,):
+                yield f"where {name} has no file system, it takes --{option_name(field)} {value}"
     for field in ("iterations", "warmup", "interval_s") if drill else ():
         if field in given:
             yield f"--{option_name(field)} is ignored: --steps and --save-every set a drill's saves"
-    if "staging_dir" in given and "staged" not in given.get("strategy", ()):
+    if "staging_dir" in given and not any(STRATEGIES[s].stages for s in given.get("strategy", ())):
         yield "--staging-dir needs --strategy staged, and is ignored"

@@ -1,4 +1,4 @@
-"""What each engine can do, and what follows from choosing it."""
+"""Hold a case against what its engine declares: refuse what cannot work, and settle the rest."""
 
 from importlib.util import find_spec
 
@@ -6,51 +6,50 @@ from msgspec import structs
 
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
-from ckptbench.planning.shards import Work
-
-RESHARDING_ENGINES = ("native", "dcp", "megatron")
-SHARDED_ENGINES = ("dcp", "megatron")
-"""They plan their own files, and have their own background writers."""
-MEGATRON_WRITERS = 2
-_MEGATRON_STRATEGIES = ("sync", "async", "async-process")
+from ckptbench.workloads.shards import Work
 
 
 def for_engine(config: Config, work: Work) -> Config:
-    """The frameworks write through the page cache, as they do in their users' jobs."""
-    if config.engine == "megatron":
-        _check_megatron(config)
+    """Check a case, and fill in the settings that follow from its engine."""
+    engine = config.engine_spec
+    _check_engine(config)
     if config.node_local:
         _check_node_local(config, work)
     for injection in config.inject:
         if injection.rank >= config.ranks:
             raise UsageError(f"--inject {injection}: the ranks are 0 to {config.ranks - 1}")
-    return config if config.engine == "native" else structs.replace(config, direct=False)
+    if not (config.store_kind.is_file_system or config.strategy_spec.stages):
+        config = structs.replace(config, **dict(engine.on_object_stores))
+    return structs.replace(config, direct=config.direct and engine.is_ceiling)
 
 
-def data_files(config: Config, work: Work) -> int:
-    """In one checkpoint. Megatron leaves out the files that would be empty."""
-    per_rank = {"dcp": config.dcp_threads, "megatron": MEGATRON_WRITERS}
-    return (
-        config.ranks * per_rank[config.engine] if config.engine in per_rank else work.file_count()
-    )
+def data_files(config: Config, work: Work) -> int | None:
+    """Count the files of one checkpoint, at most. `None` where only a save can tell."""
+    engine = config.engine_spec
+    if engine.files_per_rank:
+        return config.ranks * engine.files_per_rank(config.engine_options(engine.options))
+    return None if engine.is_opaque else work.file_count()
+
+
+def _check_engine(config: Config) -> None:
+    engine, subject = config.engine_spec, f"the {config.engine} engine"
+    if engine.owns_io and (config.inject or config.calibrate):
+        raise UsageError(f"--inject and --calibrate cannot reach {subject}'s own I/O")
+    if engine.needs_file_system and not config.store_kind.is_file_system:
+        raise UsageError(f"{subject} writes only to a mounted file system")
+    if config.strategy_spec not in engine.strategies:
+        raise UsageError(f"{subject} has only {', '.join(s.name for s in engine.strategies)}")
+    if engine.always_syncs and not config.fsync:
+        raise UsageError(f"{subject} always syncs, so --no-fsync cannot hold")
+    if engine.extra and not find_spec(engine.extra[0]):
+        raise UsageError(f"{subject} needs: pip install 'ckptbench[{engine.extra[1]}]'")
 
 
 def _check_node_local(config: Config, work: Work) -> None:
-    if config.backend != "local" or config.engine in SHARDED_ENGINES:
-        raise UsageError("--node-local needs a folder, and the native or the torch engine")
+    if not config.store_kind.is_file_system:
+        raise UsageError("--node-local needs a folder")
+    if config.engine_spec.is_collective:
+        raise UsageError(f"--node-local: the {config.engine} engine needs one folder for all ranks")
     last = config.ranks - 1
     if any(file.writer != rank for rank in (0, last) for file in work.files_of(rank)):
         raise UsageError("--node-local: ranks would load replicas that other hosts wrote")
-
-
-def _check_megatron(config: Config) -> None:
-    if config.inject or config.calibrate:
-        raise UsageError("--inject and --calibrate cannot reach Megatron's own writers")
-    if config.backend != "local":
-        raise UsageError("the megatron engine writes only to a mounted file system")
-    if config.strategy not in _MEGATRON_STRATEGIES:
-        raise UsageError(f"the megatron engine has only {', '.join(_MEGATRON_STRATEGIES)}")
-    if not config.fsync:
-        raise UsageError("the megatron engine always syncs, so --no-fsync cannot hold")
-    if not find_spec("megatron"):
-        raise UsageError("the megatron engine needs: pip install 'ckptbench[megatron]'")

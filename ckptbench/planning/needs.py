@@ -3,10 +3,9 @@
 from msgspec import Struct
 
 from ckptbench.planning.config import Config
-from ckptbench.planning.image import PAGE_BYTES, Layout, lay_out
-from ckptbench.planning.methods import SHARDED_ENGINES
-from ckptbench.planning.shards import Work
 from ckptbench.units import GIB, MIB
+from ckptbench.workloads.image import PAGE_BYTES, Layout, lay_out
+from ckptbench.workloads.shards import Work
 
 # An interpreter that shares torch's pages with its siblings, and a CUDA context's host side.
 _PROCESS_BYTES = {"cpu": 64 * MIB, "cuda": GIB}
@@ -33,11 +32,11 @@ def needs_of(config: Config, work: Work) -> Needs:
     on_gpu = config.device == "cuda"
     host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"]
     host += min(config.concurrency * config.part_size_bytes, state) if on_gpu else state
-    if config.engine in SHARDED_ENGINES:
-        snapshot = state  # They copy replicated tensors too.
-    if config.strategy.startswith("async"):
+    if config.engine_spec.copies_replicas:
+        snapshot = state
+    if config.strategy_spec.snapshots:
         host += snapshot
-    if config.engine != "native":
+    if not config.engine_spec.is_ceiling:
         host += _framework_bytes(config, layouts)
     checkpoints = config.warmup + config.iterations
     if config.keep_last:
@@ -47,14 +46,14 @@ def needs_of(config: Config, work: Work) -> Needs:
         host_memory_bytes=host,
         device_memory_bytes=state if on_gpu else 0,
         shared_memory_bytes=snapshot if _uses_dev_shm(config) else 0,
-        staging_bytes=state if config.strategy == "staged" else 0,
+        staging_bytes=state if config.strategy_spec.stages else 0,
         checkpoints=checkpoints,
         space_bytes=checkpoints * (work.payload_bytes() + work.file_count() * PAGE_BYTES),
     )
 
 
 def _uses_dev_shm(config: Config) -> bool:
-    return config.strategy == "async-process" and config.engine in SHARDED_ENGINES
+    return config.strategy_spec.needs_process and config.delegates
 
 
 def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
@@ -62,11 +61,11 @@ def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
     files = [file for layout in layouts for file in layout.files]
     sizes = (
         [f.size_bytes for f in files]
-        if config.engine == "torch"
+        if config.engine_spec.holds == "file"
         else [s.size_bytes for f in files for s, _ in f.shards]
     )
-    streams = 0 if config.backend == "local" else config.concurrency * config.part_size_bytes
-    helpers = _uses_dev_shm(config) + (config.engine == "megatron")
+    streams = 0 if config.store_kind.is_file_system else config.concurrency * config.part_size_bytes
+    helpers = _uses_dev_shm(config) + config.engine_spec.helper_processes
     held = min(streams, max(layout.size_bytes for layout in layouts))
-    collected = _COLLECTED_BYTES * (config.engine in SHARDED_ENGINES)
+    collected = _COLLECTED_BYTES * config.engine_spec.is_collective
     return max(sizes, default=0) + held + helpers * _SPAWNED_BYTES + collected

@@ -14,7 +14,8 @@ class CasePreview(Struct, kw_only=True):
     config: Config
     target: str
     payload_bytes: int
-    files: int
+    files: int | None
+    """`None` where the engine decides."""
     parameters: int | None
     subset: bool
     needs: Needs

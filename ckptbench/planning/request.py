@@ -10,26 +10,23 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Struct
 
 from ckptbench.errors import UsageError
-from ckptbench.planning.config import DIVIDING_FIELDS, DRILL_FIELDS, Config
-from ckptbench.planning.option import (
+from ckptbench.options.option import Option, options_of, parse_options
+from ckptbench.options.values import (
     DURATION,
     FLAG,
     NUMBER,
     PAIR,
     SHARE,
-    Option,
     choice,
-    options_of,
-    parse_options,
     positive,
     text,
     whole,
 )
+from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, SETTINGS
 from ckptbench.textfile import read_toml
+from ckptbench.workloads.shape import DIVIDING_FIELDS
 
 REACH = ("backend", "endpoint_url", "storage_option")
-READER_FIELDS = ("direct", "device", "part_size_bytes", "concurrency", "hang_timeout_s", "trace")
-"""In a restore these are the reader's. Every other setting is the checkpoint's own."""
 _OUTPUT = ("config", "label", "output", "json", "no_save", "verbose")
 
 CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", sweep=True)
@@ -115,12 +112,12 @@ class Request:
 
 
 def run_options() -> dict[str, Option]:
-    table = options_of(Invocation) | options_of(Config)
+    table = options_of(Invocation) | SETTINGS
     return {field: option for field, option in table.items() if field not in DRILL_FIELDS}
 
 
 def drill_options() -> dict[str, Option]:
-    table = {field: options_of(Config)[field] for field in DRILL_FIELDS} | {
+    table = {field: SETTINGS[field] for field in DRILL_FIELDS} | {
         "resume": Option(text("LOCATION"), "Go on with a drill that was kept.", group="Drill"),
         "from_step": Option(_STEP, "With --resume: start a new run from this step.", group="Drill"),
     }
@@ -137,6 +134,9 @@ def restore_options() -> dict[str, Option]:
     table = pick_options(*REACH, *READER_FIELDS, "ranks", *DIVIDING_FIELDS, "iterations", *_OUTPUT)
     table |= {field: each for field, each in run_options().items() if each.group == "Cluster"}
     table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it.")
+    table["engine"] = replace(
+        SETTINGS["engine"], help="Your own engine, if that saved the checkpoint.", sweep=False
+    )
     table["iterations"] = replace(table["iterations"], help="Loads. Default: 1.")
     return {"from_step": Option(_STEP, "The step to load. Default: the newest.")} | table
 

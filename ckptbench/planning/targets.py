@@ -4,21 +4,23 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.metadata import entry_points
 from urllib.parse import unquote
 
 from msgspec import Struct, structs
 
 from ckptbench.errors import UsageError, unknown_name
+from ckptbench.parts.stores import (
+    FSSPEC,
+    LOCAL,
+    STORE_KINDS,
+    StoreKind,
+    find_store_kind,
+    parse_store_kind,
+    store_kind,
+)
 from ckptbench.planning.request import Request
 from ckptbench.redaction import SECRET_NAME, redact_url, remember
 
-ENTRY_POINT_GROUP = "ckptbench.backends"
-BUILT_IN = ("local", "s3", "gcs", "fsspec")
-NULL_BACKEND = "no storage"
-BUCKET_SCHEMES = {"s3": "s3", "gcs": "gs"}
-
-_ALIASES = {"gs": "gcs", "file": "local", "s3a": "s3", "nfs": "local"}
 _URL = re.compile(r"([A-Za-z][\w+.-]*(?:::[\w+.-]+)*)://(.*)", re.S)
 _NAMED = re.compile(r"(\w[\w .-]*)=(.*)", re.S)
 
@@ -32,6 +34,10 @@ class Target(Struct, frozen=True, kw_only=True):
     endpoint_url: str | None = None
     options: dict[str, str] = {}
     sandbox: bool = False
+
+    @property
+    def kind(self) -> StoreKind:
+        return store_kind(self.backend)
 
     def child(self, key: str) -> "Target":
         return structs.replace(self, place=f"{self.place.rstrip('/')}/{key}")
@@ -59,33 +65,20 @@ class Target(Struct, frozen=True, kw_only=True):
         return bucket, f"{prefix}/" if prefix else ""
 
 
-def plugin_backends() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
-
-
-def backend_name(typed: str) -> str:
-    name = _ALIASES.get(typed.lower(), typed.lower())
-    if name not in BUILT_IN and name not in plugin_backends():
-        raise unknown_name("backend", typed, [*BUILT_IN, *plugin_backends()])
-    return name
-
-
 def resolve_targets(request: Request) -> list[Target]:
-    """One target for each `--target`, and a default one for each backend that has none."""
-    backends = list(dict.fromkeys(backend_name(b) for b in request.settings.get("backend", ())))
+    """Make a target for each `--target`, and a default one for each backend that has none."""
+    wanted = _wanted_kinds(request)
     targets = []
     for typed in request.invocation.target:
         named = _NAMED.fullmatch(typed)
         name, place = (named[1].strip(), named[2].strip()) if named else ("", typed)
-        targets += [
-            locate(place, request, backend, name) for backend in _backends_for(place, backends)
-        ]
-    served = {target.backend for target in targets}
-    for backend in backends or ([] if targets else ["local"]):
-        if backend not in served:
-            targets.append(_default_target(backend, request))
-    stores = {(t.backend, t.endpoint_url) for t in targets if t.endpoint_url}
-    if any(("gcs", url) in stores for backend, url in stores if backend == "s3"):
+        targets += [locate(place, request, kind.name, name) for kind in _kinds_for(place, wanted)]
+    served = {target.kind for target in targets}
+    for kind in wanted or ([] if targets else [LOCAL]):
+        if kind not in served:
+            targets.append(_default_target(kind, request))
+    stores = {(t.kind, t.endpoint_url) for t in targets if t.endpoint_url and t.kind.has_buckets}
+    if len({url for _, url in stores}) < len(stores):
         raise UsageError(
             "one address cannot serve both s3:// and gs://; give it to one of them, as in "
             "--storage-option s3:endpoint_url=URL"
@@ -94,20 +87,23 @@ def resolve_targets(request: Request) -> list[Target]:
 
 
 def locate(place: str, request: Request, backend: str | None = None, name: str = "") -> Target:
-    """The target for one folder or URL."""
-    if backend is None:
-        wanted = [backend_name(b) for b in request.settings.get("backend", ())]
-        backend = _backends_for(place, wanted)[0]
+    """Make the target for one folder or URL."""
+    backend = backend or _kinds_for(place, _wanted_kinds(request))[0].name
     target = Target(name=name, backend=backend, place=place)
-    if backend != "local":
+    if not target.kind.is_file_system:
         options = _options_of(target, request)
         endpoint = options.pop("endpoint_url", request.settings.get("endpoint_url"))
         target = structs.replace(target, endpoint_url=_checked(endpoint), options=options)
     target.remember_secrets()
-    return structs.replace(target, place=_normal_place(place, backend))
+    return structs.replace(target, place=_normal_place(place, target.kind))
 
 
-def _backends_for(place: str, wanted: Sequence[str]) -> list[str]:
+def _wanted_kinds(request: Request) -> list[StoreKind]:
+    return list(dict.fromkeys(map(parse_store_kind, request.settings.get("backend", ()))))
+
+
+def _kinds_for(place: str, wanted: Sequence[StoreKind]) -> list[StoreKind]:
+    """Pick those of the wanted kinds that reach a place, or with none wanted, the place's own."""
     url = _URL.fullmatch(place)
     if not url and re.match(r"(s3|gs|gcs):", place, re.I):
         raise UsageError(f"'{redact_url(place)}' lacks a slash; write it like s3://bucket/prefix")
@@ -115,19 +111,19 @@ def _backends_for(place: str, wanted: Sequence[str]) -> list[str]:
         raise UsageError(
             f"'{place}' names a folder on another host; mount it, and give the mount's folder"
         )
-    scheme = url[1].lower() if url else "local"
-    if scheme in ("http", "https", "nfs") and "fsspec" not in wanted:
+    scheme = url[1].lower() if url else LOCAL.name
+    if scheme in ("http", "https", "nfs") and FSSPEC not in wanted:
         raise UsageError(
             f"{redact_url(place)} is no target: give a mounted folder, or s3://bucket with the "
             "store's address in --endpoint-url"
         )
-    native = _ALIASES.get(scheme, scheme)
+    native = find_store_kind(scheme)
     if not wanted:
-        foreign = native not in (*BUILT_IN, *plugin_backends()) and _fsspec_knows(scheme)
-        return ["fsspec" if foreign else backend_name(native)]
-    fitting = [name for name in wanted if name == native or name not in ("local", "s3", "gcs")]
+        return [native or (FSSPEC if _fsspec_knows(scheme) else parse_store_kind(scheme))]
+    fitting = [kind for kind in wanted if kind == native or not kind.schemes]
     if not fitting:
-        raise UsageError(f"--backend {','.join(wanted)} cannot reach {redact_url(place)}")
+        names = ",".join(kind.name for kind in wanted)
+        raise UsageError(f"--backend {names} cannot reach {redact_url(place)}")
     return fitting
 
 
@@ -137,14 +133,14 @@ def _fsspec_knows(scheme: str) -> bool:
     return set(scheme.split("::")) <= set(available_protocols())
 
 
-def _normal_place(place: str, backend: str) -> str:
+def _normal_place(place: str, kind: StoreKind) -> str:
     url = _URL.fullmatch(place)
-    if backend == "local" or (backend == "fsspec" and not url):
+    if kind.is_file_system or (kind is FSSPEC and not url):
         path = unquote(url[2].removeprefix("localhost")) if url else place
         if not path or "\0" in path:
             raise UsageError("the target's folder has no valid name")
         return os.path.abspath(os.path.expanduser(path))
-    if backend not in BUCKET_SCHEMES or not url:
+    if not kind.has_buckets or not url:
         return place.rstrip("/")
     parts = [part for part in url[2].split("/") if part]
     if not parts or not re.fullmatch(r"[\w.-]+", parts[0], re.ASCII):
@@ -154,7 +150,7 @@ def _normal_place(place: str, backend: str) -> str:
         )
     if {".", ".."} & set(parts):
         raise UsageError(f"{redact_url(place)}: a prefix cannot hold '.' or '..'")
-    return f"{BUCKET_SCHEMES[backend]}://{'/'.join(parts)}"
+    return f"{kind.schemes[0]}://{'/'.join(parts)}"
 
 
 def _options_of(target: Target, request: Request) -> dict[str, str]:
@@ -166,9 +162,9 @@ def _options_of(target: Target, request: Request) -> dict[str, str]:
         scope, _, option = key.rpartition(":")
         if scope and scope not in names:
             try:
-                scope = backend_name(scope)
+                scope = parse_store_kind(scope).name
             except UsageError:
-                error = unknown_name("target or backend", scope, [*names, *BUILT_IN[1:]])
+                error = unknown_name("target or backend", scope, [*names, *STORE_KINDS])
                 raise UsageError(f"--storage-option {key}: {error}") from None
         scoped[scope][option] = value
     return scoped[""] | scoped[target.backend] | (scoped[target.name] if target.name else {})
@@ -180,14 +176,15 @@ def _checked(url: str | None) -> str | None:
     return url and url.rstrip("/")
 
 
-def _default_target(backend: str, request: Request) -> Target:
-    if backend == "local":
-        return locate(".", request, backend)
-    if backend not in BUCKET_SCHEMES or "endpoint_url" in request.settings:
-        example = f"{BUCKET_SCHEMES.get(backend, 'PROTOCOL')}://BUCKET/PREFIX"
-        raise UsageError(f"--backend {backend} needs a place here: add --target {example}")
-    place = f"{BUCKET_SCHEMES[backend]}://sandbox"
-    return Target(name="", backend=backend, place=place, sandbox=True)
+def _default_target(kind: StoreKind, request: Request) -> Target:
+    if kind.is_file_system:
+        return locate(".", request, kind.name)
+    scheme = kind.schemes[0] if kind.schemes else "PROTOCOL"
+    if not kind.has_buckets or "endpoint_url" in request.settings:
+        raise UsageError(
+            f"--backend {kind.name} needs a place here: add --target {scheme}://BUCKET/PREFIX"
+        )
+    return Target(name="", backend=kind.name, place=f"{scheme}://sandbox", sandbox=True)
 
 
 def _with_unique_names(targets: list[Target]) -> list[Target]:

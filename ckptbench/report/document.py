@@ -19,14 +19,14 @@ class Line(NamedTuple):
     tone: Tone = ""
 
 
-class Grid(NamedTuple):
+class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str | Line]]
     left: int = 1
     """This many columns hold words, and may wrap. The others hold figures."""
 
 
-Block = Heading | Line | Grid
+Block = Heading | Line | Table
 
 
 def printable(text: str) -> str:

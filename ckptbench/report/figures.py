@@ -2,7 +2,7 @@
 
 from ckptbench.analysis.identity import Difference, Setting
 from ckptbench.analysis.metrics import METRICS
-from ckptbench.planning.option import option_name
+from ckptbench.options.option import option_name
 from ckptbench.units import format_duration, format_rate, format_size
 
 NONE = "-"

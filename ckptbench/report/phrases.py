@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.resultfile import moment
-from ckptbench.analysis.runs import runs_of
 from ckptbench.analysis.schema import Case, Result, Spread
 from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size
@@ -90,7 +90,7 @@ def origin(result: Result) -> str:
 
 
 def problems(result: Result) -> list[str]:
-    faults = [f"{run.case.id}: {run.fault}" for run in runs_of([result]) if run.fault]
+    faults = [f"{run.case.id}: {run.fault}" for run in case_runs([result]) if run.fault]
     if result.status != "ok" and not any(case.error == result.error for case in result.cases):
         faults.append(f"The run {result.status.replace('interrupted', 'stopped')}: {result.error}")
     return faults

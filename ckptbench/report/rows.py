@@ -4,29 +4,42 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
+from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.metrics import METRICS
-from ckptbench.analysis.runs import runs_of
 from ckptbench.analysis.schema import Case, Load, Result, Save
 from ckptbench.analysis.summary import rate_mb_s
+from ckptbench.report.columns import CASE_COLUMNS, RANK_COLUMNS, SAMPLE_COLUMNS, in_order
 
 Cell = str | float | bool | None
 Row = dict[str, Cell]
 
-_OF_SAVES = ("stage_s", "upload_s", "step_s", "busy_step_s", "lost_s")
 _OF_ALL_RANKS = ("kind", "step", "warmup", "verified")
 
 
-def sample_rows(results: Sequence[Result]) -> Iterator[Row]:
-    """One for each save and each load, warm-ups included and marked."""
+def sample_rows(results: Sequence[Result]) -> list[Row]:
+    """Make a row for each save and each load, warm-ups included and marked."""
+    return in_order(_sample_rows(results), SAMPLE_COLUMNS)
+
+
+def case_rows(results: Sequence[Result]) -> list[Row]:
+    """Make a row for each case, with every metric. A case that failed has no figures."""
+    return in_order(_case_rows(results), CASE_COLUMNS)
+
+
+def rank_rows(results: Sequence[Result]) -> list[Row]:
+    """Make a row for each rank's part in each save and load."""
+    return in_order(_rank_rows(results), RANK_COLUMNS)
+
+
+def _sample_rows(results: Sequence[Result]) -> Iterator[Row]:
     for result in results:
         for case in result.cases:
             for sample in _samples(case):
                 yield _identity(result, case) | _sample(case, sample) | _settings(result, case)
 
 
-def case_rows(results: Sequence[Result]) -> Iterator[Row]:
-    """One for each case, with every metric. A case that failed has no figures."""
-    for run in runs_of(results):
+def _case_rows(results: Sequence[Result]) -> Iterator[Row]:
+    for run in case_runs(results):
         result, case = run
         costs = {name: None if run.fault else m.cost(case) for name, m in METRICS.items()}
         figures = {n: cost and METRICS[n].value(cost, case) for n, cost in costs.items()}
@@ -35,9 +48,8 @@ def case_rows(results: Sequence[Result]) -> Iterator[Row]:
         yield _identity(result, case) | figures | counts | ending | _settings(result, case)
 
 
-def rank_rows(results: Sequence[Result]) -> Iterator[Row]:
-    """One for each rank's part in each save and load."""
-    for result, case in runs_of(results):
+def _rank_rows(results: Sequence[Result]) -> Iterator[Row]:
+    for result, case in case_runs(results):
         hosts = {info.rank: info.host for info in case.ranks}
         identity, settings = _identity(result, case), _settings(result, case)
         for sample in _samples(case):
@@ -71,16 +83,11 @@ def _sample(case: Case, sample: Save | Load) -> Row:
         "kind": "save" if save else "load",
         "step": sample.step,
         "warmup": bool(save and save.warmup),
-        "stall_s": save.stall_s if save else None,
-        "save_s": save.save_s if save else None,
-        "load_s": load.load_s if load else None,
+        **{name: getattr(sample, name, None) for name, metric in METRICS.items() if metric.phase},
         "mb_s": rate_mb_s(case.payload_bytes, seconds) if not load or load.verified else None,
         "verified": load.verified if load else None,
         "first_rank_s": min(done, default=None),
         "last_rank_s": max(done, default=None),
-        "commit_s": save.commit_s if save else None,
-        **{name: getattr(save, name, None) for name in _OF_SAVES},
-        "download_s": load.download_s if load else None,
         "retention_s": save.retention_s if save else None,
         "cpu_s": sum(rank.cpu_s for rank in sample.ranks),
         "requests": sum(rank.requests for rank in sample.ranks),

@@ -1,8 +1,11 @@
 """The only code that needs a GPU."""
 
+from collections.abc import Iterable
+
 import torch
 
 from ckptbench.errors import UsageError
+from ckptbench.state.arena import Copy
 from ckptbench.units import format_size
 
 
@@ -10,6 +13,7 @@ class CudaDevice:
     def __init__(self, local_rank: int) -> None:
         self._device = torch.device("cuda", local_rank % torch.cuda.device_count())
         self.name = str(self._device)
+        self.uuid = str(torch.cuda.get_device_properties(self._device).uuid)
         self._pinned: list[torch.Tensor] = []
         torch.cuda.set_device(self._device)
         torch.zeros(1, device=self._device)  # Makes the context, before idle memory is read.
@@ -44,8 +48,9 @@ class SideStream:
         # A blocking event sleeps, where a stream's own wait would spin on a core that I/O needs.
         self._arrived = torch.cuda.Event(blocking=True)
 
-    def copy(self, source: torch.Tensor, destination: torch.Tensor) -> None:
+    def copy(self, copies: Iterable[Copy]) -> None:
         with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            destination.copy_(source, non_blocking=True)
+            for source, destination in copies:
+                destination.copy_(source, non_blocking=True)
             self._arrived.record(self._stream)
         self._arrived.synchronize()

@@ -13,9 +13,9 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptbench.planning.dtypes import DTYPES
-from ckptbench.planning.shards import Shard
 from ckptbench.units import KIB
+from ckptbench.workloads.dtypes import DTYPES
+from ckptbench.workloads.shards import Shard
 
 Bytes = NDArray[np.uint8]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ckptbench.planning.image import FileImage, Layout
-from ckptbench.planning.shards import Rectangle, Shard
-from ckptbench.state.arena import Accelerator, Arena, DeviceArena, HostArena
+from ckptbench.state.arena import Accelerator, Arena, DeviceArena, HostBlock
 from ckptbench.state.pattern import PERIOD_BYTES, Bytes, Pattern
 from ckptbench.units import MIB
+from ckptbench.workloads.image import FileImage, Layout
+from ckptbench.workloads.shards import Rectangle, Shard
 
 _SPOILED = 0xA5
 _TILE_BYTES = 16 * PERIOD_BYTES
@@ -23,34 +23,40 @@ class State:
         layout: Layout,
         pattern: Pattern,
         *,
+        separate: bool = False,
         room_bytes: int = 0,
         device: Accelerator | None = None,
         buffer_bytes: int = 0,
         buffers: int = 1,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """On a device, I/O goes through `buffers` pinned buffers that hold its largest request."""
+        """Allocate one block of at least `room_bytes`, or each tensor apart if `separate`.
+
+        On a device, I/O goes through `buffers` pinned buffers that hold its largest request.
+        """
         self.layout, self.device = layout, device
         self.step = 0
-        self._pattern, self._on_progress = pattern, on_progress
-        self.arena: Arena
-        size_bytes = max(layout.size_bytes, room_bytes)
-        if device is None:
-            self.arena = HostArena(size_bytes, on_progress)
-        else:
-            buffer_bytes = max(buffer_bytes, _PIECE_BYTES)
-            self.arena = DeviceArena(device, size_bytes, buffer_bytes, buffers)
+        self._pattern, self._on_progress, self._separate = pattern, on_progress, separate
+        self._buffers = max(buffer_bytes, _PIECE_BYTES), buffers
+        self.arena = self._allocate(max(layout.size_bytes, room_bytes))
 
-    def new_snapshot(self, shared_fd: int = -1) -> HostArena:
-        """Host memory for a copy of the files that this rank writes."""
-        snapshot = HostArena(self.layout.snapshot_bytes, self._on_progress, shared_fd)
+    def rearrange(self, layout: Layout) -> None:
+        """Hold another rank's tensors from now on. A single block has room for them already."""
+        self.layout = layout
+        if self._separate:
+            self.arena.release()
+            self.arena = self._allocate(layout.size_bytes)
+
+    def new_snapshot(self, size_bytes: int, shared_fd: int = -1) -> HostBlock:
+        """Allocate host memory for a copy of the arena's first bytes."""
+        snapshot = HostBlock(size_bytes, self._on_progress, shared_fd)
         if self.device:
             self.device.pin(snapshot.tensor)
         return snapshot
 
     def adopt(self, step: int) -> None:
-        """The tensors are this step's. The headers between them are made ready for a save."""
-        for file in self.layout.files:
+        """Take the tensors as this step's, and put the files' headers between them."""
+        for file in () if self._separate else self.layout.files:
             self._put(file.offset, np.frombuffer(file.header, np.uint8))
         self.step = step
 
@@ -64,19 +70,20 @@ class State:
         """Transform the bytes that are there, so that an earlier mistake stays visible."""
         tiles: dict[str, torch.Tensor] = {}
         for shard, start in self.layout.placed_shards():
+            if not shard.size_bytes:
+                continue
             if shard.dtype not in tiles:
                 old, new = (self._pattern.mask(shard.dtype, self.step + n) for n in (0, 1))
                 tile = np.tile(old ^ new, _TILE_BYTES // PERIOD_BYTES + 1)
-                tiles[shard.dtype] = torch.from_numpy(tile).to(self.arena.tensor.device)
-            data, box = self.arena.tensor[start : start + shard.size_bytes], shard.rectangle()
+                tiles[shard.dtype] = torch.from_numpy(tile).to(self.arena.device)
+            data, box = self.arena.span(start, shard.size_bytes), shard.rectangle()
             (_xor_run if box.contiguous else _xor_rows)(data, tiles[shard.dtype], box)
             self._on_progress()
         self.arena.settle()
         self.step += 1
 
     def spoil(self) -> None:
-        self.arena.tensor.fill_(_SPOILED)
-        self.arena.settle()
+        self.arena.overwrite(_SPOILED)
 
     def wrong_tensors(self, step: int) -> list[tuple[FileImage, Shard, int]]:
         """The first tensor of each file that differs from a step's, with its first wrong byte."""
@@ -103,6 +110,15 @@ class State:
             if differs.any():
                 return offset + int(differs.argmax())
         return None
+
+    def _allocate(self, size_bytes: int) -> Arena:
+        tensors = [(at, s.size_bytes) for s, at in self.layout.placed_shards() if s.size_bytes]
+        if self.device:
+            regions = tensors if self._separate else [(0, size_bytes)]
+            return DeviceArena(self.device, regions, *self._buffers)
+        if self._separate:
+            return Arena.on_host(tensors)
+        return HostBlock(size_bytes, self._on_progress)
 
     def _put(self, start: int, data: Bytes) -> None:
         for offset in range(0, len(data), _PIECE_BYTES):

@@ -5,20 +5,19 @@ from collections.abc import Iterable
 
 import torch
 
-from ckptbench.planning.image import FileImage
 from ckptbench.state.arena import Arena
+from ckptbench.workloads.image import FileImage
 
 
 def tensors_of(files: Iterable[FileImage], arena: Arena) -> dict[str, torch.Tensor]:
-    """They lie in the arena, but each has a storage of its own, as a model's tensors do."""
-    memory, device = arena.tensor.untyped_storage(), arena.tensor.device
+    """View the shards of some files as tensors, each with a storage of its own."""
     tensors = {}
     for file in files:
         for shard, offset in file.shards:
-            dtype, start = getattr(torch, shard.dtype), file.offset + offset
-            tensor = torch.empty(0 if shard.size_bytes else shard.size, dtype=dtype, device=device)
-            if shard.size_bytes:
-                tensor = tensor.set_(memory[start : start + shard.size_bytes]).view(shard.size)
+            size, dtype = shard.size_bytes, getattr(torch, shard.dtype)
+            tensor = torch.empty(0 if size else shard.size, dtype=dtype, device=arena.device)
+            if size:
+                tensor = tensor.set_(arena.storage(file.offset + offset, size)).view(shard.size)
             tensors[shard.name] = tensor
     return tensors
 

@@ -1,37 +1,40 @@
 """The strategy protocol: it turns an engine's write into the two moments of a save."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import NamedTuple
 
-from ckptbench.engines.base import Engine, InFlight
+from ckptbench.engines.base import DurableFiles, Engine, InFlight, StepFolder, WrittenFiles
+from ckptbench.engines.group import RankGroup
 from ckptbench.state.state import State
+from ckptbench.strategies.writerprocess import WriterProcess
+from ckptbench.transfer.store import Store
 
-if TYPE_CHECKING:
-    from ckptbench.strategies.process import WriterProcess
 
-
-class Means(NamedTuple):
-    """What a strategy works with."""
-
+class StrategyInputs(NamedTuple):
     engine: Engine
     state: State
-    writer: "WriterProcess | None" = None
+    store: Store
+    group: RankGroup
+    """For collectives on the trainer's thread."""
+    writer: WriterProcess | None = None
     scratch: str = ""
     """A folder on this host, which the launcher removes after the case."""
 
 
 class Strategy(ABC):
-    """Making one does all its untimed set-up."""
+    """Its constructor does all its untimed set-up."""
 
-    waits_for_commit: ClassVar[bool] = False
-
-    def __init__(self, means: Means) -> None:
-        self.engine, self.state = means.engine, means.state
+    def __init__(self, inputs: StrategyInputs) -> None:
+        self.engine, self.state, self.store = inputs.engine, inputs.state, inputs.store
 
     @abstractmethod
-    def start(self, folder: str) -> InFlight:
+    def start(self, folder: StepFolder) -> InFlight:
         """Begin a save, on the trainer's thread. The one before it has been written."""
 
-    def tidy(self, folder: str) -> None:
-        """Untimed, after a save has committed."""
+    def finish(self, written: WrittenFiles, folder: StepFolder, group: RankGroup) -> DurableFiles:
+        """Make what was written durable, on the thread that then commits it."""
+        return self.engine.finish(written, folder, group)
+
+    def tidy(self, folder: StepFolder) -> None:
+        """Clear up, untimed, after a save has committed."""
         return

@@ -1,16 +1,14 @@
 """`sync`: the trainer writes from its own tensors, and waits for the commit."""
 
-from ckptbench.engines.base import InFlight, done
-from ckptbench.strategies.base import Means, Strategy
+from ckptbench.engines.base import InFlight, StepFolder, done
+from ckptbench.strategies.base import Strategy, StrategyInputs
 
 
-class Blocking(Strategy):
-    waits_for_commit = True
+class BlockingStrategy(Strategy):
+    def __init__(self, inputs: StrategyInputs) -> None:
+        super().__init__(inputs)
+        self.engine.prepare_write(self.state.arena, self.store)
 
-    def __init__(self, means: Means) -> None:
-        super().__init__(means)
-        self.engine.prepare_write(self.state.arena)
-
-    def start(self, folder: str) -> InFlight:
+    def start(self, folder: StepFolder) -> InFlight:
         files = self.engine.write(self.state.arena, folder, self.state.step)
         return InFlight(done(None), done(files))

@@ -1,13 +1,13 @@
 """A strategy that the engine's framework carries out with its own machinery."""
 
-from ckptbench.engines.base import InFlight
-from ckptbench.strategies.base import Means, Strategy
+from ckptbench.engines.base import InFlight, StepFolder
+from ckptbench.strategies.base import Strategy, StrategyInputs
 
 
-class Delegated(Strategy):
-    def __init__(self, means: Means) -> None:
-        super().__init__(means)
-        self.engine.prepare_write(self.state.arena)
+class EngineStrategy(Strategy):
+    def __init__(self, inputs: StrategyInputs) -> None:
+        super().__init__(inputs)
+        self.engine.prepare_write(self.state.arena, self.store)
 
-    def start(self, folder: str) -> InFlight:
+    def start(self, folder: StepFolder) -> InFlight:
         return self.engine.start(self.state, folder)

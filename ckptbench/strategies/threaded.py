@@ -2,21 +2,21 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ckptbench.engines.base import Files, InFlight, done
-from ckptbench.strategies.base import Means, Strategy
+from ckptbench.engines.base import InFlight, StepFolder, WrittenFiles, done
+from ckptbench.strategies.base import Strategy, StrategyInputs
 
 
-class Threaded(Strategy):
+class ThreadStrategy(Strategy):
     """The trainer makes the copy."""
 
-    def __init__(self, means: Means) -> None:
-        super().__init__(means)
-        self._snapshot = self.state.new_snapshot()
-        self.engine.prepare_write(self._snapshot)
+    def __init__(self, inputs: StrategyInputs) -> None:
+        super().__init__(inputs)
+        self._snapshot = self.state.new_snapshot(self.engine.role.snapshot_bytes)
+        self.engine.prepare_write(self._snapshot, self.store)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="writer")
-        self._writer.submit(self.engine.store.backend.connect).result()
+        self._writer.submit(self.store.backend.connect).result()
 
-    def start(self, folder: str) -> InFlight:
+    def start(self, folder: StepFolder) -> InFlight:
         snapshot = self._copy()
         return InFlight(
             snapshot, self._writer.submit(self._write, snapshot, folder, self.state.step)
@@ -26,12 +26,12 @@ class Threaded(Strategy):
         self.state.arena.copy_to(self._snapshot)
         return done(None)
 
-    def _write(self, snapshot: Future[None], folder: str, step: int) -> Files:
+    def _write(self, snapshot: Future[None], folder: StepFolder, step: int) -> WrittenFiles:
         snapshot.result()
         return self.engine.write(self._snapshot, folder, step)
 
 
-class Overlapped(Threaded):
+class OverlapStrategy(ThreadStrategy):
     """The thread makes the copy, during the next forward and backward pass."""
 
     def _copy(self) -> Future[None]:

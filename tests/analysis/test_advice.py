@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptbench.analysis.advice import Cluster, advise
-from ckptbench.analysis.runs import runs_of
+from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.scaling import rate_bounds
 from tests.support.results import on_hosts, refreshed, timed
 
@@ -22,7 +22,7 @@ def sized(name, hosts, save_s):
 
 def test_a_sync_case_follows_youngs_formula():
     cluster = Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=100)
-    choice = advise(runs_of([timed(30, 20)]), cluster).choices[0]
+    choice = advise(case_runs([timed(30, 20)]), cluster).choices[0]
     interval_s = math.sqrt(2 * 30 * DAY_S)
     lost = 30 / interval_s + (interval_s / 2 + 120) / DAY_S
     assert choice.best == choice.worst and choice.ceiling
@@ -32,22 +32,26 @@ def test_a_sync_case_follows_youngs_formula():
 
 def test_an_async_interval_is_never_shorter_than_its_save_which_a_failure_loses():
     results = [timed(500, 20, stall_s=0.5, strategy="async")]
-    best = advise(runs_of(results), Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=0)).choices[0].best
+    best = (
+        advise(case_runs(results), Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=0)).choices[0].best
+    )
     assert best.interval_s == pytest.approx(500)
     assert best.goodput == pytest.approx(1 - 0.5 / 500 - (250 + 20 + 500) / DAY_S)
 
 
 def test_no_winner_is_named_until_more_hosts_part_the_bounds():
     results = [sized("fast", 1, 1.0), sized("slow", 1, 8.0)]
-    advice = advise(runs_of(results), Cluster(gpus=64))
+    advice = advise(case_runs(results), Cluster(gpus=64))
     assert advice.winner is None
     assert (advice.choices[0].best.save_s, advice.choices[0].worst.save_s) == (1, 32)
-    advice = advise(runs_of([*results, sized("slow", 8, 64.0)]), Cluster(gpus=64))
+    advice = advise(case_runs([*results, sized("slow", 8, 64.0)]), Cluster(gpus=64))
     assert advice.winner == "fast-r2" and advice.choices[1].measured_hosts == [1, 8]
 
 
 def test_equal_cases_have_no_winner():
-    assert advise(runs_of([sized("a", 1, 10), sized("b", 1, 10.5)]), Cluster(gpus=2)).winner is None
+    assert (
+        advise(case_runs([sized("a", 1, 10), sized("b", 1, 10.5)]), Cluster(gpus=2)).winner is None
+    )
 
 
 @given(st.sets(st.integers(1, 64), min_size=1), st.integers(1, 500), st.floats(1, 200))

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.compare import compare
-from ckptbench.analysis.runs import runs_of
 from ckptbench.errors import UsageError
 from ckptbench.report.pages.comparison import conclusion
 from tests.support.results import failed, make_case, make_result, timed
@@ -11,7 +11,7 @@ from tests.support.results import failed, make_case, make_result, timed
 
 def test_only_differing_settings_are_shown_and_the_conclusion_is_one_line():
     results = [timed(id="a"), timed(1.05, stall_s=0.1, id="b", strategy="async")]
-    comparison = compare(runs_of(results))
+    comparison = compare(case_runs(results))
     assert [row.settings for row in comparison.rows] == [{"strategy": s} for s in ("sync", "async")]
     assert comparison.rows[1].figures["save_s"].ratio == pytest.approx(1.05)
     assert conclusion(comparison) == (
@@ -23,7 +23,7 @@ def test_the_interval_holds_the_true_ratio_about_95_times_in_100():
     rng, held = random.Random(1), 0
     for _ in range(400):
         cases = [make_case([s * rng.lognormvariate(0, 0.1) for _ in range(10)]) for s in (1, 2)]
-        figure = compare(runs_of(map(make_result, cases)), ["save_s"]).rows[1].figures["save_s"]
+        figure = compare(case_runs(map(make_result, cases)), ["save_s"]).rows[1].figures["save_s"]
         held += figure.low <= 2 <= figure.high
     assert 0.93 <= held / 400 <= 0.995
 
@@ -31,7 +31,7 @@ def test_the_interval_holds_the_true_ratio_about_95_times_in_100():
 def test_a_smaller_payload_is_not_faster_for_that():
     small = timed(0.5, 0.25, id="small")
     small.cases[0].payload_bytes //= 2
-    comparison = compare(runs_of([timed(), small]))
+    comparison = compare(case_runs([timed(), small]))
     assert comparison.rows[1].figures["save_s"].ratio == pytest.approx(1)
     assert not any(comparison.leads.values())
 
@@ -40,16 +40,16 @@ def test_repeated_runs_can_show_a_small_lead():
     results = [
         timed(s * x, id=name) for name, s in (("a", 1), ("b", 1.08)) for x in (0.99, 1, 1.01)
     ]
-    assert compare(runs_of(results), pool=True).leads["save_s"].name == "a"
-    assert compare(runs_of([results[1], results[4]])).leads["save_s"] is None
+    assert compare(case_runs(results), pool=True).leads["save_s"].name == "a"
+    assert compare(case_runs([results[1], results[4]])).leads["save_s"] is None
 
 
 def test_a_failed_case_is_left_out_with_its_cause():
     with pytest.raises(UsageError, match="the disk is full"):
-        compare(runs_of([timed(), failed(timed(id="b"))]))
+        compare(case_runs([timed(), failed(timed(id="b"))]))
 
 
 def test_a_winner_that_is_not_durable_is_called_that():
     volatile = timed(0.1, id="b")
     volatile.cases[0].storage.durability = "none"
-    assert "but its saves are not durable" in conclusion(compare(runs_of([timed(), volatile])))
+    assert "but its saves are not durable" in conclusion(compare(case_runs([timed(), volatile])))

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from ckptbench.backends import streams
-from ckptbench.backends.store import Extent, PlainMemory
 from ckptbench.errors import MissingError
+from ckptbench.transfer.reading import open_reader
+from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.writing import open_writer
 from ckptbench.units import MIB
 from tests.support.servers import store_at, through_fsspec
 
@@ -112,14 +113,14 @@ def test_the_meter_counts_each_payload_byte_once(store):
 @pytest.mark.parametrize("size", [0, 5, PART, 6 * PART + 77])
 def test_a_stream_writes_in_pieces_and_reads_in_any_order(store, size):
     data = os.urandom(size)
-    with streams.writing(store, "a/file") as stream:
+    with open_writer(store, "a/file") as stream:
         for piece in (data[:3], data[3 : PART + 9], data[PART + 9 :]):
             stream.write(piece)
         stream.close()
         assert stream.tell() == size
     assert store.backend.listing("") == {"a/file": size}
     store.meter.take()
-    with streams.reading(store, "a/file") as stream:
+    with open_reader(store, "a/file") as stream:
         stream.seek(-min(size, 22), os.SEEK_END)
         assert stream.read(100) == data[-22:]
         stream.seek(0)
@@ -128,7 +129,7 @@ def test_a_stream_writes_in_pieces_and_reads_in_any_order(store, size):
 
 
 def test_a_stream_that_is_given_up_is_not_completed(store):
-    with pytest.raises(OSError, match="on purpose"), streams.writing(store, "file") as stream:
+    with pytest.raises(OSError, match="on purpose"), open_writer(store, "file") as stream:
         stream.write(bytes(2 * PART + 1))
         raise OSError("on purpose")
-    assert store.backend.listing("") == {} or store.backend.target.backend == "local"
+    assert store.backend.listing("") == {}

@@ -8,8 +8,8 @@ import pytest
 from msgspec import structs
 
 from ckptbench.backends import posix
-from ckptbench.backends.store import Extent, PlainMemory
 from ckptbench.errors import MissingError, RejectedError
+from ckptbench.transfer.store import Extent, PlainMemory
 from ckptbench.units import MIB
 from tests.support.needs import tmpfs
 from tests.support.servers import store_at

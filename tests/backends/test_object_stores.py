@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from ckptbench.backends.store import Extent, PlainMemory
 from ckptbench.errors import RejectedError
+from ckptbench.transfer.store import Extent, PlainMemory
 from ckptbench.units import GIB, KIB, MIB
 from tests.support.proxy import Answer, first, proxied, s3_error
 from tests.support.servers import open_uploads, store_at, with_options

@@ -11,7 +11,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from ckptbench.backends.sandbox import free_port
+from ckptbench.sandbox import free_port
 from tests.support.command import ONCE, TINY
 from tests.support.needs import server, tmpfs
 from tests.support.proxy import proxied, s3_error

@@ -1,6 +1,7 @@
 """Every engine and strategy, through the real command."""
 
 import json
+import re
 import subprocess
 import sys
 import warnings
@@ -11,9 +12,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from ckptbench.planning.config import STRATEGIES
-from tests.support.command import MODEL, ONCE, ROOT
-from tests.support.needs import thorough
+from ckptbench.parts.strategies import STRATEGIES
+from tests.support.command import MODEL, ONCE, ROOT, TINY
+from tests.support.needs import program, thorough
 from tests.support.servers import contents, flags, through_fsspec
 
 ALL = ",".join(STRATEGIES)
@@ -34,7 +35,7 @@ def with_own_library(engine, folder):
         with warnings.catch_warnings(action="ignore"):
             dcp.load(tensors, checkpoint_id=folder)
     else:
-        load = load_file if engine == "native" else torch.load
+        load = torch.load if engine == "torch" else load_file
         tensors = {n: t for path in folder.glob("rank-*/*") for n, t in load(path).items()}
     return {
         name: tensor.flatten().view(torch.uint8).numpy().tobytes()
@@ -44,15 +45,20 @@ def with_own_library(engine, folder):
 
 @pytest.mark.parametrize(
     ("engine", "strategies", "count"),
-    [("torch", ALL, 10), ("dcp", ALL, 5), ("megatron", "async", 1), thorough("megatron", ALL, 3)],
-    ids=["torch", "dcp", "megatron-async", "megatron"],
+    [
+        ("native,torch,safetensors", ALL, 15),
+        ("dcp", ALL, 5),
+        ("megatron", "async", 1),
+        thorough("megatron", ALL, 3),
+    ],
+    ids=["files", "dcp", "megatron-async", "megatron"],
 )
 def test_every_strategy_saves_the_same_tensors_and_the_plain_library_reads_them(
     cli, engine, strategies, count
 ):
     options = (*MODEL, "--seed", 1, "--iterations", 1, "--keep-data", "--json", "--layout", "ddp")
     staging = ("--staging-dir", cli.folder / "staging")
-    engines = ("--engine", f"native,{engine}" if engine == "torch" else engine)
+    engines = ("--engine", engine)
     [reference] = cli("run", *options, "--strategy", "sync").json["cases"]
     expected = with_own_library("native", Path(reference["location"], "step-000002"))
     cases = cli("run", *options, *engines, "--strategy", strategies, *staging).json["cases"]
@@ -96,8 +102,20 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
     ],
 )
 def test_odd_divisions_are_verified_in_every_engine(cli, work):
-    engines = ("--engine", "native,torch,dcp,megatron", "--strategy", "sync", "--json")
+    engines = ("--engine", "native,torch,dcp,megatron,safetensors", "--strategy", "sync", "--json")
     cases = cli("run", "--workload", *work.split(), *engines, *ONCE).json["cases"]
-    assert [case["loads"][0]["verified"] for case in cases] == [True] * max(len(cases), 4)
+    assert [case["loads"][0]["verified"] for case in cases] == [True] * max(len(cases), 5)
     subset = "subset" in {warning["code"] for warning in cases[0]["warnings"]}
     assert subset == ("mlperf" in work)
+
+
+def test_safetensors_maps_its_files_or_reads_them_as_it_is_told(cli, s3):
+    log = cli.folder / "trace"
+    strace = [program("strace"), "-f", "-y", "--seccomp-bpf", "-o", log, "-e", "mmap,pread64"]
+    sweep = ("--engine", "safetensors", "--safetensors-load", "mmap,read", "--strategy", "sync")
+    done = cli("run", "--target", ".", *flags(s3), *TINY, *ONCE, *sweep, "--json", under=strace)
+    assert [case["id"].partition("-r2-")[2] for case in done.json["cases"]] == [
+        f"safetensors-load-{how}" for how in ("mmap", "read", "read")
+    ]
+    reads = re.findall(r"pread64\(\d+<.*?load-(\w+)/.*?safetensors>", log.read_text())
+    assert set(reads) == {"read"} and "has no file system" in done.stderr

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from ckptbench.measure.manifest import decode_manifest, encode_manifest
-from ckptbench.planning.config import STRATEGIES
+from ckptbench.checkpoints.manifest import decode_manifest, encode_manifest
+from ckptbench.parts.strategies import STRATEGIES
 from tests.support.command import MODEL, ONCE, wait_until
 from tests.support.hostile import Touches
 from tests.support.needs import thorough
@@ -91,6 +91,7 @@ def replace(step, name, data):
     [
         ("torch", "rank-00001/optimizer.pt", "trainer.pt"),
         ("dcp", "__1_0.distcp", ".metadata"),
+        ("safetensors", "rank-00001/optimizer.safetensors", "trainer.json"),
         thorough("megatron", "__1_0.distcp", ".metadata"),
     ],
 )

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
+from ckptbench.engines.group import RankGroup
 from ckptbench.errors import RankError
 from ckptbench.launch.local import LocalLauncher
-from ckptbench.measure.group import Group
 from tests.support.command import wait_until
 
 VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -36,7 +36,9 @@ def run():
 
 
 def introduce(link, _):
-    link.report(Group.join(link).gather([int(os.environ[name]) for name in VARIABLES]))
+    link.report(
+        RankGroup.join(link.listen_fd).gather([int(os.environ[name]) for name in VARIABLES])
+    )
 
 
 def test_ranks_form_a_group_with_the_usual_variables(run):
@@ -44,7 +46,7 @@ def test_ranks_form_a_group_with_the_usual_variables(run):
 
 
 def misbehaving(link, fault):
-    group = Group.join(link)
+    group = RankGroup.join(link.listen_fd)
     if group.rank == 2:
         fault()
     group.barrier()

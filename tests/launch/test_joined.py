@@ -3,7 +3,7 @@
 import signal
 import socket
 
-from ckptbench.backends.sandbox import free_port
+from ckptbench.sandbox import free_port
 from tests.support.command import TINY, wait_until
 
 ENDLESS = ("run", *TINY, "--iterations", 100_000, "--keep-last", 1, "--json")
@@ -33,7 +33,7 @@ def test_a_signal_to_any_process_stops_the_job_cleanly(cli):
 
 def test_a_stranger_is_dropped_and_a_missing_rank_is_named(cli):
     env, _ = job()
-    first = cli.start(*ENDLESS, "--launch-timeout", 20, env=env)
+    first = cli.start(*ENDLESS, "--launch-timeout", 4, env=env)
     with socket.socket() as stranger:
         wait_until(lambda: stranger.connect_ex(("127.0.0.1", int(env["MASTER_PORT"]))) == 0)
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
@@ -48,5 +48,5 @@ def test_another_version_is_refused(cli):
     )
     ours, theirs = job()
     first = cli.start(*ENDLESS, env=ours)
-    cli(*ENDLESS, env=theirs | {"PYTHONPATH": str(cli.folder / "site")}, code=2)
+    cli(*ENDLESS, env=theirs | {"PYTHONPATH": str(cli.folder / "site")}, code=2, cold=True)
     assert "and 3.99 on" in first.finish(2).errors[0]

@@ -3,7 +3,7 @@
 import pytest
 
 from ckptbench.errors import UsageError
-from ckptbench.launch.outside import find_place, first_host
+from ckptbench.launch.outsidejob import find_membership, first_host
 from tests.support.command import ONCE, TINY, wait_until
 from tests.support.needs import program
 
@@ -56,13 +56,13 @@ def test_srun_runs_a_benchmark_and_a_drill_and_fails_as_one(cli, hosts, unshared
 
 
 def test_a_step_is_joined_and_a_batch_script_or_a_shell_is_not():
-    place = find_place("auto", STEP)
+    place = find_membership("auto", STEP)
     assert (place.rank, place.size, place.master, place.one_host) == (3, 8, "gpu07", False)
-    assert find_place("auto", {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
-    assert find_place("auto", STEP | {"SLURM_STEP_ID": "4294967290"}) is None
-    assert find_place("local", STEP) is None
+    assert find_membership("auto", {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+    assert find_membership("auto", STEP | {"SLURM_STEP_ID": "4294967290"}) is None
+    assert find_membership("local", STEP) is None
     with pytest.raises(UsageError, match="srun ckptbench"):
-        find_place("slurm", {})
+        find_membership("slurm", {})
 
 
 @pytest.mark.parametrize(

@@ -4,20 +4,21 @@ import json
 from contextlib import suppress
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.resultfile import decode_results
+from ckptbench.checkpoints.manifest import Manifest, _checksum, decode_manifest
 from ckptbench.errors import CkptbenchError, UsageError
-from ckptbench.measure.manifest import Manifest, _checksum, decode_manifest
+from ckptbench.options.option import options_of
 from ckptbench.planning.config import Config
 from ckptbench.planning.needs import needs_of
-from ckptbench.planning.option import options_of
 from ckptbench.planning.request import drill_options, parse_request
 from ckptbench.planning.targets import resolve_targets
-from ckptbench.planning.workloads.catalog import load_workload
 from ckptbench.report.exports import RESULT_FORMATS
+from ckptbench.workloads.catalog import load_workload
 from tests.support.results import on_hosts, timed
 
 OPTIONS = drill_options() | options_of(Rules)
@@ -62,40 +63,80 @@ def spoilt(document, data):
         holder = holder[key]
 
 
-@settings(max_examples=1500)
-@given(st.sampled_from([name for name in OPTIONS if name != "config"]), TYPED)
-def test_an_option_is_taken_or_refused_by_name(name, text):
-    try:
-        request = parse_request({name: text}, OPTIONS)
-    except UsageError as error:
-        assert str(error).startswith("--")
-    else:
-        with suppress(UsageError):
-            assert all(target.place for target in resolve_targets(request))
+def test_an_option_is_taken_or_refused_by_name():
+    taken, refused = set(), set()
+
+    @settings(max_examples=1000)
+    @given(st.sampled_from([name for name in OPTIONS if name != "config"]), TYPED)
+    def check(name, text):
+        try:
+            request = parse_request({name: text}, OPTIONS)
+        except UsageError as error:
+            assert str(error).startswith("--")
+            refused.add(name)
+        else:
+            taken.add(name)
+            with suppress(UsageError):
+                assert all(target.place for target in resolve_targets(request))
+
+    check()
+    assert len(taken) > len(OPTIONS) / 4 and len(refused) > len(OPTIONS) / 2
 
 
-@settings(max_examples=500)
-@given(st.sampled_from(["mixed", "llama-tiny", "mlperf-8b"]), st.data())
-def test_a_manifest_is_refused_or_plans_only_files_inside_its_folder(name, data):
-    config = Config(ranks=8)
-    manifest = Manifest(
-        step=1, config=config, work=load_workload(name).resolve(config), files={"a": 1}
-    )
-    document = msgspec.json.decode(msgspec.json.encode(manifest))
-    document["work"] = spoilt(document["work"], data)
-    with suppress(CkptbenchError):
-        read = decode_manifest(json.dumps(document | {"sha256": _checksum(document)}).encode(), "m")
-        assert needs_of(read.config, read.work).space_bytes >= 0
-        assert all(".." not in file.name.split("/") for file in read.work.files_of(0))
+@given(st.integers(1, 10**5), st.sampled_from(["", " "]), st.sampled_from([str.upper, str.lower]))
+def test_a_sound_value_is_read_however_it_is_spelt(number, space, case):
+    typed = {"size-per-rank": f"{number}{space}MiB", "interval": f"{number}{space}ms"}
+    typed |= {"ranks": f"{space}{number},{space}1", "strategy": "Async_Process"}
+    settings = parse_request({case(k): case(v) for k, v in typed.items()}, OPTIONS).settings
+    assert settings == {
+        "size_per_rank_bytes": (number * 2**20,),
+        "interval_s": (number / 1000,),
+        "ranks": tuple(dict.fromkeys((number, 1))),
+        "strategy": ("async-process",),
+    }
 
 
-@settings(max_examples=300)
-@given(st.data())
-def test_a_damaged_result_is_refused_or_exports(data):
-    document = msgspec.to_builtins(on_hosts(timed(), 2), str_keys=True)
-    document["cases"] = spoilt(document["cases"], data)
-    with suppress(UsageError):
-        results = decode_results(json.dumps(document), "r")
-        assert all(
-            isinstance(each.render(results), str) for each in RESULT_FORMATS if each.name != "html"
-        )
+@pytest.mark.parametrize("name", ["mixed", "llama-tiny", "mlperf-8b"])
+def test_a_manifest_is_refused_or_plans_only_files_inside_its_folder(name):
+    config, outcomes = Config(ranks=8), set()
+    work = load_workload(name).resolve(config.shape)
+    sound = msgspec.to_builtins(Manifest(step=1, config=config, work=work, files={"a": 1}))
+
+    def decoded(document):
+        return decode_manifest(json.dumps(document | {"sha256": _checksum(document)}).encode(), "m")
+
+    @settings(max_examples=120)
+    @given(st.data())
+    def check(data):
+        try:
+            read = decoded(sound | {"work": spoilt(sound["work"], data)})
+        except CkptbenchError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("read")
+            assert needs_of(read.config, read.work).space_bytes >= 0
+            assert all(".." not in file.name.split("/") for file in read.work.files_of(0))
+
+    check()
+    assert decoded(sound).work == work and outcomes == {"read", "refused"}
+
+
+def test_a_damaged_result_is_refused_or_exports():
+    sound, outcomes = msgspec.to_builtins(on_hosts(timed(), 2), str_keys=True), set()
+
+    @settings(max_examples=300)
+    @given(st.data())
+    def check(data):
+        try:
+            results = decode_results(
+                json.dumps(sound | {"cases": spoilt(sound["cases"], data)}), "r"
+            )
+        except UsageError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("read")
+            texts = {f.name: f.render(results) for f in RESULT_FORMATS if f.name != "html"}
+            assert len(decode_results(texts["json"], "r")[0].cases) == 1
+
+    check()
+    assert outcomes == {"read", "refused"}

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -101,3 +102,14 @@ def test_ray_metrics_are_means_over_ranks_and_join_the_files_own(tmp_path):
 )
 def test_a_format_follows_from_the_name(typed, name):
     assert plan_exports([typed], RESULT_FORMATS)[0].format.name == name
+
+
+@pytest.mark.parametrize(
+    "line",
+    Path(__file__).with_name("headers-1.0.txt").read_text().splitlines(),
+    ids=lambda line: line.split()[0],
+)
+def test_the_columns_of_release_1_0_keep_their_places(line):
+    name, header = line.split()
+    result = make_result(labels={"rack": "7"})
+    assert format_named(name, RESULT_FORMATS).render([result]).startswith(f"{header},")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ckptbench.planning.config import STRATEGIES
+from ckptbench.parts.strategies import STRATEGIES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 SMALL = ("--size-per-rank", "96MiB", "--iterations", "2", "--seed", "3", "--keep-data", "--json")
@@ -35,6 +35,11 @@ def test_every_strategy_is_verified_beside_real_training(cli, engine):
     work = ("--workload", "llama-tiny", "--device", "cuda", "--ranks", 2, "--compute", "train")
     sweep = ("--engine", engine, "--strategy", ",".join(STRATEGIES), "--iterations", 2)
     cases = cli("run", *work, *sweep, "--keep-data", "--json").json["cases"]
-    assert all(case["summary"]["lost_s"]["median"] > 0 for case in cases)
+    lost = {case["config"]["strategy"]: case["summary"]["lost_s"]["median"] for case in cases}
+    assert lost["async"] < lost["sync"]
+    for case in cases:
+        assert [load["verified"] for load in case["loads"]] == [True, True]
+        for rank in (rank for save in case["saves"] for rank in save["ranks"]):
+            assert rank["step_s"] > 0 and rank["slowdown_s"] is not None
     if engine != "torch":
         cli("restore", cases[0]["location"], "--device", "cuda", "--ranks", 3, "--tp", 3)

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptbench.planning.dtypes import DTYPES
-from ckptbench.planning.shards import Shard
 from ckptbench.state.pattern import Pattern
+from ckptbench.workloads.dtypes import DTYPES
+from ckptbench.workloads.shards import Shard
 
 KINDS = ("random", "weights", "zeros")
 BIG = Shard.whole("w", "bfloat16", (1024, 512))

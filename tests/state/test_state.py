@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from ckptbench.planning.image import lay_out
-from ckptbench.planning.shards import FilePlan, Shard
 from ckptbench.state.cuda import CudaDevice
 from ckptbench.state.pattern import Pattern
 from ckptbench.state.state import State
+from ckptbench.workloads.image import lay_out
+from ckptbench.workloads.shards import FilePlan, Shard
 from tests.support.standin import StandIn
 
 SHARDS = (
@@ -43,7 +43,8 @@ def test_steps_lead_to_the_bytes_that_verification_regenerates(device, kind):
 def test_one_wrong_byte_is_found_and_survives_a_step(device):
     state = filled(device)
     start = next(start for shard, start in LAYOUT.placed_shards() if shard.name == "columns")
-    state.arena.tensor[start + 1_700_001] ^= 1
+    state.arena.span(start + 1_700_001, 1).bitwise_xor_(1)
+    state.arena.settle()
     state.advance()
     [(file, shard, index)] = state.wrong_tensors(2)
     assert (file.plan.name, shard.name, index) == ("ours", "columns", 1_700_001)
@@ -57,7 +58,7 @@ def test_a_spoiled_state_fails_verification(device):
 
 def test_a_snapshot_holds_the_written_files_as_they_were(device):
     state = filled(device)
-    snapshot = state.new_snapshot()
+    snapshot = state.new_snapshot(LAYOUT.snapshot_bytes)
     state.arena.copy_to(snapshot)
     state.advance()
     size = LAYOUT.written[0].size_bytes

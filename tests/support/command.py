@@ -2,19 +2,24 @@
 
 import json
 import os
+import random
+import resource
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from tests.support import warm
+
 ROOT = Path(__file__).parents[2]
 TINY = ("--workload", "gb", "--size-per-rank", "256KiB", "--step-time", "0", "--device", "cpu")
 MODEL = ("--workload", "llama-tiny", "--scale", "0.01", "--step-time", "0", "--device", "cpu")
 ONCE = ("--iterations", "1", "--warmup", "0")
+# A limit that nothing here reaches. All descendants inherit its value, which so marks a family.
+TAG_LIMIT = resource.RLIMIT_RTTIME
 
 
 def wait_until(condition, timeout_s=60):
@@ -25,27 +30,35 @@ def wait_until(condition, timeout_s=60):
     return value
 
 
+def tag_this_process(tag):
+    resource.setrlimit(TAG_LIMIT, (tag, -1))
+
+
 class Process:
     """A started command. Its output goes to files, so that a test can look while it runs."""
 
-    def __init__(self, argv, folder, env):
-        self._tag = uuid.uuid4().hex
+    def __init__(self, module, arguments, folder, env, under=(), cold=False):
+        self._tag = random.SystemRandom().randrange(2**50, 2**60)
         self._out, self._err = (folder / f".{self._tag}.{name}" for name in ("out", "err"))
+        cold = (
+            cold or under or any(name.startswith("PYTHON") for name in env.keys() - {"PYTHONPATH"})
+        )
+        env = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "200", **env}
+        arguments = list(map(str, arguments))
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.popen = subprocess.Popen(
-                list(map(str, argv)),
-                cwd=folder,
-                env={
-                    **os.environ,
-                    "PYTHONPATH": str(ROOT),
-                    "COLUMNS": "200",
-                    **env,
-                    "TEST_TAG": self._tag,
-                },
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-            )
+            if cold:
+                self.popen = subprocess.Popen(
+                    [*map(str, under), sys.executable, "-m", module, *arguments],
+                    cwd=folder,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                )
+                resource.prlimit(self.popen.pid, TAG_LIMIT, (self._tag, -1))
+            else:
+                tagging = f"{__name__}:tag_this_process", self._tag
+                self.popen = warm.start(module, arguments, folder, env, (out, err), tagging)
 
     @property
     def stdout(self):
@@ -76,7 +89,7 @@ class Process:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_TAG") == self._tag:
+                if process.rlimit(TAG_LIMIT)[0] == self._tag and process.status() != "zombie":
                     found.append(process)
         return found
 
@@ -102,9 +115,9 @@ class Ckptbench:
                 started.popen.kill()
                 started.popen.wait()
 
-    def start(self, *arguments, env=None, under=(), module="ckptbench"):
-        argv = [*under, sys.executable, "-m", module, *arguments]
-        self._started.append(Process(argv, self.folder, env or {}))
+    def start(self, *arguments, env=None, under=(), module="ckptbench", cold=False):
+        """With `cold`, a wrapper or a variable of Python's, it starts a new interpreter."""
+        self._started.append(Process(module, arguments, self.folder, env or {}, under, cold))
         return self._started[-1]
 
     def __call__(self, *arguments, code=0, **options):

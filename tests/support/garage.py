@@ -6,8 +6,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from ckptbench.backends.sandbox import free_port
 from ckptbench.planning.targets import Target
+from ckptbench.sandbox import free_port
 from tests.support.command import wait_until
 from tests.support.needs import server
 

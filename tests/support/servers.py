@@ -4,10 +4,10 @@ import os
 
 from msgspec import structs
 
-from ckptbench.backends import sandbox
-from ckptbench.backends.registry import open_store
+from ckptbench import sandbox
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.transfer.store import open_store
 from tests.support.needs import server
 
 

@@ -6,13 +6,13 @@ import time
 
 from ckptbench.engines.native import NativeEngine
 from ckptbench.measure import rank
-from ckptbench.state.arena import HostArena
+from ckptbench.state.arena import Arena
 
 
 def main(link, payload):
     owner, name, pause = {
         "gil": (NativeEngine, "write", hold_the_gil),
-        "copy": (HostArena, "copy_to", lambda: time.sleep(0.5)),
+        "copy": (Arena, "copy_to", lambda: time.sleep(0.5)),
     }[os.environ["SLOWED"]]
     real = getattr(owner, name)
     setattr(owner, name, lambda *arguments: (pause(), real(*arguments))[1])
@@ -26,7 +26,7 @@ def hold_the_gil():
 
 if __name__ == "__main__":
     from ckptbench.cli.main import main as command
-    from ckptbench.control import execute
+    from ckptbench.control import ranks
 
-    execute.RANK_ENTRY = "tests.support.slowed:main"
+    ranks.RANK_ENTRY = "tests.support.slowed:main"
     command()

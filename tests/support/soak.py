@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from ckptbench.planning.config import STRATEGIES
+from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.targets import Target
 from tests.support import servers
 from tests.support.command import Ckptbench, wait_until

@@ -12,15 +12,15 @@ from ckptbench.measure.job import Job
 
 
 class StandIn:
-    name = "stand-in"
+    name = uuid = "stand-in"
 
     def __init__(self):
-        self._memory = torch.empty(0)
+        self._memory = []
         self.pinned = []
 
     def allocate(self, size_bytes):
-        self._memory = torch.empty(size_bytes, dtype=torch.uint8)
-        return self._memory
+        self._memory.append(torch.empty(size_bytes, dtype=torch.uint8))
+        return self._memory[-1]
 
     def pin(self, memory):
         self.pinned.append(memory)
@@ -28,17 +28,18 @@ class StandIn:
     def new_lane(self):
         return self
 
-    def copy(self, source, destination):
-        sides = {each.untyped_storage().data_ptr() for each in (source, destination)}
-        [host_side] = sides - {self._memory.data_ptr()}
-        assert host_side in {memory.data_ptr() for memory in self.pinned}, "not pinned"
-        destination.copy_(source)
+    def copy(self, copies):
+        for source, destination in copies:
+            sides = {each.untyped_storage().data_ptr() for each in (source, destination)}
+            [host_side] = sides - {memory.data_ptr() for memory in self._memory}
+            assert host_side in {memory.data_ptr() for memory in self.pinned}, "not pinned"
+            destination.copy_(source)
 
     def synchronize(self):
         pass
 
     def peak_bytes(self):
-        return self._memory.numel()
+        return sum(map(len, self._memory))
 
 
 def main(link, payload):
@@ -47,7 +48,7 @@ def main(link, payload):
 
 if __name__ == "__main__":
     from ckptbench.cli.main import main as command
-    from ckptbench.control import execute
+    from ckptbench.control import ranks
 
-    execute.RANK_ENTRY = "tests.support.standin:main"
+    ranks.RANK_ENTRY = "tests.support.standin:main"
     command()

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.gate.verdicts import Check
 from ckptbench.analysis.metrics import METRICS, metric_name
-from ckptbench.analysis.runs import Run
 from ckptbench.errors import UsageError
-from ckptbench.planning.option import NUMBER, Kind
+from ckptbench.options.values import NUMBER, Kind
 from ckptbench.units import MB, parse_duration, parse_rate, parse_share, parse_size
 
 _BUDGET = re.compile(r"(?:(.+):)?([^:<>=]+)(<=|>=|<|>)([^<>=]+)")
@@ -31,7 +31,7 @@ class Budget(NamedTuple):
     relation: str
     limit: float
 
-    def check(self, runs: Sequence[Run]) -> Check | None:
+    def check(self, runs: Sequence[CaseRun]) -> Check | None:
         """On the median of one case's runs. `None` if they lack the metric."""
         metric, case = METRICS[self.metric], runs[0].case
         costs = [cost for run in runs if (cost := metric.cost(run.case)) is not None]

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from ckptbench.analysis.caseruns import CaseRun, case_runs, matches
 from ckptbench.analysis.resultfile import moment
-from ckptbench.analysis.runs import Run, matches, runs_of
 from ckptbench.analysis.schema import Result
 
 
 def unfit(result: Result) -> str | None:
     """Why a result may not enter a history."""
-    runs = runs_of([result])
+    runs = case_runs([result])
     if result.status != "ok" or not runs or any(run.fault for run in runs):
         return "it failed"
     return "it had faults injected" if any(run.injected for run in runs) else None
@@ -33,35 +33,35 @@ class History:
         self._sources = [
             [
                 run
-                for run in runs_of(source)
+                for run in case_runs(source)
                 if run.result.run_id not in left_out
                 and matches(run.case.id, patterns)
                 and (not run.result.history or run.case.id in run.result.history.cases)
             ]
             for source in sources
         ]
-        self._by_id: dict[str, dict[str, Run]] = {}
+        self._by_id: dict[str, dict[str, CaseRun]] = {}
         for run in (run for source in self._sources for run in source):
             self._by_id.setdefault(run.case.id, {})[run.result.run_id] = run
 
     def __bool__(self) -> bool:
         return bool(self._by_id)
 
-    def of(self, case_id: str) -> list[Run]:
+    def of(self, case_id: str) -> list[CaseRun]:
         """Newest first, back to the last accepted change."""
         runs = list(self._by_id.get(case_id, {}).values())
         accepted = [_entered(r) for r in runs if r.result.history and r.result.history.accepted]
         current = [run for run in runs if not accepted or _entered(run) >= max(accepted)]
         return sorted(current, key=lambda run: run.started, reverse=True)
 
-    def expected(self) -> list[Run]:
+    def expected(self) -> list[CaseRun]:
         """The cases that entered each source last. New results must hold them too."""
-        latest: dict[str, Run] = {}
+        latest: dict[str, CaseRun] = {}
         for source in filter(None, self._sources):
             last = max(map(_entered, source))
             latest |= {run.case.id: run for run in source if _entered(run) == last}
         return list(latest.values())
 
 
-def _entered(run: Run) -> datetime:
+def _entered(run: CaseRun) -> datetime:
     return moment(run.result.history.recorded_at) if run.result.history else run.started

@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckptbench.analysis.caseruns import CaseRun, case_runs, check_patterns, matches, refuse_sandbox
 from ckptbench.analysis.gate.history import History
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.gate.slowdown import MAX_RUNS, Trial, judge_trials
 from ckptbench.analysis.gate.verdicts import WORK_CHANGED, Against, Check, Outcome, Verdict
 from ckptbench.analysis.identity import definition, differences, frozen, surroundings
-from ckptbench.analysis.metrics import DEFAULT_METRICS, DRILL_METRICS, METRICS
-from ckptbench.analysis.runs import Run, check_patterns, matches, refuse_sandbox, runs_of
+from ckptbench.analysis.metrics import GATED, METRICS
 from ckptbench.analysis.schema import Result
-from ckptbench.analysis.warnings import VOLATILE
+from ckptbench.analysis.warnings import warning_kind
 from ckptbench.errors import GATE_EXIT_CODE, UsageError
 from ckptbench.units import counted
 
-_FLATTERING = (*VOLATILE, "cached-read")
-
 Sources = Sequence[Sequence[Result]]
-Group = list[Run]
+Repeats = list[CaseRun]
 """The sound candidate runs of one piece of work."""
 
 
@@ -29,7 +27,7 @@ def judge(
 ) -> Outcome:
     if baseline is None and pinned is None and not rules.budget:
         raise UsageError("there is nothing to check against: give --baseline, --pinned or --budget")
-    runs = [run for run in runs_of(candidates) if matches(run.case.id, rules.case)]
+    runs = [run for run in case_runs(candidates) if matches(run.case.id, rules.case)]
     if not rules.allow_sandbox:
         refuse_sandbox(runs)
     outcome = Outcome(verdict="pass", exit_code=0, checks=list(_faults(candidates, runs)))
@@ -37,9 +35,9 @@ def judge(
     references: dict[Against, Sources | None] = {"history": baseline, "pinned": pinned}
     if not failed:
         stored = [r for sources in (baseline, pinned) for each in sources or () for r in each]
-        check_patterns(rules.case, runs_of([*candidates, *stored]))
+        check_patterns(rules.case, case_runs([*candidates, *stored]))
         _check_metrics(rules.metric, runs)
-    groups: dict[object, Group] = {}
+    groups: dict[object, Repeats] = {}
     for run in (run for run in runs if not run.fault):
         groups.setdefault((run.case.id, frozen(definition(run))), []).append(run)
 
@@ -60,7 +58,7 @@ def judge(
     return outcome
 
 
-def _faults(candidates: Sequence[Result], runs: Sequence[Run]) -> Iterator[Check]:
+def _faults(candidates: Sequence[Result], runs: Sequence[CaseRun]) -> Iterator[Check]:
     for run in runs:
         if run.fault:
             yield Check(case=run.case.id, against="run", verdict="failed", reason=run.fault)
@@ -71,13 +69,15 @@ def _faults(candidates: Sequence[Result], runs: Sequence[Run]) -> Iterator[Check
             yield Check(case=f"run {result.run_id}", against="run", verdict="failed", reason=reason)
 
 
-def _doubts(runs: Sequence[Run]) -> list[str]:
-    """A pass would not tell that a figure flatters the storage."""
+def _doubts(runs: Sequence[CaseRun]) -> list[str]:
+    """Repeat the warnings that a figure flatters the storage, since a pass would hide them."""
     warnings = (warning for run in runs for warning in run.case.warnings)
-    return list(dict.fromkeys(f"Warning: {w.message}" for w in warnings if w.code in _FLATTERING))
+    return list(
+        dict.fromkeys(f"Warning: {w.message}" for w in warnings if warning_kind(w.code).flatters)
+    )
 
 
-def _check_metrics(names: Sequence[str], runs: Sequence[Run]) -> None:
+def _check_metrics(names: Sequence[str], runs: Sequence[CaseRun]) -> None:
     for name in names if runs else ():
         if all(METRICS[name].cost(run.case) is None for run in runs):
             raise UsageError(f"--metric {name}: none of these cases measured it")
@@ -86,8 +86,8 @@ def _check_metrics(names: Sequence[str], runs: Sequence[Run]) -> None:
 def _against(
     history: History,
     against: Against,
-    groups: Sequence[Group],
-    runs: Sequence[Run],
+    groups: Sequence[Repeats],
+    runs: Sequence[CaseRun],
     rules: Rules,
     outcome: Outcome,
 ) -> list[Check]:
@@ -139,10 +139,10 @@ def _empty(history: History, against: Against) -> UsageError:
 
 
 def _trials(
-    group: Group, baseline: Sequence[Run], against: Against, rules: Rules
+    group: Repeats, baseline: Sequence[CaseRun], against: Against, rules: Rules
 ) -> Iterator[Trial | Check]:
     case = group[-1].case
-    for metric in (METRICS[name] for name in rules.metric or DEFAULT_METRICS + DRILL_METRICS):
+    for metric in [METRICS[name] for name in rules.metric] or GATED:
         before, after = (
             [cost for run in runs if (cost := metric.cost(run.case)) is not None]
             for runs in (baseline, group)
@@ -159,7 +159,9 @@ def _trials(
             )
 
 
-def _incomparable(run: Run, past: Sequence[Run], others: Sequence[Run], against: Against) -> Check:
+def _incomparable(
+    run: CaseRun, past: Sequence[CaseRun], others: Sequence[CaseRun], against: Against
+) -> Check:
     """Names the differences from the case's own past, or else from the most similar case."""
     check = Check(case=run.case.id, against=against, verdict="incomparable")
     check.reason = WORK_CHANGED if past else "the baseline has no such case"
@@ -171,7 +173,7 @@ def _incomparable(run: Run, past: Sequence[Run], others: Sequence[Run], against:
     return check
 
 
-def _budgets(groups: Sequence[Group], rules: Rules, *, excused: bool) -> Iterator[Check]:
+def _budgets(groups: Sequence[Repeats], rules: Rules, *, excused: bool) -> Iterator[Check]:
     for budget in rules.budget:
         concerned = (group for group in groups if matches(group[0].case.id, budget.cases))
         checks = [check for group in concerned if (check := budget.check(group))]

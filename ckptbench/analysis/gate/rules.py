@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from ckptbench.analysis.gate.budgets import BUDGET, Budget
 from ckptbench.analysis.metrics import METRIC
-from ckptbench.planning.option import FLAG, SHARE, Option, text
+from ckptbench.options.option import Option
+from ckptbench.options.values import FLAG, SHARE, text
 from ckptbench.planning.request import CASES
 
 DEFAULT_MAX_SLOWDOWN = 0.25

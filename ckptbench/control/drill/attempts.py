@@ -6,18 +6,18 @@ import msgspec
 from msgspec import structs
 
 from ckptbench.analysis.schema import Case, Drill, Fault
-from ckptbench.backends.injector import PAUSED
 from ckptbench.control.drill.journal import Journal, write_journal
 from ckptbench.control.drill.recovery import Recovery
-from ckptbench.control.execute import add_sample, run_ranks
 from ckptbench.control.observer import Observer
-from ckptbench.control.patience import patiently
-from ckptbench.control.runfolder import RunFolder
+from ckptbench.control.ranks import add_sample, run_ranks
 from ckptbench.errors import CkptbenchError, DataError, RankError
+from ckptbench.injector import PAUSED
 from ckptbench.launch.fleet import Fleet
 from ckptbench.measure.job import Firing, Job, Milestone, RankReport, Stepped
-from ckptbench.planning.injection import Injection
+from ckptbench.options.injection import Injection
 from ckptbench.redaction import redact
+from ckptbench.runfolders.runfolder import RunFolder
+from ckptbench.transfer.leaderstore import unless_stalled
 
 DRILL_ENTRY = "ckptbench.measure.drill:main"
 
@@ -30,7 +30,7 @@ class Attempts:
         self._folder, self._observer, self._timeline = folder, observer, journal.timeline
         self.drill = case.drill = case.drill or Drill()
         key = f"{folder.name}/{job.location.parent()[1]}"
-        self._recovery = Recovery(folder.store, key, observer)
+        self._recovery = Recovery(folder.store, key, observer.notice)
         self._milestone = ""
         self._timeline.resume_clock()
 
@@ -47,7 +47,7 @@ class Attempts:
                     self.note_fault(error)
                     return error
                 own = self._milestone == "ready" and job.resume_step in job.retained
-                if not (isinstance(error, DataError) and own):
+                if not (error.exit_code == DataError.exit_code and own):
                     raise
                 self._set_aside(job.resume_step or 0, error)
             else:
@@ -55,7 +55,7 @@ class Attempts:
 
     def survey(self) -> list[int]:
         drill = self.drill
-        return patiently(
+        return unless_stalled(
             self._folder.store, lambda: self._recovery.survey(drill.faults, drill.corrupt)
         )
 
@@ -71,10 +71,10 @@ class Attempts:
 
     def write_journal(self) -> None:
         store = self._folder.store
-        patiently(store, lambda: write_journal(store, self._folder.name, self._journal))
+        unless_stalled(store, lambda: write_journal(store, self._folder.name, self._journal))
 
-    def _set_aside(self, step: int, error: DataError) -> None:
-        told = patiently(self._folder.store, lambda: self._recovery.set_aside(step, error))
+    def _set_aside(self, step: int, error: CkptbenchError) -> None:
+        told = unless_stalled(self._folder.store, lambda: self._recovery.set_aside(step, error))
         self.drill.corrupt.append(told)
 
     def _next_job(self, fleet: Fleet) -> Job:
@@ -84,7 +84,7 @@ class Attempts:
         step = retained[-1] if retained else source.step if source else None
         due = (n for n in config.crash_at if n > (step or 0) and n not in self._journal.fired)
         crash_at, pauses = next(due, None), []
-        if crash_at and config.when == "mid-save":
+        if crash_at and config.when == "mid-save" and not config.engine_spec.owns_io:
             pauses.append(Injection(PAUSED, config.crash_rank or 0, crash_at))
         self._milestone = ""
         return structs.replace(
@@ -96,6 +96,7 @@ class Attempts:
             resume_step=step,
             source=None if retained else self._job.source,
             crash_at=crash_at,
+            has_own_strategy=self._journal.has_own_strategy,
         )
 
     def _hear(self, job: Job, body: bytes) -> None:
@@ -108,6 +109,7 @@ class Attempts:
             self._timeline.step_seconds[report.step] = report.seconds
         elif isinstance(report, Milestone):
             self._milestone = report.name
+            self._journal.has_own_strategy = report.has_own_strategy
             self._reach(report.name, job.resume_step or 0)
         else:
             waiting = [fault for fault in drill.faults if fault.resumed_from_step is None]

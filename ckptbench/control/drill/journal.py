@@ -4,16 +4,16 @@ They never say which checkpoint is the newest: only the checkpoints themselves d
 """
 
 import msgspec
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
 from ckptbench.analysis.schema import Result
-from ckptbench.backends.store import Store
 from ckptbench.control.drill.timeline import Timeline
-from ckptbench.control.marker import RUN_PREFIX
 from ckptbench.errors import MissingError, UsageError
 from ckptbench.planning.config import Config
-from ckptbench.planning.workloads.kinds import AnyWork
+from ckptbench.runfolders.marker import RUN_PREFIX
 from ckptbench.textfile import decode, parse_json
+from ckptbench.transfer.store import Store
+from ckptbench.workloads.kinds import AnyWork
 
 JOURNAL = ".ckptbench-drill.json"
 FORMAT_VERSION = 1
@@ -40,10 +40,17 @@ class Journal(Struct, kw_only=True):
     """So far, where an outside launcher restarts the command."""
     timeline: Timeline = field(default_factory=Timeline)
     ended: bool = False
+    has_own_strategy: bool | None = None
 
     def reopened(self) -> "Journal":
-        """For a new command, which has a result and a clock of its own."""
-        return structs.replace(self, job_names=[], result=None, timeline=Timeline(), ended=False)
+        """Copy it for a new command, which has a result, a clock and an engine of its own."""
+        return Journal(
+            config=self.config,
+            work=self.work,
+            source=self.source,
+            fired=self.fired,
+            attempts=self.attempts,
+        )
 
 
 def write_journal(store: Store, run_folder: str, journal: Journal) -> None:

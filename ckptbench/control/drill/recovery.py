@@ -3,22 +3,21 @@
 from collections.abc import Iterable
 
 from ckptbench.analysis.schema import Fault, Leftovers
-from ckptbench.backends.store import Store
-from ckptbench.control.observer import Observer
-from ckptbench.control.removal import abort_uploads
-from ckptbench.errors import DataError
-from ckptbench.measure.checkpoints import Checkpoints
+from ckptbench.checkpoints.steps import Checkpoints
+from ckptbench.errors import CkptbenchError, DataError, Notice
+from ckptbench.runfolders.removal import abort_uploads
+from ckptbench.transfer.store import Store
 
 
 class Recovery:
-    def __init__(self, store: Store, folder: str, observer: Observer) -> None:
-        self._backend, self._folder, self._observer = store.backend, folder, observer
+    def __init__(self, store: Store, folder: str, notice: Notice) -> None:
+        self._backend, self._folder, self._notice = store.backend, folder, notice
         self._checkpoints = Checkpoints(store, folder)
 
     def survey(self, faults: Iterable[Fault], corrupt: list[str]) -> list[int]:
         """Clear away what is torn. Returns the committed steps, whose newest has all its files."""
         checkpoints, left = self._checkpoints, Leftovers()
-        left.open_uploads = abort_uploads(self._backend, self._folder, self._observer)
+        left.open_uploads = abort_uploads(self._backend, self._folder, self._notice)
         for step in checkpoints.steps():
             if checkpoints.is_committed(step):
                 left.committed_steps.append(step)
@@ -28,7 +27,7 @@ class Recovery:
                 left.torn_steps.append(step)
                 left.torn_files += len(sizes)
                 left.torn_bytes += sum(sizes.values())
-                self._observer.notice(f"step {step} never committed, so it is removed")
+                self._notice(f"step {step} never committed, so it is removed")
             checkpoints.remove(step)
         for fault in faults:
             fault.left = fault.left or left
@@ -41,8 +40,8 @@ class Recovery:
                 corrupt.append(self.set_aside(steps.pop(), error))
         return steps
 
-    def set_aside(self, step: int, error: DataError) -> str:
+    def set_aside(self, step: int, error: CkptbenchError) -> str:
         """Keep a corrupt checkpoint as evidence, where no restart or retention sees it."""
         place = self._checkpoints.set_aside(step)
-        self._observer.notice(f"step {step} is corrupt, so the one before it is tried")
+        self._notice(f"step {step} is corrupt, so the one before it is tried")
         return f"{error}\nstep {step} is kept as evidence in {place}"

@@ -7,25 +7,26 @@ from typing import Any
 
 from msgspec import structs
 
+from ckptbench.checkpoints.finding import case_folder, find_checkpoint
+from ckptbench.checkpoints.steps import Checkpoints
 from ckptbench.control.drill.journal import Journal, Source, read_journal
 from ckptbench.control.drill.setup import Setup
-from ckptbench.control.locating import case_folder, find_checkpoint
-from ckptbench.control.marker import read_marker
 from ckptbench.control.observer import Observer
-from ckptbench.control.patience import patiently
-from ckptbench.control.runfolder import leader_store, refusing
 from ckptbench.errors import UsageError
-from ckptbench.measure.checkpoints import Checkpoints
+from ckptbench.measure.job import Job
+from ckptbench.options.option import option_name
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
 from ckptbench.planning.config import Config
 from ckptbench.planning.drill import asks_for_fault, scheduled
-from ckptbench.planning.option import option_name
+from ckptbench.planning.enginecode import choose_reader
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate, resolve_targets
-from ckptbench.planning.workloads.kinds import SHAPING_FIELDS
 from ckptbench.redaction import SECRET_NAME
+from ckptbench.runfolders.marker import read_marker
+from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.workloads.shape import SHAPING_FIELDS
 
-_OF_THE_DATA = ("ranks", "engine", "seed", "data", *SHAPING_FIELDS)
+_OF_THE_DATA = ("ranks", "seed", "data", *SHAPING_FIELDS)
 
 
 class Resumed:
@@ -51,10 +52,13 @@ class Resumed:
         return replace(setup, plan=replace(setup.plan, config=setup.journal.config))
 
 
-def resume_command(location: Target, config: Config) -> str:
-    """A secret's value is left for the user to fill in."""
+def resume_command(job: Job) -> str:
+    """Write the command that goes on with a drill. The user fills in each secret's value."""
+    location, config, code = job.location, job.config, job.engine_code
     words = ["ckptbench", "drill", "--resume", location.shown]
-    if location.backend not in ("local", "s3", "gcs"):
+    if code:
+        words += ["--engine", code.file or config.engine]
+    if not location.kind.schemes:
         words += ["--backend", location.backend]
     if config.endpoint_url:
         words += ["--endpoint-url", config.endpoint_url]
@@ -67,8 +71,8 @@ def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) ->
     run, name = location.parent()
     target, run_folder = run.parent()
     with leader_store(target, Config()) as store, refusing(location):
-        marker = patiently(store, lambda: read_marker(store, run_folder))
-        kept = patiently(store, lambda: read_journal(store, run_folder))
+        marker = unless_stalled(store, lambda: read_marker(store, run_folder))
+        kept = unless_stalled(store, lambda: read_journal(store, run_folder))
     kept = kept or _of_checkpoint(location, None, observer)
     if marker is None:
         raise UsageError(
@@ -84,8 +88,10 @@ def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) ->
 
 def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Journal:
     with leader_store(location, Config()) as store, refusing(location):
-        inside, manifest = patiently(store, lambda: find_checkpoint(store, step, observer))
-        patiently(store, lambda: Checkpoints(store, inside).audit(manifest))
+        inside, manifest = unless_stalled(
+            store, lambda: find_checkpoint(store, step, observer.notice)
+        )
+        unless_stalled(store, lambda: Checkpoints(store, inside).audit(manifest))
     if inside:
         raise UsageError(f"--resume takes a case's folder: {location.child(inside).shown}")
     return Journal(config=manifest.config, work=manifest.work)
@@ -94,6 +100,7 @@ def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Jo
 def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> Setup:
     """The kept settings hold, unless the command gives others that leave the data alone."""
     kept = journal.config
+    engine = choose_reader(kept.engine, given.get("engine"))
     for field in _OF_THE_DATA:
         if given.get(field, held := getattr(kept, field)) != held:
             name = option_name(field)
@@ -104,11 +111,13 @@ def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> S
     changes["device"] = "auto" if kept.device == "cuda" else "cpu"
     if target.backend != kept.backend:
         changes["part_size_bytes"] = 0
-    config = structs.replace(kept, **{**changes, **given, "workload": kept.workload})
+    config = structs.replace(
+        kept, **{**changes, **given, "workload": kept.workload, "engine": engine.name}
+    )
     if asks_for_fault(given) and set(config.crash_at) <= set(journal.fired):
         raise UsageError("no fault is left to fire, so say in which step: --crash-at N")
     named = structs.replace(target, name=target.name or kept.target)
     journal.config = config = scheduled(on_target(config, named, journal.work))
     if journal.source and journal.source.step > (config.steps or 0):
         raise UsageError(f"--from-step {journal.source.step} is past --steps {config.steps}")
-    return Setup(CasePlan(case_id(config, []), config, named, journal.work), journal)
+    return Setup(CasePlan(case_id(config, []), config, named, journal.work, engine.code), journal)

@@ -8,13 +8,13 @@ from msgspec import structs
 from ckptbench.control.drill.journal import Journal, find_attempt
 from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
-from ckptbench.control.patience import patiently
-from ckptbench.control.runfolder import leader_store, refusing
 from ckptbench.errors import UsageError
+from ckptbench.parts.strategies import SYNC
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
 from ckptbench.planning.config import Config
 from ckptbench.planning.drill import asks_for_fault, scheduled
 from ckptbench.planning.request import Request
+from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 
 
 @dataclass
@@ -29,10 +29,12 @@ class Setup:
         """Go on from an earlier attempt of this job, if there was one."""
         target = self.plan.target
         with leader_store(target, Config()) as store, refusing(target):
-            found = patiently(store, lambda: find_attempt(store, job_names, self.run_folder))
+            found = unless_stalled(store, lambda: find_attempt(store, job_names, self.run_folder))
         if found:
             self.run_folder, self.journal = found
-            self.plan = replace(self.plan, config=self.journal.config, work=self.journal.work)
+            # Which code runs is the command's decision alone.
+            config = structs.replace(self.journal.config, engine=self.plan.config.engine)
+            self.plan = replace(self.plan, config=config, work=self.journal.work)
         else:
             self.journal.job_names = sorted(job_names)
 
@@ -50,7 +52,7 @@ class Fresh:
         if "from_step" in request.settings:
             raise UsageError("--from-step needs --resume LOCATION")
         self.ranks, self._with_fault = most_ranks(request), asks_for_fault(request.settings)
-        settings = {"strategy": ("sync",), **request.settings}
+        settings = {"strategy": (SYNC.name,), **request.settings}
         self._planner = Planner(replace(request, settings=settings), drill=True)
         draft = self._planner.plan(Capacity.likely())
         for notice in draft.notices:

@@ -10,28 +10,28 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from ckptbench.backends.remote import RemoteMeter
-from ckptbench.backends.store import Store
-from ckptbench.engines.base import Files, InFlight, Role, done
-from ckptbench.engines.dcp.dtensors import distributed
+from ckptbench.engines.base import InFlight, Role, StepFolder, WrittenFiles, done
 from ckptbench.engines.dcp.sharded import ShardedEngine, our_errors
 from ckptbench.engines.dcp.storage import SafeLoadPlanner, StoreReader, StoreWriter
 from ckptbench.engines.dcp.worker import WorkerWriter, start_worker
-from ckptbench.planning.dcp_metadata import METADATA
+from ckptbench.engines.dtensors import distributed_state
+from ckptbench.parts.engines import DcpOptions
 from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
-from ckptbench.state.tensors import tensors_of
+from ckptbench.transfer.remotemeter import RemoteMeter
+from ckptbench.transfer.store import Store
+from ckptbench.workloads.dcp_metadata import METADATA
 
 _TRAINER = "trainer"
 
 
 class DcpEngine(ShardedEngine):
-    own_strategies = ("async", "async-process", "async-overlap")
     trainer_file = "the trainer's entries"
 
-    def __init__(self, store: Store, role: Role) -> None:
-        super().__init__(store, role)
-        self._config = role.config
+    def __init__(self, role: Role) -> None:
+        super().__init__(role)
+        self._options = role.config.engine_options(DcpOptions)
+        self._strategy = role.config.strategy_spec
         # A background save must not share a group with the trainer's collectives.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
         self._tensors: dict[str, torch.Tensor] | None = None
@@ -39,30 +39,30 @@ class DcpEngine(ShardedEngine):
         self._worker: RemoteMeter | None = None
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="dcp")
 
-    def prepare_write(self, source: Arena) -> None:
+    def prepare_write(self, source: Arena, store: Store) -> None:
         state_dict = self._state_dict(source, 0)
-        if self._config.strategy == "async-process":
+        if self._strategy.needs_process:
             with our_errors():
-                self._worker = start_worker(self.store, self._group)
-        if self._config.strategy in self.own_strategies and self._config.dcp_stager == "reused":
+                self._worker = start_worker(store, self._group)
+        if self.config.delegates and self._options.dcp_stager == "reused":
             self._stager = self._new_stager(source)
             # In torch 2.11 it closes itself after each use.
             self._stager._state_dict_stager.close = lambda: None  # type: ignore[method-assign]
             if isinstance(staging := self._stager.stage(state_dict), Future):
                 staging.result()
 
-    def write(self, source: Arena, folder: str, step: int) -> Files:
-        writer = StoreWriter(self.store, folder, self._config.dcp_threads)
+    def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
+        writer = StoreWriter(folder.store, folder.key, self._options.dcp_threads)
         with our_errors():
             metadata = dcp.save(self._state_dict(source, step), **self._saving(writer))
         return self._files(folder, metadata)
 
-    def start(self, state: State, folder: str) -> InFlight:
-        threads, kinds = self._config.dcp_threads, AsyncCheckpointerType
+    def start(self, state: State, folder: StepFolder) -> InFlight:
+        threads, kinds = self._options.dcp_threads, AsyncCheckpointerType
         writer = (
-            WorkerWriter(None, folder, threads)
+            WorkerWriter(None, folder.key, threads)
             if self._worker
-            else StoreWriter(self.store, folder, threads)
+            else StoreWriter(folder.store, folder.key, threads)
         )
         stager = self._stager or self._new_stager(state.arena)
         with our_errors():
@@ -78,15 +78,15 @@ class DcpEngine(ShardedEngine):
             snapshot, upload = saving.staging_completion, saving.upload_completion
         return InFlight(snapshot, self._waiter.submit(self._finish, upload, stager, folder))
 
-    def prepare_read(self, state: State, folder: str) -> list[str]:
+    def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         self._state_dict(state.arena, 0)
         return super().prepare_read(state, folder)
 
-    def read(self, state: State, folder: str) -> None:
+    def read(self, state: State, folder: StepFolder) -> None:
         state_dict = self._state_dict(state.arena, 0)
         if _TRAINER in state_dict:
             state_dict[_TRAINER] = _blank(state_dict[_TRAINER])
-        reader = StoreReader(self.store, folder)
+        reader = StoreReader(folder.store, folder.key)
         with our_errors(loading=True):
             dcp.load(
                 state_dict,
@@ -95,34 +95,33 @@ class DcpEngine(ShardedEngine):
                 process_group=self._group,
             )
         self.loaded_trainer_state = state_dict.get(_TRAINER)
-        state.arena.settle()
 
     def _state_dict(self, arena: Arena, step: int) -> dict[str, Any]:
         if self._tensors is None:
-            local = tensors_of(self.layout.files, arena)
-            named = {self.as_stored(s).name: local[s.name] for s, _ in self.layout.placed_shards()}
-            self._tensors = distributed(named, self.role)
+            self._tensors = distributed_state(arena, self.role)
         trainer = self.role.trainer_state(step)
         return self._tensors | ({_TRAINER: trainer} if trainer else {})
 
     def _saving(self, writer: StoreWriter) -> dict[str, Any]:
         planner = dcp.DefaultSavePlanner(
-            enable_plan_caching=self._config.dcp_plan_cache,
-            dedup_save_to_lowest_rank=self._config.layout == "rank0",
+            enable_plan_caching=self._options.dcp_plan_cache,
+            dedup_save_to_lowest_rank=self.config.layout == "rank0",
         )
         return {"storage_writer": writer, "planner": planner, "process_group": self._group}
 
     def _new_stager(self, source: Arena) -> DefaultStager:
-        on_gpu = source.tensor.is_cuda
+        on_gpu = source.device.type == "cuda"
         options = StagingOptions(
-            use_pinned_memory=on_gpu and self._config.dcp_stager == "reused",
-            use_shared_memory=self._config.strategy == "async-process",
-            use_async_staging=self._config.strategy == "async-overlap",
+            use_pinned_memory=on_gpu and self._options.dcp_stager == "reused",
+            use_shared_memory=self._strategy.needs_process,
+            use_async_staging=self._strategy.overlaps,
             use_non_blocking_copy=on_gpu,
         )
         return DefaultStager(options)
 
-    def _finish(self, upload: Future[Any], stager: DefaultStager, folder: str) -> Files:
+    def _finish(
+        self, upload: Future[Any], stager: DefaultStager, folder: StepFolder
+    ) -> WrittenFiles:
         if self._worker:
             self._worker.follow(upload)
         with our_errors():
@@ -131,17 +130,17 @@ class DcpEngine(ShardedEngine):
             stager.close()
         return self._files(folder, metadata)
 
-    def _files(self, folder: str, metadata: Any) -> Files:
-        """Entries lie end to end, so DCP's own account gives each file's size."""
+    def _files(self, folder: StepFolder, metadata: Any) -> WrittenFiles:
+        """Size this rank's files from DCP's own account, in which entries lie end to end."""
         rank = dist.get_rank()
-        files = {f"__{rank}_{index}.distcp": 0 for index in range(self._config.dcp_threads)}
+        files = {f"__{rank}_{index}.distcp": 0 for index in range(self._options.dcp_threads)}
         if metadata.storage_data is None:  # As in torch 2.11.
-            files = {name: self.store.backend.size(f"{folder}/{name}") for name in files}
+            files = {name: folder.store.backend.size(folder.key_of(name)) for name in files}
         for place in (metadata.storage_data or {}).values():
             if place.relative_path in files:
                 files[place.relative_path] += place.length
         if rank == 0:
-            files[METADATA] = self.store.backend.size(f"{folder}/{METADATA}")
+            files[METADATA] = folder.store.backend.size(folder.key_of(METADATA))
         return files
 
 

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from ckptbench.backends.store import Store
-from ckptbench.engines.base import Engine, Role, parsing
+from ckptbench.engines.base import Engine, Role, StepFolder, parsing
 from ckptbench.engines.dcp.storage import StoreReader
 from ckptbench.errors import (
     CkptbenchError,
@@ -18,32 +17,25 @@ from ckptbench.errors import (
     StorageError,
     lost_peer,
 )
-from ckptbench.planning.dcp_metadata import METADATA
-from ckptbench.planning.image import FileImage
-from ckptbench.planning.shards import Shard
 from ckptbench.state.state import State
+from ckptbench.workloads.dcp_metadata import METADATA
+from ckptbench.workloads.image import FileImage
+from ckptbench.workloads.shards import Shard
 
 
 class ShardedEngine(Engine):
     _sources: dict[str, set[str]]
 
-    def __init__(self, store: Store, role: Role) -> None:
-        super().__init__(store, role)
+    def __init__(self, role: Role) -> None:
+        super().__init__(role)
         if gc.get_freeze_count():
             # DCP makes so many objects that full collections are a tenth of a user's load.
             gc.unfreeze()
             gc.collect()
 
-    def as_stored(self, shard: Shard) -> Shard:
-        """The format wants whole tensors, so in a subset of a job each shard counts as one."""
-        if self.role.work.is_subset and shard.size != shard.shape:
-            place = ",".join(map("{}+{}".format, shard.start, shard.size))
-            return Shard.whole(f"{shard.name}@{place}", shard.dtype, shard.size)
-        return shard
-
-    def prepare_read(self, state: State, folder: str) -> list[str]:
-        metadata = StoreReader(self.store, folder).read_metadata()
-        own = {s.name: s for s in (self.as_stored(s) for s, _ in self.layout.placed_shards())}
+    def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
+        metadata = StoreReader(folder.store, folder.key).read_metadata()
+        own = {s.name: s for s in (self.role.as_stored(s) for s, _ in self.layout.placed_shards())}
         self._sources = {name: set() for name in own}
         others = set()
         with parsing(METADATA):
@@ -62,7 +54,7 @@ class ShardedEngine(Engine):
         return [METADATA, *sorted(others.union(*self._sources.values()))]
 
     def source_of(self, file: FileImage, shard: Shard) -> str:
-        return " or ".join(sorted(self._sources[self.as_stored(shard).name])) or METADATA
+        return " or ".join(sorted(self._sources[self.role.as_stored(shard).name])) or METADATA
 
 
 @contextmanager

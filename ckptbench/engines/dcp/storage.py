@@ -20,12 +20,12 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from ckptbench.backends import streams
-from ckptbench.backends.store import Store
-from ckptbench.backends.stream import Reader
 from ckptbench.engines.base import parsing
 from ckptbench.errors import DataError, StorageError
-from ckptbench.planning.dcp_metadata import METADATA, load_metadata
+from ckptbench.transfer.reading import Reader, open_reader
+from ckptbench.transfer.store import Store
+from ckptbench.transfer.writing import open_writer
+from ckptbench.workloads.dcp_metadata import METADATA, load_metadata
 
 Name = str | os.PathLike[str]
 
@@ -46,11 +46,11 @@ class StoreFileSystem(FileSystem):
         key = str(path).removesuffix(".tmp")
         try:
             if "w" in mode:
-                with streams.writing(self.store, key, self.expected_bytes) as stream:
+                with open_writer(self.store, key, self.expected_bytes) as stream:
                     yield cast(io.IOBase, stream)
                 self.written.append(key)
             else:
-                with streams.reading(self.store, key, self.ranges) as stream:
+                with open_reader(self.store, key, self.ranges) as stream:
                     yield cast(io.IOBase, stream)
         except BaseException as error:
             self.errors.append(error)

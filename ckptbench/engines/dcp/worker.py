@@ -12,13 +12,12 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from ckptbench import host
-from ckptbench.backends.injector import arm
-from ckptbench.backends.registry import open_store
-from ckptbench.backends.remote import RemoteMeter, serve_meter
-from ckptbench.backends.store import Store
 from ckptbench.engines.dcp.storage import StoreWriter
+from ckptbench.injector import arm
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.transfer.remotemeter import RemoteMeter, serve_meter
+from ckptbench.transfer.store import Store, open_store
 
 _worker_store: Store | None = None
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptbench.report.document import Block, Grid, Heading, Line, printable
+from ckptbench.report.document import Block, Heading, Line, Table, printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # An underscore inside a word starts nothing, and metrics' names are full of them.
@@ -17,12 +17,12 @@ def to_markdown(blocks: Iterable[Block]) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, Heading):
         return f"### {_escaped(block.text)}"
-    return _table(block) if isinstance(block, Grid) else _inline(block)
+    return _table(block) if isinstance(block, Table) else _inline(block)
 
 
-def _table(grid: Grid) -> str:
-    rule = [":--" if index < grid.left else "--:" for index in range(len(grid.headers))]
-    rows = [map(_inline, grid.headers), rule, *(map(_inline, row) for row in grid.rows)]
+def _table(table: Table) -> str:
+    rule = [":--" if index < table.left else "--:" for index in range(len(table.headers))]
+    rows = [map(_inline, table.headers), rule, *(map(_inline, row) for row in table.rows)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

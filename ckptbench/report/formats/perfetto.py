@@ -1,28 +1,28 @@
-"""A trace in the Trace Event format, which Perfetto opens: a process for each rank."""
+"""A trace in the Trace TraceEvent format, which Perfetto opens: a process for each rank."""
 
 import json
 from collections.abc import Iterator, Sequence
 
-from ckptbench.analysis.runs import distinct_names, runs_of
+from ckptbench.analysis.caseruns import case_runs, distinct_names
 from ckptbench.analysis.schema import Case, RankSample, Result
 from ckptbench.report.timeline import phases
 
-Event = dict[str, object]
+TraceEvent = dict[str, object]
 
 _TRAINER, _WRITER, _FIRST_REQUESTS = 0, 1, 2
 
 
 def to_perfetto(results: Sequence[Result]) -> str:
     """Every case starts at zero, and each rank's times are on its own clock."""
-    runs, first = runs_of(results), 1
-    events: list[Event] = []
+    runs, first = case_runs(results), 1
+    events: list[TraceEvent] = []
     for name, run in zip(distinct_names(runs), runs, strict=True):
         events += _events(name, run.case, first)
         first += run.case.config.ranks
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}) + "\n"
 
 
-def _events(name: str, case: Case, first: int) -> Iterator[Event]:
+def _events(name: str, case: Case, first: int) -> Iterator[TraceEvent]:
     threads: dict[tuple[int, int], str] = {}
     for phase in phases(case):
         track = first + phase.rank, _TRAINER if phase.in_trainer else _WRITER
@@ -42,10 +42,10 @@ def _events(name: str, case: Case, first: int) -> Iterator[Event]:
 
 def _slice(
     name: str, track: tuple[int, int], start_s: float, duration_s: float, facts: dict[str, int]
-) -> Event:
+) -> TraceEvent:
     times = {"ts": round(start_s * 1e6, 3), "dur": round(duration_s * 1e6, 3)}
     return {"name": name, "ph": "X", "pid": track[0], "tid": track[1], **times, "args": facts}
 
 
-def _naming(kind: str, pid: int, tid: int, name: str) -> Event:
+def _naming(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
     return {"name": f"{kind}_name", "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from ckptbench.analysis.runs import distinct_names, runs_of
+from ckptbench.analysis.caseruns import case_runs, distinct_names
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.report.formats.jsonfile import to_json
@@ -13,7 +13,7 @@ from ckptbench.units import MB
 
 def to_ray_metrics(results: Sequence[Result]) -> str:
     """A target's name stands for its first case. If it has several, each has its id too."""
-    runs = [run for run in runs_of(results) if not run.fault]
+    runs = [run for run in case_runs(results) if not run.fault]
     counts = Counter(run.case.config.target for run in runs)
     named: dict[str, Case] = {}
     for name, run in zip(distinct_names(runs), runs, strict=True):

@@ -5,24 +5,19 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, seconds_of
-from ckptbench.analysis.runs import Run
+from ckptbench.analysis.metrics import HEADLINES
 from ckptbench.analysis.schema import Case
-from ckptbench.planning.config import DRILL_FIELDS, Config
-from ckptbench.planning.option import option_name, options_of
+from ckptbench.options.option import option_name
+from ckptbench.planning.config import DRILL_FIELDS, SETTINGS
 from ckptbench.report.document import printable
 from ckptbench.report.figures import duration, setting
 from ckptbench.report.timeline import Phase, phases
 
 Data = dict[str, object]
 
-COLOURS = {
-    "stall": "#d55e00",
-    "save": "#0072b2",
-    "load": "#009e73",
-    "warm-up": "#a9c4d6",
-    "lost": "#cc79a7",
-}
+COLOURS = {metric.label: metric.colour for metric in HEADLINES} | {"warm-up": "#a9c4d6"}
 _MOST_RANKS_DRAWN = 64
 _DATA_OPS = (*WRITE_OPS, *READ_OPS, "fsync", "complete", "compose")
 
@@ -33,11 +28,12 @@ class Chart(NamedTuple):
     layout: Data
 
 
-def costs(runs: Mapping[str, Run]) -> Chart:
+def costs(runs: Mapping[str, CaseRun]) -> Chart:
     bars: list[Data] = []
-    trained = any(run.case.summary.lost_s for run in runs.values())
-    for kind in ("stall", *["lost"] * trained, "save", "load"):
-        spreads = {n: s for n, r in runs.items() if (s := getattr(r.case.summary, f"{kind}_s"))}
+    for metric in HEADLINES:
+        spreads = {name: s for name, run in runs.items() if (s := metric.spread(run.case))}
+        if not spreads:
+            continue
         whiskers = {
             "array": [s.max - s.median for s in spreads.values()],
             "arrayminus": [s.median - s.min for s in spreads.values()],
@@ -46,13 +42,13 @@ def costs(runs: Mapping[str, Run]) -> Chart:
             {
                 "type": "bar",
                 "orientation": "h",
-                "name": "training lost" if kind == "lost" else kind,
+                "name": metric.label,
                 "y": list(map(_text, spreads)),
                 "x": [s.median for s in spreads.values()],
                 "hovertext": [duration(s.median) for s in spreads.values()],
                 "hoverinfo": "text+name",
                 "error_x": whiskers | {"color": "#555", "thickness": 1, "width": 3},
-                "marker": {"color": COLOURS[kind]},
+                "marker": {"color": metric.colour},
             }
         )
     axis = {"type": "category", "autorange": "reversed", "categoryarray": list(map(_text, runs))}
@@ -109,9 +105,9 @@ def latencies(name: str, case: Case) -> Chart | None:
     return Chart(name, curves, layout) if curves else None
 
 
-def sweeps(runs: Sequence[Run]) -> Iterator[Chart]:
+def sweeps(runs: Sequence[CaseRun]) -> Iterator[Chart]:
     """Throughput over each numeric option that varies while all others stay."""
-    fields = [field for field, option in options_of(Config).items() if option.sweep]
+    fields = [field for field, option in SETTINGS.items() if option.sweep]
     fields = [field for field in fields if field not in DRILL_FIELDS]
     points = [
         (run.case, {f: getattr(run.case.config, f) for f in ("target", *fields)}) for run in runs
@@ -154,24 +150,25 @@ def _sweep(field: str, lines: Mapping[str, Mapping[float, Case]]) -> Chart:
     return Chart(f"--{option_name(field)}", curves, layout)
 
 
-def trend(name: str, runs: Sequence[Run]) -> Chart:
+def trend(name: str, runs: Sequence[CaseRun]) -> Chart:
     """`runs` are one case's, oldest first."""
     curves: list[Data] = [
         {
-            "name": kind,
+            "name": metric.label,
             "x": [run.started.isoformat() for run in runs],
-            "y": [s.median if (s := getattr(r.case.summary, f"{kind}_s")) else None for r in runs],
+            "y": [s.median if (s := metric.spread(r.case)) else None for r in runs],
             "hovertext": [_text(_remark(run)) for run in runs],
             "mode": "lines+markers",
-            "line": {"color": COLOURS[kind]},
+            "line": {"color": metric.colour},
         }
-        for kind in ("stall", "save", "load")
+        for metric in HEADLINES
+        if metric.gated
     ]
     axis = {"title": {"text": "seconds"}, "rangemode": "tozero"}
     return Chart(name, curves, _layout("", axis, 340))
 
 
-def _remark(run: Run) -> str:
+def _remark(run: CaseRun) -> str:
     note = run.result.history
     return run.result.run_id + (f", accepted: {note.accepted}" if note and note.accepted else "")
 

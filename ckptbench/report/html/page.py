@@ -7,13 +7,13 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from ckptbench.analysis.caseruns import CaseRun, case_runs, distinct_names
 from ckptbench.analysis.compare import compare
 from ckptbench.analysis.identity import definition, frozen, surroundings
-from ckptbench.analysis.runs import Run, distinct_names, runs_of
 from ckptbench.analysis.schema import Result
-from ckptbench.analysis.warnings import VOLATILE
+from ckptbench.analysis.warnings import warning_kind
 from ckptbench.report import phrases
-from ckptbench.report.document import Block, Grid, Heading, Line, printable
+from ckptbench.report.document import Block, Heading, Line, Table, printable
 from ckptbench.report.figures import setting, setting_name
 from ckptbench.report.html import charts
 from ckptbench.report.html.charts import Chart
@@ -52,7 +52,7 @@ def to_html(results: Sequence[Result]) -> str:
         lstrip_blocks=True,
     )
     pages.tests |= {
-        "grid": lambda b: isinstance(b, Grid),
+        "grid": lambda b: isinstance(b, Table),
         "heading": lambda b: isinstance(b, Heading),
     }
     return pages.get_template("page.html.jinja").render(
@@ -66,24 +66,27 @@ def to_html(results: Sequence[Result]) -> str:
     )
 
 
-def _series(results: Sequence[Result]) -> list[list[Run]]:
+def _series(results: Sequence[Result]) -> list[list[CaseRun]]:
     """The runs of the same work on the same storage, oldest first."""
-    series: dict[object, list[Run]] = {}
-    for run in runs_of(results):
+    series: dict[object, list[CaseRun]] = {}
+    for run in case_runs(results):
         place = run.case.storage.mount_point or surroundings(run)["endpoint"]
         series.setdefault((run.case.id, place, frozen(definition(run))), []).append(run)
     return [sorted(each, key=lambda run: run.started) for each in series.values()]
 
 
-def _alarms(results: Iterable[Result], sound: Iterable[Run]) -> Iterator[str]:
+def _alarms(results: Iterable[Result], sound: Iterable[CaseRun]) -> Iterator[str]:
     """What a reader must know before the first figure."""
     yield from (problem for result in results for problem in phrases.problems(result))
-    grave = ("sandbox", "injected", *VOLATILE)
-    yield from (text for code, text in phrases.warnings(r.case for r in sound) if code in grave)
+    warnings = phrases.warnings(run.case for run in sound)
+    yield from (text for code, text in warnings if warning_kind(code).severity == "alarm")
 
 
 def _sections(
-    latest: dict[str, Run], sound: dict[str, Run], trends: list[Chart], results: Sequence[Result]
+    latest: dict[str, CaseRun],
+    sound: dict[str, CaseRun],
+    trends: list[Chart],
+    results: Sequence[Result],
 ) -> Iterator[Section]:
     yield Section(
         "Stall, save and load",
@@ -107,12 +110,12 @@ def _sections(
     )
     yield Section("Trend", "The median of each run. The other charts show the newest.", trends)
     warnings = phrases.warnings(run.case for run in latest.values())
-    yield Section("Warnings", blocks=[Grid(("code", ""), warnings, left=2)] if warnings else [])
+    yield Section("Warnings", blocks=[Table(("code", ""), warnings, left=2)] if warnings else [])
     yield Section("Cases", blocks=[*_cases(sound)])
     yield Section("Environment", blocks=[*_environment(results)])
 
 
-def _cases(sound: dict[str, Run]) -> Iterator[Block]:
+def _cases(sound: dict[str, CaseRun]) -> Iterator[Block]:
     for name, run in sound.items():
         yield Heading(name)
         yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")
@@ -135,7 +138,7 @@ def _environment(results: Sequence[Result]) -> Iterator[Block]:
         for host in result.environment.hosts
     }
     if hosts:
-        yield Grid(("host", "system", "CPU", "GPUs", "memory"), list(hosts), left=4)
+        yield Table(("host", "system", "CPU", "GPUs", "memory"), list(hosts), left=4)
     versions = (f"{k} {v}" for result in results for k, v in result.environment.versions.items())
     if text := ", ".join(dict.fromkeys(versions)):
         yield Line(text, "quiet")

@@ -3,20 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from ckptbench.analysis.advice import GPU_HOURS_PER_FAILURE, Advice, Choice
-from ckptbench.analysis.warnings import VOLATILE
-from ckptbench.report.document import Block, Grid, Heading, Line
+from ckptbench.analysis.warnings import WARNINGS, warning_kind
+from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import duration
 from ckptbench.units import counted, format_rate, format_size
-
-_DOUBTS = {
-    "sandbox": "ran against a sandbox, and says nothing of a cloud",
-    "cpu-stall": "ran on CPU, so its stall is not a GPU's",
-    "idle-compute": "ran with --compute idle, so it leaves out the slowdown of training",
-    "cached-read": "may have loaded from memory",
-    "no-fsync": "did not wait for its saves to be durable",
-    "not-durable": "saved to memory",
-    "client-bound": "was limited by the client's CPU",
-}
 
 
 def page(advice: Advice) -> Iterator[Block]:
@@ -34,7 +24,7 @@ def page(advice: Advice) -> Iterator[Block]:
         )
         for choice in advice.choices
     ]
-    yield Grid(("case", "interval", "goodput", "GPU-h/day"), rows)
+    yield Table(("case", "interval", "goodput", "GPU-h/day"), rows)
     costs = [
         (
             choice.name,
@@ -44,20 +34,20 @@ def page(advice: Advice) -> Iterator[Block]:
         )
         for choice in advice.choices
     ]
-    yield Grid(("one checkpoint", "training lost", "save", "load"), costs)
+    yield Table(("one checkpoint", "training lost", "save", "load"), costs)
     yield Heading("Assumptions")
     yield from map(Line, _assumptions(advice))
-    for code, doubt in _DOUBTS.items():
-        if names := [choice.name for choice in advice.choices if code in choice.warnings]:
+    for kind in (kind for kind in WARNINGS.values() if kind.doubt):
+        if names := [choice.name for choice in advice.choices if kind.code in choice.warnings]:
             who = "Each case" if len(names) == len(advice.choices) else ", ".join(names)
-            yield Line(f"{who} {doubt}.", "wary")
+            yield Line(f"{who} {kind.doubt}.", "wary")
 
 
 def _answer(advice: Advice) -> str:
     first = advice.choices[0]
     plan = f"save every {_interval(first)}, for a goodput of {_goodput(first)}"
     if advice.winner or len(advice.choices) == 1:
-        volatile = set(VOLATILE) & set(first.warnings)
+        volatile = any(warning_kind(code).volatile for code in first.warnings)
         caveat = " But its saves are not durable." if volatile else ""
         return f"{first.name}{' is the best' if advice.winner else ''}: {plan}.{caveat}"
     if len({choice.checkpoint_size_bytes for choice in advice.choices}) > 1:

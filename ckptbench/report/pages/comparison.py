@@ -4,16 +4,8 @@ from collections.abc import Iterator
 
 from ckptbench.analysis.compare import CLEAR_LEAD, Comparison, Figure, Lead
 from ckptbench.analysis.metrics import METRICS
-from ckptbench.report.document import Block, Grid, Heading, Line
+from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, measure, setting, setting_name, times
-
-_VERBS = {
-    "stall_s": "stalls least",
-    "save_s": "saves fastest",
-    "load_s": "loads fastest",
-    "lost_s": "costs training least",
-}
-_NOUNS = {"stall_s": "stall", "save_s": "save", "load_s": "load", "lost_s": "training lost"}
 
 
 def page(comparison: Comparison) -> Iterator[Block]:
@@ -32,7 +24,7 @@ def page(comparison: Comparison) -> Iterator[Block]:
         cells = [(row.name, *_cells(metric, row.figures.get(metric))) for row in rows]
         per_byte = comparison.per_byte and METRICS[metric].per_byte and METRICS[metric].unit == "s"
         ratio = "ratio a byte" if per_byte else "ratio"
-        yield Grid(("case", metric, ratio, "95% interval"), cells)
+        yield Table(("case", metric, ratio, "95% interval"), cells)
     yield Line(f"Ratios are to {rows[0].name}.", "quiet")
     if not comparison.pooled:
         yield Line(
@@ -60,15 +52,15 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def _listed(metrics: list[str]) -> str:
-    *others, last = (_NOUNS.get(name, name) for name in metrics)
+    *others, last = (METRICS[name].noun for name in metrics)
     return f"{', '.join(others)} or {last}" if others else last
 
 
 def _claim(metric: str, lead: Lead) -> str:
-    return f"{_VERBS.get(metric, f'has the best {metric}')} (by {times(lead.factor)})"
+    return f"{METRICS[metric].praise or f'has the best {metric}'} (by {times(lead.factor)})"
 
 
-def _settings(comparison: Comparison) -> Grid:
+def _settings(comparison: Comparison) -> Table:
     """Whichever are fewer, cases or settings, run across."""
     rows = comparison.rows
     names = list(rows[0].settings)
@@ -77,7 +69,7 @@ def _settings(comparison: Comparison) -> Grid:
     if len(names) > len(rows):
         table = [list(column) for column in zip(*table, strict=True)]
         table[0][0] = "setting"
-    return Grid(table[0], table[1:], left=len(table[0]))
+    return Table(table[0], table[1:], left=len(table[0]))
 
 
 def _cells(metric: str, figure: Figure | None) -> tuple[str, str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.gate.slowdown import MIN_RUNS
 from ckptbench.analysis.gate.verdicts import Check, Outcome
-from ckptbench.report.document import Block, Grid, Heading, Line, Tone
+from ckptbench.report.document import Block, Heading, Line, Table, Tone
 from ckptbench.report.figures import difference, measure, percent
 from ckptbench.units import counted
 
@@ -29,7 +29,7 @@ def page(outcome: Outcome) -> Iterator[Block]:
         if changed := outcome.differences.get(case):
             yield Line(f"Also changed: {'; '.join(map(difference, changed))}.", "quiet")
         if rows := [_row(check) for check in checks if check.rule]:
-            yield Grid(_HEADERS, rows)
+            yield Table(_HEADERS, rows)
 
 
 def headline(outcome: Outcome) -> str:

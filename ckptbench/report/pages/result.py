@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptbench.analysis.runs import Run, distinct_names, runs_of
+from ckptbench.analysis.caseruns import CaseRun, case_runs, distinct_names
+from ckptbench.analysis.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.report import phrases
-from ckptbench.report.document import Block, Grid, Heading, Line
+from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, duration, percent, rate
 from ckptbench.units import counted, format_size
 
@@ -26,7 +27,7 @@ def measured(result: Result) -> Iterator[Block]:
         yield Line(phrases.setting(case), "quiet")
         yield from details(case)
     if cases and len(result.cases) > 1:
-        yield overview(runs_of([result]))
+        yield overview(case_runs([result]))
 
 
 def saved(results: Sequence[Result]) -> Iterator[Block]:
@@ -40,26 +41,24 @@ def saved(results: Sequence[Result]) -> Iterator[Block]:
             yield Line(f"warning ({code}): {message}", "wary")
 
 
-def details(case: Case) -> Iterator[Grid]:
+def details(case: Case) -> Iterator[Table]:
     s = case.summary
+    totals = {
+        "save_s": (s.save_mb_s, s.save_first_rank_s, s.save_last_rank_s),
+        "load_s": (s.load_mb_s, s.load_first_rank_s, s.load_last_rank_s),
+    }
     rows = [
-        _row("stall", s.stall_s),
-        _row("save", s.save_s, s.save_mb_s, s.save_first_rank_s, s.save_last_rank_s),
-        _row("  stage", s.stage_s),
-        _row("  upload", s.upload_s),
-        _row("load", s.load_s, s.load_mb_s, s.load_first_rank_s, s.load_last_rank_s),
-        _row("  download", s.download_s),
-        _row("step", s.step_s),
-        _row("  while saving", s.busy_step_s),
-        _row("training lost", s.lost_s),
+        _row(metric.label, metric.spread(case), *totals.get(metric.name, ()))
+        for metric in METRICS.values()
+        if metric.label
     ]
     headers = ("", "median", "min", "max", "MB/s", "first rank", "last rank")
     if any(rows):
-        yield Grid(headers, [row for row in rows if row])
+        yield Table(headers, [row for row in rows if row])
     if top := case.ceiling:
         reached = (("save", top.save_mb_s, top.save_share), ("load", top.load_mb_s, top.load_share))
         cells = [(name, rate(mb_s), percent(share)) for name, mb_s, share in reached if mb_s]
-        yield Grid(("with no storage", "MB/s", "reached"), cells)
+        yield Table(("with no storage", "MB/s", "reached"), cells)
     if case.drill and case.drill.faults:
         yield _faults(case.drill)
     if len(s.hosts) > 1:
@@ -68,22 +67,21 @@ def details(case: Case) -> Iterator[Grid]:
         yield _latencies(case)
 
 
-def overview(runs: Sequence[Run]) -> Grid:
-    rows = [(name, *_medians(run)) for name, run in zip(distinct_names(runs), runs, strict=True)]
-    headers = ("case", "stall", "save", "load", "save MB/s", "load MB/s")
-    if not any(lost := [None if run.fault else run.case.summary.lost_s for run in runs]):
-        return Grid(headers, rows)
-    cells = (duration(each.median if each else None) for each in lost)
-    return Grid((*headers, "lost"), [(*row, cell) for row, cell in zip(rows, cells, strict=True)])
+def overview(runs: Sequence[CaseRun]) -> Table:
+    """Set the cases side by side, with the headline times that any of them has."""
+    sound = [run.case for run in runs if not run.fault]
+    times = [m for m in HEADLINES if m.gated or any(m.spread(case) for case in sound)]
+    headers = ("case", *(metric.label for metric in times), "save MB/s", "load MB/s")
+    named = zip(distinct_names(runs), runs, strict=True)
+    return Table(headers, [(name, *_medians(run, times)) for name, run in named])
 
 
-def _medians(run: Run) -> Sequence[str]:
-    summary = run.case.summary
+def _medians(run: CaseRun, times: Sequence[Metric]) -> Sequence[str]:
+    case = run.case
     if run.fault:
-        return "unverified" if run.case.status == "ok" else run.case.status, *[NONE] * 4
-    spreads = summary.stall_s, summary.save_s, summary.load_s
-    medians = (duration(spread.median) if spread else NONE for spread in spreads)
-    return *medians, rate(summary.save_mb_s), rate(summary.load_mb_s)
+        return "unverified" if case.status == "ok" else case.status, *[NONE] * (len(times) + 1)
+    medians = (duration(s.median) if (s := metric.spread(case)) else NONE for metric in times)
+    return *medians, rate(case.summary.save_mb_s), rate(case.summary.load_mb_s)
 
 
 def _row(
@@ -99,7 +97,7 @@ def _row(
     return name, *spread, rate(mb_s), duration(first_s), duration(last_s)
 
 
-def _latencies(case: Case) -> Grid:
+def _latencies(case: Case) -> Table:
     rows = [
         (
             entry.op,
@@ -110,10 +108,10 @@ def _latencies(case: Case) -> Grid:
         for entry in case.summary.latencies
         if entry.op not in _MINOR_OPS or entry.p50_s > _MINOR_S
     ]
-    return Grid(("request", "size", "count", "p50", "p95", "p99"), rows, left=2)
+    return Table(("request", "size", "count", "p50", "p95", "p99"), rows, left=2)
 
 
-def _hosts(hosts: Sequence[HostSummary]) -> Grid:
+def _hosts(hosts: Sequence[HostSummary]) -> Table:
     slowest = sorted(hosts, key=lambda host: -(host.save_s or host.load_s or 0))[:_MOST_HOSTS]
     rows = [
         (
@@ -127,10 +125,10 @@ def _hosts(hosts: Sequence[HostSummary]) -> Grid:
         for h in slowest
     ]
     title = "host" if len(slowest) == len(hosts) else f"slowest of {len(hosts)} hosts"
-    return Grid((title, "ranks", "save", "load", "save MB/s", "load MB/s"), rows)
+    return Table((title, "ranks", "save", "load", "save MB/s", "load MB/s"), rows)
 
 
-def _faults(drill: Drill) -> Grid:
+def _faults(drill: Drill) -> Table:
     rows = [
         (
             f"{fault.kind or 'unplanned'} at {fault.step}",
@@ -140,7 +138,7 @@ def _faults(drill: Drill) -> Grid:
         )
         for fault in drill.faults
     ]
-    return Grid(
+    return Table(
         ("fault", "detect", "restart", "load", "recovery", "resumed", "redone", "torn"), rows
     )
 

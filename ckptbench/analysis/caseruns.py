@@ -1,0 +1,107 @@
+"""Cases with the results that they came from: pick them, name them, and tell which are sound."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from ckptbench.analysis.resultfile import moment
+from ckptbench.analysis.schema import Case, Result
+from ckptbench.errors import UsageError
+
+_MOST_LISTED = 12
+
+
+class CaseRun(NamedTuple):
+    """One case of one result."""
+
+    result: Result
+    case: Case
+
+    @property
+    def started(self) -> datetime:
+        return moment(self.result.started_at)
+
+    @property
+    def hosts(self) -> int:
+        return len({rank.host for rank in self.case.ranks}) or 1
+
+    @property
+    def fault(self) -> str | None:
+        """Why its figures cannot be trusted."""
+        case = self.case
+        if case.status != "ok":
+            cause = case.error or "no cause was recorded"
+            return cause if cause == case.status else f"{case.status}: {cause}"
+        if len(case.verified_loads) < len(case.loads):
+            return "a load failed verification"
+        if case.drill and not case.drill.verified:
+            return "the final state was not verified"
+        return None if case.loads else "no load was verified"
+
+    @property
+    def injected(self) -> bool:
+        return bool(self.case.config.inject) or _warns(self.case, "injected")
+
+    @property
+    def sandbox(self) -> bool:
+        return self.case.config.sandbox or _warns(self.case, "sandbox")
+
+
+def _warns(case: Case, code: str) -> bool:
+    return any(warning.code == code for warning in case.warnings)
+
+
+def case_runs(results: Iterable[Result]) -> list[CaseRun]:
+    return [CaseRun(result, case) for result in results for case in result.cases]
+
+
+def matches(case_id: str, patterns: Sequence[str]) -> bool:
+    """A pattern is a glob, or whole words of the id: `sync` does not match `async`."""
+    name = case_id.lower()
+    return not patterns or any(
+        fnmatchcase(name, pattern) or f"-{pattern}-" in f"-{name}-"
+        for pattern in map(str.lower, patterns)
+    )
+
+
+def check_patterns(patterns: Sequence[str], runs: Sequence[CaseRun]) -> None:
+    ids = list(dict.fromkeys(run.case.id for run in runs))
+    for pattern in patterns:
+        if not any(matches(each, [pattern]) for each in ids):
+            held = ", ".join(ids[:_MOST_LISTED]) or "none"
+            raise UsageError(f"no case matches '{pattern}'; the cases are: {held}")
+
+
+def pick(results: Iterable[Result], patterns: Sequence[str]) -> list[CaseRun]:
+    runs = case_runs(results)
+    check_patterns(patterns, runs)
+    return [run for run in runs if matches(run.case.id, patterns)]
+
+
+def refuse_sandbox(runs: Iterable[CaseRun]) -> None:
+    for run in runs:
+        if run.sandbox:
+            raise UsageError(
+                f"{run.case.id} ran against a sandbox, which measures no cloud; was --target "
+                "missing? --allow-sandbox takes it all the same"
+            )
+
+
+def distinct_names(runs: Sequence[CaseRun]) -> list[str]:
+    """Each case's id, and where ids repeat, the labels or else the run id that tell them apart."""
+    names = [run.case.id for run in runs]
+    for case_id in [name for name, count in Counter(names).items() if count > 1]:
+        twins = {i: run.result for i, run in enumerate(runs) if run.case.id == case_id}
+        shared = set.intersection(*(set(result.labels.items()) for result in twins.values()))
+        labels = [
+            " ".join(f"{k}={v}" for k, v in result.labels.items() if (k, v) not in shared)
+            for result in twins.values()
+        ]
+        run_ids = [result.run_id for result in twins.values()]
+        numbers = [str(number) for number in range(1, len(twins) + 1)]
+        tags = next(each for each in (labels, run_ids, numbers) if len(set(each)) == len(twins))
+        for index, tag in zip(twins, tags, strict=True):
+            names[index] = f"{case_id} ({tag})" if tag else case_id
+    return names

@@ -1,0 +1,85 @@
+"""`manifest.json`: what makes a folder a checkpoint, and all that a restore needs."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ckptbench.errors import DataError, UsageError
+from ckptbench.parts.strategies import STRATEGIES
+from ckptbench.planning.config import Config
+from ckptbench.textfile import decode, parse_json
+from ckptbench.workloads.image import lay_out
+from ckptbench.workloads.kinds import AnyWork
+from ckptbench.workloads.shards import MAX_FILES_PER_RANK, MAX_RANKS
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class Manifest(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    step: int
+    config: Config
+    work: AnyWork
+    files: dict[str, int]
+    """Sizes, by name within the checkpoint's folder."""
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    document = msgspec.to_builtins(manifest)
+    return msgspec.json.encode(document | {"sha256": _checksum(document)})
+
+
+def decode_manifest(data: bytes, name: str) -> Manifest:
+    try:
+        document = parse_json(decode(data, name), name)
+    except UsageError as error:
+        raise DataError(str(error)) from None
+    if not isinstance(document, dict):
+        raise DataError(f"{name} is no manifest of ckptbench's")
+    version = document.get("format_version")
+    # Every version keeps this checksum, so that damage is never taken for a newer format.
+    if document.pop("sha256", None) != _checksum(document):
+        raise DataError(f"{name} is damaged: its checksum does not match")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"{name} has format version {version}; upgrade ckptbench to read it")
+    try:
+        manifest = msgspec.convert(document, Manifest)
+    except (msgspec.ValidationError, UsageError) as error:
+        raise DataError(f"{name} is damaged: {error}") from None
+    if problem := _absurdity(manifest):
+        raise DataError(f"{name} is damaged: {problem}")
+    for file in (*manifest.files, *manifest.work.names()):
+        if {"", ".", ".."} & set(file.split("/")) or "\0" in file:
+            raise DataError(f"{name} names a file outside its checkpoint: {file!r}")
+    return manifest
+
+
+def _absurdity(manifest: Manifest) -> str | None:
+    """Its checksum shows only that it is whole, and not that ckptbench wrote it."""
+    config, work = manifest.config, manifest.work
+    if config.strategy not in STRATEGIES:
+        return "this version of ckptbench knows no such strategy"
+    if not 0 < config.ranks == work.ranks <= work.world_size <= MAX_RANKS:
+        return "its ranks do not agree"
+    try:
+        if not 0 <= work.file_count() <= MAX_FILES_PER_RANK * work.ranks:
+            return "it has too many files"
+        sizes = [
+            file.size_bytes
+            for rank in work.heaviest_ranks()
+            for file in lay_out(work.files_of(rank), rank).files
+        ]
+        return None if min([work.payload_bytes(), *sizes]) >= 0 else "it has a size below zero"
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        return f"its plan cannot be laid out ({type(error).__name__}: {error})"
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values, so that it survives an editor that only changes the white space."""
+    try:
+        return hashlib.sha256(msgspec.json.encode(document, order="sorted")).hexdigest()
+    except UnicodeError:
+        return "not text"

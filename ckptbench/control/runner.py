@@ -1,0 +1,192 @@
+"""The runner: it opens the fleet and the targets, admits a case, measures it and cleans up.
+
+`run`, `restore` and `drill` are its callers.
+"""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import msgspec
+
+from ckptbench import sandbox
+from ckptbench.analysis.schema import Case
+from ckptbench.control import preflight
+from ckptbench.control.calibration import calibrate
+from ckptbench.control.failures import failing, new_result, record_failure, recording
+from ckptbench.control.observer import Observer
+from ckptbench.control.ranks import execute, new_case
+from ckptbench.control.sharing import prove_shared
+from ckptbench.errors import CkptbenchError
+from ckptbench.launch.fleet import Fleet
+from ckptbench.launch.launcher import Launcher
+from ckptbench.measure.job import Job, OwnFolders
+from ckptbench.planning.cases import Capacity, CasePlan
+from ckptbench.planning.needs import Needs, needs_of
+from ckptbench.planning.request import Request
+from ckptbench.planning.targets import Target
+from ckptbench.runfolders.marker import MARKER, RUN_PREFIX
+from ckptbench.runfolders.runfolder import RunFolder
+
+
+class Runner:
+    """It lasts for one command. Whatever goes wrong inside its `with` block ends up in `result`."""
+
+    fleet: Fleet
+
+    def __init__(
+        self, command: str, request: Request, observer: Observer, launcher: Launcher
+    ) -> None:
+        self.result = new_result(command, request)
+        self.observer, self.launcher, self._request = observer, launcher, request
+        self.expected_cases = 1
+        """How many measurements the progress counts up to."""
+        self._started_cases = 0
+        self._stack, self._targets, self._agents = ExitStack(), ExitStack(), ExitStack()
+        self._folders: dict[str, RunFolder | CkptbenchError] = {}
+        self._unshared: dict[RunFolder, frozenset[int] | CkptbenchError] = {}
+        """The hosts that see another folder than the leader does."""
+        self._kept_bytes: Counter[str | None] = Counter()
+        """By mount, what the admitted cases will leave there."""
+
+    def __enter__(self) -> Self:
+        for context in (recording(self.result), self._targets, self._agents):
+            self._stack.enter_context(context)
+        return self
+
+    def __exit__(self, *failure: Any) -> bool | None:
+        return self._stack.__exit__(*failure)
+
+    def start_fleet(self, ranks: int | None) -> None:
+        """Start new agents, in place of any others. Returns while they load torch."""
+        self._agents.close()
+        self.fleet = self._agents.enter_context(self.launcher.fleet(ranks))
+
+    def capacity(self) -> Capacity:
+        """Wait for the agents, which alone know the GPUs."""
+        self.result.environment = self.fleet.environment()
+        return preflight.capacity_of(self.fleet, self.launcher, self._request)
+
+    def open_target(self, plan: CasePlan, adopt: str | None = None) -> RunFolder:
+        """Make the run's folder on a case's target, or `adopt` one. Each target is tried once."""
+        if plan.target.name not in self._folders:
+            try:
+                self._folders[plan.target.name] = self._open_folder(plan, adopt)
+            except CkptbenchError as error:
+                self._folders[plan.target.name] = error
+        if isinstance(folder := self._folders[plan.target.name], CkptbenchError):
+            raise folder
+        return folder
+
+    def admit(self, plan: CasePlan, *, prove: bool = True) -> None:
+        """Raise unless the hosts and the target can hold a case, and all hosts see that target."""
+        folder, needs = self.open_target(plan), needs_of(plan.config, plan.work)
+        preflight.check_hosts(plan.config, needs, self.fleet)
+        if prove:
+            self._prove_shared(plan, folder)
+        preflight.check_staging(plan.config, needs, self.fleet)
+        if not folder.adopted:
+            self._check_space(plan, needs, folder)
+
+    def admit_all(self, plans: Sequence[CasePlan]) -> list[CasePlan]:
+        """Return the cases that can run. The others enter the result as failed, right now."""
+        admitted, refused = [], []
+        for plan in plans:
+            try:
+                self.admit(plan)
+                admitted.append(plan)
+            except CkptbenchError as error:
+                refused.append(self._case_of(plan))
+                record_failure(refused[-1], error)
+        for case in refused if admitted else ():
+            self.observer.case_ended(case)
+        self.expected_cases = len(admitted)
+        return admitted
+
+    def measure(self, plan: CasePlan) -> Case:
+        """Save and load an admitted case, and clean up. To measure it again adds to its samples."""
+        config, folder = plan.config, self.open_target(plan)
+        try:
+            with self.running(plan, config.warmup + 2 * config.iterations) as case:
+                first_step = case.saves[-1].step + 1 if case.saves else 1
+                job = self.job(plan, folder.add_case(plan.folder, case), first_step=first_step)
+                execute(case, job, self.fleet, self.observer)
+                if config.calibrate:
+                    calibrate(case, job, self.fleet)
+        finally:
+            self.observer.result_so_far(self.result)
+        folder.settle(plan.folder)
+        return case
+
+    @contextmanager
+    def running(self, plan: CasePlan, samples: int) -> Iterator[Case]:
+        """Show a case as running. A failure inside this ends that case alone."""
+        case = self._case_of(plan)
+        self._started_cases += 1
+        self.observer.case_started(case, self._started_cases, self.expected_cases, samples)
+        with failing(case, self.observer):
+            yield case
+
+    def job(self, plan: CasePlan, location: Target, **more: Any) -> Job:
+        """Describe a case to the ranks."""
+        own_folders, folder = None, self._folders.get(plan.target.name)
+        if isinstance(folder, RunFolder):
+            hosts = self._unshared.get(folder)
+            if isinstance(hosts, frozenset) and hosts:
+                marker = msgspec.json.encode(folder.marker).decode()
+                own_folders = OwnFolders(hosts, {MARKER: marker})
+        return Job(
+            config=plan.config,
+            location=location,
+            work=plan.work,
+            engine_code=plan.engine_code,
+            scratch=plan.scratch(self.result.run_id),
+            hosts=self.fleet.hosts_of(plan.config.ranks),
+            own_folders=own_folders,
+            **more,
+        )
+
+    def _case_of(self, plan: CasePlan) -> Case:
+        case = next((case for case in self.result.cases if case.id == plan.id), None)
+        if case is None:
+            self.result.cases.append(case := new_case(plan))
+        return case
+
+    def _open_folder(self, plan: CasePlan, adopt: str | None) -> RunFolder:
+        target, notice = plan.target, self.observer.notice
+        if target.sandbox:
+            server = sandbox.server_for(target.kind).name
+            notice(f"starting a throw-away {server} server, which measures no cloud")
+            target = self._targets.enter_context(sandbox.serve(target))
+        # Two names for one place would share a marker, and clean up each other's cases.
+        for folder in self._folders.values():
+            if isinstance(folder, RunFolder) and folder.is_at(target):
+                return folder
+        run_id = (adopt or self.result.run_id).removeprefix(RUN_PREFIX)
+        return self._targets.enter_context(
+            RunFolder(target, plan.config, run_id, notice, adopt=bool(adopt))
+        )
+
+    def _prove_shared(self, plan: CasePlan, folder: RunFolder) -> None:
+        """Ask the hosts once, and give every case the same answer."""
+        if folder not in self._unshared:
+            place = folder.target.child(folder.name)
+            try:
+                hosts = prove_shared(self.fleet, plan.config, place, MARKER, may_write=True)
+                self._unshared[folder] = hosts
+            except CkptbenchError as error:
+                self._unshared[folder] = error
+        if isinstance(answer := self._unshared[folder], CkptbenchError):
+            raise answer
+
+    def _check_space(self, plan: CasePlan, needs: Needs, folder: RunFolder) -> None:
+        config, mount = plan.config, folder.storage.mount_point
+        if plan.target.sandbox:
+            scratch = sandbox.scratch_folder()
+            preflight.check_space(needs, shutil.disk_usage(scratch).free, scratch)
+        elif (free_bytes := folder.storage.free_bytes) is not None:
+            free_bytes *= len(set(self.fleet.hosts_of(config.ranks))) if config.node_local else 1
+            preflight.check_space(needs, free_bytes - self._kept_bytes[mount], plan.target.shown)
+            self._kept_bytes[mount] += needs.space_bytes if config.keep_data else 0

@@ -1,0 +1,71 @@
+"""`clean`: find the folders that runs left on a target, and remove those that nobody wants."""
+
+import os
+from typing import Literal
+
+from msgspec import Struct
+
+from ckptbench.errors import Notice, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.runfolders.marker import RUN_PREFIX, read_marker
+from ckptbench.runfolders.removal import abort_uploads, remove_folder
+from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.store import Store, open_store
+
+
+class LeftRun(Struct, kw_only=True):
+    run_id: str
+    location: str
+    host: str
+    state: Literal["live", "kept", "abandoned"]
+    files: int
+    size_bytes: int
+    removable: bool
+    removed: bool = False
+
+
+def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> list[LeftRun]:
+    """The target may also be one run's folder."""
+    if target.kind.is_file_system and not os.path.isdir(target.place):
+        raise UsageError(f"{target.place} is not a folder")
+    above, name = target.parent()
+    if name.startswith(RUN_PREFIX) and not above.place.endswith(":/"):
+        with open_store(above, Config()) as store, refusing(target):
+            if unless_stalled(store, lambda: read_marker(store, name)):
+                return _sweep(store, [name], notice, kept_too=kept_too, delete=delete)
+    with leader_store(target, Config()) as store:
+        with refusing(target):
+            folders = unless_stalled(store, lambda: store.backend.folders(""))
+        folders = [folder for folder in folders if folder.startswith(RUN_PREFIX)]
+        return _sweep(store, folders, notice, kept_too=kept_too, delete=delete)
+
+
+def _sweep(
+    store: Store, folders: list[str], notice: Notice, *, kept_too: bool, delete: bool
+) -> list[LeftRun]:
+    def visit(folder: str) -> LeftRun | None:
+        run = _inspect(store, folder, kept_too=kept_too)
+        if run and run.removable and delete:
+            abort_uploads(store.backend, folder, notice)
+            remove_folder(store, folder)
+            run.removed = True
+        return run
+
+    return unless_stalled(store, lambda: [run for folder in folders if (run := visit(folder))])
+
+
+def _inspect(store: Store, folder: str, *, kept_too: bool) -> LeftRun | None:
+    marker = read_marker(store, folder)
+    if marker is None:
+        return None
+    live, listing = marker.live, store.backend.listing(folder)
+    return LeftRun(
+        run_id=marker.run_id,
+        location=store.backend.url(folder),
+        host=marker.host,
+        state="live" if live else "kept" if marker.keep else "abandoned",
+        files=len(listing),
+        size_bytes=sum(listing.values()),
+        removable=not live and (kept_too or not marker.keep),
+    )

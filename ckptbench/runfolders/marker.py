@@ -1,0 +1,80 @@
+"""The marker that makes a folder one of our runs, and tells whether that run is still alive."""
+
+import os
+import socket
+import time
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from ckptbench import host
+from ckptbench.errors import MissingError
+from ckptbench.transfer.store import Store
+from ckptbench.units import MIB
+
+MARKER = ".ckptbench-run.json"
+RUN_PREFIX = "ckptbench-"
+REFRESH_S = 60
+# Generous, because the writer's clock is another host's.
+_STALE_S = 15 * REFRESH_S
+_MOST_READ = 20  # Run ids sort by their start.
+
+
+class Marker(Struct, kw_only=True):
+    format_version: int = 1
+    run_id: str
+    host: str
+    pid: int
+    pid_space: str
+    """Equal for two processes only if they mean the same process by a pid."""
+    pid_started: int
+    refreshed_at: float
+    keep: bool
+    ended: bool = False
+
+    @classmethod
+    def ours(cls, run_id: str, *, keep: bool) -> "Marker":
+        return cls(
+            run_id=run_id,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            pid_space=host.pid_space(),
+            pid_started=host.start_ticks(os.getpid()) or 0,
+            refreshed_at=time.time(),
+            keep=keep,
+        )
+
+    @property
+    def live(self) -> bool:
+        if self.ended:
+            return False
+        if self.pid_space == host.pid_space():
+            started = host.start_ticks(self.pid)
+            if started is not None or not (self.pid < 2**31 and psutil.pid_exists(self.pid)):
+                return started == self.pid_started
+        return time.time() - self.refreshed_at < _STALE_S
+
+
+def live_neighbours(store: Store, own_folder: str) -> list[str]:
+    """The other runs that are going on in this target."""
+    folders = [name for name in store.backend.folders("") if name.startswith(RUN_PREFIX)]
+    markers = (read_marker(store, name) for name in folders[-_MOST_READ:] if name != own_folder)
+    return [marker.run_id for marker in markers if marker and marker.live]
+
+
+def write_marker(store: Store, marker: Marker) -> None:
+    marker.refreshed_at = time.time()
+    key = f"{RUN_PREFIX}{marker.run_id}/{MARKER}"
+    store.backend.publish(key, memoryview(msgspec.json.encode(marker)))
+
+
+def read_marker(store: Store, folder: str) -> Marker | None:
+    """`None` unless the folder is the very one that its marker was written for."""
+    key = f"{folder}/{MARKER}"
+    try:
+        size_bytes = min(store.backend.size(key), MIB)
+        marker = msgspec.json.decode(store.read_bytes(key, size_bytes), type=Marker)
+    except (MissingError, ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return marker if folder == RUN_PREFIX + marker.run_id else None

@@ -1,0 +1,37 @@
+"""Delete a folder of ours, in an order that a crash cannot turn into a false checkpoint."""
+
+from functools import partial
+
+from ckptbench.backends.base import Backend
+from ckptbench.checkpoints.manifest import MANIFEST
+from ckptbench.errors import Notice, RejectedError
+from ckptbench.runfolders.marker import MARKER
+from ckptbench.transfer.store import Store
+
+# A request of a killed rank can still land after the first listing.
+_PASSES = 3
+
+
+def remove_folder(store: Store, folder: str) -> None:
+    """Manifests go first. The marker goes last, so that `clean` can finish what this began."""
+    backend, marker = store.backend, f"{folder}/{MARKER}"
+    for _ in range(_PASSES):
+        listing = backend.listing(folder)
+        keys = [key for key in listing if key != marker]
+        if not keys:
+            break
+        manifests = {key for key in keys if key.endswith(f"/{MANIFEST}")}
+        store.workers.run(partial(backend.retract, key) for key in manifests)
+        store.delete([key for key in keys if key not in manifests])
+    if marker in listing:
+        backend.delete([marker])
+    backend.prune(folder)
+
+
+def abort_uploads(backend: Backend, folder: str, notice: Notice) -> int:
+    """Counts them. A store that does not allow it gets a notice, and fails nothing."""
+    try:
+        return backend.abort_uploads(folder)
+    except RejectedError as error:
+        notice(f"unfinished uploads may be left, and billed: {error}")
+        return 0

@@ -1,0 +1,164 @@
+"""A run's folder on one target: made and probed before the start, and cleaned up at the end."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import structs
+
+from ckptbench.analysis.schema import Case, StorageInfo
+from ckptbench.analysis.warnings import LEFT_BEHIND, SHARED_TARGET, add_warning
+from ckptbench.checkpoints.steps import Checkpoints
+from ckptbench.errors import (
+    DataError,
+    Notice,
+    StorageError,
+)
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.runfolders.marker import (
+    REFRESH_S,
+    RUN_PREFIX,
+    Marker,
+    live_neighbours,
+    read_marker,
+    write_marker,
+)
+from ckptbench.runfolders.removal import abort_uploads, remove_folder
+from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.units import listed
+
+# Enough to outlast GCS's and R2's limit of one change to an object each second.
+_LATER_ATTEMPTS = 6
+
+
+class RunFolder:
+    def __init__(
+        self,
+        target: Target,
+        config: Config,
+        run_id: str,
+        notice: Notice,
+        *,
+        adopt: bool = False,
+    ) -> None:
+        """With `adopt` the folder exists, and what it holds stays unless a case ends well."""
+        self.target, self._notice = target, notice
+        self.storage = StorageInfo()
+        self.name = RUN_PREFIX + run_id
+        self.store = leader_store(target, config)
+        self.marker = Marker.ours(run_id, keep=config.keep_data)
+        self._unsettled: dict[str, Case] = {}
+        self._holds_data = self.handed_over = False
+        self.adopted = self.spare = adopt
+        """Whether committed checkpoints stay, as they do under `--keep-data`."""
+        self._neighbours: list[str] = []
+        """The runs that were live as the last case began."""
+        self._closing = threading.Event()
+        self._refresher = threading.Thread(target=self._refresh, daemon=True)
+
+    def __enter__(self) -> "RunFolder":
+        try:
+            with refusing(self.target):
+                unless_stalled(self.store, self._create)
+        except BaseException:
+            with self.store:
+                self.store.backend.attempts = 1
+                with suppress(StorageError):
+                    if not self.adopted:
+                        unless_stalled(self.store, lambda: remove_folder(self.store, self.name))
+            raise
+        self.store.backend.attempts = _LATER_ATTEMPTS
+        self._refresher.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        with self.store:
+            for folder in list(self._unsettled):
+                self.settle(folder)
+            self._try(self._close)
+
+    def is_at(self, target: Target) -> bool:
+        if target.kind.is_file_system and self.target.kind.is_file_system:
+            return os.path.realpath(target.place) == os.path.realpath(self.target.place)
+        return structs.replace(target, name=self.target.name) == self.target
+
+    def hand_over(self) -> None:
+        """Leave all as it is, for the attempt that an outside launcher starts next."""
+        self._unsettled.clear()
+        self.handed_over = True
+
+    def add_case(self, folder: str, case: Case) -> Target:
+        """Make a case's folder, and return its location."""
+        key = f"{self.name}/{folder}"
+        location = self.target.child(key)
+        case.location, case.storage = location.shown, self.storage
+        self._unsettled[folder] = case
+        unless_stalled(self.store, lambda: self.store.backend.make_folder(key))
+        self._neighbours = self._live_neighbours()
+        return location
+
+    def settle(self, folder: str) -> None:
+        """Remove a case's data, or the torn part of it where checkpoints are to stay."""
+        case = self._unsettled[folder]
+        if case.status == "ok" and (others := self._neighbours or self._live_neighbours()):
+            add_warning(case, SHARED_TARGET, listed(others))
+        if not self._try(lambda: self._settle(f"{self.name}/{folder}", case)):
+            add_warning(case, LEFT_BEHIND, case.location)
+        del self._unsettled[folder]
+
+    def _create(self) -> None:
+        backend = self.store.backend
+        if self.target.kind.is_file_system and not os.path.lexists(self.target.place):
+            self._notice(f"{self.target.place} does not exist, so it is created")
+        backend.listing(self.name)
+        backend.make_folder(self.name)
+        write_marker(self.store, self.marker)
+        if read_marker(self.store, self.name) != self.marker:
+            raise StorageError(f"{self.target.shown} did not return a small file as it was written")
+        self.storage = backend.describe()
+
+    def _settle(self, key: str, case: Case) -> None:
+        if case.status != "ok":
+            abort_uploads(self.store.backend, key, self._notice)
+        evidence = case.exit_code == DataError.exit_code
+        if (evidence or case.config.keep_data or self.spare) and not self.target.sandbox:
+            checkpoints = Checkpoints(self.store, key)
+            for step in checkpoints.steps() if case.status != "ok" and not evidence else ():
+                if not checkpoints.is_committed(step):
+                    checkpoints.remove(step)
+            case.kept = evidence or self.spare or bool(checkpoints.steps())
+            self._holds_data |= case.kept
+        if not case.kept:
+            remove_folder(self.store, key)
+
+    def _close(self) -> None:
+        self._refresher.join()
+        others = (self.marker.keep or self.adopted) and self.store.backend.folders(self.name)
+        if self._holds_data or self.handed_over or others:
+            self.marker.keep |= not self.handed_over
+            self.marker.ended = True
+            write_marker(self.store, self.marker)
+        else:
+            remove_folder(self.store, self.name)
+
+    def _live_neighbours(self) -> list[str]:
+        try:
+            return unless_stalled(self.store, lambda: live_neighbours(self.store, self.name))
+        except StorageError:
+            return []
+
+    def _refresh(self) -> None:
+        while not self._closing.wait(REFRESH_S):
+            with suppress(StorageError):
+                write_marker(self.store, self.marker)
+
+    def _try(self, call: Callable[[], None]) -> bool:
+        try:
+            unless_stalled(self.store, call)
+        except StorageError as error:
+            self._notice(f"cleaning up failed: {error}")
+            return False
+        return True

@@ -1,0 +1,35 @@
+"""Copy files from one store to another, part by part, through reused memory."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from ckptbench.transfer.store import Extent, Store, largest_part_bytes
+
+
+class _StoredFile:
+    """A file on one store, as the memory that another writes from."""
+
+    def __init__(self, store: Store, key: str, part_bytes: int) -> None:
+        self._store, self._key, self._part_bytes = store, key, part_bytes
+
+    @contextmanager
+    def reading(self, start: int, size: int) -> Iterator[memoryview]:
+        with self._store.buffers.borrowed(size, self._part_bytes) as buffer:
+            if size:
+                self._store.announce(self._key, writing=False, size_bytes=size)
+                self._store.backend.get(self._key, start, buffer)
+            yield buffer
+
+    writing = reading
+
+
+def copy_files(
+    source: Store, destination: Store, sizes: Mapping[str, int], renamed: Callable[[str], str] = str
+) -> None:
+    part_bytes = largest_part_bytes(destination.part_bytes)
+    destination.write(
+        [
+            Extent(renamed(key), _StoredFile(source, key, part_bytes), 0, n)
+            for key, n in sizes.items()
+        ]
+    )

@@ -1,0 +1,55 @@
+"""The leader's own use of storage, which gives up early and never hangs on a dead mount."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import TypeVar
+
+from ckptbench.errors import RejectedError, StorageError, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.transfer.store import Store, open_store
+from ckptbench.units import format_duration
+
+T = TypeVar("T")
+# The leader's requests are not measured, and a user is waiting to hear what is wrong.
+_FIRST_ATTEMPTS = 4
+
+
+def leader_store(target: Target, config: Config) -> Store:
+    store = open_store(target, config)
+    store.backend.attempts = _FIRST_ATTEMPTS
+    return store
+
+
+@contextmanager
+def refusing(target: Target) -> Iterator[None]:
+    """Report a store's "no" as a fault in the user's set-up, which it is before the start."""
+    try:
+        yield
+    except RejectedError as error:
+        raise UsageError(f"{target.shown} cannot be used: {error.reason or error}") from error
+
+
+def unless_stalled(store: Store, call: Callable[[], T]) -> T:
+    """Give up on a call once its store has made no progress for the hang timeout."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    timeout_s = store.backend.config.hang_timeout_s
+    ticks, moved_s = store.meter.ticks, time.monotonic()
+    while not wait([future], 0.1).done:
+        if store.meter.ticks != ticks:
+            ticks, moved_s = store.meter.ticks, time.monotonic()
+        elif time.monotonic() - moved_s > timeout_s:
+            span = format_duration(timeout_s)
+            raise StorageError(f"{store.backend.url('')} gave no answer for {span}")
+    return future.result()

@@ -1,0 +1,222 @@
+"""Move many files through any backend in parallel, straight from and into callers' memory."""
+
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from functools import partial
+from importlib.metadata import EntryPoint
+from typing import NamedTuple, Protocol
+
+from ckptbench.backends.base import Backend, Upload
+from ckptbench.backends.local import LocalBackend
+from ckptbench.backends.meter import Meter
+from ckptbench.errors import MissingError, StorageError, UsageError
+from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
+from ckptbench.transfer.buffers import Buffers
+from ckptbench.transfer.workers import Task, Workers
+from ckptbench.units import GIB, MIB
+from ckptbench.workloads.image import round_up
+
+
+class Memory(Protocol):
+    """Bytes that can be shown to the host one range at a time."""
+
+    def reading(self, start: int, size: int) -> AbstractContextManager[memoryview]: ...
+
+    def writing(self, start: int, size: int) -> AbstractContextManager[memoryview]: ...
+
+
+class PlainMemory:
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+
+    def reading(self, start: int, size: int) -> AbstractContextManager[memoryview]:
+        return nullcontext(self.view[start : start + size])
+
+    writing = reading
+
+
+class Extent(NamedTuple):
+    """A range of memory and its file. A write covers the whole file; a read may start inside."""
+
+    key: str
+    memory: Memory
+    start: int
+    size_bytes: int
+    file_offset: int = 0
+
+
+class Store:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.meter = backend.meter
+        self.file_system = backend if isinstance(backend, LocalBackend) else None
+        """The backend again, if its files have paths and descriptors."""
+        self.workers = Workers(backend.config.concurrency)
+        self.buffers = Buffers()
+        self.part_bytes = backend.config.part_size_bytes or 16 * MIB
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.workers.close()
+
+    def connect(self) -> None:
+        self.workers.on_each(self.backend.connect)
+        self.meter.take()
+
+    def part_bytes_for(self, size_bytes: int) -> int:
+        """The configured part size, or more where the file would have too many parts."""
+        least = -(-size_bytes // self.backend.max_parts)
+        return self.part_bytes if least <= self.part_bytes else round_up(least, MIB)
+
+    def write(self, files: Sequence[Extent]) -> None:
+        """Returns when every file, and its name, is durable."""
+        # A header's worth past the part size is no reason for a multipart upload.
+        most_bytes, ordered = largest_part_bytes(self.part_bytes), _largest_first(files)
+        uploads = [_PartedFile(self, file) for file in ordered if file.size_bytes > most_bytes]
+        tasks = [task for upload in uploads for task in upload.tasks()]
+        tasks += [partial(self._put, batch) for batch in self._batches(ordered[len(uploads) :])]
+        try:
+            self.workers.run(tasks)
+        except BaseException:
+            for upload in uploads:
+                upload.abort()
+            raise
+        self.delete([key for upload in uploads for key in upload.temporary_keys])
+        self.backend.seal([file.key for file in files])
+
+    def read(self, extents: Sequence[Extent]) -> None:
+        most_bytes = largest_part_bytes(self.part_bytes)
+        self.workers.run(
+            partial(self._get, extent, offset, size)
+            for extent in _largest_first(extents)
+            for offset, size in _cut(extent.size_bytes, self.part_bytes, most_bytes)
+        )
+
+    def read_bytes(self, key: str, size_bytes: int | None = None) -> bytes:
+        data = bytearray(self.backend.size(key) if size_bytes is None else size_bytes)
+        if data:
+            self.backend.get(key, 0, memoryview(data))
+        return bytes(data)
+
+    def evict(self, keys: Sequence[str]) -> int:
+        """Drop files from the client's cache. Returns the bytes that stayed there."""
+        stayed_bytes = 0
+        for key in keys:
+            with suppress(MissingError):  # The load that follows names it.
+                stayed_bytes += self.backend.evict(key)
+        return stayed_bytes
+
+    def delete(self, keys: Sequence[str]) -> None:
+        batch = self.backend.delete_batch
+        self.workers.run(
+            partial(self.backend.delete, keys[start : start + batch])
+            for start in range(0, len(keys), batch)
+        )
+
+    def announce(self, key: str, *, writing: bool, size_bytes: int) -> None:
+        if self.meter.before_transfer:
+            self.meter.before_transfer(key, writing, size_bytes)
+
+    def _batches(self, files: list[Extent]) -> Iterator[list[Extent]]:
+        """None is larger than a thread's share of the files of its size and below."""
+        start, share = 0, 1
+        while start < len(files):
+            most = self.backend.batch_for(files[start].size_bytes)
+            if most > 1 and share == 1:
+                share = -(-(len(files) - start) // self.workers.count)
+            yield files[start : start + min(most, share)]
+            start += min(most, share)
+
+    def _put(self, files: list[Extent]) -> None:
+        with closing(self._lent(files)) as lent:
+            self.backend.put_many(lent)
+
+    def _lent(self, files: list[Extent]) -> Generator[tuple[str, memoryview], None, None]:
+        for file in files:
+            self.announce(file.key, writing=True, size_bytes=file.size_bytes)
+            with file.memory.reading(file.start, file.size_bytes) as view:
+                yield file.key, view
+
+    def _get(self, extent: Extent, offset: int, size: int) -> None:
+        self.announce(extent.key, writing=False, size_bytes=size)
+        with extent.memory.writing(extent.start + offset, size) as view:
+            self.backend.get(extent.key, extent.file_offset + offset, view)
+
+
+def open_store(target: Target, config: Config, meter: Meter | None = None) -> Store:
+    """Open a target through its client. An SDK is imported only when its client is used."""
+    target.remember_secrets()
+    entry = EntryPoint(target.backend, client_for(target.kind).entry, ENTRY_POINT_GROUP)
+    if not entry.value:
+        raise UsageError(f"the {target.backend} backend is not installed on this host")
+    try:
+        kind: type[Backend] = entry.load()
+    except ImportError as error:
+        raise UsageError(f"the {target.backend} backend cannot be loaded: {error}") from error
+    return Store(kind(target, config, meter or Meter()))
+
+
+class _PartedFile:
+    """Its first task begins the upload and its last one finishes it, so that few are open."""
+
+    def __init__(self, store: Store, file: Extent) -> None:
+        self._store, self._file = store, file
+        step = store.part_bytes_for(file.size_bytes)
+        most = largest_part_bytes(step) if store.backend.longer_last_part else step
+        self._parts = list(_cut(file.size_bytes, step, most))
+        self._left = len(self._parts)
+        self._lock = threading.Lock()
+        self._upload: Upload | None = None
+        self._begun = False
+        self.temporary_keys: Sequence[str] = ()
+
+    def tasks(self) -> list[Task]:
+        tasks: list[Task] = [partial(self._put, index) for index in range(len(self._parts))]
+        return [lambda: [task() for task in tasks]] if self._store.backend.ordered_parts else tasks
+
+    def abort(self) -> None:
+        if self._upload:
+            with suppress(StorageError):
+                self._upload.abort()
+
+    def _put(self, index: int) -> None:
+        file, (offset, size) = self._file, self._parts[index]
+        with self._lock:
+            if not self._begun:
+                self._begun = True
+                self._upload = self._store.backend.begin(file.key, file.size_bytes)
+        if (upload := self._upload) is None:
+            return  # The task that failed to begin it reports why.
+        self._store.announce(file.key, writing=True, size_bytes=size)
+        with file.memory.reading(file.start + offset, size) as view:
+            upload.put(index, offset, view)
+        with self._lock:
+            self._left -= 1
+            last = self._left == 0
+        if last:
+            self.temporary_keys = upload.finish()
+            self._upload = None
+
+
+def largest_part_bytes(part_bytes: int) -> int:
+    """With the remainder that one request may take on, where S3's 5 GiB leave room for it."""
+    return part_bytes if part_bytes > 4 * GIB else part_bytes + part_bytes // 64
+
+
+def _cut(size_bytes: int, part_bytes: int, last_bytes: int) -> Iterator[tuple[int, int]]:
+    """Offsets and sizes. A last one of up to `last_bytes` takes on a remainder."""
+    offset = 0
+    while size_bytes - offset > last_bytes:
+        yield offset, part_bytes
+        offset += part_bytes
+    if size_bytes > offset:
+        yield offset, size_bytes - offset
+
+
+def _largest_first(extents: Sequence[Extent]) -> list[Extent]:
+    return sorted(extents, key=lambda extent: -extent.size_bytes)

@@ -1,0 +1,43 @@
+"""A fixed set of threads that drain a sequence of tasks and stop at the first error."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+Task = Callable[[], object]
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.pool = ThreadPoolExecutor(count, thread_name_prefix="io")
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        """Threads pull tasks from one list, which costs far less than a future for each."""
+        waiting = list(tasks)[::-1]
+        errors: list[BaseException] = []
+
+        def drain() -> None:
+            while not errors:
+                try:
+                    task = waiting.pop()
+                except IndexError:
+                    return
+                try:
+                    task()
+                except BaseException as error:
+                    errors.append(error)
+
+        helpers = [self.pool.submit(drain) for _ in range(min(self.count, len(waiting)) - 1)]
+        drain()
+        wait(helpers)
+        if errors:
+            raise errors[0]
+
+    def on_each(self, task: Task) -> None:
+        """Start every thread, and run a task on all of them at the same time."""
+        together = threading.Barrier(self.count)
+        self.run([lambda: (together.wait(), task())] * self.count)
+
+    def close(self) -> None:
+        self.pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Which tensors go in which files, on which ranks."""

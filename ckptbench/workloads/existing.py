@@ -1,0 +1,126 @@
+"""The shapes and sizes of what a user already has. Its data is never read, nor its code run."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from ckptbench.errors import UsageError
+from ckptbench.textfile import parse_json, read_text
+from ckptbench.units import GIB, format_size
+from ckptbench.workloads import dcp_metadata
+from ckptbench.workloads.dtypes import dtype_name
+from ckptbench.workloads.shards import MAX_FILES_PER_RANK
+from ckptbench.workloads.tensors import Named
+
+SAFETENSORS = ".safetensors"
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_BUILD_TIMEOUT_S = 600
+_BOOT = """\
+import sys
+sys.path[:] = sys.argv[1:]
+from ckptbench.state.meta_model import main
+main()
+"""
+_BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|running_(mean|var)$|inv_freq$")
+
+
+def model_tensors(config: Path) -> list[Named]:
+    """Another process builds the model, so that this one never loads torch."""
+    document = parse_json(read_text(config), "it")
+    if not isinstance(document, dict) or "model_type" not in document:
+        raise UsageError("it has no model_type, so it is no Hugging Face config.json")
+    if not find_spec("transformers"):
+        raise UsageError("a Hugging Face model needs transformers: pip install 'ckptbench[hf]'")
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", _BOOT, *sys.path],
+            input=json.dumps(document),
+            capture_output=True,
+            text=True,
+            timeout=_BUILD_TIMEOUT_S,
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+        )
+    except subprocess.TimeoutExpired:
+        raise UsageError(f"transformers took over {_BUILD_TIMEOUT_S} s to build it") from None
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        raise UsageError(f"transformers cannot build it: {cause}")
+    entries = json.loads(done.stdout.splitlines()[-1])
+    return [
+        Named(n, dtype_name(dtype), tuple(shape), trained) for n, dtype, shape, trained in entries
+    ]
+
+
+def safetensors_tensors(files: Sequence[Path], root: Path) -> list[Named]:
+    """A name that is in several files gets its file's before it."""
+    found = [(file, tensor) for file in files for tensor in _header(file)]
+    counts = Counter(tensor.name for _, tensor in found)
+    return [
+        each if counts[each.name] == 1 else each._replace(name=f"{f.relative_to(root)}/{each.name}")
+        for f, each in found
+    ]
+
+
+def indexed_files(index: Path) -> list[Path]:
+    document = parse_json(read_text(index), "it")
+    places = document.get("weight_map") if isinstance(document, dict) else None
+    if not isinstance(places, dict):
+        raise UsageError("it has no weight_map")
+    return [index.parent / os.path.basename(str(n)) for n in sorted(set(map(str, places.values())))]
+
+
+def dcp_tensors(folder: Path) -> list[Named]:
+    """They hold the optimizer's state too, so none is known to be a parameter."""
+    path = folder / dcp_metadata.METADATA
+    if path.stat().st_size > GIB:
+        raise UsageError(f"its {path.name} is past the limit of {format_size(GIB)}")
+    entries = dcp_metadata.tensors_in(path.read_bytes(), dtype_name)
+    return [_checked(Named(*entry, trained=False)) for entry in entries]
+
+
+def file_sizes(folder: Path) -> dict[Path, int]:
+    """Links to files count, as a Hugging Face cache is made of them. Hidden folders do not."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    sizes: dict[Path, int] = {}
+    for above, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(above, name) for name in sorted(names))
+        sizes |= {path: path.stat().st_size for path in paths if path.is_file()}
+        if len(sizes) > MAX_FILES_PER_RANK:
+            raise UsageError(f"it is past the limit of {MAX_FILES_PER_RANK:,} files")
+    return sizes
+
+
+def _header(path: Path) -> list[Named]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        fits = 0 < length <= min(_MAX_HEADER_BYTES, path.stat().st_size - 8)
+        text = file.read(length) if fits else b""
+    try:
+        entries = json.loads(text)
+        entries.pop("__metadata__", None)
+        typed = [(name, dtype_name(e["dtype"]), tuple(e["shape"])) for name, e in entries.items()]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise UsageError(
+            f"{path.name} has no safetensors header; it may be cut off, or a Git LFS pointer"
+        ) from None
+    return [
+        _checked(Named(name, dtype, shape, "float" in dtype and not _BUFFER.search(name)))
+        for name, dtype, shape in typed
+    ]
+
+
+def _checked(tensor: Named) -> Named:
+    if len(tensor.shape) > 32 or not all(type(n) is int and 0 <= n < 2**48 for n in tensor.shape):
+        raise UsageError(f"the tensor {tensor.name} has no valid shape")
+    return tensor._replace(name=tensor.name.encode(errors="replace").decode())

@@ -1,0 +1,121 @@
+"""The vocabulary of a plan: which part of which tensor goes in which file, on which rank."""
+
+import math
+import operator
+
+from msgspec import Struct
+
+from ckptbench.workloads.dtypes import DTYPES
+
+MAX_RANKS = 131_072
+MAX_FILES_PER_RANK = 1_000_000
+
+
+class Shard(Struct, frozen=True):
+    """A box of one tensor. Only the first two dimensions are ever split."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    start: tuple[int, ...]
+    size: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, name: str, dtype: str, shape: tuple[int, ...]) -> "Shard":
+        return cls(name, dtype, shape, (0,) * len(shape), shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.size) * DTYPES[self.dtype].size_bytes
+
+    def overlap(self, other: "Shard") -> "Shard | None":
+        """The box that two shards of one tensor share."""
+        start = tuple(map(max, self.start, other.start))
+        ends = (map(operator.add, each.start, each.size) for each in (self, other))
+        size = tuple(map(operator.sub, map(min, *ends), start))
+        return (
+            Shard(self.name, self.dtype, self.shape, start, size)
+            if all(n > 0 for n in size)
+            else None
+        )
+
+    def rectangle(self) -> "Rectangle":
+        item = DTYPES[self.dtype].size_bytes
+        cell = math.prod(self.shape[2:]) * item
+        shape, start, size = (*self.shape, 1, 1), (*self.start, 0, 0), (*self.size, 1, 1)
+        return Rectangle(shape[1] * cell, start[0], size[0], start[1] * cell, size[1] * cell)
+
+
+class Rectangle(Struct, frozen=True):
+    """A shard as rows of bytes within its tensor's rows."""
+
+    stride_bytes: int
+    first_row: int
+    rows: int
+    column_bytes: int
+    width_bytes: int
+
+    @property
+    def contiguous(self) -> bool:
+        return self.width_bytes == self.stride_bytes or self.rows <= 1
+
+    @property
+    def position(self) -> int:
+        """Of the first byte, in the whole tensor."""
+        return self.first_row * self.stride_bytes + self.column_bytes
+
+
+class FilePlan(Struct, frozen=True):
+    name: str
+    """Within a checkpoint's folder, without the engine's extension."""
+    writer: int
+    shards: tuple[Shard, ...]
+
+    @property
+    def payload_bytes(self) -> int:
+        return sum(shard.size_bytes for shard in self.shards)
+
+
+class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """A workload resolved for some ranks. Manifests store it, so its plans must never change."""
+
+    ranks: int
+
+    def files_of(self, rank: int) -> list[FilePlan]:
+        """The files whose tensors this rank holds and loads. It writes only its own."""
+        raise NotImplementedError
+
+    def written_by(self, rank: int) -> list[FilePlan]:
+        return [file for file in self.files_of(rank) if file.writer == rank]
+
+    @property
+    def world_size(self) -> int:
+        """Of the job whose first `ranks` are played."""
+        return self.ranks
+
+    @property
+    def is_subset(self) -> bool:
+        return self.world_size > self.ranks
+
+    @property
+    def has_trainer_state(self) -> bool:
+        """Whether a checkpoint also holds a little that is no tensor."""
+        return False
+
+    def parameters(self) -> int | None:
+        return None
+
+    def payload_bytes(self) -> int:
+        raise NotImplementedError
+
+    def file_count(self) -> int:
+        raise NotImplementedError
+
+    def names(self) -> list[str]:
+        """The free text that goes into file names, which a manifest's reader checks."""
+        return []
+
+    def heaviest_ranks(self) -> list[int]:
+        """A few ranks, among which are those that hold and write the most."""
+        return [0]

@@ -1,0 +1,99 @@
+"""A model as a list of whole tensors, each with its place in tensor, pipeline and expert splits."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from ckptbench.errors import UsageError
+from ckptbench.workloads.dtypes import DTYPES
+
+MAX_TENSORS = 1_000_000
+FIRST, LAST = -1, -2
+"""The `block` of a tensor that lies before, or after, all repeated blocks."""
+
+_BLOCK = re.compile(r"(.*?)(?:^|\.)(\d{1,9})(?:\.|$)")
+_EXPERT = re.compile(r"experts\.(?:\w+\.)?(\d{1,9})\.")
+_EMBEDDING = re.compile(r"embed|wte|wpe|shared\.weight")
+_SPLIT_BY_COLUMN = re.compile(r"\.(o_proj|out_proj|down_proj|w2|wo|fc2|o|dense_4h_to_h)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router)\.weight$")
+
+
+class Named(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    trained: bool = True
+    """A parameter, and no buffer."""
+
+
+class Tensor(Struct, frozen=True, array_like=True):
+    """Manifests store these, so that a kept checkpoint does not depend on the rules below."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    trained: bool
+    block: int
+    tp_dim: int | None
+    expert: int | None
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].size_bytes
+
+
+def arrange(named: Sequence[Named]) -> tuple[Tensor, ...]:
+    """Place tensors by the names that transformers usually give them."""
+    if not any(math.prod(each.shape) for each in named):
+        raise UsageError("it holds no tensor")
+    if len(named) > MAX_TENSORS:
+        raise UsageError(f"it is past the limit of {MAX_TENSORS:,} tensors")
+    stacks: dict[str, int] = {}
+    places = [
+        (stacks.setdefault(match[1], len(stacks)), int(match[2])) if match else None
+        for match in (_BLOCK.match(each.name) for each in named)
+    ]
+    blocks = {place: index for index, place in enumerate(sorted(set(filter(None, places))))}
+    return tuple(
+        Tensor(
+            *each,
+            block=blocks[place] if place else FIRST if _EMBEDDING.search(each.name) else LAST,
+            tp_dim=_tp_dim(each),
+            expert=int(expert[1]) if (expert := _EXPERT.search(each.name)) else None,
+        )
+        for each, place in zip(named, places, strict=True)
+    )
+
+
+def _tp_dim(tensor: Named) -> int | None:
+    if len(tensor.shape) < 2 or _ROUTER.search(tensor.name):
+        return None
+    return 1 if _SPLIT_BY_COLUMN.search(tensor.name) else 0
+
+
+def resized(tensors: Iterable[Tensor], scale: float, dtype: str | None) -> tuple[Tensor, ...]:
+    """The same tensors with a share of their elements, and the parameters in another type."""
+    return tuple(
+        structs.replace(
+            each,
+            shape=_scaled(each.shape, scale),
+            dtype=dtype if dtype and each.trained and "float" in each.dtype else each.dtype,
+        )
+        for each in tensors
+    )
+
+
+def _scaled(shape: tuple[int, ...], scale: float) -> tuple[int, ...]:
+    """The two longest dimensions share the factor. The longest makes up for rounding."""
+    if scale == 1 or not shape or not all(shape):
+        return shape
+    sizes = list(shape)
+    longest, *others = sorted(range(len(shape)), key=lambda dim: -shape[dim])
+    for dim in others[:1]:
+        sizes[dim] = max(1, round(shape[dim] * math.sqrt(scale)))
+        scale *= shape[dim] / sizes[dim]
+    sizes[longest] = max(1, round(shape[longest] * scale))
+    return tuple(sizes)

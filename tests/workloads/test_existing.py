@@ -1,0 +1,89 @@
+import json
+import os
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from ckptbench.errors import UsageError
+from ckptbench.workloads.catalog import load_workload
+from ckptbench.workloads.shape import Shape
+from tests.support.command import ONCE
+from tests.support.hostile import Touches
+
+TENSORS = {"a.weight": torch.ones(5, 3, dtype=torch.bfloat16), "steps": torch.tensor(7)}
+
+
+def work_of(path, **settings):
+    return load_workload(str(path)).resolve(Shape(**settings))
+
+
+def outline(work):
+    return {tensor.name: (tensor.dtype, tensor.shape) for tensor in work.tensors}
+
+
+def test_safetensors_and_dcp_give_their_shapes(tmp_path):
+    (tmp_path / "st").mkdir()
+    save_file(TENSORS, tmp_path / "st/model.safetensors")
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(TENSORS | {"epoch": 3}, checkpoint_id=tmp_path / "dcp")
+    for path in ("st", "st/model.safetensors", "dcp"):
+        work = work_of(tmp_path / path)
+        assert outline(work) == {"a.weight": ("bfloat16", (5, 3)), "steps": ("int64", ())}
+        assert work.payload_bytes() == 38
+    assert work_of(tmp_path / "st", optimizer="adam").payload_bytes() == 38 + 15 * 12
+
+
+def test_any_folder_gives_its_sizes_and_runs_untouched(cli):
+    folder = cli.folder / "old run"
+    (folder / "deep").mkdir(parents=True)
+    sizes = {"a.pt": 70_001, "deep/b.bin": 3, "empty": 0}
+    for name, size in sizes.items():
+        (folder / name).write_bytes(b"x" * size)
+    before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    options = ("--ranks", 4, "--engine", "native,torch,dcp", "--strategy", "async", "--json")
+    cases = cli("run", "--workload", folder, *ONCE, *options).json["cases"]
+    assert (cases[0]["payload_bytes"], cases[0]["files"]) == (70_004, 3)
+    assert before == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_no_code_runs_from_a_pickle_or_a_config(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Touches(tmp_path / "ran")))
+    with pytest.raises(UsageError, match="damaged"):
+        work_of(tmp_path)
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UsageError, match="no remote code"):
+        work_of(tmp_path / "config.json")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version 1\noid sha256:0\n")
+    with pytest.raises(UsageError, match=r"model\.safetensors.*Git LFS"):
+        work_of(tmp_path)
+
+
+def test_a_llama_config_gives_the_presets_own_tensors(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = {"model_type": "llama", "torch_dtype": "bfloat16", **sizes}
+    (tmp_path / "config.json").write_text("\ufeff" + json.dumps(config))
+    assert work_of(tmp_path).tensors == work_of("llama3-8b").tensors
+
+
+@pytest.mark.skipif("true" not in map(os.getenv, ("CI", "USE_HUB")), reason="downloads a model")
+def test_a_real_model_with_tied_weights_plans_to_its_true_size_and_runs(cli):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "model.safetensors"):
+        path = hf_hub_download("google-t5/t5-small", name)
+        options = ("--optimizer", "none", "--strategy", "sync", "--json")
+        [case] = cli("run", "--workload", path, *options, *ONCE).json["cases"]
+        # The file keeps a bias of 256 elements that the model has no use for.
+        parameters = 60_506_624 + 256 * name.endswith("safetensors")
+        assert (case["parameters"], case["payload_bytes"]) == (parameters, 4 * parameters)
