@@ -11,10 +11,10 @@ demo: .venv/installed
 	.venv/bin/ckptbench run
 
 test: .venv/installed servers
-	.venv/bin/pytest -n 3 -m 'not thorough' $(ARGS)
+	.venv/bin/pytest -n 4 -m 'not thorough' $(ARGS)
 
 test-all: .venv/installed servers
-	.venv/bin/pytest -n 3 $(ARGS)
+	.venv/bin/pytest -n 4 $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -67,7 +67,7 @@ def load_results(*places: PathLike | Iterable[PathLike], **reach: object) -> lis
 def to_dataframe(
     results: PathLike | Result | Iterable[Result], by: Literal["sample", "case", "rank"] = "sample"
 ) -> "pandas.DataFrame":
-    """The rows of the CSV exports. Warm-ups are among the samples, marked in `warmup`."""
+    """Give the rows of a CSV export. Warm-ups are among the samples, marked in `warmup`."""
     import pandas
 
     from ckptbench.report import rows

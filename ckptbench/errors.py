@@ -87,7 +87,7 @@ def message_of(error: BaseException) -> str:
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
-    """An error for a name that is not among `valid`, with the nearest one that is."""
+    """Make the error for a name that is not among `valid`, with the nearest one that is."""
     names = list(valid)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(names)}"

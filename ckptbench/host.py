@@ -34,7 +34,7 @@ def mount_of(path: Path) -> Mount:
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    """What new processes may use: the machine's free memory, or less under a container's limit."""
+    """Measure the memory that new processes may use, under a container's limit too."""
     available = psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -48,7 +48,7 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
 
 
 def usable_cpus(root: Path = Path("/")) -> float:
-    """The cores that this process may run on, or fewer under a container's quota."""
+    """Count the cores that this process may run on, or fewer under a container's quota."""
     cpus = float(len(os.sched_getaffinity(0)))
     for folder in _cgroups(root, "cpu"):
         quota = _read(folder / "cpu.max").split() or [
@@ -99,12 +99,12 @@ def device_read_bytes() -> int:
 
 
 def shared_memory_bytes() -> int:
-    """The free space in `/dev/shm`."""
+    """Measure the free space in `/dev/shm`."""
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
 
 
 def likely_gpus() -> int:
-    """What the driver shows, for a command that cannot afford to load torch and ask it."""
+    """Count the GPUs that the driver shows, for a command that cannot afford to load torch."""
     count = len(list(Path("/dev").glob("nvidia[0-9]*")))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
@@ -118,7 +118,7 @@ def pid_space() -> str:
 
 
 def boot_id() -> str:
-    """Equal for two processes only if they share a monotonic clock."""
+    """Make an id that is equal for two processes only if they share a monotonic clock."""
     return f"{os.uname().nodename}/{_read('/proc/sys/kernel/random/boot_id')}"
 
 
@@ -142,7 +142,7 @@ def outlive_parent() -> None:
 
 
 def memory_file(name: str) -> int:
-    """A file that lies in no file system. Conda's Python lacks `os.memfd_create`."""
+    """Open a file that lies in no file system. Conda's Python lacks `os.memfd_create`."""
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -150,12 +150,12 @@ def memory_file(name: str) -> int:
 
 
 def set_process_name(name: str) -> None:
-    """As `top` and `ps -o comm` show it."""
+    """Set the name that `top` and `ps -o comm` show."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def open_file_limit() -> int:
-    """The most that a process may raise its own to."""
+    """Read the most open files that this process may allow itself."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 
 
@@ -165,7 +165,7 @@ def raise_open_file_limit() -> None:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, in both versions of the hierarchy."""
+    """Yield this process's control group and its ancestors, in both versions of cgroups."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "" or controller in controllers.split(","):

@@ -37,7 +37,7 @@ def _split(text: str) -> tuple[Fraction, str | None]:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. `GB` is 10^9; `GiB` and a bare `G` are 2^30."""
+    """Read a size as bytes. `GB` is 10^9; `GiB` and a bare `G` are 2^30."""
     number, unit = _split(text)
     if unit not in _SIZE_UNITS:
         raise UsageError(f"'{text}' is not a size; write it like 4KiB, 64MiB or 1.5GB")
@@ -45,7 +45,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. A bare number is seconds, and `m` is minutes."""
+    """Read a duration as seconds. A bare number is seconds, and `m` is minutes."""
     number, unit = _split(text)
     if unit not in _TIME_UNITS:
         raise UsageError(f"'{text}' is not a duration; write it like 500ms, 30s, 5min or 2h")
@@ -53,7 +53,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_rate(text: str) -> float:
-    """Bytes a second. A bare number is MB/s."""
+    """Read a rate as bytes a second. A bare number is MB/s."""
     number, unit = _split(re.sub(r"/s(ec)?\s*$", "", text, flags=re.I))
     if re.search(r"[KMGT]b/s", text):
         raise UsageError(f"'{text}' reads as bits a second; give bytes, like 125MB/s")
@@ -63,7 +63,7 @@ def parse_rate(text: str) -> float:
 
 
 def parse_share(text: str) -> float:
-    """`25%` or `0.25`. A bare number above 1 could mean either, and is refused."""
+    """Read `25%` or `0.25`. A bare number above 1 could mean either, and is refused."""
     number, unit = _split(text)
     if unit == "%":
         return float(number / 100)
@@ -82,7 +82,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def exact_size(size_bytes: int) -> str:
-    """The shortest spelling that parses back to the same number."""
+    """Write a size in the shortest spelling that parses back to the same number."""
     units = ("TiB", "GiB", "MiB", "KiB", "TB", "GB", "MB", "kB", "B")
     factors = {unit: _SIZE_UNITS[unit.lower()] for unit in units}
     return min(

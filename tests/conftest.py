@@ -3,11 +3,13 @@
 import os
 import shutil
 import uuid
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
 
 from tests.support.command import Ckptbench
+from tests.support.warm import remember_boto_models
 
 for name in list(os.environ):
     if name.startswith(("AWS_", "GOOGLE_", "CKPTBENCH_", "SLURM_", "GITHUB_STEP", "STORAGE_EMU")):
@@ -26,12 +28,23 @@ os.environ.update(
     no_proxy="127.0.0.1",
     NO_COLOR="1",
 )
+with suppress(ImportError):
+    remember_boto_models()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_report_header():
     return f"S3 server: {'MinIO' if shutil.which('minio') else 'moto, as MinIO is not on the PATH'}"
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(
+        key=lambda item: (
+            not item.nodeid.startswith(("tests/launch", "tests/engines", "tests/test_docs"))
+        )
+    )
 
 
 @pytest.fixture

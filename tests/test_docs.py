@@ -33,13 +33,16 @@ def commands(page):
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_that_need_no_cloud_run(cli, page):
-    """With one save each, and a gate that this machine's noise cannot fail."""
+    """With one small save each, and a gate that this machine's noise cannot fail."""
     scripts = blocks(page, "python")
     for code in [code for code in scripts if re.match(r"# \w+\.py\n", code)]:
         (cli.folder / code.split()[1]).write_text(code)
         scripts.remove(code)
+    lenient = ("--max-slowdown", "99999%")
     for words in commands(page):
-        cli(*words, *{"run": ONCE, "gate": ("--max-slowdown", "99999%")}.get(words[0], ()))
+        small = ("--scale", "0.01") if "llama-tiny" in words else ("--size-per-rank", "11MiB")
+        small = () if small[0] in words else small
+        cli(*words, *{"run": (*ONCE, *small), "drill": small, "gate": lenient}.get(words[0], ()))
     for code in scripts:
         (cli.folder / "example.py").write_text(code)
         cli(module="example")

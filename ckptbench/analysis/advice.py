@@ -132,7 +132,7 @@ def _lack(run: CaseRun) -> str | None:
 
 
 def _family(run: CaseRun) -> object:
-    """The same for runs that differ only in their number of hosts."""
+    """Make a key that is the same for runs which differ only in their number of hosts."""
     case, around = run.case, surroundings(run)
     work = {k: v for k, v in definition(run).items() if k not in _WITH_SIZE}
     kept = ("target", "path", "endpoint", "workload", "size_per_rank_bytes", "concurrency")
@@ -145,7 +145,7 @@ def _waits(case: Case) -> bool:
 
 
 def _own_cost_s(case: Case) -> float:
-    """Of a background save, with its slowdown. Back-pressure is left out: the interval has none."""
+    """Average what a background save costs training, leaving back-pressure out."""
     return statistics.fmean(
         max(
             (rank.stall_s - rank.backpressure_s + (rank.slowdown_s or 0) for rank in save.ranks),
@@ -198,7 +198,7 @@ def _choice(name: str, top: CaseRun, family: Sequence[CaseRun], cluster: Cluster
 
 
 def _winner(choices: Sequence[Choice], cluster: Cluster, waits: bool) -> str | None:
-    """Its worse bound, with an allowance for noise, must beat the better bound of all others."""
+    """Name the leader if its worse bound, allowing for noise, beats all others' better bounds."""
     leader, *others = choices
     if {choice.checkpoint_size_bytes for choice in others} != {leader.checkpoint_size_bytes}:
         return None

@@ -13,7 +13,7 @@ _SHORTEST_S = 0.02
 
 
 def limits(case: Case) -> Iterator[tuple[str, str]]:
-    """Each phase that the client limited, with the evidence and what to change."""
+    """Yield each phase that the client limited, with the evidence and what to change."""
     phases: dict[str, list[Sequence[RankSample]]] = {
         "save": [save.ranks for save in case.measured_saves],
         "load": [load.ranks for load in case.verified_loads],
@@ -41,7 +41,7 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
 
 
 def _share_of_cores(case: Case, parts: Sequence[RankSample]) -> float:
-    """Of the busiest set of cores that some ranks share."""
+    """Work out how busy the busiest set of cores was that some ranks share."""
     pool_of = {
         info.rank: (info.host, info.first_cpu, info.cpus) for info in case.ranks if info.cpus
     }

@@ -58,7 +58,7 @@ def case_runs(results: Iterable[Result]) -> list[CaseRun]:
 
 
 def matches(case_id: str, patterns: Sequence[str]) -> bool:
-    """A pattern is a glob, or whole words of the id: `sync` does not match `async`."""
+    """Match an id against globs, or whole words of it: `sync` does not match `async`."""
     name = case_id.lower()
     return not patterns or any(
         fnmatchcase(name, pattern) or f"-{pattern}-" in f"-{name}-"
@@ -90,7 +90,7 @@ def refuse_sandbox(runs: Iterable[CaseRun]) -> None:
 
 
 def distinct_names(runs: Sequence[CaseRun]) -> list[str]:
-    """Each case's id, and where ids repeat, the labels or else the run id that tell them apart."""
+    """Name each case by its id. Where ids repeat, add the labels or the run id that differ."""
     names = [run.case.id for run in runs]
     for case_id in [name for name, count in Counter(names).items() if count > 1]:
         twins = {i: run.result for i, run in enumerate(runs) if run.case.id == case_id}

@@ -136,7 +136,7 @@ def _estimate(metric: Metric, group: Sequence[CaseRun], per_byte: bool) -> _Esti
 
 
 def _ratio(one: _Estimate, other: _Estimate) -> tuple[float, float | None]:
-    """Of the costs, and the factor that spans its 95% interval, by Welch's method."""
+    """Divide two costs. Also returns the factor that spans the 95% interval, by Welch's method."""
     ratio = (one.cost / one.scale) / (other.cost / other.scale)
     if min(one.observations, other.observations) < 2:
         return ratio, None
@@ -158,7 +158,7 @@ def _figure(metric: Metric, run: CaseRun, own: _Estimate, first: _Estimate | Non
 
 
 def _lead(metric: Metric, estimates: dict[str, _Estimate]) -> Lead | None:
-    """The best must be clear of every other, and not only of the runner-up."""
+    """Find the case that is clearly ahead of every other, and not only of the runner-up."""
     best, *others = sorted(estimates, key=lambda name: estimates[name].cost / estimates[name].scale)
     leader = estimates[best]
     for other in (estimates[name] for name in others):

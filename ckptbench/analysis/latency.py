@@ -28,7 +28,7 @@ def seconds_of(bucket: int) -> float:
 
 
 def percentile(buckets: Mapping[int, int], share: float) -> float:
-    """The smallest latency that at least `share` of the requests stayed within."""
+    """Find the smallest latency that at least `share` of the requests stayed within."""
     left = math.ceil(share * sum(buckets.values()) - 1e-9)
     for bucket in sorted(buckets):
         left -= buckets[bucket]

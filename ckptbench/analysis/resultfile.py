@@ -19,14 +19,14 @@ class NotAResultError(UsageError):
 
 
 def decode_results(text: str, name: str) -> list[Result]:
-    """A file holds one result, or a list of them."""
+    """Read a file's text, which holds one result or a list of them."""
     document = parse_json(text, name)
     documents = document if isinstance(document, list) and document else [document]
     return [_decode(each, name) for each in documents]
 
 
 def moment(text: str) -> datetime:
-    """A time with no zone is UTC."""
+    """Read an ISO time. One with no zone is UTC."""
     parsed = datetime.fromisoformat(text)
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 

@@ -7,7 +7,7 @@ _NOISE = 1.10
 
 
 def rate_bounds(rates: Mapping[int, float], ranks: int) -> tuple[float, float]:
-    """`rates` is by ranks, with equally many on each host. Each host adds no more than the last."""
+    """Bound the rate of `ranks` from measured `rates` by ranks: no host adds more than the last."""
     if ranks in rates:
         return rates[ranks], rates[ranks]
     below = sorted(size for size in rates if size < ranks)

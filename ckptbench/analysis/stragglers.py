@@ -26,7 +26,7 @@ Round = dict[int, _Effort]
 
 
 def scores(case: Case) -> list[Score]:
-    """A rank's median time over what its peers would take for its bytes."""
+    """Score each rank: its median time over what its peers would take for its bytes."""
     medians = {
         phase: {unit: statistics.median(own) for unit, own in _against_others(rounds).items()}
         for phase, rounds in _phases(case).items()
@@ -85,7 +85,7 @@ def _phases(case: Case) -> dict[str, list[Round]]:
 
 
 def _by_host(efforts: Round, hosts: Sequence[Sequence[int]]) -> Round:
-    """The host's middle rank sets its time, so that one slow rank does not blame it."""
+    """Join a host's ranks. Its middle rank sets its time, so one slow rank does not blame it."""
     groups = ([efforts[rank] for rank in ranks if rank in efforts] for ranks in hosts)
     return {
         index: _Effort(
@@ -122,7 +122,7 @@ def _ratio(seconds: float, expected_s: float, floor_s: float) -> float:
 
 
 def _laggards(rounds: Sequence[Round], slow: float) -> Iterator[tuple[int, float, int]]:
-    """Each with its score, and the round from which it lags."""
+    """Yield each rank or host that lags, with its score and the round from which it does."""
     for unit, ratios in _against_others(rounds, _FLOOR_S).items():
         bar = slow if len(ratios) >= _LASTING else 1.5 * slow
         if len(ratios) > 1 and sum(ratio > bar for ratio in ratios) >= _MOSTLY * len(ratios):
@@ -132,7 +132,7 @@ def _laggards(rounds: Sequence[Round], slow: float) -> Iterator[tuple[int, float
 
 
 def _turn(rounds: Sequence[Round], unit: int, slow: float) -> tuple[float, int] | None:
-    """Whether its last rounds are all slower than its first ones, and the others' are not."""
+    """Find the round from which one rank or host has been slow, while the others have not."""
     if len(rounds) < 2 + _LASTING:
         return None
     peers = [peer for peer in rounds[0] if peer != unit][:_MOST_PEERS]
@@ -153,7 +153,7 @@ def _turn(rounds: Sequence[Round], unit: int, slow: float) -> tuple[float, int] 
 
 
 def _cost_s(rounds: Sequence[Round], ranks: set[int], lagging: set[int]) -> float:
-    """How much later these ranks are done than the last of those that do not lag."""
+    """Measure how much later these ranks are done than the last of those that do not lag."""
 
     def last_s(efforts: Round, among: set[int]) -> float:
         return max((efforts[rank].seconds for rank in among & set(efforts)), default=0.0)

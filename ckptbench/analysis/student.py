@@ -5,14 +5,14 @@ import math
 
 
 def tail(t: float, freedom: float) -> float:
-    """The chance of a value above `t`."""
+    """Compute the chance of a value above `t`."""
     half = _incomplete_beta(freedom / 2, 0.5, freedom / (freedom + t * t)) / 2
     return half if t > 0 else 1 - half
 
 
 @functools.cache
 def critical(chance: float, freedom: float) -> float:
-    """The `t` whose tail is `chance`, which is below a half."""
+    """Find the `t` whose tail is `chance`, which is below a half."""
     low, high = 0.0, 1.0
     while tail(high, freedom) > chance:
         low, high = high, 2 * high

@@ -67,7 +67,7 @@ def median_or_none(values: Iterable[float | None]) -> float | None:
 def _rank_done(
     samples: Sequence[Save] | Sequence[Load], pick: Callable[[list[float]], float]
 ) -> float | None:
-    """Ranks with nothing to move are done at once, and would hide the first real one."""
+    """Take the median time of the first or the last rank, among those with bytes to move."""
     times = ([rank.done_s for rank in sample.ranks if rank.payload_bytes] for sample in samples)
     return median_or_none(pick(done) for done in times if done)
 
@@ -91,7 +91,7 @@ def _hosts(case: Case) -> list[HostSummary]:
 def _by_host(
     samples: Sequence[Save] | Sequence[Load], host_of: dict[int, str]
 ) -> dict[str, list[tuple[float, int]]]:
-    """The seconds and bytes of each host in each sample."""
+    """List the seconds and the bytes of each host in each sample."""
     efforts: dict[str, list[tuple[float, int]]] = {}
     for sample in samples:
         own: dict[str, tuple[float, int]] = {}

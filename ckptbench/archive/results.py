@@ -57,7 +57,7 @@ class Archive:
             check_writable(self._path / "result.json")
 
     def add(self, run_id: str, text: str) -> str:
-        """Each run has a file of its own, so that jobs can record at the same time."""
+        """Store a result in a file of its own, so that several jobs can record at the same time."""
         key = re.sub(r"^\.|[^\w.-]", "_", run_id, flags=re.ASCII)[:200] + ".json"
         if self._path:
             write_text(self._path / key, text)
@@ -98,7 +98,7 @@ class Archive:
 
 
 def read_results(places: Sequence[str], request: Request, notice: Notice) -> list[Result]:
-    """In the order given, and each run once."""
+    """Read the results at some places, in the order given, and each run once."""
     results = []
     for place in places:
         archive = Archive(place, request, notice)

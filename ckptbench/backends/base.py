@@ -89,26 +89,26 @@ class Backend(ABC):
 
     @abstractmethod
     def size(self, key: str) -> int:
-        """Raises `MissingError` for an absent file."""
+        """Ask for a file's size. Raises `MissingError` if it is absent."""
 
     @abstractmethod
     def listing(self, folder: str) -> dict[str, int]:
-        """The size of each file at any depth below a folder, by key. `""` is the target."""
+        """List the size of each file at any depth below a folder, by key. `""` is the target."""
 
     @abstractmethod
     def folders(self, folder: str) -> list[str]:
-        """The names of the folders right inside one."""
+        """List the names of the folders right inside one."""
 
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
-        """Up to `delete_batch` keys. An absent one is no error."""
+        """Delete up to `delete_batch` keys. An absent one is no error."""
 
     @abstractmethod
     def classify(self, error: Exception) -> StorageError | None:
-        """Our error for one of the client library's, or `None` if it is a bug."""
+        """Translate an error of the client library into one of ours. `None` means a bug."""
 
     def batch_for(self, size_bytes: int) -> int:
-        """How many files of this size `put_many` takes at once."""
+        """Say how many files of this size `put_many` takes at once."""
         return 1
 
     def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
@@ -148,7 +148,7 @@ class Backend(ABC):
         return 0
 
     def rename_folder(self, folder: str, name: str) -> bool:
-        """Returns false where folders cannot be renamed."""
+        """Rename a folder. Returns false where that cannot be done."""
         return False
 
     def connect(self) -> None:

@@ -128,7 +128,7 @@ class FsspecBackend(Backend):
             )
 
     def make_folder(self, folder: str) -> None:
-        """Only where the target's parent exists: `makedirs` would create a bucket or a share."""
+        """Make a folder if the target's parent exists. `makedirs` alone would create a bucket."""
         if self._flat:
             bucket = self._root.partition("/")[0]
             missing = "" if self.request("head", "", partial(self.fs.exists, bucket)) else bucket
@@ -163,7 +163,7 @@ class FsspecBackend(Backend):
         return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
-        """Each file system raises its own errors, and has retried by now."""
+        """Translate any file system's error. None is worth a retry, as fsspec has tried again."""
         if isinstance(error, _BUGS):
             return None
         if isinstance(error, FileNotFoundError):
@@ -209,7 +209,7 @@ class _OpenFile(Upload):
 
 
 def _nested(options: dict[str, str]) -> dict[str, Any]:
-    """A value is JSON where it can be, but never a secret; `a.b=c` is `{"a": {"b": "c"}}`."""
+    """Nest dotted options, so `a.b=c` is `{"a": {"b": "c"}}`. Values but secrets may be JSON."""
     tree: dict[str, Any] = {}
     for name, text in options.items():
         *above, last = name.split(".")

@@ -80,7 +80,7 @@ class GcsBackend(Backend):
         self.request("get", key, receive, len(into))
 
     def compose(self, key: str, sources: Sequence[str]) -> None:
-        """The library's own call would leave out the encryption key."""
+        """Join objects into one. The library's own call would leave out the encryption key."""
         body = {
             "sourceObjects": [{"name": self._prefix + source} for source in sources],
             "destination": {"contentType": _CONTENT_TYPE},

@@ -34,7 +34,7 @@ class Session(AuthorizedSession):  # type: ignore[misc]
             adapter.init_poolmanager(2, connections, blocksize=_BLOCK_BYTES)
 
     def send(self, request: requests.PreparedRequest, **settings: Any) -> Any:
-        """A body in one piece would have to leave whole within the timeout for connecting."""
+        """Send a large body in pieces. In one, it must leave within the timeout for connecting."""
         if isinstance(view := request.body, memoryview):
             small = len(view) <= _BLOCK_BYTES
             request.body = bytes(view) if small else ViewReader(view, self._on_progress)
@@ -51,7 +51,7 @@ def client_on(session: Session, target: Target) -> Any:
 
 
 def _credentials(target: Target) -> Any:
-    """Only Google's own hosts get the user's token, unless `anonymous=false` says otherwise."""
+    """Find credentials. Only Google's own hosts get them, unless `anonymous=false` is set."""
     endpoint = target.endpoint_url or os.environ.get("STORAGE_EMULATOR_HOST")
     emulator = endpoint and not str(urlsplit(endpoint).hostname).endswith(".googleapis.com")
     if FLAG.parse(target.options.get("anonymous", str(bool(emulator)))):

@@ -88,7 +88,7 @@ class LocalBackend(Backend):
         return self._batch if size_bytes < _DIRECT_FROM_BYTES else 1
 
     def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
-        """All are on their way to the device before the first is synced, so the waits overlap."""
+        """Start all files on their way to the device, and then sync each, so the waits overlap."""
         opened: deque[tuple[str, int]] = deque()
         try:
             for key, data in files:
@@ -338,6 +338,6 @@ class _FileUpload(Upload):
 
 
 def _lineage(folder: str) -> list[str]:
-    """A folder and those above it, from the target down."""
+    """List a folder and those above it, from the target down."""
     parts = folder.split("/") if folder else []
     return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]

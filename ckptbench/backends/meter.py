@@ -55,7 +55,7 @@ class Meter:
         self.ticks += 1
 
     def record(self, op: str, size_bytes: int, start_s: float, thread: int) -> None:
-        """Only notes it down: the histograms are made later, off the clock."""
+        """Note a request down. The histograms are made later, off the clock."""
         self._notes.append((op, size_bytes, start_s, time.monotonic(), thread))
         self.ticks += 1
         if len(self._notes) > _MOST_NOTES:
@@ -76,7 +76,7 @@ class Meter:
             ]
 
     def take(self) -> Tally:
-        """All since the last call."""
+        """Return all that was seen since the last call, and start afresh."""
         with self._lock:
             self._count(len(self._notes))
             tally = Tally(requests=list(self._requests.values()), spans=self._spans)

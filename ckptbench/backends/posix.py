@@ -23,7 +23,7 @@ _per_thread = threading.local()
 
 
 def aligned_bytes(view: memoryview, offset: int) -> int:
-    """How much of a buffer direct I/O can move at this offset in a file."""
+    """Count the bytes of a buffer that direct I/O can move at this offset in a file."""
     if view.readonly or len(view) < PAGE_BYTES or offset % PAGE_BYTES:
         return 0
     if ctypes.addressof(ctypes.c_char.from_buffer(view)) % PAGE_BYTES:
@@ -32,7 +32,7 @@ def aligned_bytes(view: memoryview, offset: int) -> int:
 
 
 def bounce_buffer() -> memoryview:
-    """This thread's aligned memory, for what direct I/O cannot move in place."""
+    """Give this thread's aligned memory, for what direct I/O cannot move in place."""
     if not hasattr(_per_thread, "bounce"):
         flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
         _per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES, flags))
@@ -54,7 +54,7 @@ def read_buffered(fd: int, into: memoryview, offset: int) -> int:
 
 
 def read_direct(fd: int, into: memoryview, offset: int) -> int:
-    """Returns fewer bytes than asked for only at the end of the file."""
+    """Read with direct I/O. Returns fewer bytes than asked for only at the end of the file."""
     done = 0
     while done < len(into):
         rest, position = into[done:], offset + done
@@ -85,7 +85,7 @@ def preallocate(fd: int, size_bytes: int) -> None:
 
 
 def start_writeback(fd: int) -> None:
-    """Returns at once, and promises nothing: an fsync must follow."""
+    """Start writing a file out, without waiting. It promises nothing: an fsync must follow."""
     _libc.sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 

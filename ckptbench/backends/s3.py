@@ -309,11 +309,11 @@ class _Multipart(Upload):
 
 
 def _add_content_md5(params: dict[str, Any], **_: object) -> None:
-    """boto3 now sends a CRC here, and many compatible stores still demand the MD5."""
+    """Add an MD5 to a delete. boto3 sends only a CRC, which many compatible stores refuse."""
     digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
     params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _drop_date(response_dict: dict[str, Any], **_: object) -> None:
-    """Parsing it is a noticeable part of a small read, and nothing uses it."""
+    """Drop an answer's date. Nothing uses it, and parsing it slows a small read."""
     response_dict["headers"].pop("Last-Modified", None)

@@ -10,7 +10,7 @@ _MOST_LISTED = 10
 
 
 def case_folder(location: Target, step: int | None) -> tuple[Target, int | None]:
-    """People also give a step's folder, or its manifest."""
+    """Find the case's folder and the step, where a step's folder or its manifest was given."""
     if location.parent()[1] == MANIFEST:
         location = location.parent()[0]
     above, name = location.parent()
@@ -36,7 +36,7 @@ def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> tuple[s
 
 
 def _only_case(store: Store) -> str:
-    """The location itself, or the one case in it if it is a run's folder."""
+    """Find the case in a location: the location itself, or the only one in a run's folder."""
     backend = store.backend
     if Checkpoints(store).steps():
         return ""

@@ -58,7 +58,7 @@ def decode_manifest(data: bytes, name: str) -> Manifest:
 
 
 def _absurdity(manifest: Manifest) -> str | None:
-    """Its checksum shows only that it is whole, and not that ckptbench wrote it."""
+    """Say what makes no sense in a manifest. Its checksum does not show that we wrote it."""
     config, work = manifest.config, manifest.work
     if config.strategy not in STRATEGIES:
         return "this version of ckptbench knows no such strategy"
@@ -78,7 +78,7 @@ def _absurdity(manifest: Manifest) -> str | None:
 
 
 def _checksum(document: dict[str, Any]) -> str:
-    """Of the values, so that it survives an editor that only changes the white space."""
+    """Hash a manifest's values, so that an editor may change its white space."""
     try:
         return hashlib.sha256(msgspec.json.encode(document, order="sorted")).hexdigest()
     except UnicodeError:

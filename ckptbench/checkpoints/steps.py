@@ -49,7 +49,7 @@ class Checkpoints:
         self._backend.publish(key, memoryview(encode_manifest(manifest)))
 
     def steps(self) -> list[int]:
-        """Of every step's folder, committed or torn, oldest first."""
+        """List the steps that have a folder, committed or torn, oldest first."""
         found = map(step_of, self._backend.folders(self._folder))
         return sorted(step for step in found if step is not None)
 
@@ -87,7 +87,7 @@ class Checkpoints:
             raise damaged(self.url(manifest.step), problems)
 
     def remove(self, step: int) -> None:
-        """The manifest goes first, so that a crash leaves no checkpoint with files missing."""
+        """Delete a checkpoint, the manifest first, so a crash leaves none with files missing."""
         folder = self.folder(step)
         self._backend.retract(f"{folder}/{MANIFEST}")
         self._store.delete(list(self._backend.listing(folder)))

@@ -76,7 +76,7 @@ class Command:
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:
-    """`timeout` and wrappers deliver one signal twice, so a second must not cut the clean-up."""
+    """Stop the command, and ignore a repeat: `timeout` and wrappers deliver one signal twice."""
     for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(each, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, lambda *_: signal.signal(signal.SIGINT, _interrupt))

@@ -49,7 +49,7 @@ def write(text: str, stream: TextIO | None = None) -> None:
 
 
 def tell(label: str, message: str, style: str = "", *, wrap: bool = False) -> None:
-    """A line that may hold a path or a command stays whole, so that it can be copied."""
+    """Print to standard error. A line stays whole unless it may `wrap`, so it can be copied."""
     text = Text.assemble((f"{label}: " if label else "", style), printable(redact(message)))
     _print([text], sys.stderr, wrap=wrap)
 

@@ -93,7 +93,7 @@ class _Outputs:
                 raise UsageError(f"{error}; give -o FILE.json or --no-save") from None
 
     def save(self, result: Result) -> tuple[list[_Export], list[str]]:
-        """The files that were written, and why the others were not."""
+        """Write the exports. Returns those that were written, and why the others were not."""
         saved, problems = [], []
         for export in self._exports(result):
             try:

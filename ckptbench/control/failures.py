@@ -35,7 +35,7 @@ def record_failure(outcome: Case | Result, error: BaseException) -> None:
 
 @contextmanager
 def failing(case: Case, observer: Observer) -> Iterator[None]:
-    """A failure ends this case alone. An interruption is written down too, and goes on."""
+    """Write a failure down in its case, and swallow it. An interruption is raised again."""
     try:
         yield
     except Exception as error:
@@ -49,7 +49,7 @@ def failing(case: Case, observer: Observer) -> Iterator[None]:
 
 @contextmanager
 def recording(result: Result) -> Iterator[None]:
-    """Whatever goes wrong inside ends up in the result, which takes on its worst case's end."""
+    """Write any failure down in the result, which also takes on the end of its worst case."""
     start_s = time.monotonic()
     try:
         yield

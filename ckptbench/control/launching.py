@@ -17,7 +17,7 @@ _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
 
 
 def outside_job(command: list[str], request: Request) -> Join | None:
-    """How this process joins the job that started it, if one did."""
+    """Describe how this process joins the job that started it, if one did."""
     invocation = request.invocation
     if (place := find_membership(launcher_name(request))) is None:
         return None

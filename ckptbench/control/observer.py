@@ -14,10 +14,10 @@ class Observer:
         return
 
     def event(self, message: str) -> None:
-        """A drill's fault or recovery."""
+        """Tell of a drill's fault or recovery."""
 
     def case_ended(self, case: Case) -> None:
         return
 
     def result_so_far(self, result: Result) -> None:
-        """Comes before each clean-up, which a scheduler's SIGKILL may cut short."""
+        """Hand the result over before a clean-up, which a scheduler's SIGKILL may cut short."""

@@ -58,7 +58,7 @@ def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
 
 
 def _check_open_files(config: Config) -> None:
-    """A rank has a connection to each peer in up to four groups, and its requests in flight."""
+    """Check the limit on open files: a rank has four connections a peer, and its requests."""
     needed, limit = 4 * config.ranks + config.concurrency + _OWN_FILES, host.open_file_limit()
     if needed > limit:
         raise UsageError(f"a rank may need {needed:,} open files, and `ulimit -n` allows {limit:,}")
@@ -74,7 +74,7 @@ def check_space(needs: Needs, free_bytes: int | None, place: str) -> None:
 
 
 def check_staging(config: Config, needs: Needs, fleet: Fleet) -> None:
-    """On the leader's host, which stands for the others."""
+    """Check the staging folder on the leader's host, which stands for the others."""
     ranks = fleet.hosts_of(config.ranks).count(0)
     if folder := config.staging_dir:
         check_writable(Path(folder, "file"))

@@ -13,7 +13,7 @@ from ckptbench.planning.request import Request
 
 
 def run(request: Request, observer: Observer, launcher: Launcher) -> Result:
-    """Raises for bad input. Whatever goes wrong after that is in the result."""
+    """Measure a sweep. Raises for bad input; whatever goes wrong after that is in the result."""
     planner = Planner(request)
     draft = planner.plan(Capacity.likely(launcher.size))
     for notice in draft.notices:

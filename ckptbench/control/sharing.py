@@ -17,7 +17,7 @@ _PROBE_ENTRY = "ckptbench.measure.sharing:main"
 def prove_shared(
     fleet: Fleet, config: Config, folder: Target, key: str, *, may_write: bool
 ) -> frozenset[int]:
-    """`key` is a file of the leader's. Returns the hosts that have a folder of their own."""
+    """Have every host look for the file `key`. Returns the hosts that see another folder."""
     if fleet.is_local:
         return frozenset()
     if folder.sandbox or config.sandbox:

@@ -58,7 +58,7 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
         self._saved = False
 
     def prepare_write(self, source: Arena, store: Store) -> None:
-        """Its helper processes start at the first save, which takes seconds. This is that save."""
+        """Make a tiny first save, since that one starts helper processes and takes seconds."""
         self._state_dict(source, 0)
         data = torch.zeros(1, device=source.device)
         tiny = dist_checkpointing.ShardedTensor.from_rank_offsets(f"rank {dist.get_rank()}", data)
@@ -75,7 +75,7 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
             self._request(self._state_dict(source, step), folder).execute_sync()
 
     def own_files(self, folder: StepFolder) -> list[str]:
-        """It leaves out a writer's file that would be empty."""
+        """Name this rank's files. Megatron leaves out a writer's file that would be empty."""
         tensors = sum(bool(s.size_bytes) for file in self.layout.written for s in file.plan.shards)
         rank, count = dist.get_rank(), min(tensors, MEGATRON_WRITERS)
         return [f"__{rank}_{n}.distcp" for n in range(count)] + [*_SMALL_FILES] * (rank == 0)
@@ -126,7 +126,7 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
         )
 
     def _request(self, state_dict: dict[str, Any], folder: StepFolder) -> Any:
-        """As Megatron-LM does for a constant structure, it validates only the first save."""
+        """Plan a save. Only the first is validated, as Megatron-LM does for a fixed structure."""
         first, self._saved = not self._saved, True
         return dist_checkpointing.save(
             state_dict,

@@ -50,11 +50,11 @@ class Agent:
         host.raise_open_file_limit()
 
     def post(self, message: Message) -> None:
-        """For a signal handler, which must not send in the middle of another line."""
+        """Queue a message, for a signal handler, which must not send in the middle of a line."""
         self._posted.append(message)
 
     def serve(self) -> Finish | None:
-        """Returns the leader's last word, or `None` if it vanished."""
+        """Carry out the leader's orders. Returns its last one, or `None` if it vanished."""
         try:
             with suppress(OSError):
                 self._leader.send(survey())
@@ -180,7 +180,7 @@ def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]
 
 
 def serve_host(fd: str, *, shared: bool = False) -> NoReturn:
-    """The agent that its parent talks to, over this socket."""
+    """Be the agent of this host, for the parent at the other end of a socket."""
     Agent(Channel(socket.socket(fileno=int(fd))), shared=shared).serve()
     os._exit(0)
 

@@ -80,13 +80,13 @@ class Fleet:
         )
 
     def hosts_of(self, ranks: int) -> list[int]:
-        """The index of each rank's host."""
+        """List the index of each rank's host."""
         indexes: dict[str, int] = {}
         names = self._host_names(ranks)
         return [indexes.setdefault(name, len(indexes)) for name in names]
 
     def seated(self, ranks: int) -> list[tuple[wire.Hello, int]]:
-        """Each agent, with the number of ranks that it would run."""
+        """List each agent, with the number of ranks that it would run."""
         pairs = zip(self.nodes, _seat(ranks, self.nodes), strict=True)
         return [(node.hello, len(seats)) for node, seats in pairs if node.hello]
 
@@ -213,7 +213,7 @@ class Fleet:
 
 
 def _seat(ranks: int, nodes: list[Node]) -> list[list[RankPlacement]]:
-    """The agents fill up in order."""
+    """Place the ranks on the agents, which fill up in order."""
     owners = [index for index, node in enumerate(nodes) for _ in range(node.slots or ranks)][:ranks]
     sizes = Counter(nodes[index].machine for index in owners)
     numbers = {machine: number for number, machine in enumerate(sizes)}

@@ -24,7 +24,7 @@ _WELCOME_S = 30
 
 
 def follow(join: Join, timeout_s: float, leader_port: int | None = None) -> Finish:
-    """Rank 0's agent knows the leader's port, and tells the others through torchrun's store."""
+    """Join the leader and serve it. Rank 0's agent tells the others its port, through torchrun."""
     channel = _connect(join, timeout_s, leader_port)
     agent = Agent(channel, shared=join.place.rank == 0 and not join.place.one_host)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -39,7 +39,7 @@ def follow_parent(argument: str) -> None:
 
 
 def _connect(join: Join, timeout_s: float, leader_port: int | None) -> Channel:
-    """After a restart the store still names the dead attempt's leader, so it is asked again."""
+    """Reach the leader. Each try asks for its port again, as the store may name a dead one."""
     place, deadline = join.place, time.monotonic() + timeout_s
     host = LOOPBACK if place.one_host or leader_port else place.master
     cause: object = "no answer"

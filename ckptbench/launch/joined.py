@@ -71,7 +71,7 @@ class JoinedLauncher(Launcher):
         return {join.place.supervisor for join, _ in self._joined.values()}
 
     def finish(self, exit_code: int, error: str | None) -> None:
-        """Even after bad input it waits for the others, or they would wait for it."""
+        """End the job's other processes. It waits for them to join, or they would wait for it."""
         if exit_code < 128:
             with suppress(CkptbenchError):
                 self._gathered.result()
@@ -112,7 +112,7 @@ class JoinedLauncher(Launcher):
         return None
 
     def _admit(self, channel: Channel, lines: list[bytes] | None) -> None:
-        """A stranger, such as a port scanner or a rank of another job, is dropped."""
+        """Welcome a process of this job. Drop any other, such as a port scanner."""
         with suppress(msgspec.DecodeError, OSError):
             join = msgspec.json.decode((lines or [b""])[0], type=Join)
             ours = (join.place.job, join.place.size) == (self._place.job, self._place.size)
@@ -139,7 +139,7 @@ class JoinedLauncher(Launcher):
                 )
 
     def _nodes(self) -> list[Node]:
-        """Each is known by the address that its traffic with the leader really takes."""
+        """Describe the agents, each by the address that its traffic with the leader takes."""
         joined = [self._joined[rank] for rank in range(self._place.size)]
         ends = [
             (

@@ -25,12 +25,12 @@ class Launcher(ABC):
 
     @abstractmethod
     def fleet(self, ranks: int | None) -> AbstractContextManager[Fleet]:
-        """Agents for that many ranks or fewer, as new as can be. `None` leaves it to the hosts."""
+        """Provide agents for that many ranks or fewer. `None` leaves the number to the hosts."""
 
     def job_names(self) -> set[str]:
-        """Two attempts that share any of these are attempts of one job."""
+        """Name this job. Two attempts that share any of the names belong to one job."""
         return set()
 
     def finish(self, exit_code: int, error: str | None) -> None:
-        """The result has been saved, so the job's other processes may end."""
+        """Let the job's other processes end, now that the result is saved."""
         return

@@ -34,7 +34,7 @@ class Link:
 
     @contextmanager
     def working(self, what: str) -> Iterator[None]:
-        """Inside this, a meter that stops ticking means that this rank hangs."""
+        """Say what this rank does. Inside this, a meter that stops ticking means a hang."""
         token = object()
         self._doing[token] = what
         self.meter.tick()
@@ -46,14 +46,14 @@ class Link:
 
     @contextmanager
     def starting(self, what: str) -> Iterator[None]:
-        """Like `working`, for a framework whose processes import torch and show no progress."""
+        """Work as in `working`, with time for processes that import torch and show no progress."""
         self.excuse(_START_ALLOWANCE_S)
         with self.working(what):
             yield
         self.excuse(0)
 
     def excuse(self, seconds: float) -> None:
-        """For this long the trainer is meant to train, so a lack of I/O is no hang."""
+        """Say that the trainer trains for this long, so that a lack of I/O is no hang."""
         self._resting_until_s = time.monotonic() + seconds
 
     def rest(self, seconds: float) -> None:

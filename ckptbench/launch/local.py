@@ -58,7 +58,7 @@ class AgentProcess:
 
 
 def start_agent(*, shared: bool = False) -> tuple[AgentProcess, socket.socket]:
-    """With `shared`, ranks on other hosts can reach its rank 0."""
+    """Start an agent on this host. With `shared`, other hosts can reach its rank 0."""
     ours, theirs = socket.socketpair()
     entry = f"ckptbench.launch.agent:serve_{'cluster' if shared else 'host'}"
     env = {} if shared else {"GLOO_SOCKET_IFNAME": "lo"}
@@ -69,7 +69,7 @@ def start_agent(*, shared: bool = False) -> tuple[AgentProcess, socket.socket]:
 class LocalLauncher(Launcher):
     @contextmanager
     def fleet(self, ranks: int | None = None) -> Iterator[Fleet]:
-        """Returns at once, while the agent loads torch."""
+        """Start the agent, and return while it loads torch."""
         agent, connection = start_agent()
         try:
             yield Fleet("local", [Node(Channel(connection), LOOPBACK, log=agent.log)])

@@ -9,7 +9,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def listen(port: int = 0, *, shared: bool) -> socket.socket:
-    """On loopback, unless other hosts must reach it."""
+    """Listen on loopback, or on every address if other hosts must reach the port."""
     if shared and socket.has_dualstack_ipv6():
         return socket.create_server(
             ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
@@ -18,7 +18,7 @@ def listen(port: int = 0, *, shared: bool) -> socket.socket:
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """So that a host that has vanished is noticed within two minutes."""
+    """Have the kernel notice within two minutes that the other host has vanished."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for option, value in (

@@ -35,7 +35,7 @@ class JobMember(Struct, frozen=True, kw_only=True):
 
 
 def find_membership(wanted: str, env: Mapping[str, str] = os.environ) -> JobMember | None:
-    """torchrun comes first, as it often runs inside a step of Slurm's."""
+    """Find this process's job. torchrun is looked for first, as it often runs inside Slurm."""
     try:
         if wanted in ("auto", "torchrun") and all(env.get(name) for name in _TORCHRUN):
             return _checked(_in_torchrun(env))
@@ -55,7 +55,7 @@ def find_membership(wanted: str, env: Mapping[str, str] = os.environ) -> JobMemb
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `gpu[07-09,12],login`."""
+    """Take the first name from a Slurm list such as `gpu[07-09,12],login`."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
@@ -86,7 +86,7 @@ def _in_torchrun(env: Mapping[str, str]) -> JobMember:
 
 
 def _is_slurm_step(env: Mapping[str, str]) -> bool:
-    """A batch script and an interactive shell have most of the variables, and no peers."""
+    """Tell a task of `srun` from a batch script or a shell, which have similar variables."""
     in_step = any(name.startswith("SLURM_STEP") for name in env) and "SLURM_PROCID" in env
     special = not 0 <= int(env.get("SLURM_STEP_ID", 0)) < _FIRST_SPECIAL_STEP
     return in_step and not special and "SLURM_PTY_PORT" not in env

@@ -36,7 +36,7 @@ def survey() -> Hello:
 
 
 def _gpus() -> list[Gpu]:
-    """Asks in a child, because no process that has started CUDA may fork."""
+    """List the GPUs. A child asks, because no process that has started CUDA may fork."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:

@@ -136,7 +136,7 @@ class Channel:
             self.connection.sendall(line + b"\n")
 
     def receive(self) -> list[bytes] | None:
-        """The lines that one read completes, or `None` once the other side has gone."""
+        """Read once. Returns the lines that this completes, or `None` if the peer has gone."""
         try:
             data = self.connection.recv(1 << 20)
         except OSError:

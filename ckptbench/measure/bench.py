@@ -90,7 +90,7 @@ class Bench:
         return [part for part, _, _ in parts], sample
 
     def cpu_s(self) -> float:
-        """Of this process and its writers, both the live and the ended ones."""
+        """Add up the CPU time of this process and its writers, live or ended."""
         return sum(map(host.cpu_s, (os.getpid(), *self.link.meter.helpers)))
 
     def _info(self) -> RankInfo:
@@ -131,7 +131,7 @@ class Bench:
                     store.backend.publish(key, memoryview(text.encode()))
 
     def _new_state(self, role: Role, device: Accelerator | None) -> State:
-        """It has room for the rank that it plays later, too."""
+        """Allocate the state, with room for the rank that this process plays later."""
         same = role.rank == self._next_role.rank
         layouts = [role.layout, role.layout if same else self._next_role.layout]
         layout = layouts[0]

@@ -95,7 +95,7 @@ class Committer:
         return Committed(written_s, gathered_s, committed_s, spent_s, own, manifest)
 
     def _merged(self, everyones: list[WrittenFiles]) -> WrittenFiles | None:
-        """The files that this rank commits, if it does."""
+        """Join all ranks' files into those that this rank commits. `None` if it commits none."""
         job = self._bench.job
         if not job.config.node_local:
             return (

@@ -53,7 +53,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return self.location.backend == NOWHERE.name
 
     def players(self, shift: int) -> list[int]:
-        """For each rank of the work, the process that holds its tensors."""
+        """List the process that holds the tensors of each rank of the work."""
         ranks = range(self.config.ranks)
         # An opaque engine may name its files by the rank of the process.
         if len(set(self.hosts)) < 2 or self.config.node_local or self.config.engine_spec.is_opaque:
@@ -64,7 +64,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return [player_of[rank] for rank in ranks]
 
     def commits(self, rank: int) -> bool:
-        """Rank 0 does; under `--node-local`, the first rank of each host."""
+        """Tell whether a rank commits: rank 0, or under `--node-local` each host's first."""
         return rank == (self.hosts.index(self.hosts[rank]) if self.config.node_local else 0)
 
     @property
@@ -81,7 +81,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return step < self.first_step + self.config.warmup
 
     def load_steps(self) -> list[int]:
-        """The measured checkpoints that retention leaves, oldest first, and round again."""
+        """List the steps to load: those that retention leaves, oldest first, and round again."""
         count = self.config.iterations
         if self.calibrating and (not self.config.engine_spec.is_ceiling or self.scratch):
             return []  # These need real bytes to parse.

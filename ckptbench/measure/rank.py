@@ -43,7 +43,7 @@ def _save_all(bench: Bench) -> None:
 
 
 def _train(bench: Bench, trainer: Trainer, save: OpenSave, *, last: bool) -> None:
-    """From the moment that the trainer may go on, until it may start the next save."""
+    """Train from the moment that a save lets the trainer go on, until the next may start."""
     config, start_s = bench.config, time.monotonic()
     if save.overlaps:
         trainer.step(save.await_snapshot, busy=True)

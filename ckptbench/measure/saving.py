@@ -31,7 +31,7 @@ class Saver:
         self.committer = Committer(bench, self.strategy, before_commit)
 
     def start(self) -> "OpenSave":
-        """Returns when the trainer may go on."""
+        """Begin a save. Returns when the trainer may go on."""
         return OpenSave(self)
 
     def _ask_engine(self) -> bool:
@@ -74,14 +74,14 @@ class OpenSave:
         assert self.overlaps or self._flight.snapshot.done()
 
     def await_snapshot(self) -> None:
-        """The optimizer is about to change the state."""
+        """Wait for the snapshot, since the optimizer is about to change the state."""
         start_s = time.monotonic()
         with self._bench.link.working(f"copying step {self.step}"):
             self._flight.snapshot.result()
         self.snapshot_wait_s += time.monotonic() - start_s
 
     def make_room(self) -> None:
-        """The trainer asks for the next save, and waits for this one: back-pressure."""
+        """Wait for this save before the next one starts. That wait is back-pressure."""
         if not self.committed.done():
             start_s = time.monotonic()
             self.committed.result()
@@ -147,7 +147,7 @@ class OpenSave:
             self._snapshot_s = time.monotonic() - self._start_s
 
     def _cpu_s(self) -> float:
-        """Of the rank and its writers, less what the trainer has used since it went on."""
+        """Measure the save's CPU time: the rank's and its writers', less the trainer's own."""
         went_on_s = self._trainer_cpu_s
         trainer_s = (
             0.0 if went_on_s is None else time.clock_gettime(self._trainer_clock) - went_on_s

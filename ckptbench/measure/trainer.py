@@ -34,7 +34,7 @@ class Trainer:
     def step(
         self, before_update: Callable[[], None] = lambda: None, *, busy: bool = False
     ) -> float:
-        """Returns its length, less the time of `before_update`."""
+        """Take one step. Returns its length, less the time of `before_update`."""
         start_s = time.monotonic()
         if self._model is None:
             self._bench.link.rest(self._config.step_time_s)
@@ -55,7 +55,7 @@ class Trainer:
             self._bench.state.advance()
 
     def time_quiet_steps(self) -> None:
-        """Right before each save, so that a machine whose speed drifts does not mislead."""
+        """Time some steps with no save in flight. It is done for each save, as speeds drift."""
         if self._model:
             self._bench.group.barrier()
             self._bench.link.excuse(_QUIET_STEPS * self._config.step_time_s)
@@ -69,7 +69,7 @@ class Trainer:
         return Pace(self._quiet_s, statistics.fmean(busy) if busy else None, slowdown_s)
 
     def _fit_step_time(self, model: SmallTransformer) -> None:
-        """A step accumulates as many passes as fill `--step-time`, the same on every rank."""
+        """Pick the number of passes that fills `--step-time`, the same on every rank."""
         for _ in range(_QUIET_STEPS):
             self.step()
         self._bench.group.barrier()

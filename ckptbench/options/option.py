@@ -38,7 +38,7 @@ def option_name(field: str) -> str:
 
 @functools.cache
 def options_of(holder: type) -> dict[str, Option]:
-    """The settable fields of a struct."""
+    """Find the fields of a struct that users can set."""
     hints = typing.get_type_hints(holder, include_extras=True)
     return {
         field: note
@@ -49,7 +49,7 @@ def options_of(holder: type) -> dict[str, Option]:
 
 
 def parse_options(raw: Mapping[str, object], table: Mapping[str, Option]) -> dict[str, Any]:
-    """Values by field. An option that sweeps or repeats gives a tuple; `None` means not given."""
+    """Read values by field. One that sweeps or repeats is a tuple; `None` means not given."""
     fields = {option_name(field): field for field in table}
     values: dict[str, Any] = {}
     for key, value in raw.items():

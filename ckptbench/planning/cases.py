@@ -83,7 +83,7 @@ class Capacity:
 
     @classmethod
     def likely(cls, ranks: int | None = None) -> "Capacity":
-        """Before torch has been asked."""
+        """Guess the capacity, before torch has been asked."""
         return cls(host.likely_gpus(), ranks)
 
     def device(self, wanted: str) -> str:
@@ -115,7 +115,7 @@ class Planner:
         )
 
     def plan(self, capacity: Capacity) -> Plan:
-        """A point of a sweep that cannot work is skipped, unless none can."""
+        """Resolve the cases. One that cannot work is skipped, unless none can."""
         cases: dict[str, CasePlan] = {}
         skipped: dict[str, int] = {}
         seen = set()
@@ -141,7 +141,7 @@ class Planner:
 
 
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
-    """Every combination of the settings, and the fields that vary. Targets decide the backend."""
+    """List every combination of the settings, and the fields that vary. Backends are left out."""
     given = {field: value for field, value in settings.items() if field != "backend"}
     table = {k: v for k, v in SETTINGS.items() if k not in DRILL_FIELDS}
     axes = {field: given[field] for field in table if table[field].sweep and field in given}
@@ -227,7 +227,7 @@ def _fits_engine(field: str, engine: str) -> bool:
 
 
 def _sandbox_defaults(request: Request) -> dict[str, Any]:
-    """They hold for every case of the run, so that its targets stay comparable."""
+    """Shrink the defaults of all cases of a run with a sandbox, so that they stay comparable."""
     defaults: dict[str, Any] = {"keep_last": SANDBOX_KEEP_LAST}
     if "workload" not in request.settings:
         defaults["size_per_rank_bytes"] = (SANDBOX_SIZE_BYTES,)

@@ -28,7 +28,7 @@ def asks_for_fault(given: Collection[str]) -> bool:
 
 
 def scheduled(config: Config, *, with_fault: bool = False) -> Config:
-    """With no schedule at all, or `with_fault`, a drill crashes at least once, late in its run."""
+    """Fill in a drill's schedule. With none given, or `with_fault`, it crashes late in its run."""
     steps = config.steps or _STEPS
     every = config.save_every or min(_SAVE_EVERY, steps)
     when, crash_at = config.when or "step", config.crash_at

@@ -57,7 +57,7 @@ def _uses_dev_shm(config: Config) -> bool:
 
 
 def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
-    """`torch.load` holds a whole file, and the others one tensor. Streams buffer their parts."""
+    """Estimate what an engine holds, with its streams' parts and its helper processes."""
     files = [file for layout in layouts for file in layout.files]
     sizes = (
         [f.size_bytes for f in files]

@@ -107,7 +107,7 @@ class Request:
     """The other options that were given, by field. One that can sweep holds a tuple."""
 
     def holder(self, kind: type[S]) -> S:
-        """The struct that declares some of these options."""
+        """Make a struct from those of the options that it declares."""
         return kind(**{k: v for k, v in self.settings.items() if k in options_of(kind)})
 
 

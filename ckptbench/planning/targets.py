@@ -43,7 +43,7 @@ class Target(Struct, frozen=True, kw_only=True):
         return structs.replace(self, place=f"{self.place.rstrip('/')}/{key}")
 
     def parent(self) -> tuple["Target", str]:
-        """The folder above, and this one's name in it."""
+        """Split it into the folder above, and its own name in that."""
         above, _, name = self.place.rpartition("/")
         return structs.replace(self, place=above or "/"), name
 
@@ -60,7 +60,7 @@ class Target(Struct, frozen=True, kw_only=True):
                 remember(password[1])
 
     def bucket_and_prefix(self) -> tuple[str, str]:
-        """The bucket, and the prefix that goes before a key: empty, or ending in a slash."""
+        """Split it into the bucket, and a prefix for keys that is empty or ends in a slash."""
         bucket, _, prefix = self.place.partition("://")[2].partition("/")
         return bucket, f"{prefix}/" if prefix else ""
 
@@ -154,7 +154,7 @@ def _normal_place(place: str, kind: StoreKind) -> str:
 
 
 def _options_of(target: Target, request: Request) -> dict[str, str]:
-    """`NAME:KEY` is for the target or the backend of that name alone, and wins over `KEY`."""
+    """Pick a target's storage options. `NAME:KEY` for its name or backend wins over `KEY`."""
     named = (_NAMED.fullmatch(typed) for typed in request.invocation.target)
     names = [match[1].strip() for match in named if match]
     scoped: dict[str, dict[str, str]] = defaultdict(dict)

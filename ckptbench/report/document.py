@@ -30,5 +30,5 @@ Block = Heading | Line | Table
 
 
 def printable(text: str) -> str:
-    """With the characters spelt out that would steer a terminal, or that XML forbids."""
+    """Spell out the characters that would steer a terminal, or that XML forbids."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -76,7 +76,7 @@ RESULT_FORMATS: tuple[Format[Sequence[Result]], ...] = (
 
 
 def page_formats(page: Callable[[T], Iterable[Block]]) -> tuple[Format[T], ...]:
-    """Those of any command that has a page."""
+    """Make the JSON and Markdown formats of a command that has a page."""
     markdown = Format[T]("md", lambda value: to_markdown(page(value)), (".md",))
     return Format("json", to_json, (".json",)), markdown
 
@@ -90,7 +90,7 @@ def format_named(typed: str, formats: Sequence[Format[T]]) -> Format[T]:
 def plan_exports(
     typed: Sequence[str], formats: Sequence[Format[T]], forced: Format[T] | None = None
 ) -> list[Export[T]]:
-    """Each is `FILE` or `FORMAT=FILE`. Refuses now what could not be written later."""
+    """Read each `FILE` or `FORMAT=FILE`, and refuse now what could not be written later."""
     exports: dict[Path, Export[T]] = {}
     for text in typed:
         name, _, rest = text.partition("=")

@@ -97,7 +97,7 @@ def problems(result: Result) -> list[str]:
 
 
 def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
-    """Each warning's code and text once, with its cases' names unless it holds for all."""
+    """List each warning's code and text once, with its cases' names unless all have it."""
     cases = list(cases)
     holders: dict[str, dict[str, list[str]]] = {}
     for case in cases:

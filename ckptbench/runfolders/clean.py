@@ -26,7 +26,7 @@ class LeftRun(Struct, kw_only=True):
 
 
 def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> list[LeftRun]:
-    """The target may also be one run's folder."""
+    """List or remove the runs on a target, which may also be one run's folder."""
     if target.kind.is_file_system and not os.path.isdir(target.place):
         raise UsageError(f"{target.place} is not a folder")
     above, name = target.parent()

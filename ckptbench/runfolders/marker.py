@@ -57,7 +57,7 @@ class Marker(Struct, kw_only=True):
 
 
 def live_neighbours(store: Store, own_folder: str) -> list[str]:
-    """The other runs that are going on in this target."""
+    """List the other runs that are going on in this target."""
     folders = [name for name in store.backend.folders("") if name.startswith(RUN_PREFIX)]
     markers = (read_marker(store, name) for name in folders[-_MOST_READ:] if name != own_folder)
     return [marker.run_id for marker in markers if marker and marker.live]
@@ -70,7 +70,7 @@ def write_marker(store: Store, marker: Marker) -> None:
 
 
 def read_marker(store: Store, folder: str) -> Marker | None:
-    """`None` unless the folder is the very one that its marker was written for."""
+    """Read a folder's marker. `None` if it has none, or one that was copied from another."""
     key = f"{folder}/{MARKER}"
     try:
         size_bytes = min(store.backend.size(key), MIB)

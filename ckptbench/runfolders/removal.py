@@ -13,7 +13,7 @@ _PASSES = 3
 
 
 def remove_folder(store: Store, folder: str) -> None:
-    """Manifests go first. The marker goes last, so that `clean` can finish what this began."""
+    """Delete a folder: manifests first, and the marker last so that `clean` can finish."""
     backend, marker = store.backend, f"{folder}/{MARKER}"
     for _ in range(_PASSES):
         listing = backend.listing(folder)
@@ -29,7 +29,7 @@ def remove_folder(store: Store, folder: str) -> None:
 
 
 def abort_uploads(backend: Backend, folder: str, notice: Notice) -> int:
-    """Counts them. A store that does not allow it gets a notice, and fails nothing."""
+    """Abort a folder's open uploads, and count them. A store that refuses gets a notice."""
     try:
         return backend.abort_uploads(folder)
     except RejectedError as error:

@@ -31,7 +31,7 @@ class Lane(Protocol):
     """A queue of copies beside the device's compute, such as a CUDA stream."""
 
     def copy(self, copies: Iterable[Copy]) -> None:
-        """Returns when all the bytes have arrived."""
+        """Make the copies, and return when all their bytes have arrived."""
 
 
 class Accelerator(Protocol):

@@ -25,7 +25,7 @@ class CudaDevice:
             raise UsageError(f"{self.name} has no room for {format_size(size_bytes)}") from None
 
     def pin(self, memory: torch.Tensor) -> None:
-        """In place: torch's own pinned allocator rounds sizes up to a power of two."""
+        """Pin memory in place. torch's pinned allocator would round it up to a power of two."""
         status = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.numel(), 0))
         if status:
             size = format_size(memory.numel())

@@ -34,7 +34,7 @@ class Pattern:
     kind: str
 
     def chunks(self, shard: Shard, step: int) -> Iterator[tuple[int, Bytes]]:
-        """A shard's bytes in pieces, each with its offset in the shard."""
+        """Yield a shard's bytes in pieces, each with its offset in the shard."""
         box = shard.rectangle()
         if box.contiguous:
             position, end = box.position, box.position + shard.size_bytes
@@ -53,7 +53,7 @@ class Pattern:
             yield row * box.width_bytes, whole.reshape(rows, -1)[:, columns].ravel()
 
     def mask(self, dtype: str, step: int) -> Bytes:
-        """One period of a step's mask."""
+        """Give one period of a step's mask."""
         return _mask(self, dtype, step)[:PERIOD_BYTES]
 
     def _within_block(self, shard: Shard, step: int, position: int, size: int) -> Bytes:
@@ -83,7 +83,7 @@ class Pattern:
 
 @functools.lru_cache(maxsize=32)
 def _mask(pattern: Pattern, dtype: str, step: int) -> Bytes:
-    """Repeated, so that it covers a block from any phase."""
+    """Make a step's mask, repeated so that it covers a block from any phase."""
     mask = _random(f"{pattern.seed}/step/{step}", PERIOD_BYTES)
     if pattern.kind == "zeros":
         mask[_STAMP_BYTES:] = 0

@@ -86,7 +86,7 @@ class State:
         self.arena.overwrite(_SPOILED)
 
     def wrong_tensors(self, step: int) -> list[tuple[FileImage, Shard, int]]:
-        """The first tensor of each file that differs from a step's, with its first wrong byte."""
+        """Find the first tensor of each file that is not a step's, and its first wrong byte."""
         wrong = []
         for file in self.layout.files:
             for shard, start in file.shards:
@@ -101,7 +101,7 @@ class State:
         return wrong
 
     def difference(self, start: int, expected: Bytes) -> int | None:
-        """The index of the first byte that the arena holds otherwise."""
+        """Find the first byte in which the arena differs from what is expected."""
         for offset in range(0, len(expected), _PIECE_BYTES):
             piece = expected[offset : offset + _PIECE_BYTES]
             with self.arena.reading(start + offset, len(piece)) as view:
@@ -137,7 +137,7 @@ def _xor_run(data: torch.Tensor, tile: torch.Tensor, box: Rectangle) -> None:
 
 
 def _xor_rows(data: torch.Tensor, tile: torch.Tensor, box: Rectangle) -> None:
-    """Each row of a column shard starts at a phase of its own."""
+    """Apply a mask to a shard of columns, each row of which starts at a phase of its own."""
     repeated = tile[:PERIOD_BYTES].repeat(box.width_bytes // PERIOD_BYTES + 2)
     windows = repeated.unfold(0, box.width_bytes, 1)
     rows = data.view(box.rows, box.width_bytes)

@@ -23,7 +23,7 @@ def tensors_of(files: Iterable[FileImage], arena: Arena) -> dict[str, torch.Tens
 
 
 def trainer_state(seed: int, step: int) -> dict[str, object]:
-    """What a scheduler and a data loader would save. Kept checkpoints are verified against it."""
+    """Make what a scheduler and a data loader would save. Kept checkpoints depend on it."""
     draw = random.Random(f"{seed}/{step}").random()
     return {
         "step": step,

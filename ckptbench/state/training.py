@@ -42,6 +42,6 @@ class SmallTransformer:
         self._finish()
 
     def _finish(self) -> None:
-        """Only this stream: to wait for the device would wait for a snapshot too."""
+        """Wait for this stream alone. To wait for the device would wait for a snapshot too."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()

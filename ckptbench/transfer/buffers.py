@@ -14,7 +14,7 @@ class Buffers:
         self._free: list[memoryview] = []
 
     def take(self, size_bytes: int) -> memoryview:
-        """Of at least that size."""
+        """Take a buffer of at least that size."""
         try:
             while len(buffer := self._free.pop()) < size_bytes:
                 pass

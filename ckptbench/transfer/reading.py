@@ -30,7 +30,7 @@ _STRAY_BYTES = 64 * KIB
 def open_reader(
     store: Store, key: str, ranges: Sequence[tuple[int, int]] | None = None
 ) -> Iterator[IO[bytes]]:
-    """`ranges`, as offsets and sizes in order, are all that will be read. By default, the whole."""
+    """Open a file. `ranges`, as offsets and sizes in order, promise what will be read."""
     raw: Reader
     if store.file_system:
         raw = FileReader(store, store.file_system, key)
@@ -69,10 +69,10 @@ class Reader(Stream):
 
     @abstractmethod
     def fill(self, into: memoryview) -> None:
-        """From the position on."""
+        """Fill `into` with the bytes from the current position on."""
 
     def done_with(self, offset: int) -> None:
-        """Nothing before this will be read again."""
+        """Note that nothing before this offset will be read again."""
         return
 
 

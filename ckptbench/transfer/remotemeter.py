@@ -20,7 +20,7 @@ def writer_died() -> RankError:
 
 
 def serve_meter(line: Connection, meter: Meter) -> None:
-    """In the writer. It ends with its rank, so that it can never finish a dead rank's save."""
+    """Answer the rank from its writer, which ends with it and so finishes no dead save."""
 
     def serve() -> None:
         with suppress(EOFError, OSError):
@@ -46,7 +46,7 @@ class RemoteMeter:
             raise writer_died() from None
 
     def follow(self, work: Future[Any]) -> None:
-        """Returns when the work has ended, well or not, and its requests are counted here."""
+        """Pass on the writer's progress until the work has ended, and then its requests."""
         while not wait([work], _POLL_S).done:
             self._ask(take=False)
         self._ask(take=True)

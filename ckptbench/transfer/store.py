@@ -69,12 +69,12 @@ class Store:
         self.meter.take()
 
     def part_bytes_for(self, size_bytes: int) -> int:
-        """The configured part size, or more where the file would have too many parts."""
+        """Pick a file's part size: the configured one, or more if it would have too many parts."""
         least = -(-size_bytes // self.backend.max_parts)
         return self.part_bytes if least <= self.part_bytes else round_up(least, MIB)
 
     def write(self, files: Sequence[Extent]) -> None:
-        """Returns when every file, and its name, is durable."""
+        """Write files, and return when each of them and its name is durable."""
         # A header's worth past the part size is no reason for a multipart upload.
         most_bytes, ordered = largest_part_bytes(self.part_bytes), _largest_first(files)
         uploads = [_PartedFile(self, file) for file in ordered if file.size_bytes > most_bytes]
@@ -123,7 +123,7 @@ class Store:
             self.meter.before_transfer(key, writing, size_bytes)
 
     def _batches(self, files: list[Extent]) -> Iterator[list[Extent]]:
-        """None is larger than a thread's share of the files of its size and below."""
+        """Group small files for `put_many`, in batches small enough that every thread gets one."""
         start, share = 0, 1
         while start < len(files):
             most = self.backend.batch_for(files[start].size_bytes)
@@ -204,12 +204,12 @@ class _PartedFile:
 
 
 def largest_part_bytes(part_bytes: int) -> int:
-    """With the remainder that one request may take on, where S3's 5 GiB leave room for it."""
+    """Add the remainder that one request may take on, where S3's 5 GiB leave room for it."""
     return part_bytes if part_bytes > 4 * GIB else part_bytes + part_bytes // 64
 
 
 def _cut(size_bytes: int, part_bytes: int, last_bytes: int) -> Iterator[tuple[int, int]]:
-    """Offsets and sizes. A last one of up to `last_bytes` takes on a remainder."""
+    """Yield each part's offset and size. The last, of up to `last_bytes`, takes the remainder."""
     offset = 0
     while size_bytes - offset > last_bytes:
         yield offset, part_bytes

@@ -13,7 +13,7 @@ class Workers:
         self.pool = ThreadPoolExecutor(count, thread_name_prefix="io")
 
     def run(self, tasks: Iterable[Task]) -> None:
-        """Threads pull tasks from one list, which costs far less than a future for each."""
+        """Run tasks. The threads pull them from one list, which costs less than a future each."""
         waiting = list(tasks)[::-1]
         errors: list[BaseException] = []
 

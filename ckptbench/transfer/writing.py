@@ -26,7 +26,7 @@ _BUFFER_BYTES = 64 * KIB
 
 @contextmanager
 def open_writer(store: Store, key: str, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
-    """The file is durable when this ends well. `store.backend.seal` does the same for its name."""
+    """Open a file, which is durable when the block ends well. `seal` then syncs its name."""
     raw: Writer
     if store.file_system:
         raw = FileWriter(store, store.file_system, key)

@@ -33,7 +33,7 @@ def preset_files() -> dict[str, Path]:
 
 
 def load_workload(typed: str) -> Workload:
-    """A preset's name wins over a file of that name; `./name` means the file."""
+    """Load a preset or a path. A preset wins over a file of its name; `./name` is the file."""
     preset = preset_files().get(typed.lower().replace("_", "-"))
     path = preset or Path(os.path.expanduser(typed))
     if not os.path.exists(path):

@@ -65,14 +65,14 @@ class _Outline(pickle.Unpickler):
 
 
 def load_metadata(data: bytes) -> Any:
-    """DCP's own objects. Raises whatever a damaged pickle does."""
+    """Unpickle DCP's own objects. Raises whatever a damaged pickle does."""
     return _Guarded(io.BytesIO(data)).load()
 
 
 def tensors_in(
     data: bytes, dtype_of: Callable[[str], str]
 ) -> list[tuple[str, str, tuple[int, ...]]]:
-    """Each tensor's name, type and whole shape."""
+    """List each tensor's name, type and whole shape."""
     try:
         entries = _Outline(io.BytesIO(data)).load().state["state_dict_metadata"]
         states = {name: getattr(entry, "state", None) for name, entry in entries.items()}

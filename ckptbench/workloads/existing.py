@@ -32,7 +32,7 @@ _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|running_(mean|var)$|i
 
 
 def model_tensors(config: Path) -> list[Named]:
-    """Another process builds the model, so that this one never loads torch."""
+    """List a config's tensors. Another process builds the model, as that needs torch."""
     document = parse_json(read_text(config), "it")
     if not isinstance(document, dict) or "model_type" not in document:
         raise UsageError("it has no model_type, so it is no Hugging Face config.json")
@@ -59,7 +59,7 @@ def model_tensors(config: Path) -> list[Named]:
 
 
 def safetensors_tensors(files: Sequence[Path], root: Path) -> list[Named]:
-    """A name that is in several files gets its file's before it."""
+    """List some files' tensors. A name that several files have gets its file's before it."""
     found = [(file, tensor) for file in files for tensor in _header(file)]
     counts = Counter(tensor.name for _, tensor in found)
     return [
@@ -77,7 +77,7 @@ def indexed_files(index: Path) -> list[Path]:
 
 
 def dcp_tensors(folder: Path) -> list[Named]:
-    """They hold the optimizer's state too, so none is known to be a parameter."""
+    """List a DCP folder's tensors. They include the optimizer's, so none counts as trained."""
     path = folder / dcp_metadata.METADATA
     if path.stat().st_size > GIB:
         raise UsageError(f"its {path.name} is past the limit of {format_size(GIB)}")
@@ -86,7 +86,7 @@ def dcp_tensors(folder: Path) -> list[Named]:
 
 
 def file_sizes(folder: Path) -> dict[Path, int]:
-    """Links to files count, as a Hugging Face cache is made of them. Hidden folders do not."""
+    """Size a folder's files. Links count, as a Hugging Face cache is made of them."""
 
     def fail(error: OSError) -> None:
         raise error

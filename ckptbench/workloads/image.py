@@ -39,7 +39,7 @@ class Layout:
         return _end(self.written)
 
     def placed_shards(self) -> Iterator[tuple[Shard, int]]:
-        """Every shard with its offset in the arena."""
+        """Yield every shard with its offset in the arena."""
         for file in self.files:
             for shard, offset in file.shards:
                 yield shard, file.offset + offset

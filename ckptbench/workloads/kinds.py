@@ -29,7 +29,7 @@ class Workload(ABC):
     def resolve(self, shape: Shape) -> AnyWork: ...
 
     def default_ranks(self, shape: Shape) -> int:
-        """`shape.ranks` is what the hosts suggest."""
+        """Pick the number of ranks. `shape.ranks` is what the hosts suggest."""
         return shape.ranks
 
 

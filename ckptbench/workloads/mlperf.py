@@ -50,7 +50,7 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
             raise UsageError(f"it is past the limit of {MAX_RANKS:,} ranks")
 
     def played_by(self, ranks: int, world: int, scale: float) -> "MlperfWork":
-        """Another size of job has another number of data-parallel ranks."""
+        """Fit it to a job of `world` ranks, by changing the number of data-parallel ranks."""
         dp, spare = divmod(world, self.tp * self.pp)
         if spare:
             raise UsageError(f"{world} ranks are no multiple of its TP {self.tp} × PP {self.pp}")
@@ -89,7 +89,7 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
         return [rank for rank in {0, (self.pp - 1) * self.tp} if rank < self.ranks]
 
     def _written(self) -> Iterator[list[Part]]:
-        """The model's parts for each rank that writes them."""
+        """Yield the model's parts for each rank that writes them."""
         stages = [list(self._parts(stage)) for stage in range(self.pp)]
         writers = self.ranks if self.zero == 3 else min(self.ranks, self.tp * self.pp)
         return (stages[rank // self.tp % self.pp] for rank in range(writers))

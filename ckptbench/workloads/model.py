@@ -76,7 +76,7 @@ class ModelWork(Work, frozen=True, kw_only=True, tag="model"):
         return [rank for rank in {0, (self.plan.pp - 1) * self.plan.tp} if rank < self.ranks]
 
     def meshes(self, rank: int) -> Iterator[tuple[RankMesh, Tensor]]:
-        """The tensors that a rank has a part of, each with the ranks that share it."""
+        """Yield the tensors that a rank has a part of, each with the ranks that share it."""
         for mesh, files in _divide(self).items():
             if mesh.position_of(rank):
                 yield from ((mesh, tensor) for tensors in files.values() for tensor in tensors)
@@ -86,7 +86,7 @@ class ModelWork(Work, frozen=True, kw_only=True, tag="model"):
         return list(_divide(self))
 
     def files_with(self, shards: Iterable[Shard]) -> list[FilePlan]:
-        """The files that hold a part of any of these."""
+        """List the files that hold a part of any of these shards."""
         wanted, writers = {shard.name: shard for shard in shards}, set()
         for mesh, files in _divide(self).items():
             for (copy, _), tensors in files.items():
@@ -126,14 +126,14 @@ def _divide(work: ModelWork) -> dict[RankMesh, TensorsByFile]:
 
 
 def _adam_states(tensor: Tensor) -> Iterator[Tensor]:
-    """Weights that are fp32 already need no master copy."""
+    """Yield Adam's tensors for a weight. One that is fp32 already needs no master copy."""
     master = () if tensor.dtype in ("float32", "float64") else ("master",)
     for state in (*master, "exp_avg", "exp_avg_sq") if tensor.trained else ():
         yield structs.replace(tensor, name=f"optimizer.{state}.{tensor.name}", dtype="float32")
 
 
 def _balanced(entries: list[tuple[str, Tensor]], writers: int) -> TensorsByFile:
-    """Largest first, each to the writer that has the least so far."""
+    """Deal tensors out, largest first, each to the writer that has the least so far."""
     loads = [(0, copy) for copy in range(writers)]
     writer_of = {}
     for _, tensor in sorted(entries, key=lambda entry: -entry[1].size_bytes):

@@ -105,7 +105,7 @@ class RankMesh(NamedTuple):
         ]
 
     def cut(self, tensor: Tensor, position: MeshPosition) -> Shard:
-        """As `torch.chunk` does: equal parts, but for the last ones, which may even be empty."""
+        """Cut a rank's shard out as `torch.chunk` does: the last parts may be short, or empty."""
         start, size = [0] * len(tensor.shape), list(tensor.shape)
         for dim, parts, index in (
             (tensor.tp_dim or 0, self.tp_parts, position.tp),
@@ -118,7 +118,7 @@ class RankMesh(NamedTuple):
         return Shard(tensor.name, tensor.dtype, tensor.shape, tuple(start), tuple(size))
 
     def parts_within(self, tensor: Tensor, box: Shard) -> list[tuple[int, int]]:
-        """The tensor-parallel and sharded indexes of the parts that overlap a box."""
+        """List the tensor-parallel and sharded indexes of the parts that overlap a box."""
         found = []
         for tp in range(self.tp_parts):
             band = self._replace(dp_parts=1).cut(tensor, MeshPosition(0, tp, 0))

@@ -30,7 +30,7 @@ class Shard(Struct, frozen=True):
         return math.prod(self.size) * DTYPES[self.dtype].size_bytes
 
     def overlap(self, other: "Shard") -> "Shard | None":
-        """The box that two shards of one tensor share."""
+        """Find the box that two shards of one tensor share."""
         start = tuple(map(max, self.start, other.start))
         ends = (map(operator.add, each.start, each.size) for each in (self, other))
         size = tuple(map(operator.sub, map(min, *ends), start))
@@ -83,7 +83,7 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
     ranks: int
 
     def files_of(self, rank: int) -> list[FilePlan]:
-        """The files whose tensors this rank holds and loads. It writes only its own."""
+        """List the files whose tensors a rank holds and loads. It writes only its own."""
         raise NotImplementedError
 
     def written_by(self, rank: int) -> list[FilePlan]:
@@ -113,9 +113,9 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
         raise NotImplementedError
 
     def names(self) -> list[str]:
-        """The free text that goes into file names, which a manifest's reader checks."""
+        """List the free text that goes into file names, which a manifest's reader checks."""
         return []
 
     def heaviest_ranks(self) -> list[int]:
-        """A few ranks, among which are those that hold and write the most."""
+        """Pick a few ranks, among which are those that hold and write the most."""
         return [0]

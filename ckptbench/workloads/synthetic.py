@@ -45,7 +45,7 @@ class SyntheticWork(Work, frozen=True, kw_only=True, tag="synthetic"):
 
 
 def parse_groups(tables: object) -> tuple[FileGroup, ...]:
-    """The `[[files]]` tables of a workload file."""
+    """Read the `[[files]]` tables of a workload file."""
     if not isinstance(tables, list) or not tables:
         raise UsageError("it needs at least one [[files]] table, with a size")
     groups = []

@@ -75,7 +75,7 @@ def _tp_dim(tensor: Named) -> int | None:
 
 
 def resized(tensors: Iterable[Tensor], scale: float, dtype: str | None) -> tuple[Tensor, ...]:
-    """The same tensors with a share of their elements, and the parameters in another type."""
+    """Shrink tensors to a share of their elements, and give the parameters another type."""
     return tuple(
         structs.replace(
             each,
@@ -87,7 +87,7 @@ def resized(tensors: Iterable[Tensor], scale: float, dtype: str | None) -> tuple
 
 
 def _scaled(shape: tuple[int, ...], scale: float) -> tuple[int, ...]:
-    """The two longest dimensions share the factor. The longest makes up for rounding."""
+    """Scale a shape by its two longest dimensions. The longest makes up for rounding."""
     if scale == 1 or not shape or not all(shape):
         return shape
     sizes = list(shape)

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from xml.etree import ElementTree
 
 import pytest
@@ -75,10 +76,25 @@ def test_bad_input_is_refused(cli, arguments, cause):
 
 
 def test_on_a_real_server_a_link_of_half_the_speed_fails_and_an_unchanged_one_passes(cli, s3):
-    work = ["--workload", "gb", "--size-per-rank", "2MB", "--strategy", "sync", "--iterations", "3"]
-    for name, rate in (("old", 4e6), ("same", 4e6), ("half", 2e6)):
-        with behind_link(s3, rate=rate) as target:
-            cli("run", *flags(target), *work, "--warmup", "0", "-o", f"{name}.json")
+    work = [
+        "--workload",
+        "gb",
+        "--size-per-rank",
+        "1.5MB",
+        "--strategy",
+        "sync",
+        "--iterations",
+        "3",
+    ]
+    with ExitStack() as links:
+        runs = []
+        for name, rate in (("old", 2e6), ("same", 2e6), ("half", 1e6)):
+            target = links.enter_context(behind_link(s3, rate=rate))
+            runs.append(
+                cli.start("run", *flags(target), *work, "--warmup", 0, "-o", f"{name}.json")
+            )
+        for run in runs:
+            run.finish()
     cli("gate", "same.json", "--baseline", "old.json")
     outcome = cli("gate", "half.json", "--baseline", "old.json", "--json", code=1).json
     assert [check["verdict"] for check in outcome["checks"]] == ["regression"] * 3

@@ -79,7 +79,16 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
     target = request.getfixturevalue("s3" if name == "fsspec" else name)
     target = through_fsspec(target) if name == "fsspec" else target
     sweep = ("--engine", "native,torch,dcp", "--strategy", "sync,async-process,staged")
-    work = ("--workload", "llama-tiny", "--scale", 0.25, "--part-size", "5MiB", "--concurrency", 2)
+    work = (
+        "--workload",
+        "llama-tiny",
+        "--optimizer",
+        "none",
+        "--part-size",
+        "5MiB",
+        "--concurrency",
+        2,
+    )
     done = cli("run", *flags(target), *work, *sweep, *ONCE, "-o", "r.json")
     assert len(done.stdout.split("load MB/s\n")[1].splitlines()) == 1 + 9
     for case in json.loads((cli.folder / "r.json").read_text())["cases"]:

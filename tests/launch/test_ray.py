@@ -26,7 +26,6 @@ def on_ray(hosts):
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = QUIET | {
-            "PYTHONUNBUFFERED": "1",
             "HOME": home,
             "RAY_TMPDIR": home,
             "PYTHONPATH": str(ROOT),
@@ -41,7 +40,9 @@ def on_ray(hosts):
             log = Path(home, host.name)
             with log.open("w") as out:
                 start = [*host.under(home), f"{BIN}/ray", "start", *role, *sizes, "--block"]
-                node = subprocess.Popen(start, env=os.environ | env, stdout=out, stderr=out)
+                node = subprocess.Popen(
+                    start, env=os.environ | env | {"PYTHONUNBUFFERED": "1"}, stdout=out, stderr=out
+                )
             wait_until(
                 lambda log=log, node=node: "runtime started" in log.read_text() or node.poll()
             )
@@ -49,7 +50,7 @@ def on_ray(hosts):
 
         def run(cli, *arguments, code=0):
             cluster = ("--launcher", "ray", "--ray-address", "10.77.0.1:6379", "--json")
-            return cli(*arguments, *cluster, under=hosts[0].under(cli.folder), env=env, code=code)
+            return cli(*arguments, *cluster, host=hosts[0], env=env, code=code)
 
         yield run
 

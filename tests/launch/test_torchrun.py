@@ -3,24 +3,32 @@
 import itertools
 import json
 
-import pytest
-
 from tests.support.command import MODEL, ONCE, TINY
+from tests.support.engines import PLAIN, engine_file
 
 _ports = itertools.count(29600)
 
 
-def torchrun(cli, hosts, *arguments, each=1, restarts=0, second=(), dynamic=False):
+def torchrun(cli, hosts, *arguments, each=1, restarts=0, dynamic=False):
     port = next(_ports)
 
-    def start(number, host, more):
+    def start(number, host):
         meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=alpha:{port}", "--rdzv-id=job"]
         static = ["--master-addr=alpha", f"--master-port={port}", f"--node-rank={number}"]
         job = ["--nnodes=2", f"--nproc-per-node={each}", f"--max-restarts={restarts}"]
-        command = [*job, *(meeting if dynamic else static), "-m", "ckptbench", *arguments, *more]
-        return cli.start(*command, module="torch.distributed.run", under=host.under(cli.folder))
+        command = [*job, *(meeting if dynamic else static), "-m", "ckptbench", *arguments]
+        return cli.start(*command, module="torch.distributed.run", host=host)
 
-    return start(0, hosts[0], ()), start(1, hosts[1], second)
+    return start(0, hosts[0]), start(1, hosts[1])
+
+
+def on_hosts(cli, hosts, *arguments, second=()):
+    """With torchrun's variables alone, for what does not depend on torchrun itself."""
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": str(next(_ports))}
+    return [
+        cli.start(*arguments, *more, env=job | {"RANK": str(rank)}, host=hosts[rank])
+        for rank, more in enumerate(((), second))
+    ]
 
 
 def finished(nodes, code=0):
@@ -33,12 +41,12 @@ def the_result(cli):
 
 
 def test_one_result_holds_each_host_and_ranks_load_as_another_hosts(cli, hosts):
-    sweep = ("--ranks", "2,3", "--engine", "native,dcp", "--strategy", "async", "--keep-data")
+    sweep = ("--ranks", "2,3", "--strategy", "async", "--keep-data")
     finished(torchrun(cli, hosts, "run", *MODEL, *ONCE, *sweep, each=2))
     result = the_result(cli)
     assert result["environment"]["launcher"] == "torchrun"
     assert [host["name"] for host in result["environment"]["hosts"]] == ["alpha", "beta"]
-    alone, spread = result["cases"][0], result["cases"][2]
+    alone, spread = result["cases"]
     assert [(h["name"], h["ranks"]) for h in alone["summary"]["hosts"]] == [("alpha", 2)]
     assert [(h["name"], h["ranks"]) for h in spread["summary"]["hosts"]] == [
         ("alpha", 2),
@@ -49,8 +57,17 @@ def test_one_result_holds_each_host_and_ranks_load_as_another_hosts(cli, hosts):
     )
     assert loaded == [saved[2], saved[0], saved[1]] != saved
 
-    first, _ = finished(torchrun(cli, hosts, "restore", spread["location"], "--ranks", 2, "--json"))
+    first, _ = finished(on_hosts(cli, hosts, "restore", spread["location"], "--ranks", 2, "--json"))
     assert first.json["cases"][0]["loads"][0]["verified"]
+
+
+def test_frameworks_and_a_users_engine_run_across_hosts(cli, hosts):
+    engines = f"dcp,safetensors,{engine_file(cli, PLAIN)}"
+    finished(on_hosts(cli, hosts, "run", *MODEL, *ONCE, "--engine", engines, "--strategy", "async"))
+    dcp, _, own = the_result(cli)["cases"]
+    assert all(case["loads"][0]["verified"] for case in (dcp, own))
+    assert "syncfs" in {entry["op"] for entry in own["requests"]}
+    assert own["saves"][0]["unsynced_bytes"] is None
 
 
 def test_an_unshared_path_is_refused_unless_it_is_asked_for(cli, hosts, unshared):
@@ -58,10 +75,10 @@ def test_an_unshared_path_is_refused_unless_it_is_asked_for(cli, hosts, unshared
     first, second = finished(torchrun(cli, hosts, *work), 1)
     assert "not the same storage on alpha and on beta" in first.errors[0]
     assert second.errors == first.errors and "exitcode  : 2" in second.stderr
-    finished(torchrun(cli, hosts, *work, "--node-local"))
+    finished(on_hosts(cli, hosts, *work, "--node-local"))
     assert [list(host.own.iterdir()) for host in hosts] == [[], []]
 
-    finished(torchrun(cli, hosts, *work, "--node-local", "--keep-data", "--keep-last", 1))
+    finished(on_hosts(cli, hosts, *work, "--node-local", "--keep-data", "--keep-last", 1))
     for rank, host in enumerate(hosts):
         [manifest] = host.own.rglob("manifest.json")
         assert [name[:10] for name in json.loads(manifest.read_text())["files"]] == [
@@ -70,18 +87,17 @@ def test_an_unshared_path_is_refused_unless_it_is_asked_for(cli, hosts, unshared
         assert list(host.own.glob("*/.ckptbench-run.json"))
 
 
-@pytest.mark.thorough
 def test_hosts_with_other_options_are_refused(cli, hosts):
-    first, _ = finished(torchrun(cli, hosts, "run", *TINY, second=("--no-fsync",)), 1)
+    first, _ = finished(on_hosts(cli, hosts, "run", *TINY, second=("--no-fsync",)), 2)
     assert "rank 1 on beta has other options than rank 0 on alpha: --fsync" in first.errors[0]
 
 
 def test_a_hung_rank_on_another_host_is_named_and_ends_every_node(cli, hosts):
     endless = ("--iterations", 100_000, "--keep-last", 1, "--strategy", "sync", "--hang-timeout", 3)
-    first, second = torchrun(cli, hosts, "run", *TINY, *endless)
+    first, second = on_hosts(cli, hosts, "run", *TINY, *endless)
     first.wait_for("save 3:")
     second.rank(1).suspend()
-    for node in finished((first, second), 1):
+    for node in finished((first, second), 3):
         node.assert_nothing_left()
     assert "rank 1 on beta hung" in first.errors[0] and the_result(cli)["exit_code"] == 3
 

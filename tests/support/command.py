@@ -18,8 +18,6 @@ ROOT = Path(__file__).parents[2]
 TINY = ("--workload", "gb", "--size-per-rank", "256KiB", "--step-time", "0", "--device", "cpu")
 MODEL = ("--workload", "llama-tiny", "--scale", "0.01", "--step-time", "0", "--device", "cpu")
 ONCE = ("--iterations", "1", "--warmup", "0")
-# A limit that nothing here reaches. All descendants inherit its value, which so marks a family.
-TAG_LIMIT = resource.RLIMIT_RTTIME
 
 
 def wait_until(condition, timeout_s=60):
@@ -30,14 +28,10 @@ def wait_until(condition, timeout_s=60):
     return value
 
 
-def tag_this_process(tag):
-    resource.setrlimit(TAG_LIMIT, (tag, -1))
-
-
 class Process:
     """A started command. Its output goes to files, so that a test can look while it runs."""
 
-    def __init__(self, module, arguments, folder, env, under=(), cold=False):
+    def __init__(self, module, arguments, folder, env, under=(), cold=False, host=None):
         self._tag = random.SystemRandom().randrange(2**50, 2**60)
         self._out, self._err = (folder / f".{self._tag}.{name}" for name in ("out", "err"))
         cold = (
@@ -55,10 +49,12 @@ class Process:
                     stdout=out,
                     stderr=err,
                 )
-                resource.prlimit(self.popen.pid, TAG_LIMIT, (self._tag, -1))
+                resource.prlimit(self.popen.pid, warm.TAG_LIMIT, (self._tag, -1))
             else:
-                tagging = f"{__name__}:tag_this_process", self._tag
-                self.popen = warm.start(module, arguments, folder, env, (out, err), tagging)
+                if host:
+                    del env["GLOO_SOCKET_IFNAME"]
+                marks = self._tag, host and host.pid
+                self.popen = warm.start(module, arguments, folder, env, (out, err), *marks)
 
     @property
     def stdout(self):
@@ -89,7 +85,7 @@ class Process:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.rlimit(TAG_LIMIT)[0] == self._tag and process.status() != "zombie":
+                if process.rlimit(warm.TAG_LIMIT)[0] == self._tag and process.status() != "zombie":
                     found.append(process)
         return found
 
@@ -115,9 +111,9 @@ class Ckptbench:
                 started.popen.kill()
                 started.popen.wait()
 
-    def start(self, *arguments, env=None, under=(), module="ckptbench", cold=False):
-        """With `cold`, a wrapper or a variable of Python's, it starts a new interpreter."""
-        self._started.append(Process(module, arguments, self.folder, env or {}, under, cold))
+    def start(self, *arguments, env=None, module="ckptbench", **how):
+        """It starts a new interpreter if `cold`, `under` a wrapper, or with a Python variable."""
+        self._started.append(Process(module, arguments, self.folder, env or {}, **how))
         return self._started[-1]
 
     def __call__(self, *arguments, code=0, **options):

@@ -1,16 +1,18 @@
 """Start commands as forks of a process that has imported everything, which saves seconds each.
 
 A command is still a process of its own, with its own folder, variables, output and signals. Its
-agents are forks too. Tests that need a wrapper or a launcher start the command the usual way.
+agents are forks too. Tests that need a wrapper start the command the usual way.
 """
 
 import atexit
+import ctypes
 import functools
 import gc
 import importlib
 import json
 import os
 import pkgutil
+import resource
 import runpy
 import select
 import signal
@@ -20,6 +22,8 @@ import sys
 import traceback
 from contextlib import suppress
 
+# A limit that nothing here reaches. All descendants inherit its value, which so marks a family.
+TAG_LIMIT = resource.RLIMIT_RTTIME
 PRELOADED = (
     "ckptbench.cli.main",
     "ckptbench.cli.measuring",
@@ -69,11 +73,11 @@ class Forked:
         return self.returncode
 
 
-def start(module, arguments, folder, env, outputs, prepare):
-    """Like `python -m module`. `prepare` is `module:function` and its argument, called first."""
+def start(module, arguments, folder, env, outputs, tag, host_pid):
+    """Like `python -m module`, in the namespaces of `host_pid` if there is one."""
     ours, theirs = socket.socketpair()
     with theirs:
-        order = json.dumps([module, arguments, str(folder), env, prepare]).encode()
+        order = json.dumps([module, arguments, str(folder), env, tag, host_pid]).encode()
         socket.send_fds(_server(), [order], [theirs.fileno(), *(f.fileno() for f in outputs)])
 
     def read(timeout=None):
@@ -97,12 +101,27 @@ def _server():
     return ours
 
 
-def serve():
+def remember_boto_models():
+    """Each client would parse megabytes of JSON again."""
+    from botocore.loaders import JSONFileLoader
+
+    load = functools.cache(functools.partial(JSONFileLoader.load_file, JSONFileLoader()))
+    JSONFileLoader.load_file = lambda _, path: load(path)
+
+
+def preload():
     for name in PRELOADED:
         with suppress(ImportError):  # A machine may lack a cloud's SDK.
             importlib.import_module(name)
+
+
+def serve():
+    preload()
     from ckptbench.launch.local import AgentProcess
 
+    with suppress(ImportError):
+        remember_boto_models()
+        importlib.import_module("boto3").client("s3")
     AgentProcess._start = staticmethod(_fork_agent)
     sys.path.remove("")
     gc.collect()
@@ -127,13 +146,25 @@ def serve():
                 os.close(fd)
 
 
-def _command(module, arguments, folder, env, prepare):
-    pkgutil.resolve_name(prepare[0])(prepare[1])
+def _command(module, arguments, folder, env, tag, host_pid):
+    resource.setrlimit(TAG_LIMIT, (tag, -1))
+    if host_pid:
+        _enter(host_pid)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
     sys.argv[:], sys.path[:0] = [module, *arguments], [folder, *env["PYTHONPATH"].split(":")]
     runpy.run_module(module, run_name="__main__")
+
+
+def _enter(host_pid):
+    """As `nsenter` does. Only a child is in the new namespace of process ids."""
+    spaces = [
+        os.open(f"/proc/{host_pid}/ns/{n}", os.O_RDONLY) for n in ("net", "uts", "pid", "mnt")
+    ]
+    assert not any(ctypes.CDLL(None).setns(fd, 0) for fd in spaces)
+    if pid := os.fork():
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def _fork_agent(entry, argument, fds, env, log):

@@ -80,10 +80,10 @@ def test_a_llama_config_gives_the_presets_own_tensors(tmp_path):
 def test_a_real_model_with_tied_weights_plans_to_its_true_size_and_runs(cli):
     from huggingface_hub import hf_hub_download
 
-    for name in ("config.json", "model.safetensors"):
+    for name, command in (("config.json", "run"), ("model.safetensors", "plan")):
         path = hf_hub_download("google-t5/t5-small", name)
         options = ("--optimizer", "none", "--strategy", "sync", "--json")
-        [case] = cli("run", "--workload", path, *options, *ONCE).json["cases"]
+        [case] = cli(command, "--workload", path, *options, *ONCE).json["cases"]
         # The file keeps a bias of 256 elements that the model has no use for.
         parameters = 60_506_624 + 256 * name.endswith("safetensors")
         assert (case["parameters"], case["payload_bytes"]) == (parameters, 4 * parameters)

@@ -32,7 +32,7 @@ class Budget(NamedTuple):
     limit: float
 
     def check(self, runs: Sequence[CaseRun]) -> Check | None:
-        """On the median of one case's runs. `None` if they lack the metric."""
+        """Hold the median of one case's runs against the limit. `None` if they lack the metric."""
         metric, case = METRICS[self.metric], runs[0].case
         costs = [cost for run in runs if (cost := metric.cost(run.case)) is not None]
         if not costs:

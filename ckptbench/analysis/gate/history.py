@@ -9,7 +9,7 @@ from ckptbench.analysis.schema import Result
 
 
 def unfit(result: Result) -> str | None:
-    """Why a result may not enter a history."""
+    """Say why a result may not enter a history, if it may not."""
     runs = case_runs([result])
     if result.status != "ok" or not runs or any(run.fault for run in runs):
         return "it failed"
@@ -48,14 +48,14 @@ class History:
         return bool(self._by_id)
 
     def of(self, case_id: str) -> list[CaseRun]:
-        """Newest first, back to the last accepted change."""
+        """List a case's runs, newest first, back to its last accepted change."""
         runs = list(self._by_id.get(case_id, {}).values())
         accepted = [_entered(r) for r in runs if r.result.history and r.result.history.accepted]
         current = [run for run in runs if not accepted or _entered(run) >= max(accepted)]
         return sorted(current, key=lambda run: run.started, reverse=True)
 
     def expected(self) -> list[CaseRun]:
-        """The cases that entered each source last. New results must hold them too."""
+        """List the cases that entered each source last. New results must hold them too."""
         latest: dict[str, CaseRun] = {}
         for source in filter(None, self._sources):
             last = max(map(_entered, source))

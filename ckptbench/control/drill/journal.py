@@ -71,7 +71,7 @@ def read_journal(store: Store, run_folder: str) -> Journal | None:
 
 
 def find_attempt(store: Store, job_names: set[str], only: str | None) -> tuple[str, Journal] | None:
-    """The run folder and journal that an earlier attempt of this very job left."""
+    """Find the run folder and the journal that an earlier attempt of this very job left."""
     folders = [only] if only else [f for f in store.backend.folders("") if f.startswith(RUN_PREFIX)]
     for folder in reversed(folders[-_MOST_SEARCHED:]):
         try:

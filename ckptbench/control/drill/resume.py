@@ -98,7 +98,7 @@ def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Jo
 
 
 def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> Setup:
-    """The kept settings hold, unless the command gives others that leave the data alone."""
+    """Apply the command's settings to the kept ones. Those that decide the data must agree."""
     kept = journal.config
     engine = choose_reader(kept.engine, given.get("engine"))
     for field in _OF_THE_DATA:

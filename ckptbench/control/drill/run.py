@@ -18,7 +18,7 @@ from ckptbench.units import counted
 
 
 def drill(request: Request, observer: Observer, launcher: Launcher) -> Result:
-    """Raises for bad input, and to hand a restart to the outside launcher."""
+    """Run a drill. Raises for bad input, and to hand a restart to the outside launcher."""
     return _Leader(request, observer, launcher).lead()
 
 
@@ -90,7 +90,7 @@ class _Leader:
     def _close_journal(
         self, attempts: Attempts, setup: Setup, case: Case, folder: RunFolder
     ) -> None:
-        """A signal may be the launcher's, after a death elsewhere, so an attempt may follow."""
+        """Write the journal. A signal may come from a launcher that then starts another attempt."""
         if case.status == "interrupted" and self._launcher.restarts_left > 0:
             attempts.note_fault(RankError("the launcher ended the job"))
             attempts.drill.restarts += 1

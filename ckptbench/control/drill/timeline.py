@@ -39,7 +39,7 @@ class Timeline(Struct, kw_only=True):
                 fault.restart_s = self.ready_s - self.failed_s
 
     def train(self, drill: Drill, step: int) -> None:
-        """The state of `step` is loaded and verified, and training goes on."""
+        """Note that the state of `step` is loaded and verified, and that training goes on."""
         now_s = time.monotonic()
         if self.began_s is None:
             self.began_s, drill.first_step = now_s, step

@@ -59,7 +59,7 @@ class ShardedEngine(Engine):
 
 @contextmanager
 def our_errors(*, loading: bool = False) -> Iterator[None]:
-    """DCP raises every rank's failure on all ranks. Only the rank that met it reports it."""
+    """Translate DCP's errors. It raises each on all ranks, and only the one that met it reports."""
     try:
         yield
     except CheckpointException as failure:

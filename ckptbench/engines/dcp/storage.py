@@ -79,7 +79,7 @@ class StoreWriter(FileSystemWriter):
         self.fs = StoreFileSystem(store)
 
     def write_data(self, plan: SavePlan, planner: Any) -> Any:
-        """DCP loses the error of any thread but the first, and would commit what is left."""
+        """Write, and raise any thread's error. DCP would lose it, and commit what is left."""
         tensors = (item.tensor_data for item in plan.items if item.tensor_data)
         sizes = (math.prod(t.chunk.sizes) * t.properties.dtype.itemsize for t in tensors)
         self.fs.expected_bytes = sum(sizes)
@@ -113,7 +113,7 @@ class StoreReader(FileSystemReader):
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Any:
-        """File by file and front to back, so that a stream can fetch ahead."""
+        """Read file by file and front to back, so that a stream can fetch ahead."""
         by_file: dict[str, list[ReadItem]] = {}
         for item in sorted(plan.items, key=lambda item: self._place(item).offset):
             if item.type == LoadItemType.BYTE_IO and not isinstance(planner, SafeLoadPlanner):
@@ -135,7 +135,7 @@ class StoreReader(FileSystemReader):
 
 class SafeLoadPlanner(DefaultLoadPlanner):
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        """DCP would unpickle anything here."""
+        """Load a pickled entry with `weights_only`. DCP would unpickle anything."""
         *above, last = self.mappings[read_item.dest_index.fqn]
         holder: Any = self.original_state_dict
         for key in above:

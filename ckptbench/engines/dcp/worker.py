@@ -31,7 +31,7 @@ class WorkerWriter(StoreWriter):
 
 
 def start_worker(store: Store, group: Any) -> RemoteMeter:
-    """DCP starts its process at the first save, which takes seconds. This is that save."""
+    """Make a tiny first save, since that one starts DCP's process and takes seconds."""
     os.environ["DCP_USE_PREFIX_STORE"] = "1"  # Or it would open a port of its own to the network.
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:

@@ -13,7 +13,7 @@ _TRAINER, _WRITER, _FIRST_REQUESTS = 0, 1, 2
 
 
 def to_perfetto(results: Sequence[Result]) -> str:
-    """Every case starts at zero, and each rank's times are on its own clock."""
+    """Write a trace. Every case starts at zero, and each rank's times are on its own clock."""
     runs, first = case_runs(results), 1
     events: list[TraceEvent] = []
     for name, run in zip(distinct_names(runs), runs, strict=True):

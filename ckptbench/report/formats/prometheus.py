@@ -22,7 +22,7 @@ _HELP = dict(metric.exported for metric in METRICS.values() if metric.exported) 
 
 
 def to_prometheus(results: Sequence[Result]) -> str:
-    """A series holds one value, so of runs with equal labels the newest is given."""
+    """Write the metrics. A series holds one value, so of equal labels the newest run counts."""
     newest = {}
     for run in sorted(case_runs(results), key=lambda run: run.started):
         newest[_braced(_labels(run))] = run

@@ -12,7 +12,7 @@ from ckptbench.units import MB
 
 
 def to_ray_metrics(results: Sequence[Result]) -> str:
-    """A target's name stands for its first case. If it has several, each has its id too."""
+    """Write each target's first case under its name. With several, each is under its id too."""
     runs = [run for run in case_runs(results) if not run.fault]
     counts = Counter(run.case.config.target for run in runs)
     named: dict[str, Case] = {}
@@ -27,7 +27,7 @@ def to_ray_metrics(results: Sequence[Result]) -> str:
 
 
 def _metrics(case: Case) -> dict[str, float | None]:
-    """`save_to_disk` is the phase before the upload: staging, or a snapshot; `sync` has none."""
+    """Map a case to Ray's names. `save_to_disk` is the staging or the snapshot, if any."""
     saves = [rank for save in case.measured_saves for rank in save.ranks]
     loads = [rank for load in case.verified_loads for rank in load.ranks]
     phases = {

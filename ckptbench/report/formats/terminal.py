@@ -14,7 +14,7 @@ _STYLES = {"": "", "quiet": "dim", "good": "green", "bad": "red", "wary": "yello
 
 
 def to_terminal(blocks: Iterable[Block], width: int = 80) -> Iterator[Text | RichTable]:
-    """A blank line goes before each heading, and around each table."""
+    """Render blocks, with a blank line before each heading and around each table."""
     previous = None
     for block in blocks:
         if previous and (not isinstance(block, Line) or isinstance(previous, Table)):
@@ -30,7 +30,7 @@ def _text(block: str | Line | Heading) -> Text:
 
 
 def _fitted(block: Table, width: int) -> Table:
-    """Where a table is too wide, the words that start every case's id give way."""
+    """Narrow a table that is too wide, by moving the words that start every id to its head."""
     rows = [[_text(cell).plain for cell in row] for row in (block.headers, *block.rows)]
     needed = sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) - 2
     words = zip(*(row[0].split("-")[:-1] for row in rows[1:]), strict=False)

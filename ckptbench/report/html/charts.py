@@ -106,7 +106,7 @@ def latencies(name: str, case: Case) -> Chart | None:
 
 
 def sweeps(runs: Sequence[CaseRun]) -> Iterator[Chart]:
-    """Throughput over each numeric option that varies while all others stay."""
+    """Chart the throughput over each numeric option that varies while all others stay."""
     fields = [field for field, option in SETTINGS.items() if option.sweep]
     fields = [field for field in fields if field not in DRILL_FIELDS]
     points = [
@@ -151,7 +151,7 @@ def _sweep(field: str, lines: Mapping[str, Mapping[float, Case]]) -> Chart:
 
 
 def trend(name: str, runs: Sequence[CaseRun]) -> Chart:
-    """`runs` are one case's, oldest first."""
+    """Chart the runs of one case, which come oldest first."""
     curves: list[Data] = [
         {
             "name": metric.label,
@@ -186,5 +186,5 @@ def _layout(x_title: str, y_axis: Mapping[str, object], height: int) -> Data:
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags and links in any label."""
+    """Escape a label, in which Plotly would read tags and links."""
     return html.escape(printable(text), quote=False)

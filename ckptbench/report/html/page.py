@@ -67,7 +67,7 @@ def to_html(results: Sequence[Result]) -> str:
 
 
 def _series(results: Sequence[Result]) -> list[list[CaseRun]]:
-    """The runs of the same work on the same storage, oldest first."""
+    """Group the runs of the same work on the same storage, oldest first."""
     series: dict[object, list[CaseRun]] = {}
     for run in case_runs(results):
         place = run.case.storage.mount_point or surroundings(run)["endpoint"]
@@ -76,7 +76,7 @@ def _series(results: Sequence[Result]) -> list[list[CaseRun]]:
 
 
 def _alarms(results: Iterable[Result], sound: Iterable[CaseRun]) -> Iterator[str]:
-    """What a reader must know before the first figure."""
+    """Yield what a reader must know before the first figure."""
     yield from (problem for result in results for problem in phrases.problems(result))
     warnings = phrases.warnings(run.case for run in sound)
     yield from (text for code, text in warnings if warning_kind(code).severity == "alarm")

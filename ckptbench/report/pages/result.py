@@ -17,7 +17,7 @@ _MOST_HOSTS = 16
 
 
 def measured(result: Result) -> Iterator[Block]:
-    """The figures alone, for a command that tells warnings and errors on standard error."""
+    """Show the figures alone, for a command that tells its warnings on standard error."""
     cases = [
         case for case in result.cases if case.summary.save_s or case.summary.load_s or case.drill
     ]
@@ -31,7 +31,7 @@ def measured(result: Result) -> Iterator[Block]:
 
 
 def saved(results: Sequence[Result]) -> Iterator[Block]:
-    """All that a reader of saved results needs."""
+    """Show saved results, with their origin, their problems and their warnings."""
     for result in results:
         yield Heading(f"Run {result.run_id}")
         yield Line(phrases.origin(result), "quiet")
