@@ -1,11 +1,12 @@
 # Everything is installed inside this folder: Python packages in .venv, servers in .tools.
 PYTHON ?= python3
+DEVICE ?= cuda
 PIP = .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 # Only what is used gets compiled, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint benchmark schema servers
+.PHONY: demo test test-all test-megatron lint benchmark gpu-check schema servers
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
@@ -16,6 +17,13 @@ test: .venv/installed servers
 test-all: .venv/installed servers
 	.venv/bin/pytest -n 4 $(ARGS)
 
+# Megatron's current release needs Python 3.12, so it gets an environment of its own.
+test-megatron:
+	test -x .venv-megatron/bin/pip || $(PYTHON) -m venv .venv-megatron
+	.venv-megatron/bin/pip install --quiet '.[safetensors]' 'megatron-core==0.21.*' \
+		'nvidia-resiliency-ext>=0.7.1' hypothesis pytest pytest-timeout pytest-xdist
+	.venv-megatron/bin/pytest tests/engines tests/state/test_cuda.py -k 'megatron or odd_divisions'
+
 lint: .venv/installed
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
@@ -24,6 +32,10 @@ lint: .venv/installed
 
 benchmark: .venv/installed servers
 	.venv/bin/python -m benchmarks $(ARGS)
+
+# It installs nothing, and takes the torch that $(PYTHON) has.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 schema: .venv/installed
 	.venv/bin/python -c 'import json, msgspec, ckptbench; \

@@ -1,11 +1,9 @@
 """Run the comparisons, print a Markdown table, and exit 1 if a target is missed."""
 
 import argparse
-import json
 import os
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks import alarms, disk, frameworks, gcs, gpu, growth, memory, s3, startup, truth
@@ -48,9 +46,7 @@ def main() -> int:
         print("\n".join(map(_line, rows)), flush=True)
         met &= all(row.met for row in rows)
         if arguments.keep:
-            record = {"rows": [asdict(row) for row in rows], "rounds": setup.raw}
-            arguments.keep.mkdir(parents=True, exist_ok=True)
-            (arguments.keep / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+            setup.keep(rows, arguments.keep / f"{name}.json")
     return 0 if met else 1
 
 

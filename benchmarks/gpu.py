@@ -1,39 +1,48 @@
-"""The snapshot of a GPU's state, beside a bare pinned copy and beside DCP's `async_save`."""
+"""A GPU's state beside a bare pinned copy, DCP's `async_save`, and the same state on the host."""
 
 import statistics
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.harness import OURS, Figures, Lacking, Row, Setup, run_case, timed
+from benchmarks.harness import OURS, RATES, Figures, Lacking, Row, Setup, run_case, timed
 from ckptbench.units import GIB
 
+_STALL = "stall ms"
+_COPY, _DCP, _HOST = "a pinned copy", "DCP's async_save", "the same from host memory"
 
-def snapshots(setup: Setup) -> Iterator[Row]:
+
+def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iterator[Row]:
     """1 GiB on one GPU."""
     import torch
 
-    if not torch.cuda.is_available():
+    on_gpu = device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
         raise Lacking("a GPU")
-    source = torch.ones(GIB, dtype=torch.uint8, device="cuda")
-    into = torch.ones(GIB, dtype=torch.uint8).pin_memory()
+    source = torch.ones(size_bytes, dtype=torch.uint8, device=device)
+    into = torch.ones(size_bytes, dtype=torch.uint8, pin_memory=on_gpu)
 
     def copy() -> None:
         into.copy_(source, non_blocking=True)
-        torch.cuda.synchronize()
+        if on_gpu:
+            torch.cuda.synchronize()
 
-    def stall(engine: str) -> Figures:
-        work = ("--target", setup.folder, "--workload", "gb", "--ranks", 1, "--device", "cuda")
-        case = run_case(*work, "--engine", engine, "--strategy", "async", "--iterations", 3)
-        return {"stall ms": 1000 * case["summary"]["stall_s"]["median"]}
+    def measure(engine: str, strategy: str, device: str) -> Figures:
+        work = ("--target", setup.folder, "--workload", "gb", "--size-per-rank", size_bytes)
+        method = ("--engine", engine, "--strategy", strategy, "--device", device, "--ranks", 1)
+        summary = run_case(*work, *method, "--iterations", 3)["summary"]
+        rates = zip(RATES, (summary["save_mb_s"], summary["load_mb_s"]), strict=True)
+        return {_STALL: 1000 * summary["stall_s"]["median"], **dict(rates)}
 
     medians = setup.in_turns(
         {
-            OURS: partial(stall, "native"),
-            "a pinned copy": lambda: {
-                "stall ms": 1000 * statistics.median(timed(copy) for _ in range(3))
-            },
-            "DCP's async_save": partial(stall, "dcp"),
+            OURS: partial(measure, "native", "async", device),
+            _COPY: lambda: {_STALL: 1000 * statistics.median(timed(copy) for _ in range(3))},
+            _DCP: partial(measure, "dcp", "async", device),
+            "sync": partial(measure, "native", "sync", device),
+            _HOST: partial(measure, "native", "sync", "cpu"),
         }
     )
-    yield medians.row("`async` on a GPU", "stall ms", ["a pinned copy"], most=1.1)
-    yield medians.row("`async` on a GPU", "stall ms", ["DCP's async_save"])
+    yield medians.row("`async`", _STALL, [_COPY], most=1.1)
+    yield medians.row("`async`", _STALL, [_DCP], most=1.0)
+    for figure in RATES:
+        yield medians.row("`sync`", figure, [_HOST], "sync", least=0.95)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,11 @@ class Setup:
                 print(f"  round {number + 1}, {name}: {figures}", file=sys.stderr)
         self.raw.append(runs)
         return Medians(runs)
+
+    def keep(self, rows: list[Row], path: Path) -> None:
+        record = {"rows": [asdict(row) for row in rows], "rounds": self.raw}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(record, indent=1) + "\n")
 
 
 def need(*programs: str) -> None:

@@ -1,6 +1,7 @@
 """The error hierarchy. Each class carries the exit code that it ends a command with."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable
 
 Notice = Callable[[str], None]
@@ -8,6 +9,8 @@ Notice = Callable[[str], None]
 
 GATE_EXIT_CODE = 1
 BUG_EXIT_CODE = 5
+
+_CUDA_ERROR = re.compile(r"CUDA (error|out of memory|driver)|cudaError|NCCL error")
 
 
 class CkptbenchError(Exception):
@@ -94,7 +97,23 @@ def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {kind} '{name}'; {hint}")
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def lost_peer(error: RuntimeError) -> PeerLostError | None:
     """Translate a gloo error into one of ours. Any other error gives `None`."""
-    first = str(error).partition("\n")[0]
+    first = first_line(error)
     return PeerLostError(f"it lost the other ranks: {first}") if "gloo" in first.lower() else None
+
+
+def gpu_failure(error: BaseException | None) -> CkptbenchError | None:
+    """Translate a CUDA error into one of ours, so that it is blamed on no file and on no bug."""
+    if not isinstance(error, RuntimeError) or not _CUDA_ERROR.search(first := first_line(error)):
+        return None
+    if "out of memory" not in first and "ALLOC_FAILED" not in first:
+        return RankError(f"its GPU failed: {first}")
+    return UsageError(
+        "its GPU ran out of memory; lower --scale or --size-per-rank, put fewer ranks on a GPU, or "
+        f"end what else uses it. {' '.join(re.split(r'(?<=[.]) ', first)[:3])}"
+    )

@@ -17,6 +17,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _MFD_CLOEXEC = 1
+_NVIDIA, _PCI_DISPLAY = "0x10de", "0x03"
 
 
 class Mount(NamedTuple):
@@ -110,6 +111,28 @@ def likely_gpus() -> int:
     if visible is not None:
         count = min(count, sum(name not in ("", "-1") for name in visible.split(",")))
     return count
+
+
+def has_nvidia_card(root: Path = Path("/")) -> bool:
+    """Tell whether a GPU is there, with a driver or not, and has not been hidden on purpose."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    cards = (
+        _read(device / "vendor") == _NVIDIA and _read(device / "class").startswith(_PCI_DISPLAY)
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
+    return any(root.glob("dev/nvidia[0-9]*")) or any(cards)
+
+
+def numa_node_of(pci_device: Path) -> int | None:
+    node = _read(pci_device / "numa_node")
+    return int(node) if node.isdigit() else None
+
+
+def numa_nodes(root: Path = Path("/")) -> list[int]:
+    """List the NUMA nodes of the cores that this process may run on."""
+    cpus = (root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0))
+    return sorted({int(node.name[4:]) for cpu in cpus for node in cpu.glob("node[0-9]*")})
 
 
 def pid_space() -> str:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from ckptbench import host
@@ -27,3 +29,18 @@ def test_a_containers_limits_hold_and_its_page_cache_counts_as_free(tmp_path, fi
         (tmp_path / name).write_text(text)
     assert host.available_memory_bytes(tmp_path) == 2500
     assert host.usable_cpus(tmp_path) == 0.5
+
+
+def test_a_gpu_with_no_driver_and_the_numa_nodes_are_read_from_the_kernel(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert not host.has_nvidia_card(tmp_path)
+    (card := tmp_path / "sys/bus/pci/devices/0000:3b:00.0").mkdir(parents=True)
+    for name, text in {"vendor": "0x10de", "class": "0x030200", "numa_node": "1"}.items():
+        (card / name).write_text(f"{text}\n")
+    (tmp_path / f"sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/node3").mkdir(
+        parents=True
+    )
+    assert host.has_nvidia_card(tmp_path)
+    assert (host.numa_node_of(card), host.numa_nodes(tmp_path)) == (1, [3])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not host.has_nvidia_card(tmp_path)

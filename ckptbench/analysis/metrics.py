@@ -14,7 +14,10 @@ from ckptbench.units import MB, MIB
 
 Unit = Literal["s", "mb_s", "bytes", "share", "count"]
 
-FLOOR_S = 0.005
+# What the scheduler alone adds: to a save or a load, to a rank's copy or step, and to a request.
+_PHASE_FLOOR_S, _STEP_FLOOR_S, _REQUEST_FLOOR_S = 0.005, 0.001, 0.00002
+# Dead ranks are looked for this often, and the kernel counts a child's CPU time in such ticks.
+_POLL_FLOOR_S, _CPU_FLOOR_S = 0.05, 0.01
 _TINY = 1e-9
 
 
@@ -29,7 +32,7 @@ class Metric:
     """Set if each save or each load holds it, in a field of its name. The CSV then has it too."""
     per_byte: bool = False
     """Whether the cost grows with the payload."""
-    floor: float = FLOOR_S
+    floor: float = _PHASE_FLOOR_S
     """A difference in cost up to this comes from the scheduler or the allocator."""
     gated: bool = False
     """Whether the gate checks it by default."""
@@ -51,6 +54,12 @@ class Metric:
         if not (samples := self.samples(case)):
             return None
         return statistics.fmean(samples) if self.unit == "mb_s" else statistics.median(samples)
+
+    def floor_in(self, case: Case) -> float:
+        """A stall that lasts the whole save, as under `sync`, is as noisy as the save."""
+        saves = case.summary.save_s
+        is_whole_save = self.phase == "save" and saves and (self.cost(case) or 0) >= saves.median
+        return max(self.floor, _PHASE_FLOOR_S) if is_whole_save else self.floor
 
     def value(self, cost: float, case: Case) -> float:
         """Convert a cost into the metric's own unit."""
@@ -115,6 +124,7 @@ _REQUESTS = {"write": WRITE_OPS, "read": READ_OPS, "fsync": ("fsync",)}
 _DECLARED = (
     _save_time(
         "stall_s",
+        floor=_STEP_FLOOR_S,
         per_byte=True,
         gated=True,
         label="stall",
@@ -134,7 +144,7 @@ _DECLARED = (
     _save_time("stage_s", per_byte=True, label="  stage"),
     _save_time("upload_s", per_byte=True, label="  upload"),
     _save_time("sync_s", per_byte=True, label="  our sync"),
-    _save_time("commit_s"),
+    _save_time("commit_s", floor=_STEP_FLOOR_S),
     _load_time(
         "load_s",
         per_byte=True,
@@ -145,10 +155,11 @@ _DECLARED = (
         exported=("load_seconds", "Median time of a cold load."),
     ),
     _load_time("download_s", per_byte=True, label="  download"),
-    _save_time("step_s", label="step"),
-    _save_time("busy_step_s", label="  while saving"),
+    _save_time("step_s", floor=_STEP_FLOOR_S, label="step"),
+    _save_time("busy_step_s", floor=_STEP_FLOOR_S, label="  while saving"),
     _save_time(
         "lost_s",
+        floor=_STEP_FLOOR_S,
         per_byte=True,
         label="training lost",
         praise="costs training least",
@@ -169,12 +180,13 @@ _DECLARED = (
         per_byte=True,
         exported=("load_bytes_per_second", "Payload loaded over the time taken."),
     ),
-    Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True),
-    Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True),
+    Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True, floor=_CPU_FLOOR_S),
+    Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True, floor=_CPU_FLOOR_S),
     Metric(
         "recovery_s",
         "s",
         partial(_of_faults, "recovery_s"),
+        floor=_POLL_FLOOR_S,
         gated=True,
         exported=("recovery_seconds", "Median time from a fault until training went on."),
     ),
@@ -182,16 +194,17 @@ _DECLARED = (
         "goodput",
         "share",
         _wall_over_useful,
+        floor=0.005,
         gated=True,
         exported=("goodput_ratio", "A drill's useful step time over its wall time."),
     ),
-    Metric("detect_s", "s", partial(_of_faults, "detect_s")),
-    Metric("restart_s", "s", partial(_of_faults, "restart_s")),
-    Metric("steps_lost", "count", partial(_of_faults, "steps_lost")),
+    Metric("detect_s", "s", partial(_of_faults, "detect_s"), floor=_POLL_FLOOR_S),
+    Metric("restart_s", "s", partial(_of_faults, "restart_s"), floor=_POLL_FLOOR_S),
+    Metric("steps_lost", "count", partial(_of_faults, "steps_lost"), floor=0.5),
     _peak("peak_host_bytes", "Peak host memory of a rank."),
     _peak("peak_device_bytes", "Peak device memory of a rank."),
     *(
-        Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100))
+        Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100), floor=_REQUEST_FLOOR_S)
         for name, ops in _REQUESTS.items()
         for rank in (50, 95, 99)
     ),

@@ -134,7 +134,11 @@ class RankInfo(Struct, kw_only=True):
     cpus: Annotated[float, Meta(ge=0, le=1e6)] = 0
     first_cpu: int = 0
     """Ranks of one host that agree in these two share their cores."""
+    numa_nodes: list[int] = []
+    """Those of the cores that it may run on."""
     device: str
+    gpu_uuid: str | None = None
+    """It names one of its host's `gpus`."""
     idle_host_bytes: Count
     """Resident memory before the state was allocated."""
     peak_host_bytes: Count
@@ -325,6 +329,13 @@ class Case(Struct, kw_only=True):
 class Gpu(Struct, kw_only=True):
     name: str
     memory_bytes: int
+    uuid: str = ""
+    free_bytes: int | None = None
+    """Before any rank started."""
+    driver: str | None = None
+    pcie_generation: int | None = None
+    pcie_width: int | None = None
+    numa_node: int | None = None
 
 
 class Host(Struct, kw_only=True):
@@ -334,6 +345,8 @@ class Host(Struct, kw_only=True):
     cpus: float
     memory_bytes: int
     gpus: list[Gpu] = []
+    gpu_problem: str | None = None
+    """Why its GPUs cannot be used."""
 
 
 class Environment(Struct, kw_only=True):

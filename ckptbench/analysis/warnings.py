@@ -236,6 +236,9 @@ def _straggler(case: Case) -> Messages:
         yield message, list(ranks)
 
 
+GPU_UNUSABLE = _declare(
+    "gpu-unusable", severity="alarm", text="This ran on the CPU, as no GPU could be used: {}."
+)
 SHARED_TARGET = _declare(
     "shared-target", text="Another run used this target meanwhile, and slows it: {}."
 )

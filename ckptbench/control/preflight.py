@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from ckptbench import host
+from ckptbench.analysis.schema import Host
 from ckptbench.errors import UsageError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
@@ -17,44 +18,64 @@ from ckptbench.units import counted, format_size, listed
 
 _OWN_FILES = 48
 
+_Demand = tuple[str, str, str, int]
+"""A host's name, a GPU's id or nothing, the kind of memory, and what one rank needs of it."""
+
 
 def capacity_of(fleet: Fleet, launcher: Launcher, request: Request) -> Capacity:
     environment = fleet.environment()
-    gpus = min(len(machine.gpus) for machine in environment.hosts)
+    hosts = [node.hello.host for node in fleet.nodes if node.hello]
+    gpus = min(len(each.gpus) for each in hosts)
     if request.settings.get("device") == "cuda" and not gpus:
         build = "" if "cuda" in environment.versions else ", and this torch is built without CUDA"
-        where = listed([each.name for each in environment.hosts if not each.gpus])
-        raise UsageError(f"--device cuda: no GPU is available on {where}{build}")
+        cause = next((f": {each.gpu_problem}" for each in hosts if each.gpu_problem), build)
+        raise UsageError(f"--device cuda: no GPU is available on {_without_gpus(hosts)}{cause}")
     return Capacity(gpus=gpus, ranks=launcher.size)
+
+
+def unused_gpus(fleet: Fleet) -> str | None:
+    """Say why the hosts' GPUs cannot be used, if there are any and they cannot."""
+    hosts = [node.hello.host for node in fleet.nodes if node.hello]
+    for each in hosts:
+        if each.gpu_problem:
+            return f"on {each.name}, {each.gpu_problem}"
+    if len({bool(each.gpus) for each in hosts}) > 1:
+        return f"some ranks on {_without_gpus(hosts)} see none"
+    return None
+
+
+def _without_gpus(hosts: list[Host]) -> str:
+    return listed(list(dict.fromkeys(each.name for each in hosts if not each.gpus)))
 
 
 def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
     _check_open_files(config)
-    seated = [(hello, count) for hello, count in fleet.seated(config.ranks) if count]
-    on_host: Counter[str] = Counter()
-    for hello, count in seated:
-        on_host[hello.host.name] += count
-    for hello, count in seated:
-        ranks = on_host[hello.host.name]
-        demands = [
-            ("memory", ranks * needs.host_memory_bytes, hello.available_bytes),
-            ("shared memory in /dev/shm", ranks * needs.shared_memory_bytes, hello.shared_bytes),
-        ]
+    demands: Counter[_Demand] = Counter()
+    offers: dict[_Demand, int] = {}
+    for hello, seat in fleet.seated(config.ranks):
+        name, gpus = hello.host.name, hello.host.gpus
+        own = {
+            (name, "", "memory", needs.host_memory_bytes): hello.available_bytes,
+            (name, "", "shared memory in /dev/shm", needs.shared_memory_bytes): hello.shared_bytes,
+        }
         if config.device == "cuda":
-            gpus = hello.host.gpus
-            sharing, smallest = -(-count // len(gpus)), min(gpu.memory_bytes for gpu in gpus)
-            demands.append(("memory on each GPU", sharing * needs.device_memory_bytes, smallest))
-        for what, needed, available in demands:
-            if needed > available:
-                where = "" if fleet.is_local else f" on {hello.host.name}"
-                smaller = (
-                    "--scale" if config.layout or "mlperf" in config.workload else "--size-per-rank"
-                )
-                raise UsageError(
-                    f"not enough {what}{where}: {format_size(needed)} is needed for "
-                    f"{counted(ranks, 'rank')}, and {format_size(available)} is available; "
-                    f"lower {smaller}, or the ranks on a host"
-                )
+            gpu = gpus[seat.local_rank % len(gpus)]
+            free_bytes = gpu.memory_bytes if gpu.free_bytes is None else gpu.free_bytes
+            own[name, gpu.uuid, "memory on each GPU", needs.device_memory_bytes] = free_bytes
+        demands.update(own.keys())
+        offers |= own
+    for demand, ranks in demands.items():
+        name, uuid, what, each_bytes = demand
+        if ranks * each_bytes > offers[demand]:
+            where = "" if fleet.is_local else f" on {name}"
+            smaller = (
+                "--scale" if config.layout or "mlperf" in config.workload else "--size-per-rank"
+            )
+            raise UsageError(
+                f"not enough {what}{where}: {format_size(ranks * each_bytes)} is needed for "
+                f"{counted(ranks, 'rank')}, and {format_size(offers[demand])} is available; "
+                f"lower {smaller}, or the ranks on a {'GPU' if uuid else 'host'}"
+            )
 
 
 def _check_open_files(config: Config) -> None:

@@ -48,7 +48,7 @@ def run_ranks(entry: str, job: Job, fleet: Fleet, on_report: Callable[[bytes], N
         entry,
         msgspec.json.encode(job),
         ranks=config.ranks,
-        preload=_modules(entry, config),
+        preload=modules_to_preload(entry, config),
         hang_timeout_s=config.hang_timeout_s,
         on_report=on_report,
         scratch=job.scratch,
@@ -62,10 +62,10 @@ def conclude(case: Case) -> None:
     case.warnings = warnings_for(case)
 
 
-def _modules(entry: str, config: Config) -> list[str]:
+def modules_to_preload(entry: str, config: Config) -> list[str]:
     """List the modules that the agents import once, for all their ranks."""
     entries = [entry, config.strategy_spec.entry, client_for(config.store_kind).entry]
-    entries += [config.engine_spec.entry] * config.engine_spec.imports_before_fork
+    entries += config.engine_spec.safe_imports or [config.engine_spec.entry]
     optimizers = ["torch._dynamo"] if config.compute == "train" else []
     return [each.partition(":")[0] for each in entries] + optimizers
 

@@ -18,7 +18,6 @@ from ckptbench.control.sharing import prove_shared
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
 from ckptbench.parts.engines import ENGINES
-from ckptbench.parts.strategies import SYNC
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, described, on_target, sweep
 from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, Config
 from ckptbench.planning.enginecode import EngineChoice, choose_reader
@@ -52,7 +51,7 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
             with runner.running(plan, plan.config.iterations) as case:
                 case.location, case.kept = location.shown, True
                 case.files = data_files(manifest.config, manifest.work) or len(manifest.files)
-                needs = needs_of(structs.replace(plan.config, strategy=SYNC.name), plan.work)
+                needs = needs_of(plan.config, plan.work, saves=False)
                 preflight.check_hosts(plan.config, needs, runner.fleet)
                 unless_stalled(store, lambda: Checkpoints(store, folder).audit(manifest))
                 saved = None if plan.work == manifest.work else manifest.work

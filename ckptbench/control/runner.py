@@ -13,6 +13,7 @@ import msgspec
 
 from ckptbench import sandbox
 from ckptbench.analysis.schema import Case
+from ckptbench.analysis.warnings import GPU_UNUSABLE, add_warning
 from ckptbench.control import preflight
 from ckptbench.control.calibration import calibrate
 from ckptbench.control.failures import failing, new_result, record_failure, recording
@@ -44,6 +45,7 @@ class Runner:
         self.expected_cases = 1
         """How many measurements the progress counts up to."""
         self._started_cases = 0
+        self._unused_gpus: str | None = None
         self._stack, self._targets, self._agents = ExitStack(), ExitStack(), ExitStack()
         self._folders: dict[str, RunFolder | CkptbenchError] = {}
         self._unshared: dict[RunFolder, frozenset[int] | CkptbenchError] = {}
@@ -67,7 +69,14 @@ class Runner:
     def capacity(self) -> Capacity:
         """Wait for the agents, which alone know the GPUs."""
         self.result.environment = self.fleet.environment()
-        return preflight.capacity_of(self.fleet, self.launcher, self._request)
+        capacity = preflight.capacity_of(self.fleet, self.launcher, self._request)
+        if self._request.settings.get("device", "auto") == "auto":
+            self._unused_gpus = preflight.unused_gpus(self.fleet)
+        if self._unused_gpus:
+            self.observer.notice(
+                f"measuring on the CPU, as no GPU can be used: {self._unused_gpus}"
+            )
+        return capacity
 
     def open_target(self, plan: CasePlan, adopt: str | None = None) -> RunFolder:
         """Make the run's folder on a case's target, or `adopt` one. Each target is tried once."""
@@ -152,6 +161,8 @@ class Runner:
         case = next((case for case in self.result.cases if case.id == plan.id), None)
         if case is None:
             self.result.cases.append(case := new_case(plan))
+            if self._unused_gpus:
+                add_warning(case, GPU_UNUSABLE, self._unused_gpus.rstrip("."))
         return case
 
     def _open_folder(self, plan: CasePlan, adopt: str | None) -> RunFolder:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
 from ckptbench.engines.group import RankGroup
-from ckptbench.errors import CkptbenchError, DataError
+from ckptbench.errors import CkptbenchError, DataError, gpu_failure
 from ckptbench.planning.config import Config
 from ckptbench.planning.enginecode import EngineCode
 from ckptbench.state.arena import Arena
@@ -169,4 +169,5 @@ def parsing(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
-        raise DataError(f"{name} cannot be read: {type(error).__name__}: {cause}") from error
+        damage = DataError(f"{name} cannot be read: {type(error).__name__}: {cause}")
+        raise gpu_failure(error) or damage from error

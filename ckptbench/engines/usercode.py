@@ -20,6 +20,7 @@ from ckptbench.errors import (
     PeerLostError,
     StorageError,
     UsageError,
+    gpu_failure,
     lost_peer,
 )
 from ckptbench.planning.enginecode import EngineCode
@@ -53,6 +54,9 @@ class UserCode:
             if isinstance(cause, RuntimeError) and (lost := lost_peer(cause)):
                 raise lost from error
             text = " ".join(str(cause).split())[:400]
+            if of_gpu := gpu_failure(cause):
+                message = f"{self._place(error, action)}: {of_gpu}"
+                raise EngineError(message, of_gpu.exit_code) from error
             message = f"{self._place(error, action)}: {type(cause).__name__}: {text}"
             raise EngineError(message.rstrip(": "), _exit_code(cause, action)) from error
 

@@ -19,6 +19,7 @@ import msgspec
 
 from ckptbench import host
 from ckptbench.launch import network
+from ckptbench.launch.gpuprobe import ASK_WITHOUT_CUDA
 from ckptbench.launch.link import Link
 from ckptbench.launch.survey import survey
 from ckptbench.launch.wire import (
@@ -107,9 +108,7 @@ class Agent:
         self._leader.send(Ready(self._listener.getsockname()[1]))
 
     def _start(self, order: Start) -> None:
-        for module in order.preload if order.seats else ():
-            with suppress(Exception):  # The rank meets the same error, and reports it.
-                importlib.import_module(module)
+        preload(order.preload if order.seats else [])
         self._scratch, self._data = order.scratch, order.data
         host.outlive_parent()  # From here on it sees the leader go, and cleans up.
         gc.freeze()  # Or each rank's collections would walk, and so copy, all of torch's objects.
@@ -169,6 +168,14 @@ class Agent:
         for folder in filter(None, (self._scratch, "" if keep_data else self._data)):
             shutil.rmtree(folder, ignore_errors=True)
         self._scratch = self._data = ""
+
+
+def preload(modules: list[str]) -> None:
+    """Import modules once for all ranks. One that asks for GPUs must not start the driver."""
+    os.environ[ASK_WITHOUT_CUDA] = "1"
+    for module in modules:
+        with suppress(Exception):  # The rank meets the same error, and reports it.
+            importlib.import_module(module)
 
 
 def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]:

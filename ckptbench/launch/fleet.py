@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, structs
 
-from ckptbench.analysis.schema import Environment
+from ckptbench.analysis.schema import Environment, Host
 from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError
 from ckptbench.launch import wire
 from ckptbench.launch.watch import Watch
@@ -74,7 +74,12 @@ class Fleet:
             if hello.versions.get(name) != first.versions.get(name):
                 found = (f"{h.versions.get(name)} on {h.host.name}" for h in (first, hello))
                 raise UsageError(f"the hosts differ: {name} is {' and '.join(found)}")
-        hosts = {hello.host.name: hello.host for hello in (first, *others)}
+        hosts: dict[str, Host] = {}
+        for seen in (hello.host for hello in (first, *others)):
+            known = hosts.get(seen.name, seen)  # Each agent may see only its own rank's GPU.
+            gpus = {gpu.uuid: gpu for gpu in (*known.gpus, *seen.gpus)}
+            problem = known.gpu_problem or seen.gpu_problem
+            hosts[seen.name] = structs.replace(known, gpus=[*gpus.values()], gpu_problem=problem)
         return Environment(
             launcher=self._launcher, versions=first.versions, hosts=[*hosts.values()]
         )
@@ -85,10 +90,10 @@ class Fleet:
         names = self._host_names(ranks)
         return [indexes.setdefault(name, len(indexes)) for name in names]
 
-    def seated(self, ranks: int) -> list[tuple[wire.Hello, int]]:
-        """List each agent, with the number of ranks that it would run."""
+    def seated(self, ranks: int) -> list[tuple[wire.Hello, RankPlacement]]:
+        """List each rank's place, with what its agent said of its host."""
         pairs = zip(self.nodes, _seat(ranks, self.nodes), strict=True)
-        return [(node.hello, len(seats)) for node, seats in pairs if node.hello]
+        return [(node.hello, seat) for node, seats in pairs for seat in seats if node.hello]
 
     def run(
         self,
@@ -132,7 +137,7 @@ class Fleet:
             self._stop(evidence)
 
     def _host_names(self, ranks: int) -> list[str]:
-        return [hello.host.name for hello, count in self.seated(ranks) for _ in range(count)]
+        return [hello.host.name for hello, _ in self.seated(ranks)]
 
     def _supervise(self, ranks: int, timeout_s: float, on_report: Callable[[bytes], None]) -> None:
         watch, running = Watch(self._names, timeout_s), ranks

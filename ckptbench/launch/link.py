@@ -12,7 +12,7 @@ from typing import NoReturn
 from msgspec import Raw
 
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import PeerLostError, RankError, exit_code_of, message_of
+from ckptbench.errors import PeerLostError, RankError, exit_code_of, gpu_failure, message_of
 from ckptbench.launch.wire import Channel, Failed, Heartbeat, RankPlacement, Report, encode
 from ckptbench.redaction import redact
 
@@ -64,11 +64,12 @@ class Link:
         """Tell the leader, and wait to be killed: to exit would make the peers fail too."""
         if isinstance(error, MemoryError):
             error = RankError("it ran out of memory")
+        ours = gpu_failure(error) or error
         self._channel.send(
             Failed(
                 rank=self.seat.rank,
-                message=redact(message_of(error)),
-                exit_code=exit_code_of(error),
+                message=redact(message_of(ours)),
+                exit_code=exit_code_of(ours),
                 traceback=redact("".join(traceback.format_exception(error))),
                 secondary=isinstance(error, PeerLostError),
             )

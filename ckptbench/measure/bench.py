@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import structs
@@ -19,8 +18,7 @@ from ckptbench.injector import arm
 from ckptbench.launch.link import Link
 from ckptbench.measure.job import Job, Sample
 from ckptbench.planning.targets import Target
-from ckptbench.state.arena import Accelerator
-from ckptbench.state.cuda import CudaDevice
+from ckptbench.state.cuda import CudaDevice, hide_gpus
 from ckptbench.state.pattern import Pattern
 from ckptbench.state.state import State
 from ckptbench.strategies.writerprocess import WriterProcess
@@ -30,20 +28,20 @@ S = TypeVar("S", bound=RankSample)
 
 
 class Bench:
-    def __init__(self, link: Link, job: Job, open_device: Callable[[], Accelerator | None]) -> None:
+    def __init__(self, link: Link, job: Job) -> None:
         self.link, self.job, self.config = link, job, job.config
         self.rank = link.seat.rank
         role = self._cast(job.shift)
         self._next_role = self._cast(job.shift + 1) if job.restore_step is None else role
         forks = job.needs_writer_process
         self.writer = WriterProcess(job.location, role, self.rank) if forks else None
-        device = open_device()
+        device = self._open_gpu()
         gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
         self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
         with link.working("connecting"):
             self._make_own_folder()
             self.store = self.connect(job.location)
-        self._idle_bytes = host.resident_bytes()
+        self._idle_bytes, self._numa_nodes = host.resident_bytes(), host.numa_nodes()
         with link.working("allocating its state"):
             self.state = self._new_state(role, device)
         with link.starting("setting its engine up"):
@@ -101,7 +99,9 @@ class Bench:
             pid=os.getpid(),
             cpus=host.usable_cpus(),
             first_cpu=min(os.sched_getaffinity(0)),
+            numa_nodes=self._numa_nodes,
             device=device.name if device else "cpu",
+            gpu_uuid=device.uuid if device else None,
             idle_host_bytes=self._idle_bytes,
             peak_host_bytes=host.peak_resident_bytes()
             + sum(map(host.private_bytes, self.link.meter.helpers)),
@@ -121,6 +121,13 @@ class Bench:
             job.engine_code,
         )
 
+    def _open_gpu(self) -> CudaDevice | None:
+        if self.config.device != "cuda":
+            hide_gpus()
+            return None
+        with self.link.starting("starting CUDA"):
+            return CudaDevice(self.link.seat.local_rank)
+
     def _make_own_folder(self) -> None:
         job, own = self.job, self.job.own_folders
         if own and job.hosts[self.rank] in own.hosts and job.commits(self.rank):
@@ -130,7 +137,7 @@ class Bench:
                 for key, text in own.files.items():
                     store.backend.publish(key, memoryview(text.encode()))
 
-    def _new_state(self, role: Role, device: Accelerator | None) -> State:
+    def _new_state(self, role: Role, device: CudaDevice | None) -> State:
         """Allocate the state, with room for the rank that this process plays later."""
         same = role.rank == self._next_role.rank
         layouts = [role.layout, role.layout if same else self._next_role.layout]
@@ -149,7 +156,3 @@ class Bench:
             buffers=max(1, min(self.config.concurrency, requests)) if packed else 1,
             on_progress=self.link.meter.tick,
         )
-
-
-def device_for(link: Link, job: Job) -> Accelerator | None:
-    return CudaDevice(link.seat.local_rank) if job.config.device == "cuda" else None

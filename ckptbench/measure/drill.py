@@ -6,7 +6,7 @@ import msgspec
 
 from ckptbench.errors import DataError
 from ckptbench.launch.link import Link
-from ckptbench.measure.bench import Bench, device_for
+from ckptbench.measure.bench import Bench
 from ckptbench.measure.faults import Faults
 from ckptbench.measure.job import Job, Milestone, Stepped
 from ckptbench.measure.loading import Loader
@@ -16,7 +16,7 @@ from ckptbench.measure.trainer import Pace, Trainer
 
 def main(link: Link, payload: bytes) -> None:
     job = msgspec.json.decode(payload, type=Job)
-    _Attempt(Bench(link, job, lambda: device_for(link, job))).run()
+    _Attempt(Bench(link, job)).run()
 
 
 class _Attempt:

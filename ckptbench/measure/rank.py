@@ -1,26 +1,21 @@
 """A rank's life in `run` and `restore`: all saves, with training between them, then all loads."""
 
 import time
-from collections.abc import Callable
+from concurrent.futures import wait
 
 import msgspec
 
 from ckptbench.launch.link import Link
-from ckptbench.measure.bench import Bench, device_for
+from ckptbench.measure.bench import Bench
 from ckptbench.measure.job import Job
 from ckptbench.measure.loading import Loader
 from ckptbench.measure.saving import OpenSave, Saver
 from ckptbench.measure.trainer import Trainer
-from ckptbench.state.arena import Accelerator
 
 
 def main(link: Link, payload: bytes) -> None:
     job = msgspec.json.decode(payload, type=Job)
-    measure(link, job, lambda: device_for(link, job))
-
-
-def measure(link: Link, job: Job, open_device: Callable[[], Accelerator | None]) -> None:
-    bench = Bench(link, job, open_device)
+    bench = Bench(link, job)
     if job.save_steps():
         _save_all(bench)
         bench.play_another_host()
@@ -36,6 +31,8 @@ def _save_all(bench: Bench) -> None:
         bench.state.fill(steps[0])
     saver, trainer = Saver(bench), Trainer(bench)
     for step in steps:
+        if bench.state.step < step:
+            trainer.advance()
         trainer.time_quiet_steps()
         save = saver.start()
         _train(bench, trainer, save, last=step == steps[-1])
@@ -43,20 +40,25 @@ def _save_all(bench: Bench) -> None:
 
 
 def _train(bench: Bench, trainer: Trainer, save: OpenSave, *, last: bool) -> None:
-    """Train from the moment that a save lets the trainer go on, until the next may start."""
+    """Train from the moment that a save lets the trainer go on, until the next may start.
+
+    The pass that changes the whole state would slow the save, so it comes only after the commit.
+    """
     config, start_s = bench.config, time.monotonic()
     if save.overlaps:
         trainer.step(save.await_snapshot, busy=True)
-    trainer.advance()
+    bench.state.mark()
     paced = config.interval_s is not None and not last
     end_s = start_s + save.snapshot_wait_s + ((config.interval_s or 0) if paced else 0)
     if config.compute == "train":
         bench.link.excuse(end_s + config.step_time_s - time.monotonic())
         while time.monotonic() < end_s or not (paced or save.committed.done()):
             trainer.step(busy=not save.committed.done())
-    elif config.interval_s is None:
-        bench.link.rest(start_s + config.step_time_s - time.monotonic())
-    else:
+    elif not last:
+        end_s = end_s if paced else start_s + config.step_time_s
+        bench.link.excuse(end_s - time.monotonic())
+        if wait([save.committed], max(end_s - time.monotonic(), 0)).done:
+            trainer.advance()
         bench.link.rest(end_s - time.monotonic())
     if paced:
         save.make_room()

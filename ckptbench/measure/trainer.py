@@ -28,7 +28,7 @@ class Trainer:
         self._busy: list[float] = []
         if self._config.compute == "train":
             with bench.link.working("building its model"):
-                self._model = SmallTransformer(bench.state.arena.device)
+                self._model = SmallTransformer(bench.state.device)
                 self._fit_step_time(self._model)
 
     def step(

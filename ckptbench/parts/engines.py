@@ -1,5 +1,6 @@
 """The engines, each of which turns tensors into files and back, with the options of each."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
+from ckptbench.errors import UsageError
 from ckptbench.options.option import Option, options_of
 from ckptbench.options.values import FLAG, choice, whole
 from ckptbench.parts.strategies import (
@@ -18,13 +20,33 @@ from ckptbench.parts.strategies import (
     StrategySpec,
 )
 
-Held = Literal["nothing", "tensor", "file", "state"]
+Held = Literal["nothing", "tensor", "file"]
 
 _EngineOption = partial(Option, group="Engines")
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
     """An engine's own options. Their names start with the engine's, and `Config` takes them on."""
+
+
+@dataclass(frozen=True)
+class Releases:
+    """The releases of a framework's package that an engine has been tested with."""
+
+    package: str
+    tested: dict[str, tuple[str, str] | None]
+    """By `major.minor`: the package that its background saves need, with the least version."""
+
+    def check(self, version: str) -> str:
+        """Return a version's `major.minor`, or refuse it."""
+        release = ".".join(re.findall(r"\d+", version)[:2])
+        if release not in self.tested:
+            raise UsageError(
+                f"{self.package} {version} is installed, and ckptbench is tested only with "
+                f"{' and '.join(self.tested)}; install one of those, or give your own calls as "
+                "--engine FILE.py"
+            )
+        return release
 
 
 @dataclass(frozen=True)
@@ -35,8 +57,9 @@ class EngineSpec:
     options: type[EngineOptions] = EngineOptions
     extra: tuple[str, str] | None = None
     """The module that it needs, and the extra of ours that installs that module."""
-    imports_before_fork: bool = True
-    """The agent may import it once for all ranks, as that does not start CUDA."""
+    releases: Releases | None = None
+    safe_imports: tuple[str, ...] = ()
+    """If importing it starts CUDA, the modules that the agent imports in its place."""
 
     strategies: tuple[StrategySpec, ...] = tuple(STRATEGIES.values())
     own_strategies: tuple[StrategySpec, ...] = ()
@@ -65,6 +88,10 @@ class EngineSpec:
     """Its snapshot also holds the replicated tensors that other ranks write."""
     holds: Held = "nothing"
     """The most that it keeps in host memory at once, beside the state and a snapshot."""
+    gathers_from_gpu: bool = False
+    """It copies all that it writes from the GPU to the host, and keeps that until its save ends."""
+    worker_uses_gpu: bool = False
+    """Its own writer process reads the GPU's tensors, where others get them in `/dev/shm`."""
     helper_processes: int = 0
     """Those that it spawns for each rank, whatever the strategy."""
     fakes_cuda_on_cpu: bool = False
@@ -103,6 +130,9 @@ class SafetensorsOptions(EngineOptions, frozen=True, kw_only=True):
 
 
 MEGATRON_WRITERS = 2
+MEGATRON_RELEASES = Releases(
+    "megatron-core", {"0.16": None, "0.21": ("nvidia-resiliency-ext", "0.7.1")}
+)
 
 _PACKAGE = "ckptbench.engines"
 NATIVE = EngineSpec("native", f"{_PACKAGE}.native:NativeEngine", reshards=True, is_ceiling=True)
@@ -119,11 +149,14 @@ _BUILT_IN = (
         files_per_rank=lambda options: options.dcp_threads,
         copies_replicas=True,
         holds="tensor",
+        gathers_from_gpu=True,
     ),
     EngineSpec(
         "megatron",
-        f"{_PACKAGE}.megatron:MegatronEngine",
+        f"{_PACKAGE}.megatron.engine:MegatronEngine",
         extra=("megatron", "megatron"),
+        releases=MEGATRON_RELEASES,
+        safe_imports=(f"{_PACKAGE}.dcp.sharded", "torch._dynamo"),
         strategies=(SYNC, ASYNC, ASYNC_PROCESS),
         own_strategies=(ASYNC, ASYNC_PROCESS),
         reshards=True,
@@ -133,8 +166,9 @@ _BUILT_IN = (
         needs_file_system=True,
         always_syncs=True,
         files_per_rank=lambda _: MEGATRON_WRITERS,
-        copies_replicas=True,
         holds="tensor",
+        gathers_from_gpu=True,
+        worker_uses_gpu=True,
         helper_processes=1,
         fakes_cuda_on_cpu=True,
     ),
@@ -161,6 +195,7 @@ USERS_ENGINE = EngineSpec(
     is_opaque=True,
     copies_replicas=True,
     holds="tensor",
+    gathers_from_gpu=True,
 )
 
 ENGINE_OF_OPTION = {field: engine for engine in _BUILT_IN for field in options_of(engine.options)}

@@ -1,10 +1,14 @@
 """Hold a case against what its engine declares: refuse what cannot work, and settle the rest."""
 
+import functools
+import re
+from importlib import metadata
 from importlib.util import find_spec
 
 from msgspec import structs
 
 from ckptbench.errors import UsageError
+from ckptbench.parts.engines import Releases
 from ckptbench.planning.config import Config
 from ckptbench.workloads.shards import Work
 
@@ -43,6 +47,31 @@ def _check_engine(config: Config) -> None:
         raise UsageError(f"{subject} always syncs, so --no-fsync cannot hold")
     if engine.extra and not find_spec(engine.extra[0]):
         raise UsageError(f"{subject} needs: pip install 'ckptbench[{engine.extra[1]}]'")
+    if engine.releases:
+        _check_release(config, engine.releases)
+
+
+def _check_release(config: Config, releases: Releases) -> None:
+    """A checkout that is only on the path has no version here, so its ranks check it."""
+    version = _version(releases.package)
+    helper = version and releases.tested[releases.check(version)]
+    if helper and config.delegates and _numbers(_version(helper[0])) < _numbers(helper[1]):
+        raise UsageError(
+            f"{releases.package} {version} saves in the background only with: "
+            f"pip install '{helper[0]}>={helper[1]}'"
+        )
+
+
+@functools.cache
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _check_node_local(config: Config, work: Work) -> None:

@@ -9,12 +9,12 @@ import ctypes
 import mmap
 import os
 import queue
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Protocol
 
 import torch
 
+from ckptbench.state.cuda import Copy, CopyStream, CudaDevice
 from ckptbench.transfer.store import PlainMemory
 from ckptbench.units import MIB
 from ckptbench.workloads.image import PAGE_BYTES, round_up
@@ -23,28 +23,6 @@ _TOUCH_BYTES = 64 * MIB
 
 Region = tuple[int, int]
 """The offset and the size of one allocation."""
-Copy = tuple[torch.Tensor, torch.Tensor]
-"""A source and its destination."""
-
-
-class Lane(Protocol):
-    """A queue of copies beside the device's compute, such as a CUDA stream."""
-
-    def copy(self, copies: Iterable[Copy]) -> None:
-        """Make the copies, and return when all their bytes have arrived."""
-
-
-class Accelerator(Protocol):
-    """All that differs between a GPU and the stand-in that the CPU tests use."""
-
-    name: str
-    uuid: str
-
-    def allocate(self, size_bytes: int) -> torch.Tensor: ...
-    def pin(self, memory: torch.Tensor) -> None: ...
-    def new_lane(self) -> Lane: ...
-    def synchronize(self) -> None: ...
-    def peak_bytes(self) -> int: ...
 
 
 class Arena:
@@ -54,7 +32,7 @@ class Arena:
         """`allocations` are tensors of bytes, by their offsets in order."""
         self._allocations = allocations
         self._starts = list(allocations)
-        self.device = next((each.device for each in allocations.values()), torch.device("cpu"))
+        self.device = torch.device("cpu")
 
     @classmethod
     def on_host(cls, regions: Sequence[Region]) -> "Arena":
@@ -128,41 +106,41 @@ class HostBlock(PlainMemory, Arena):
 
 
 class DeviceArena(Arena):
-    """Each I/O thread borrows a pinned buffer and a lane, so copies overlap with other I/O."""
+    """Each I/O thread borrows a pinned buffer and a stream, so copies overlap with other I/O."""
 
     def __init__(
-        self, device: Accelerator, regions: Sequence[Region], buffer_bytes: int, buffers: int
+        self, gpu: CudaDevice, regions: Sequence[Region], buffer_bytes: int, buffers: int
     ) -> None:
-        super().__init__({start: device.allocate(size) for start, size in regions})
-        self._accelerator = device
-        self._snapshot_lane = device.new_lane()
-        self._free: queue.SimpleQueue[tuple[HostBlock, Lane]] = queue.SimpleQueue()
+        super().__init__({start: gpu.allocate(size) for start, size in regions})
+        self._gpu, self.device = gpu, gpu.device
+        self._snapshot_stream = CopyStream(gpu)
+        self._free: queue.SimpleQueue[tuple[HostBlock, CopyStream]] = queue.SimpleQueue()
         for _ in range(buffers):
             buffer = HostBlock(buffer_bytes)
-            device.pin(buffer.tensor)
-            self._free.put((buffer, device.new_lane()))
+            gpu.pin(buffer.tensor)
+            self._free.put((buffer, CopyStream(gpu)))
 
     @contextmanager
     def reading(self, start: int, size: int) -> Iterator[memoryview]:
-        with self._borrow(size) as (buffer, lane):
-            lane.copy([(self.span(start, size), buffer.tensor[:size])])
+        with self._borrow(size) as (buffer, stream):
+            stream.copy([(self.span(start, size), buffer.tensor[:size])])
             yield buffer.view[:size]
 
     @contextmanager
     def writing(self, start: int, size: int) -> Iterator[memoryview]:
-        with self._borrow(size) as (buffer, lane):
+        with self._borrow(size) as (buffer, stream):
             yield buffer.view[:size]
-            lane.copy([(buffer.tensor[:size], self.span(start, size))])
+            stream.copy([(buffer.tensor[:size], self.span(start, size))])
 
     def copy_to(self, snapshot: HostBlock) -> None:
-        self._snapshot_lane.copy(self._copies_to(snapshot))
+        self._snapshot_stream.copy(self._copies_to(snapshot))
 
     def settle(self) -> None:
-        """Lanes do not wait for compute, so whatever changes the tensors ends with this."""
-        self._accelerator.synchronize()
+        """Copies do not wait for compute, so whatever changes the tensors ends with this."""
+        self._gpu.await_all()
 
     @contextmanager
-    def _borrow(self, size: int) -> Iterator[tuple[HostBlock, Lane]]:
+    def _borrow(self, size: int) -> Iterator[tuple[HostBlock, CopyStream]]:
         loan = self._free.get()
         try:
             assert size <= loan[0].size_bytes

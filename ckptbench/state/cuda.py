@@ -1,28 +1,41 @@
-"""The only code that needs a GPU."""
+"""A rank's GPU. Every call of ours to CUDA is here."""
 
+import os
+import sys
+import threading
 from collections.abc import Iterable
 
 import torch
 
-from ckptbench.errors import UsageError
-from ckptbench.state.arena import Copy
+from ckptbench.errors import RankError, UsageError, first_line, gpu_failure
 from ckptbench.units import format_size
+
+_DEVICE_TYPE = "cuda"
+
+Copy = tuple[torch.Tensor, torch.Tensor]
+"""A source and its destination."""
 
 
 class CudaDevice:
+    """Making one binds this process to its GPU, with every thread that starts later."""
+
     def __init__(self, local_rank: int) -> None:
-        self._device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        self.name = str(self._device)
-        self.uuid = str(torch.cuda.get_device_properties(self._device).uuid)
+        try:
+            self.index = local_rank % max(torch.cuda.device_count(), 1)
+            self.device = torch.device(_DEVICE_TYPE, self.index)
+            torch.cuda.set_device(self.index)
+            self.allocate(1)  # Makes the context, before idle memory is read.
+        except RuntimeError as error:
+            cause = RankError(f"it cannot use its GPU: {first_line(error)}")
+            raise gpu_failure(error) or cause from error
+        self.name = f"cuda:{self.index}"
+        self.uuid = str(torch.cuda.get_device_properties(self.index).uuid)
         self._pinned: list[torch.Tensor] = []
-        torch.cuda.set_device(self._device)
-        torch.zeros(1, device=self._device)  # Makes the context, before idle memory is read.
+        self._pid = os.getpid()
+        threading.setprofile(self._bind_thread)
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
-        try:
-            return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
-        except torch.cuda.OutOfMemoryError:
-            raise UsageError(f"{self.name} has no room for {format_size(size_bytes)}") from None
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
     def pin(self, memory: torch.Tensor) -> None:
         """Pin memory in place. torch's pinned allocator would round it up to a power of two."""
@@ -32,25 +45,40 @@ class CudaDevice:
             raise UsageError(f"cannot pin {size} of host memory (CUDA error {status})")
         self._pinned.append(memory)  # Registered memory must stay mapped.
 
-    def new_lane(self) -> "SideStream":
-        return SideStream(self._device)
+    def await_all(self) -> None:
+        torch.cuda.synchronize(self.index)
 
-    def synchronize(self) -> None:
-        torch.cuda.synchronize(self._device)
+    def await_compute(self) -> None:
+        """Wait for this thread's stream, and not for a snapshot that is copied beside it."""
+        torch.cuda.current_stream(self.index).synchronize()
 
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device)
+        return torch.cuda.max_memory_allocated(self.index)
+
+    def _bind_thread(self, *_: object) -> None:
+        """Run first in each new thread, a framework's too, which would otherwise use GPU 0."""
+        sys.setprofile(None)
+        if os.getpid() == self._pid:  # A forked writer may start threads, and must not use CUDA.
+            torch.cuda.set_device(self.index)
 
 
-class SideStream:
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+class CopyStream:
+    """A queue of copies that runs beside the GPU's compute, and does not wait for it."""
+
+    def __init__(self, gpu: CudaDevice) -> None:
+        self._stream = torch.cuda.Stream(gpu.index)
         # A blocking event sleeps, where a stream's own wait would spin on a core that I/O needs.
         self._arrived = torch.cuda.Event(blocking=True)
 
     def copy(self, copies: Iterable[Copy]) -> None:
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+        """Make the copies, and return when all their bytes have arrived."""
+        with torch.cuda.stream(self._stream):
             for source, destination in copies:
                 destination.copy_(source, non_blocking=True)
-            self._arrived.record(self._stream)
+        self._arrived.record(self._stream)
         self._arrived.synchronize()
+
+
+def hide_gpus() -> None:
+    """Keep this process off the GPUs. DCP uses any that it sees, even for tensors on the host."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""

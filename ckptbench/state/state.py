@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ckptbench.state.arena import Accelerator, Arena, DeviceArena, HostBlock
+from ckptbench.state.arena import Arena, DeviceArena, HostBlock
+from ckptbench.state.cuda import CudaDevice
 from ckptbench.state.pattern import PERIOD_BYTES, Bytes, Pattern
 from ckptbench.units import MIB
 from ckptbench.workloads.image import FileImage, Layout
@@ -15,6 +16,7 @@ _SPOILED = 0xA5
 _TILE_BYTES = 16 * PERIOD_BYTES
 # The most that filling or verifying moves at once.
 _PIECE_BYTES = MIB
+_MARK_STRIDE_BYTES = 16 * MIB
 
 
 class State:
@@ -25,7 +27,7 @@ class State:
         *,
         separate: bool = False,
         room_bytes: int = 0,
-        device: Accelerator | None = None,
+        device: CudaDevice | None = None,
         buffer_bytes: int = 0,
         buffers: int = 1,
         on_progress: Callable[[], None] = lambda: None,
@@ -39,10 +41,12 @@ class State:
         self._pattern, self._on_progress, self._separate = pattern, on_progress, separate
         self._buffers = max(buffer_bytes, _PIECE_BYTES), buffers
         self.arena = self._allocate(max(layout.size_bytes, room_bytes))
+        self._marked = False
+        self._marks: list[torch.Tensor] = []
 
     def rearrange(self, layout: Layout) -> None:
         """Hold another rank's tensors from now on. A single block has room for them already."""
-        self.layout = layout
+        self.layout, self._marks, self._marked = layout, [], False
         if self._separate:
             self.arena.release()
             self.arena = self._allocate(layout.size_bytes)
@@ -65,9 +69,26 @@ class State:
             for offset, data in self._pattern.chunks(shard, step):
                 self._put(start + offset, data)
         self.adopt(step)
+        self._marks = [
+            self.arena.span(start, size)[(size - 1) % _MARK_STRIDE_BYTES :: _MARK_STRIDE_BYTES]
+            for shard, start in self.layout.placed_shards()
+            if (size := shard.size_bytes)
+        ]
+
+    def mark(self) -> None:
+        """Change a few bytes of each tensor, its last among them, until the next `advance`.
+
+        A snapshot that is not complete by now fails verification, and a save loses no time to this.
+        """
+        if self._marks:
+            torch._foreach_add_(self._marks, 1)
+            self._marked = True
 
     def advance(self) -> None:
         """Transform the bytes that are there, so that an earlier mistake stays visible."""
+        if self._marked:
+            torch._foreach_sub_(self._marks, 1)
+            self._marked = False
         tiles: dict[str, torch.Tensor] = {}
         for shard, start in self.layout.placed_shards():
             if not shard.size_bytes:

@@ -3,14 +3,17 @@
 import torch
 from torch import nn
 
+from ckptbench.state.cuda import CudaDevice
+
 # Width, layers, batch and sequence length: passes of some milliseconds, made of many operations.
 _SIZES = {"cpu": (64, 2, 4, 32), "cuda": (1024, 8, 8, 512)}
 _VOCABULARY = 1024
 
 
 class SmallTransformer:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, gpu: CudaDevice | None) -> None:
+        device = gpu.device if gpu else torch.device("cpu")
+        self._gpu, self._device = gpu, device
         width, depth, batch, length = _SIZES[device.type]
         torch.manual_seed(0)
         with device:
@@ -42,6 +45,5 @@ class SmallTransformer:
         self._finish()
 
     def _finish(self) -> None:
-        """Wait for this stream alone. To wait for the device would wait for a snapshot too."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        if self._gpu:
+            self._gpu.await_compute()

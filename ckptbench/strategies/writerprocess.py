@@ -14,6 +14,7 @@ from ckptbench.errors import CkptbenchError, message_of
 from ckptbench.injector import arm
 from ckptbench.planning.targets import Target
 from ckptbench.state.arena import HostBlock
+from ckptbench.state.cuda import hide_gpus
 from ckptbench.transfer.remotemeter import serve_meter, writer_died
 from ckptbench.transfer.store import open_store
 
@@ -31,6 +32,7 @@ class WriterProcess:
             try:
                 host.die_with_parent(parent_pid)
                 host.set_process_name(f"ckpt-writer-{rank}")
+                hide_gpus()
                 self._serve(their_orders, their_line, location, role)
             finally:
                 os._exit(1)

@@ -7,6 +7,7 @@ from ckptbench.analysis import student
 from ckptbench.analysis.gate.budgets import BUDGET
 from ckptbench.analysis.gate.judge import judge
 from ckptbench.analysis.gate.rules import Rules
+from ckptbench.analysis.latency import bucket_of
 from ckptbench.analysis.schema import CaseWarning, Requests
 from ckptbench.errors import UsageError
 from tests.support.noise import alarm_rate
@@ -186,3 +187,21 @@ def test_a_sandbox_is_refused():
 def test_a_pass_tells_that_the_saves_were_not_durable():
     outcome = judge([timed(fsync=False)], Rules(budget=(BUDGET.parse("save_mb_s>=1"),)))
     assert outcome.exit_code == 0 and "not durable" in outcome.notes[0]
+
+
+@pytest.mark.parametrize(("stall_s", "verdict"), [(0.008, "regression"), (0.0049, "pass")])
+def test_a_gpus_stall_of_a_few_milliseconds_is_gated(stall_s, verdict):
+    outcome = gate(timed(stall_s=stall_s), [timed(stall_s=0.004)], max_slowdown=0.1)
+    assert check(outcome, "stall_s").verdict == verdict
+
+
+@pytest.mark.parametrize(("usual_s", "verdict"), [(0.0002, "regression"), (0.00001, "pass")])
+def test_a_request_latency_that_doubles_is_gated_unless_it_is_mere_microseconds(usual_s, verdict):
+    def with_reads(seconds):
+        result = timed()
+        reads = Requests(op="read", size_class="", count=9, buckets={bucket_of(seconds): 9})
+        result.cases[0].requests = [reads]
+        return result
+
+    outcome = gate(with_reads(2 * usual_s), [with_reads(usual_s)], metric=("read_p99_s",))
+    assert check(outcome, "read_p99_s").verdict == verdict

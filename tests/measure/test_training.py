@@ -1,6 +1,6 @@
 """What a save costs a trainer. The command runs with a writer or a copy that is made slow."""
 
-from tests.support.command import TINY
+from tests.support.command import ONCE, TINY
 
 SPOILT = "tests.support.slowed"
 
@@ -30,3 +30,15 @@ def test_training_for_an_interval_is_no_hang(cli):
     options = ("--compute", "train", "--interval", "4s", "--hang-timeout", 2, "--iterations", 1)
     [case] = cli("run", *TINY, *options, "--strategy", "sync", "--json").json["cases"]
     assert case["saves"][1]["lost_s"] == case["saves"][1]["stall_s"]
+
+
+def test_the_pass_that_changes_the_state_is_in_no_save(cli):
+    slow = ("--inject", "slow:rank=0,rate=3MB/s", "--part-size", "16KiB", "--iterations", 2)
+    [case] = case_of(cli, "step", "--strategy", "async", *slow)
+    assert min(save["save_s"] for save in case["saves"][:-1]) < 0.5
+
+
+def test_a_snapshot_that_ends_after_the_state_has_changed_fails_verification(cli):
+    options = (*TINY, *ONCE, "--strategy", "async-overlap")
+    done = cli("run", *options, module=SPOILT, env={"SLOWED": "late"}, code=4)
+    assert "differs at byte" in done.stderr

@@ -1,12 +1,15 @@
+import threading
+
 import pytest
 import torch
 
 from ckptbench.state.cuda import CudaDevice
 from ckptbench.state.pattern import Pattern
 from ckptbench.state.state import State
+from ckptbench.state.tensors import tensors_of
 from ckptbench.workloads.image import lay_out
 from ckptbench.workloads.shards import FilePlan, Shard
-from tests.support.standin import StandIn
+from tests.support import standin
 
 SHARDS = (
     Shard.whole("flags", "bool", (33,)),
@@ -20,9 +23,12 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 
 @pytest.fixture(params=["host", "stand-in", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
-    return {"host": lambda: None, "stand-in": StandIn, "cuda": lambda: CudaDevice(0)}[
-        request.param
-    ]()
+    if request.param == "stand-in":
+        with standin.installed(local_rank=1):
+            yield CudaDevice(1)
+    else:
+        yield CudaDevice(0) if request.param == "cuda" else None
+        threading.setprofile(None)
 
 
 def filled(device, kind="random", step=1):
@@ -64,3 +70,22 @@ def test_a_snapshot_holds_the_written_files_as_they_were(device):
     size = LAYOUT.written[0].size_bytes
     assert snapshot.size_bytes < LAYOUT.size_bytes
     assert snapshot.view[:size] == filled(None).arena.view[:size]
+
+
+def test_a_mark_spoils_every_tensor_and_the_next_step_takes_it_back(device):
+    state = filled(device)
+    state.mark()
+    state.arena.settle()
+    assert [(s.name, at) for _, s, at in state.wrong_tensors(1)] == [
+        ("scalar", 7),
+        ("flags", 32),
+    ]
+    state.advance()
+    assert state.wrong_tensors(2) == []
+
+
+def test_each_tensor_of_a_framework_is_a_whole_allocation_as_cuda_ipc_needs(device):
+    state = State(LAYOUT, Pattern(5, "random"), device=device, separate=True)
+    storages = [t.untyped_storage() for t in tensors_of(LAYOUT.files, state.arena).values()]
+    assert sorted(each.nbytes() for each in storages) == sorted(s.size_bytes for s in SHARDS)
+    assert all(each.resizable() for each in storages)  # A slice of another storage is not.

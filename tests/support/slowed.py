@@ -6,14 +6,20 @@ import time
 
 from ckptbench.engines.native import NativeEngine
 from ckptbench.measure import rank
+from ckptbench.measure.saving import OpenSave
 from ckptbench.state.arena import Arena
+from ckptbench.state.state import State
 
 
 def main(link, payload):
     owner, name, pause = {
         "gil": (NativeEngine, "write", hold_the_gil),
         "copy": (Arena, "copy_to", lambda: time.sleep(0.5)),
+        "step": (State, "advance", lambda: ctypes.PyDLL(None).usleep(500_000)),
+        "late": (Arena, "copy_to", lambda: time.sleep(0.5)),
     }[os.environ["SLOWED"]]
+    if os.environ["SLOWED"] == "late":
+        OpenSave.await_snapshot = lambda _: None
     real = getattr(owner, name)
     setattr(owner, name, lambda *arguments: (pause(), real(*arguments))[1])
     rank.main(link, payload)

@@ -98,7 +98,7 @@ def _by_test(trial: Trial, min_effect: float, tests: int, significant: bool) -> 
 
 
 def _direction(trial: Trial, before: float, after: float, margin: float) -> Verdict:
-    if abs(after - before) <= trial.metric.floor * _ROUNDING:
+    if abs(after - before) <= trial.metric.floor_in(trial.case) * _ROUNDING:
         return "pass"
     factor = (1 + margin) * _ROUNDING
     return (
@@ -120,7 +120,7 @@ def _check(trial: Trial, before: float, after: float, verdict: Verdict, margin: 
         baseline=metric.value(before, trial.case),
         candidate=metric.value(after, trial.case),
         change=(before / after if metric.more_is_better else after / before) - 1,
-        detectable=max(margin, metric.floor / before),
+        detectable=max(margin, metric.floor_in(trial.case) / before),
         baseline_runs=len(trial.before),
         candidate_runs=len(trial.after),
     )

@@ -45,7 +45,7 @@ class DcpEngine(ShardedEngine):
             with our_errors():
                 self._worker = start_worker(store, self._group)
         if self.config.delegates and self._options.dcp_stager == "reused":
-            self._stager = self._new_stager(source)
+            self._stager = self._new_stager()
             # In torch 2.11 it closes itself after each use.
             self._stager._state_dict_stager.close = lambda: None  # type: ignore[method-assign]
             if isinstance(staging := self._stager.stage(state_dict), Future):
@@ -64,7 +64,7 @@ class DcpEngine(ShardedEngine):
             if self._worker
             else StoreWriter(folder.store, folder.key, threads)
         )
-        stager = self._stager or self._new_stager(state.arena)
+        stager = self._stager or self._new_stager()
         with our_errors():
             saving = dcp.async_save(
                 self._state_dict(state.arena, state.step),
@@ -109,8 +109,8 @@ class DcpEngine(ShardedEngine):
         )
         return {"storage_writer": writer, "planner": planner, "process_group": self._group}
 
-    def _new_stager(self, source: Arena) -> DefaultStager:
-        on_gpu = source.device.type == "cuda"
+    def _new_stager(self) -> DefaultStager:
+        on_gpu = self.config.device == "cuda"
         options = StagingOptions(
             use_pinned_memory=on_gpu and self._options.dcp_stager == "reused",
             use_shared_memory=self._strategy.needs_process,

@@ -14,7 +14,10 @@ from ckptbench.errors import (
     DataError,
     MissingError,
     PeerLostError,
+    RankError,
     StorageError,
+    UsageError,
+    gpu_failure,
     lost_peer,
 )
 from ckptbench.state.state import State
@@ -66,6 +69,10 @@ def our_errors(*, loading: bool = False) -> Iterator[None]:
         errors = {rank: error for rank, (error, _) in failure.failures.items()}
         own = errors.get(dist.get_rank())
         first = own or next(iter(errors.values()), None)
+        if of_gpu := gpu_failure(first):
+            raise (of_gpu if own else PeerLostError("another rank's GPU failed")) from failure
+        if loading and isinstance(first, UsageError | RankError):
+            raise (first if own else PeerLostError(f"another rank failed: {first}")) from failure
         if loading and isinstance(first, DataError | MissingError):
             raise DataError(str(first)) from failure
         if loading and not isinstance(first, CkptbenchError):

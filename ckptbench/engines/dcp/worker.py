@@ -19,6 +19,9 @@ from ckptbench.planning.targets import Target
 from ckptbench.transfer.remotemeter import RemoteMeter, serve_meter
 from ckptbench.transfer.store import Store, open_store
 
+# The worker has only host tensors. With a look-ahead, DCP would make a context on GPU 0 there.
+_NO_GPU_COPIES = 0
+
 _worker_store: Store | None = None
 
 
@@ -28,6 +31,7 @@ class WorkerWriter(StoreWriter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self.fs.store = _worker_store
+        self.per_thread_copy_ahead = _NO_GPU_COPIES
 
 
 def start_worker(store: Store, group: Any) -> RemoteMeter:
@@ -35,7 +39,7 @@ def start_worker(store: Store, group: Any) -> RemoteMeter:
     os.environ["DCP_USE_PREFIX_STORE"] = "1"  # Or it would open a port of its own to the network.
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:
-        first = _FirstWriter(folder, sync_files=False)
+        first = _FirstWriter(folder, sync_files=False, per_thread_copy_ahead=_NO_GPU_COPIES)
         first.greeting = _Greeting(theirs, store.backend.target, store.backend.config)
         saving = dcp.async_save(
             {f"rank {dist.get_rank()}": 0},

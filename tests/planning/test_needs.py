@@ -1,0 +1,39 @@
+"""The memory that a case is said to need."""
+
+import pytest
+
+from ckptbench.planning.cases import Capacity
+from ckptbench.planning.preview import preview
+from ckptbench.planning.request import parse_request, run_options
+from ckptbench.units import GIB
+
+STATE_GIB = 13.09
+
+
+def gib_of(engine, strategy, **more):
+    options = {"workload": "llama3-8b", "ranks": 8, "engine": engine, "strategy": strategy, **more}
+    [case] = preview(parse_request(options, run_options()), Capacity(gpus=8)).cases
+    needs = case.needs
+    sizes = needs.host_memory_bytes, needs.device_memory_bytes, needs.shared_memory_bytes
+    return [size / GIB for size in sizes]
+
+
+@pytest.mark.parametrize("engine", ["dcp", "megatron"])
+@pytest.mark.parametrize("strategy", ["sync", "async", "async-process"])
+def test_a_framework_holds_its_whole_share_of_a_gpus_state_on_the_host_once(engine, strategy):
+    assert STATE_GIB + 1 < gib_of(engine, strategy)[0] < 1.5 * STATE_GIB
+
+
+def test_native_holds_only_its_buffers():
+    assert gib_of("native", "sync")[0] == 1.25
+
+
+def test_a_gpu_holds_the_state_a_context_and_the_model_that_trains():
+    assert gib_of("native", "sync")[1] == pytest.approx(STATE_GIB + 0.75, abs=0.01)
+    assert gib_of("native", "sync", compute="train")[1] == pytest.approx(STATE_GIB + 4.75, abs=0.01)
+
+
+def test_megatrons_worker_needs_a_context_and_dcps_needs_shared_memory():
+    _, without_worker, _ = gib_of("megatron", "async")
+    assert gib_of("megatron", "async-process")[1:] == [without_worker + 0.75, 0]
+    assert gib_of("dcp", "async-process")[2] == pytest.approx(STATE_GIB, abs=0.01)
