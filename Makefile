@@ -18,7 +18,7 @@ test-all: .venv/installed servers
 	.venv/bin/pytest -n 4 $(ARGS)
 
 # Megatron's current release needs Python 3.12, so it gets an environment of its own.
-test-megatron:
+test-megatron: servers
 	test -x .venv-megatron/bin/pip || $(PYTHON) -m venv .venv-megatron
 	.venv-megatron/bin/pip install --quiet '.[safetensors]' 'megatron-core==0.21.*' \
 		'nvidia-resiliency-ext>=0.7.1' hypothesis pytest pytest-timeout pytest-xdist

@@ -10,7 +10,7 @@ Notice = Callable[[str], None]
 GATE_EXIT_CODE = 1
 BUG_EXIT_CODE = 5
 
-_CUDA_ERROR = re.compile(r"CUDA (error|out of memory|driver)|cudaError|NCCL error")
+_CUDA_ERROR = re.compile(r"CUDA (error|out of memory|driver)|cudaError|NCCL error|NVIDIA driver")
 
 
 class CkptbenchError(Exception):

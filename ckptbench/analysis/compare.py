@@ -105,7 +105,8 @@ def compare(
                 row.figures[metric.name] = _figure(metric, group[0], estimate, estimates[0])
         if any(estimates):
             measured = {row.name: e for row, e in zip(rows, estimates, strict=True) if e}
-            leads[metric.name] = _lead(metric, measured)
+            floor = max(metric.floor_in(group[0].case) for group in groups)
+            leads[metric.name] = _lead(measured, floor)
     return Comparison(
         metrics=list(leads),
         per_byte=per_byte,
@@ -157,7 +158,7 @@ def _figure(metric: Metric, run: CaseRun, own: _Estimate, first: _Estimate | Non
     return figure
 
 
-def _lead(metric: Metric, estimates: dict[str, _Estimate]) -> Lead | None:
+def _lead(estimates: dict[str, _Estimate], floor: float) -> Lead | None:
     """Find the case that is clearly ahead of every other, and not only of the runner-up."""
     best, *others = sorted(estimates, key=lambda name: estimates[name].cost / estimates[name].scale)
     leader = estimates[best]
@@ -166,7 +167,7 @@ def _lead(metric: Metric, estimates: dict[str, _Estimate]) -> Lead | None:
         repeated = leader.between_runs and other.between_runs
         if span is None or ratio <= (span if repeated else max(span * LEAST_LEAD, CLEAR_LEAD)):
             return None
-        if other.cost * (1 - 1 / ratio) <= metric.floor:
+        if other.cost * (1 - 1 / ratio) <= floor:
             return None
     if not others:
         return None

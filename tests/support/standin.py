@@ -70,7 +70,9 @@ class _Driver:
     def properties(self, index):
         self.start()
         size = int(os.environ.get("STAND_IN_MIB", 80_000)) << 20
-        return SimpleNamespace(name="Stand-in", total_memory=size, uuid=f"uuid-{index}")
+        return SimpleNamespace(
+            name="Stand-in", total_memory=size, uuid=f"uuid-{index}", major=9, minor=0
+        )
 
     def current_stream(self, device=None):
         index = self.use(device)
@@ -199,7 +201,7 @@ def _copy(real):
 def _to(real):
     def to(tensor, *arguments, **options):
         device = options.get("device", arguments[0] if arguments else None)
-        if type(tensor) is not torch.Tensor or not isinstance(device, str | torch.device):
+        if type(tensor) is not torch.Tensor or not isinstance(device, int | str | torch.device):
             return real(tensor, *arguments, **options)
         if (gpu := _gpu_named(device)) is not None:
             return _placed(tensor.clone(), gpu)

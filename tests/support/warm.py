@@ -24,6 +24,7 @@ from contextlib import suppress
 
 # A limit that nothing here reaches. All descendants inherit its value, which so marks a family.
 TAG_LIMIT = resource.RLIMIT_RTTIME
+_PIDFD_OPEN = 434  # Conda's Python lacks `os.pidfd_open`.
 PRELOADED = (
     "ckptbench.cli.main",
     "ckptbench.cli.measuring",
@@ -141,7 +142,7 @@ def serve():
                 os._exit(0)
             pid = _fork(functools.partial(_command, *json.loads(order)), *fds[1:])
             os.write(fds[0], b"%16d" % pid)
-            running[os.pidfd_open(pid)] = pid, fds[0]
+            running[ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)] = pid, fds[0]
             for fd in fds[1:]:
                 os.close(fd)
 

@@ -1,6 +1,7 @@
 """What the engines with DCP's format share: names for shards, their files, and DCP's errors."""
 
 import gc
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -83,9 +84,9 @@ def our_errors(*, loading: bool = False) -> Iterator[None]:
             raise StorageError(
                 f"cannot write the checkpoint: {cause.strerror or cause}"
             ) from failure
-        if "worker failure" in str(own).lower():
+        if re.search("worker failure|inline_container", str(own), re.I):
             # Megatron passes on only torch's words, and those hide the system's error.
-            raise StorageError(f"a writer process failed; is the target full? {own}") from failure
+            raise StorageError(f"a writer failed; is the target full? {own}") from failure
         raise own or PeerLostError(f"another rank failed to save: {first}") from failure
     except RuntimeError as error:
         raise lost_peer(error) or error from error

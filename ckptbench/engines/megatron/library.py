@@ -65,7 +65,7 @@ def read_through(folder: StepFolder) -> None:
 def stand_in_for_cuda() -> None:
     """Answer the calls that Megatron makes even where no tensor is on a GPU."""
     answers = {"synchronize": None, "current_device": "cpu", "set_device": None, "device_count": 1}
-    for name, answer in answers.items():
+    for name, answer in (answers | {"is_available": False}).items():
         setattr(torch.cuda, name, lambda *_, answer=answer: answer)
 
 
