@@ -1,6 +1,16 @@
-"""`python -m ckptbench`."""
+"""The `ckptbench` command's start, and `python -m ckptbench`."""
 
-from ckptbench.cli.main import main
+import os
+import signal
+
+
+def main() -> None:
+    # Until a command has something to clean up, Ctrl-C just ends it, even within an import.
+    signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+    from ckptbench.cli import main as command
+
+    command.main()
+
 
 if __name__ == "__main__":
     main()

@@ -35,13 +35,14 @@ def run(*, check: bool = True, **options: object) -> Result:
     from ckptbench.control import run as control
     from ckptbench.control.launching import open_launcher
     from ckptbench.control.observer import Observer
+    from ckptbench.launch.outsidejob import STARTED_AS
     from ckptbench.report.exports import RESULT_FORMATS, plan_exports
 
     table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
     request = parse_request(options, table)
     exports = plan_exports(request.invocation.output, RESULT_FORMATS)
-    if request.invocation.launcher in ("torchrun", "slurm"):
-        raise UsageError("only the command joins a job of torchrun's or Slurm's")
+    if request.invocation.launcher in STARTED_AS:
+        raise UsageError("only the command joins a job of torchrun's, MPI's or Slurm's")
     with open_launcher(request, _log.info) as launcher:
         result = control.run(request, Observer(), launcher)
     for each in exports:

@@ -10,6 +10,16 @@ Notice = Callable[[str], None]
 GATE_EXIT_CODE = 1
 BUG_EXIT_CODE = 5
 
+# torch reports these in words alone, and with no error number.
+_SHORTAGES = {
+    r"shared memory|</torch_.*No space left": "/dev/shm is full; enlarge it, or free some of it",
+    r"No space left on device": "/dev/shm or the temporary folder is full",
+    r"Resource temporarily unavailable|can't start new thread": (
+        "the host allows no more processes or threads; raise `ulimit -u` or the container's limit"
+    ),
+    r"Too many open files": "the host allows no more open files; raise `ulimit -n`",
+    r"Cannot allocate memory": "the host ran out of memory",
+}
 _CUDA_ERROR = re.compile(r"CUDA (error|out of memory|driver)|cudaError|NCCL error|NVIDIA driver")
 
 
@@ -35,6 +45,14 @@ class StorageError(CkptbenchError):
 
 class TransientError(StorageError):
     """A failed request that is worth another attempt."""
+
+
+class ThrottledError(TransientError):
+    """The store answered that it is too busy, as a fresh bucket does for minutes."""
+
+
+class UnreachableError(TransientError):
+    """The store gave no answer."""
 
 
 class RejectedError(StorageError):
@@ -78,15 +96,27 @@ class Interrupted(KeyboardInterrupt):
 
 
 def exit_code_of(error: BaseException) -> int:
+    error = host_failure(error) or error
     if isinstance(error, CkptbenchError | Interrupted):
         return error.exit_code
     return 130 if isinstance(error, KeyboardInterrupt) else BUG_EXIT_CODE
 
 
 def message_of(error: BaseException) -> str:
+    error = host_failure(error) or error
     if isinstance(error, CkptbenchError | KeyboardInterrupt):
         return str(error) or "interrupted"
     return f"a bug in ckptbench: {type(error).__name__}: {error}"
+
+
+def host_failure(error: BaseException) -> RankError | None:
+    """Translate a host's lack of something into one of ours. Any other error gives `None`."""
+    if isinstance(error, MemoryError):
+        return RankError("it ran out of memory")
+    for sign, cause in _SHORTAGES.items() if isinstance(error, OSError | RuntimeError) else ():
+        if re.search(sign, str(error)):
+            return RankError(f"{cause} ({first_line(error)})")
+    return None
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:

@@ -24,14 +24,17 @@ class Mount(NamedTuple):
     point: str
     filesystem: str
     options: str
+    source: str = ""
 
 
 def mount_of(path: Path) -> Mount:
     """Find the mount that holds `path`: the last of those with the longest matching point."""
-    real = path.resolve()
+    real = Path(os.path.realpath(path))
     mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     best = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return Mount(best.mountpoint, best.fstype, best.opts) if best else Mount("", "unknown", "")
+    if best is None:
+        return Mount("", "unknown", "")
+    return Mount(best.mountpoint, best.fstype, best.opts, best.device)
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:

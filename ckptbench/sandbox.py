@@ -17,8 +17,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ckptbench import host
-from ckptbench.backends.local import IN_MEMORY
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.mounts import IN_MEMORY
 from ckptbench.errors import StorageError, UsageError
 from ckptbench.parts.stores import GCS, S3, StoreKind
 from ckptbench.planning.config import Config

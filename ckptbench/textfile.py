@@ -1,8 +1,10 @@
 """Read users' text files as editors really save them, and write ours without tearing them."""
 
+import errno
 import io
 import json
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from ckptbench.errors import UsageError
 from ckptbench.units import MIB, format_size
 
 MAX_SETTINGS_BYTES = 16 * MIB
+
+_LONG_NUMBER = re.compile(r"(?<![\d.])\d{20}")
 
 
 def decode(data: bytes, name: str) -> str:
@@ -46,13 +50,30 @@ def parse_json(text: str, name: str) -> Any:
     if not text.strip():
         raise UsageError(f"{name} is empty")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_int=_sane_integer if _LONG_NUMBER.search(text) else None)
     except json.JSONDecodeError as error:
         cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = "is cut off" if cut_off else "is not valid JSON, or is cut off"
         raise UsageError(f"{name} {cause}: {error}") from None
     except (RecursionError, ValueError):
         raise UsageError(f"{name} is nested too deeply, or holds an absurd number") from None
+
+
+def parse_stored_json(data: bytes, name: str) -> Any:
+    """Read a file that ckptbench wrote, where what is no text is damage and no editor's doing."""
+    if data and not data.strip(b"\0"):
+        raise UsageError(f"{name} is damaged: it holds only zero bytes")
+    try:
+        text = decode(data, name)
+    except UsageError:
+        raise UsageError(f"{name} is damaged: it is no longer text") from None
+    return parse_json(text, name)
+
+
+def _sane_integer(digits: str) -> int:
+    if abs(number := int(digits)) >= 2**64:
+        raise ValueError
+    return number
 
 
 def check_writable(path: Path) -> None:
@@ -80,7 +101,13 @@ def write_text(path: Path, text: str) -> None:
         temporary = real.with_name(f".ckptbench-{os.getpid()}.tmp")
         try:
             temporary.write_bytes(data)
-            temporary.replace(real)
+            try:
+                temporary.replace(real)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
+                    raise
+                real.unlink(missing_ok=True)  # A mounted bucket can neither rename nor overwrite.
+                real.write_bytes(data)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:

@@ -105,3 +105,20 @@ def local(tmp_path):
 @pytest.fixture(params=["local", "s3", "gcs"])
 def target(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def mountpoint(tmp_path):
+    """A mount with the rules of Mountpoint for S3."""
+    from tests.support.bucketmount import bucket_mount
+
+    with bucket_mount(tmp_path / "bucket") as mounted:
+        yield mounted
+        assert mounted.seen("out-of-order") == []
+
+
+@pytest.fixture
+def mounted(mountpoint):
+    from ckptbench.planning.targets import Target
+
+    return Target(name="local", backend="local", place=str(mountpoint.path))

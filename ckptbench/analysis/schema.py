@@ -22,6 +22,15 @@ class CaseWarning(Struct, kw_only=True, omit_defaults=True):
     ranks: list[int] = []
 
 
+class Striping(Struct, kw_only=True):
+    """How Lustre spreads a file over its storage targets, from some offset on."""
+
+    from_bytes: Count
+    count: Count | None
+    """`None` means all of them."""
+    size_bytes: Count
+
+
 class StorageInfo(Struct, kw_only=True):
     filesystem: str | None = None
     mount_point: str | None = None
@@ -34,6 +43,10 @@ class StorageInfo(Struct, kw_only=True):
     cache: str = "none"
     """The client's cache: `bypassed`, `evicted`, `none`, or `uncontrolled`."""
     free_bytes: int | None = None
+    adaptations: list[str] = []
+    """What was done otherwise than usual, to suit this storage."""
+    striping: list[Striping] = []
+    storage_targets: Count | None = None
 
 
 class Requests(Struct, kw_only=True):
@@ -68,6 +81,8 @@ class RankSample(Struct, kw_only=True, omit_defaults=True):
     cpu_s: Seconds
     requests: Count
     retries: Count
+    throttled_s: Seconds = 0.0
+    """How long at least one of its requests waited for a store that said it was too busy."""
     trace: list[Span] = []
 
 
@@ -284,6 +299,8 @@ class Summary(Struct, kw_only=True):
     peak_host_bytes: int | None = None
     peak_device_bytes: int | None = None
     retries: int = 0
+    throttled_s: float = 0.0
+    """The sum over the saves and loads, each with its most throttled rank."""
     latencies: list[Latency] = []
     hosts: list[HostSummary] = []
 
@@ -301,6 +318,8 @@ class Case(Struct, kw_only=True):
     files: Count = 0
     parameters: Count | None = None
     plan_digest: str = ""
+    reading: str | None = None
+    """How a workload that the user already had was read, and what was assumed."""
     storage: StorageInfo = field(default_factory=StorageInfo)
     warnings: list[CaseWarning] = []
     saves: list[Save] = []

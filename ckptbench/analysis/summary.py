@@ -36,6 +36,7 @@ def summarize(case: Case) -> Summary:
         peak_host_bytes=max((rank.peak_host_bytes for rank in case.ranks), default=None),
         peak_device_bytes=max((rank.peak_device_bytes for rank in case.ranks), default=None),
         retries=sum(requests.retries for requests in case.requests),
+        throttled_s=throttled_s([*saves, *loads]),
         hosts=_hosts(case),
         latencies=[
             Latency(
@@ -52,6 +53,10 @@ def summarize(case: Case) -> Summary:
             if requests.count
         ],
     )
+
+
+def throttled_s(samples: Iterable[Save | Load]) -> float:
+    return sum(max((rank.throttled_s for rank in each.ranks), default=0.0) for each in samples)
 
 
 def rate_mb_s(size_bytes: float, seconds: float) -> float | None:

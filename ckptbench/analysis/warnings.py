@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ckptbench.analysis.bottleneck import limits
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
+from ckptbench.analysis.summary import throttled_s
 from ckptbench.parts.stores import client_for
 from ckptbench.units import format_duration, format_size
 
@@ -132,6 +133,30 @@ def _retries(case: Case) -> Messages:
         )
 
 
+@_warning("throttled", doubt="was throttled, and may get faster as its bucket scales up")
+def _throttled(case: Case) -> Messages:
+    total_s = sum(save.save_s for save in case.measured_saves)
+    total_s += sum(load.load_s for load in case.verified_loads)
+    if measured_s := min(case.summary.throttled_s, total_s):
+        yield (
+            f"The store said that it was too busy during {format_duration(measured_s)} of the "
+            f"{format_duration(total_s)} of saves and loads, and the figures include that. A fresh "
+            "bucket takes minutes to scale up; run again to see whether it has."
+        )
+    elif warmup_s := throttled_s(case.saves):
+        yield (
+            f"The store said that it was too busy for {format_duration(warmup_s)} of the warm-up, "
+            "which the figures leave out. A job's first saves may meet the same."
+        )
+
+
+@_warning("adapted", severity="hint")
+def _adapted(case: Case) -> Messages:
+    if case.storage.adaptations:
+        changes = "; ".join(case.storage.adaptations)
+        yield f"To suit this {case.storage.filesystem} mount: {changes}."
+
+
 @_warning("cached-read", flatters=True, doubt="may have loaded from memory")
 def _cached_read(case: Case) -> Messages:
     if not case.loads:
@@ -236,6 +261,11 @@ def _straggler(case: Case) -> Messages:
         yield message, list(ranks)
 
 
+NARROW_STRIPES = _declare(
+    "narrow-stripes",
+    doubt="used only a few of Lustre's storage targets",
+    text="Lustre's striping {}. `lfs setstripe -c -1` on the target's folder uses all of them.",
+)
 GPU_UNUSABLE = _declare(
     "gpu-unusable", severity="alarm", text="This ran on the CPU, as no GPU could be used: {}."
 )

@@ -3,6 +3,8 @@
 import copy
 import os
 import random
+import secrets
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,17 +17,22 @@ from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
+    ThrottledError,
     TransientError,
+    UnreachableError,
     UsageError,
     unknown_name,
 )
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
+from ckptbench.units import format_duration
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
+UNFINISHED = ".tmp"
+"""Ends the name of the first copy of a file that is being published."""
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 8.0
 
@@ -51,7 +58,7 @@ class Backend(ABC):
     """The valid storage options, or `None` for any."""
     max_parts: ClassVar[int] = 10_000
     delete_batch: ClassVar[int] = 1
-    ordered_parts: ClassVar[bool] = False
+    ordered_parts: bool = False
     """Whether an upload needs its parts one after another."""
     longer_last_part: ClassVar[bool] = False
     """Whether a small remainder may join the last part. Cloudflare R2 refuses such a file."""
@@ -60,7 +67,10 @@ class Backend(ABC):
         self.target = target
         self.config = config
         self.meter = meter
-        self.attempts = ATTEMPTS
+        self.attempts = sys.maxsize
+        """The most tries of one request, whatever the store answers."""
+        self.failures = ATTEMPTS
+        """The most tries that fail for another cause than a busy store, which is waited for."""
         for name in target.options:
             if self.option_names is not None and name not in self.option_names:
                 raise unknown_name(f"{target.backend} storage option", name, self.option_names)
@@ -106,6 +116,17 @@ class Backend(ABC):
     @abstractmethod
     def classify(self, error: Exception) -> StorageError | None:
         """Translate an error of the client library into one of ours. `None` means a bug."""
+
+    def exists(self, key: str) -> bool:
+        try:
+            self.size(key)
+        except MissingError:
+            return False
+        return True
+
+    def revised(self, info: StorageInfo) -> StorageInfo:
+        """Bring what `describe` gave up to date with what requests have shown since."""
+        return info
 
     def batch_for(self, size_bytes: int) -> int:
         """Say how many files of this size `put_many` takes at once."""
@@ -154,7 +175,7 @@ class Backend(ABC):
     def connect(self) -> None:
         """Prepare this thread for requests, so that no measured one pays for that."""
         try:
-            self.size(".ckptbench-connect")
+            self.size(f"{secrets.token_hex(4)}.connect")  # A store limits the rate of each key.
         except (MissingError, RejectedError):
             return
 
@@ -170,7 +191,7 @@ class Backend(ABC):
 
     def request(self, op: str, key: str, call: Callable[[], T], size_bytes: int = 0) -> T:
         """Make one timed request. Each attempt has its own clock, and only a success counts."""
-        meter, thread, attempt = self.meter, threading.get_ident(), 1
+        meter, thread, retry = self.meter, threading.get_ident(), None
         meter.in_flight[thread] = op, key
         try:
             while True:
@@ -178,11 +199,8 @@ class Backend(ABC):
                 try:
                     answer = call()
                 except Exception as error:
-                    self._raise_unless_passing(error, op, key, attempt)
-                    meter.record_retry(op, size_bytes)
-                    pause_s = min(_FIRST_PAUSE_S * 2**attempt, _LONGEST_PAUSE_S)
-                    time.sleep(pause_s * random.uniform(0.5, 1))
-                    attempt += 1
+                    retry = retry or _Retry(self, op, key)
+                    retry.pause_or_raise(error, start_s, size_bytes)
                 else:
                     meter.record(op, size_bytes, start_s, thread)
                     if meter.after_request:
@@ -194,15 +212,52 @@ class Backend(ABC):
     def url(self, key: str) -> str:
         return self.target.child(key).shown if key else self.target.shown
 
-    def _raise_unless_passing(self, error: Exception, op: str, key: str, attempt: int) -> None:
-        failure = error if isinstance(error, StorageError) else self.classify(error)
+
+class _Retry:
+    """The failures of one request. It ends that request itself, so no rank is taken for hung."""
+
+    def __init__(self, backend: Backend, op: str, key: str) -> None:
+        self._backend, self._op, self._key = backend, op, key
+        self._first_s = time.monotonic()
+        self._attempts = self._failures = 0
+
+    def pause_or_raise(self, error: Exception, start_s: float, size_bytes: int) -> None:
+        backend, timeout_s = self._backend, self._backend.config.hang_timeout_s
+        failure = error if isinstance(error, StorageError) else backend.classify(error)
         if failure is None:
             raise error
-        if not isinstance(failure, TransientError) or attempt >= self.attempts:
-            tries = f" ({attempt} attempts)" if attempt > 1 else ""
-            final = type(failure)(redact(f"cannot {op} {self.url(key)}: {failure}{tries}"))
-            final.reason = redact(str(failure))
-            raise final from error
+        busy, waited_s = isinstance(failure, ThrottledError), time.monotonic() - self._first_s
+        self._attempts += 1
+        self._failures += not busy
+        if (
+            not isinstance(failure, TransientError)
+            or self._attempts >= backend.attempts
+            or self._failures >= backend.failures
+            or waited_s >= timeout_s * (1 if busy else 0.5)
+        ):
+            raise self._final(failure, waited_s) from error
+        backend.meter.record_retry(self._op, size_bytes)
+        longest_s = min(_LONGEST_PAUSE_S, timeout_s / 4)
+        pause_s = min(_FIRST_PAUSE_S * 2 ** min(self._attempts, 16), longest_s)
+        pause_s *= random.uniform(0.5, 1)
+        if busy:
+            backend.meter.record_throttle(start_s, time.monotonic() + pause_s)
+        time.sleep(pause_s)
+
+    def _final(self, failure: StorageError, waited_s: float) -> StorageError:
+        reason = redact(str(failure))
+        if isinstance(failure, UnreachableError):
+            reason = f"the store is down, or out of reach: {reason}"
+        elif isinstance(failure, ThrottledError) and self._attempts < self._backend.attempts:
+            reason = (
+                f"the store stayed busy for {format_duration(waited_s)} (--hang-timeout): {reason}"
+            )
+        tries = f" ({self._attempts} attempts)" if self._attempts > 1 else ""
+        final = type(failure)(
+            redact(f"cannot {self._op} {self._backend.url(self._key)}: {reason}{tries}")
+        )
+        final.reason = reason
+        return final
 
 
 def too_short(size_needed: int) -> MissingError:

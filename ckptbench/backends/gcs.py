@@ -1,7 +1,9 @@
 """Google Cloud Storage: parallel uploads joined by compose, and ranged reads."""
 
 import http.client
+import itertools
 import os
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,12 +21,20 @@ from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.gcsclient import Session, client_on
 from ckptbench.backends.httpbodies import fill_from
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError
+from ckptbench.errors import (
+    MissingError,
+    RejectedError,
+    StorageError,
+    ThrottledError,
+    TransientError,
+    UnreachableError,
+)
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 
 MAX_COMPOSE_SOURCES = 32
+_RAPID_WORDS = re.compile("appendable object|zonal (bucket|object)|rapid (bucket|storage)", re.I)
 _CONTENT_TYPE = "application/octet-stream"
 
 
@@ -38,7 +48,8 @@ class GcsBackend(Backend):
         self._session = Session(target, config.concurrency + 2, meter.tick)
         self._client = client_on(self._session, target)
         self._bucket = self._client.bucket(name, user_project=target.options.get("user_project"))
-        # Retries are ours, so that they are counted. Every request here is safe to repeat.
+        self._compose_deletes: bool | None = None
+        # Retries are ours, so that they are counted.
         self._once = {"retry": None, "timeout": self.timeouts_s}
 
     def blob(self, key: str) -> Any:
@@ -79,15 +90,55 @@ class GcsBackend(Backend):
 
         self.request("get", key, receive, len(into))
 
-    def compose(self, key: str, sources: Sequence[str]) -> None:
-        """Join objects into one. The library's own call would leave out the encryption key."""
-        body = {
+    def compose(self, key: str, sources: Sequence[str], size_bytes: int) -> Sequence[str]:
+        """Join objects into one, of that size. Returns the sources that are still there."""
+        deleting = self._compose_deletes is not False
+        try:
+            self._compose(key, sources, deleting=deleting)
+        except MissingError:
+            # An attempt whose answer was lost has taken the sources with it.
+            if not deleting or self.size(key) != size_bytes:
+                raise
+        except RejectedError as error:
+            if not deleting or "HTTP 400" not in error.reason:
+                raise
+            self._compose(key, sources, deleting=False)
+            self._compose_deletes = False
+        if self._compose_deletes is None:  # An emulator may take the request, and delete nothing.
+            self._compose_deletes = not self.exists(sources[0])
+        return () if deleting and self._compose_deletes else sources
+
+    def _compose(self, key: str, sources: Sequence[str], *, deleting: bool) -> None:
+        """The library's own call would leave out the encryption key."""
+        body: dict[str, object] = {
             "sourceObjects": [{"name": self._prefix + source} for source in sources],
             "destination": {"contentType": _CONTENT_TYPE},
         }
+        if deleting:
+            body["deleteSourceObjects"] = True
         path = f"storage/v1{self.blob(key).path}/compose"
         query = {"kmsKeyName": self.target.options.get("kms_key_name")}
         self.request("compose", key, lambda: self._send("POST", path, query, json=body).json())
+
+    def publish(self, key: str, data: memoryview) -> None:
+        """A run's first write is one of these, and so is the one that meets a Rapid bucket."""
+        try:
+            self.put(key, data)
+        except RejectedError as error:
+            if _RAPID_WORDS.search(error.reason) or self._is_rapid():
+                raise RejectedError(
+                    f"'{self._bucket.name}' is a Rapid (zonal) bucket, which has no compose and "
+                    "takes no ordinary upload; mount it with gcsfuse and give that folder, or use "
+                    "a regional bucket"
+                ) from error
+            raise
+
+    def _is_rapid(self) -> bool:
+        with suppress(StorageError):  # The user may lack the right to ask.
+            ask = partial(self._send, "GET", f"storage/v1{self._bucket.path}", {})
+            about = self.request("head", "", lambda: ask().json())
+            return bool(about.get("storageClass") == "RAPID" or about.get("locationType") == "zone")
+        return False
 
     def size(self, key: str) -> int:
         blob = self.blob(key)
@@ -128,7 +179,8 @@ class GcsBackend(Backend):
             ConnectionError,
         )
         if isinstance(error, broken_link):
-            return TransientError(str(error))
+            lost = isinstance(error, requests.ConnectionError | requests.Timeout)
+            return (UnreachableError if lost else TransientError)(str(error))
         if isinstance(error, auth_errors.GoogleAuthError):
             return RejectedError(f"the store wants credentials ({error})")
         return None
@@ -173,19 +225,23 @@ class _Composite(Upload):
     def __init__(self, backend: GcsBackend, key: str) -> None:
         self._backend, self._key = backend, key
         self._lock = threading.Lock()
-        self._temporary: list[str] = []
+        self._numbers = itertools.count()
+        self._temporary: dict[str, int] = {}
+        """The size of each temporary object that may exist."""
+        self._landed = 0
         self._loose: dict[int, dict[int, str]] = defaultdict(dict)
         """The parts that have landed, by the group that one compose takes."""
         self._joined: dict[int, str] = {}
 
     def put(self, index: int, offset: int, data: memoryview) -> None:
         """A group is joined as it fills, beside the uploads, unless it may be the whole file."""
-        part = self._new_key("part")
+        part = self._new_key("part", len(data))
         self._backend.put(part, data)
         with self._lock:
+            self._landed += 1
             self._loose[index // MAX_COMPOSE_SOURCES][index] = part
             full = [n for n, parts in self._loose.items() if len(parts) == MAX_COMPOSE_SOURCES]
-            alone = len(self._temporary) == MAX_COMPOSE_SOURCES
+            alone = self._landed == MAX_COMPOSE_SOURCES
             taken = {} if alone else {group: self._loose.pop(group) for group in full}
         for group, parts in taken.items():
             self._joined[group] = self._join(_in_order(parts))
@@ -197,21 +253,26 @@ class _Composite(Upload):
         while len(sources) > MAX_COMPOSE_SOURCES:
             starts = range(0, len(sources), MAX_COMPOSE_SOURCES)
             sources = [self._join(sources[start : start + MAX_COMPOSE_SOURCES]) for start in starts]
-        self._backend.compose(self._key, sources)
-        return self._temporary
+        self._compose(self._key, sources)
+        return list(self._temporary)
 
     def abort(self) -> None:
-        self._backend.delete(self._temporary)
+        self._backend.delete(list(self._temporary))
 
     def _join(self, sources: list[str]) -> str:
-        joined = self._new_key("join")
-        self._backend.compose(joined, sources)
+        joined = self._new_key("join", sum(self._temporary[source] for source in sources))
+        self._compose(joined, sources)
         return joined
 
-    def _new_key(self, kind: str) -> str:
-        with self._lock:
-            self._temporary.append(f"{self._key}.{kind}-{len(self._temporary):05}")
-            return self._temporary[-1]
+    def _compose(self, key: str, sources: list[str]) -> None:
+        size_bytes = sum(self._temporary[source] for source in sources)
+        for deleted in {*sources} - {*self._backend.compose(key, sources, size_bytes)}:
+            del self._temporary[deleted]
+
+    def _new_key(self, kind: str, size_bytes: int) -> str:
+        key = f"{self._key}.{kind}-{next(self._numbers):05}"
+        self._temporary[key] = size_bytes
+        return key
 
 
 def _in_order(keys: dict[int, str]) -> list[str]:
@@ -224,5 +285,6 @@ def _for_status(status: int, message: str) -> StorageError:
         return MissingError("not found" if status == 404 else "the file ends too early")
     if status == 401:
         return RejectedError(f"the store refused the credentials ({reason})")
-    transient = status in (408, 429, 500, 502, 503, 504)
-    return TransientError(reason) if transient else RejectedError(reason)
+    if status in (429, 503):
+        return ThrottledError(reason)
+    return TransientError(reason) if status in (408, 500, 502, 504) else RejectedError(reason)

@@ -1,6 +1,8 @@
 """Google's client, on a session that suits long transfers."""
 
 import os
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +22,7 @@ from ckptbench.redaction import redact
 from ckptbench.units import KIB
 
 _BLOCK_BYTES = 256 * KIB
+_FRESH_S = 10
 
 
 class Session(AuthorizedSession):  # type: ignore[misc]
@@ -57,6 +60,21 @@ def _credentials(target: Target) -> Any:
     if FLAG.parse(target.options.get("anonymous", str(bool(emulator)))):
         return AnonymousCredentials()
     try:
-        return google.auth.default(scopes=storage.Client.SCOPE)[0]
+        return _refreshing_once(google.auth.default(scopes=storage.Client.SCOPE)[0])
     except auth_errors.GoogleAuthError as error:
         raise UsageError(redact(f"no usable Google credentials: {error}")) from error
+
+
+def _refreshing_once(credentials: Any) -> Any:
+    """Have one thread renew the token for all. google-auth lets each that finds it stale do so."""
+    refresh, lock, fresh_until_s = credentials.refresh, threading.Lock(), 0.0
+
+    def refresh_once(request: object) -> None:
+        nonlocal fresh_until_s
+        with lock:
+            if not credentials.valid or time.monotonic() > fresh_until_s:
+                refresh(request)
+                fresh_until_s = time.monotonic() + _FRESH_S
+
+    credentials.refresh = refresh_once
+    return credentials

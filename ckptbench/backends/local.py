@@ -1,4 +1,4 @@
-"""Any mounted file system: parallel direct I/O, or buffered I/O with eviction."""
+"""Any mounted file system: parallel direct I/O, or what a mount allows in its place."""
 
 import errno
 import fcntl
@@ -6,25 +6,26 @@ import os
 import resource
 import shutil
 import stat
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
-from ckptbench import host
+from msgspec import structs
+
 from ckptbench.analysis.schema import StorageInfo
-from ckptbench.backends import posix
-from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends import lustre, posix
+from ckptbench.backends.base import UNFINISHED, Backend, Upload, too_short
+from ckptbench.backends.fileupload import FileUpload
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.mounts import MountKind
 from ckptbench.errors import MissingError, RejectedError, StorageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_NAME
 from ckptbench.units import KIB
-from ckptbench.workloads.image import PAGE_BYTES
-
-IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 # A smaller file goes through the page cache, where its write and its sync are one disk request.
 _DIRECT_FROM_BYTES = 64 * KIB
@@ -40,8 +41,6 @@ _REJECTIONS = (
     errno.EEXIST,
     errno.ENAMETOOLONG,
 )
-# These accept O_DIRECT, or an eviction, and may serve a read from memory all the same.
-_OWN_CACHE = (*IN_MEMORY, "zfs", "9p", "virtiofs", "gpfs", "hostfs")
 # Follows no link, and does not wait for a pipe.
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
@@ -55,37 +54,63 @@ class LocalBackend(Backend):
         super().__init__(target, config, meter)
         self.direct = config.direct
         """Turns false once the file system refuses direct I/O."""
+        self._renames = True
+        self._held = threading.local()
         spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         self._batch = max(1, min(_MOST_IN_A_BATCH, spare_files // config.concurrency))
+
+    @cached_property
+    def kind(self) -> MountKind:
+        return MountKind.of(self.target.place)
+
+    @cached_property
+    def ordered_parts(self) -> bool:  # type: ignore[override]
+        """Whether each file is written, and read, from its start to its end by one thread."""
+        order = self.config.file_order
+        return self.kind.may_be_bucket if order == "auto" else order == "sequential"
 
     def path(self, key: str) -> str:
         assert not key.startswith("/") and ".." not in key.split("/"), key
         return f"{self.target.place}/{key}" if key else self.target.place
 
     def describe(self) -> StorageInfo:
-        place = Path(self.target.place)
+        place, mount = Path(self.target.place), self.kind.mount
         existing = next(path for path in (place, *place.parents) if os.path.exists(path))
-        mount = host.mount_of(existing)
-        fuse = mount.filesystem.startswith("fuse")
-        durable = self.config.fsync and mount.filesystem not in IN_MEMORY
-        cache = "bypassed" if self.direct else "evicted"
         usage = self.request("inspect", "", partial(shutil.disk_usage, existing))
         options = [o for o in mount.options.split(",") if not ("=" in o and SECRET_NAME.search(o))]
-        return StorageInfo(
+        striping = lustre.striping_of(existing)
+        info = StorageInfo(
             filesystem=mount.filesystem,
             mount_point=mount.point,
             mount_options=",".join(options),
-            io_mode="direct" if self.direct else "buffered",
-            durability="none" if not durable else "unknown" if fuse else "fsync",
-            cache="uncontrolled" if fuse or mount.filesystem in _OWN_CACHE else cache,
+            durability=self.kind.durability if self.config.fsync else "none",
             free_bytes=usage.free if usage.total else None,
+            striping=striping,
+            storage_targets=lustre.storage_targets(mount.source) if striping else None,
+        )
+        return self.revised(info)
+
+    def revised(self, info: StorageInfo) -> StorageInfo:
+        adaptations = {
+            "each file is written and read in order, with files in parallel (--file-order)": (
+                self.ordered_parts and self.config.file_order == "auto"
+            ),
+            "it cannot rename, so a manifest is committed by a second copy": not self._renames,
+            "it refused direct I/O, so I/O is buffered": self.config.direct and not self.direct,
+        }
+        cache = "bypassed" if self.direct else "evicted"
+        return structs.replace(
+            info,
+            io_mode="direct" if self.direct and not self.ordered_parts else "buffered",
+            cache="uncontrolled" if self.kind.has_own_cache else cache,
+            adaptations=[text for text, applies in adaptations.items() if applies],
         )
 
     def put(self, key: str, data: memoryview) -> None:
         self.put_many([(key, data)])
 
     def batch_for(self, size_bytes: int) -> int:
-        return self._batch if size_bytes < _DIRECT_FROM_BYTES else 1
+        return self._batch if size_bytes < _DIRECT_FROM_BYTES and not self.ordered_parts else 1
 
     def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
         """Start all files on their way to the device, and then sync each, so the waits overlap."""
@@ -103,19 +128,33 @@ class LocalBackend(Backend):
                     os.close(fd)
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
-        return _FileUpload(self, key, size_bytes)
+        return FileUpload(self, key, size_bytes)
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def read() -> None:
-            fd, direct = self._open_for_load(key)
+            held: dict[str, int] | None = getattr(self._held, "files", None)
+            fd = held[key] if held and key in held else self._open_for_load(key)
             try:
-                count = (posix.read_direct if direct else posix.read_buffered)(fd, into, offset)
+                count = self._read(fd, into, offset)
             finally:
-                os.close(fd)
+                if held is None:
+                    os.close(fd)
+                else:
+                    held[key] = fd
             if count < len(into):
                 raise too_short(offset + len(into))
 
         self.request("read", key, read, len(into))
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Inside this, the thread's reads of a file share one descriptor, and so one read-ahead."""
+        self._held.files = {}
+        try:
+            yield
+        finally:
+            for fd in vars(self._held).pop("files").values():
+                os.close(fd)
 
     def size(self, key: str) -> int:
         return self.request("stat", key, lambda: os.lstat(self.path(key)).st_size)
@@ -133,9 +172,12 @@ class LocalBackend(Backend):
                 self.request("delete", key, partial(os.unlink, self.path(key)))
 
     def publish(self, key: str, data: memoryview) -> None:
-        temporary = f"{key}.tmp"
-        self.put(temporary, data)
-        self.request("rename", key, partial(os.replace, self.path(temporary), self.path(key)))
+        """Without rename, the whole first copy shows a reader whether the second was cut off."""
+        first_copy = key + UNFINISHED
+        self.put(first_copy, data)
+        if not self._renamed(first_copy, key):
+            self.put(key, data)
+            self.delete([first_copy])
         self._sync_folder(os.path.dirname(key))
 
     def retract(self, key: str) -> None:
@@ -173,12 +215,15 @@ class LocalBackend(Backend):
                     os.rmdir(path)
 
     def rename_folder(self, folder: str, name: str) -> bool:
+        if self.kind.may_be_bucket:  # It would refuse, or move one file after another.
+            return False
         self.request("rename", folder, partial(os.rename, self.path(folder), self.path(name)))
         self._sync_folder(os.path.dirname(name))
         return True
 
     def connect(self) -> None:
         posix.bounce_buffer()
+        self.batch_for(0)  # Looks the mount up.
 
     def classify(self, error: Exception) -> StorageError | None:
         if not isinstance(error, OSError):
@@ -201,7 +246,11 @@ class LocalBackend(Backend):
                 return os.open(self.path(key), _CREATE, 0o666)
             except FileNotFoundError:
                 self._make_below_target(os.path.dirname(key))
-                return os.open(self.path(key), _CREATE, 0o666)
+            except OSError:
+                if not (self.kind.may_be_bucket and os.path.isfile(self.path(key))):
+                    raise
+                os.unlink(self.path(key))  # It may forbid an overwrite, and allow a delete.
+            return os.open(self.path(key), _CREATE, 0o666)
 
         return self.request("create", key, open_new)
 
@@ -223,33 +272,68 @@ class LocalBackend(Backend):
                 self.direct = False
         return wanted and self.direct
 
+    def write_all(self, fd: int, data: memoryview, offset: int) -> None:
+        """Write, and do so again through the cache if the write itself refuses direct I/O."""
+        try:
+            posix.write_all(fd, data, offset)
+        except OSError as error:
+            self._give_up_direct(fd, error)
+            posix.write_all(fd, data, offset)
+
+    def _read(self, fd: int, into: memoryview, offset: int) -> int:
+        try:
+            return (posix.read_direct if self.direct else posix.read_buffered)(fd, into, offset)
+        except OSError as error:
+            self._give_up_direct(fd, error)
+            return posix.read_buffered(fd, into, offset)
+
+    def _give_up_direct(self, fd: int, error: OSError) -> None:
+        if error.errno != errno.EINVAL or not self.config.direct:
+            raise error
+        self.direct = False
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+
+    def _renamed(self, key: str, name: str) -> bool:
+        """Rename a file. A FUSE mount that fails to, and still has the file, is not asked again."""
+        if self._renames:
+            try:
+                self.request("rename", name, partial(os.replace, self.path(key), self.path(name)))
+            except StorageError:
+                if not (self.kind.is_fuse and os.path.isfile(self.path(key))):
+                    raise
+                self._renames = False
+        return self._renames
+
     def _write(self, fd: int, data: memoryview) -> None:
         small = len(data) < _DIRECT_FROM_BYTES
-        bulk = 0 if small else posix.aligned_bytes(data, 0)
+        # The kernel may hand the pieces of one direct write to a FUSE mount in any order.
+        bulk = 0 if small or self.ordered_parts else posix.aligned_bytes(data, 0)
         if bulk and self.set_direct(fd, True):
             posix.preallocate(fd, len(data))
-            posix.write_all(fd, data[:bulk], 0)
+            self.write_all(fd, data[:bulk], 0)
             if bulk < len(data):
                 self.set_direct(fd, False)
-                posix.write_all(fd, data[bulk:], bulk)
+                self.write_all(fd, data[bulk:], bulk)
         else:
             posix.write_all(fd, data, 0)
             if small and self.config.fsync:
                 posix.start_writeback(fd)
 
-    def _open_for_load(self, key: str) -> tuple[int, bool]:
-        """Open a file for reading. Returns its descriptor, and whether reads bypass the cache."""
+    def _open_for_load(self, key: str) -> int:
         if self.direct:
             try:
-                return os.open(self.path(key), _READ | os.O_DIRECT), True
+                return os.open(self.path(key), _READ | os.O_DIRECT)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 self.direct = False
-        return self.open_to_read(key), False
+        return self.open_to_read(key)
 
     def _make_below_target(self, folder: str) -> None:
         """Make a folder and those above it. A target that has vanished must stay an error."""
+        if self.kind.may_be_bucket and os.path.ismount(self.kind.mount.point):
+            # A bucket's empty folder is known to one host at most, and goes with its last file.
+            os.makedirs(self.path(folder), exist_ok=True)
         for each in _lineage(folder)[1:]:
             with suppress(FileExistsError):
                 os.mkdir(self.path(each))
@@ -277,64 +361,6 @@ class LocalBackend(Backend):
                     yield from self._walk(key)
                 else:
                     yield key, status.st_size
-
-
-class _FileUpload(Upload):
-    """Whole pages go direct, in parallel. What is left over goes through the cache at the end."""
-
-    def __init__(self, backend: LocalBackend, key: str, size_bytes: int | None) -> None:
-        self._backend, self._key = backend, key
-        self._fd: int | None = backend.create(key)
-        self._tails: list[tuple[int, bytes]] = []
-        try:
-            self._direct = self._call("allocate", self._prepare, size_bytes)
-        except StorageError:
-            self.abort()
-            raise
-
-    def put(self, index: int, offset: int, data: memoryview) -> None:
-        self._call("write", self._write, data, offset, size_bytes=len(data))
-
-    def finish(self) -> Sequence[str]:
-        assert self._fd is not None
-        for offset, tail in self._tails:
-            self._backend.set_direct(self._fd, False)
-            self._call("write", posix.write_all, memoryview(tail), offset, size_bytes=len(tail))
-        self._backend.sync(self._key, self._fd)
-        self._close()
-        return ()
-
-    def abort(self) -> None:
-        self._close()
-        self._backend.delete([self._key])
-
-    def _close(self) -> None:
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            self._backend.close(self._key, fd)
-
-    def _call(
-        self, op: str, call: Callable[..., object], *arguments: object, size_bytes: int = 0
-    ) -> object:
-        return self._backend.request(op, self._key, partial(call, self._fd, *arguments), size_bytes)
-
-    def _prepare(self, fd: int, size_bytes: int | None) -> bool:
-        if size_bytes:
-            posix.preallocate(fd, size_bytes)
-        return self._backend.set_direct(fd, True)
-
-    def _write(self, fd: int, data: memoryview, offset: int) -> None:
-        bulk = len(data) - len(data) % PAGE_BYTES if self._direct else len(data)
-        if not self._direct or posix.aligned_bytes(data, offset):
-            posix.write_all(fd, data[:bulk], offset)
-        else:
-            bounce = posix.bounce_buffer()
-            for start in range(0, bulk, len(bounce)):
-                size = min(len(bounce), bulk - start)
-                bounce[:size] = data[start : start + size]
-                posix.write_all(fd, bounce[:size], offset + start)
-        if bulk < len(data):
-            self._tails.append((offset + bulk, bytes(data[bulk:])))
 
 
 def _lineage(folder: str) -> list[str]:

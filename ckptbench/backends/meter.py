@@ -22,6 +22,7 @@ class Tally(Struct, kw_only=True):
     requests: list[Requests] = []
     spans: list[Span] = []
     """With `start_s` on the host's monotonic clock."""
+    throttled_s: float = 0.0
 
     @property
     def count(self) -> int:
@@ -41,6 +42,7 @@ class Meter:
         self.before_transfer: Callable[[str, bool, int], None] | None = None
         """Called with the key, whether it is a write, and its size, before payload moves."""
         self.after_request: Callable[[str, str], None] | None = None
+        self.on_throttle: Callable[[], None] | None = None
         self.trace = False
         self.helpers: list[int] = []
         """The processes that write for this one."""
@@ -49,6 +51,7 @@ class Meter:
         self._requests: dict[tuple[str, str], Requests] = {}
         self._spans: list[Span] = []
         self._threads: dict[int, int] = {}
+        self._throttled_s = self._throttled_until_s = 0.0
 
     def tick(self) -> None:
         # A lost update does no harm: watchers only ask whether the number changed.
@@ -65,10 +68,20 @@ class Meter:
     def record_retry(self, op: str, size_bytes: int) -> None:
         with self._lock:
             self._entry(op, size_bytes).retries += 1
+        self.tick()
+
+    def record_throttle(self, start_s: float, end_s: float) -> None:
+        """Note a wait for a busy store. Waits that overlap count once."""
+        with self._lock:
+            self._throttled_s += max(end_s - max(start_s, self._throttled_until_s), 0)
+            self._throttled_until_s = max(self._throttled_until_s, end_s)
+        if self.on_throttle:
+            self.on_throttle()
 
     def add(self, tally: Tally) -> None:
         """Count what another process saw."""
         with self._lock:
+            self._throttled_s += tally.throttled_s
             merged = merge([*self._requests.values(), *tally.requests])
             self._requests = {(each.op, each.size_class): each for each in merged}
             self._spans += [
@@ -79,8 +92,12 @@ class Meter:
         """Return all that was seen since the last call, and start afresh."""
         with self._lock:
             self._count(len(self._notes))
-            tally = Tally(requests=list(self._requests.values()), spans=self._spans)
-            self._requests, self._spans = {}, []
+            tally = Tally(
+                requests=list(self._requests.values()),
+                spans=self._spans,
+                throttled_s=self._throttled_s,
+            )
+            self._requests, self._spans, self._throttled_s = {}, [], 0.0
         return tally
 
     def _count(self, most: int) -> None:

@@ -7,7 +7,7 @@ import os
 import threading
 
 from ckptbench.units import GIB, KIB
-from ckptbench.workloads.image import PAGE_BYTES, round_up
+from ckptbench.workloads.image import round_up
 
 _BOUNCE_BYTES = 512 * KIB
 _SYNC_FILE_RANGE_WRITE = 2
@@ -24,11 +24,11 @@ _per_thread = threading.local()
 
 def aligned_bytes(view: memoryview, offset: int) -> int:
     """Count the bytes of a buffer that direct I/O can move at this offset in a file."""
-    if view.readonly or len(view) < PAGE_BYTES or offset % PAGE_BYTES:
+    if view.readonly or len(view) < mmap.PAGESIZE or offset % mmap.PAGESIZE:
         return 0
-    if ctypes.addressof(ctypes.c_char.from_buffer(view)) % PAGE_BYTES:
+    if ctypes.addressof(ctypes.c_char.from_buffer(view)) % mmap.PAGESIZE:
         return 0
-    return len(view) - len(view) % PAGE_BYTES
+    return len(view) - len(view) % mmap.PAGESIZE
 
 
 def bounce_buffer() -> memoryview:
@@ -62,8 +62,8 @@ def read_direct(fd: int, into: memoryview, offset: int) -> int:
         if len(rest) > _BOUNCE_BYTES // 8 and (wanted := min(aligned_bytes(rest, position), GIB)):
             count = os.preadv(fd, [rest[:wanted]], position)
         else:
-            skip = position % PAGE_BYTES
-            bounce = bounce_buffer()[: round_up(skip + len(rest), PAGE_BYTES)]
+            skip = position % mmap.PAGESIZE
+            bounce = bounce_buffer()[: round_up(skip + len(rest), mmap.PAGESIZE)]
             count = min(os.preadv(fd, [bounce], position - skip) - skip, len(rest))
             if count > 0:
                 rest[:count] = bounce[skip : skip + count]
@@ -131,11 +131,20 @@ def evict(fd: int) -> int:
 
 
 def cached_bytes(fd: int) -> int:
+    """Count a file's bytes in the page cache. Of another user's file the kernel does not tell."""
     size = os.fstat(fd).st_size
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+    cached = _resident_pages(fd, 0, size)
+    # It then calls every page resident, even one far past the end.
+    if cached and _resident_pages(fd, round_up(size, GIB) + GIB, 1):
+        return 0
+    return min(size, cached * mmap.PAGESIZE)
+
+
+def _resident_pages(fd: int, offset: int, size: int) -> int:
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset)
     if address == ctypes.c_void_p(-1).value:
         return 0  # What cannot be mapped has no pages in the cache.
     pages = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
     _libc.mincore(address, size, pages)
     _libc.munmap(address, size)
-    return min(size, (len(pages) - pages.raw.count(0)) * mmap.PAGESIZE)
+    return len(pages) - pages.raw.count(0)

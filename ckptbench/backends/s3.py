@@ -20,24 +20,31 @@ from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.httpbodies import SocketBody, fill_from
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import MissingError, RejectedError, StorageError, TransientError, UsageError
+from ckptbench.errors import (
+    MissingError,
+    RejectedError,
+    StorageError,
+    ThrottledError,
+    TransientError,
+    UnreachableError,
+    UsageError,
+)
 from ckptbench.options.values import FLAG
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
-from ckptbench.redaction import redact
+from ckptbench.redaction import SECRET_VARIABLES, redact
 from ckptbench.units import KIB
 from ckptbench.version import __version__
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
+_BUSY_CODES = ("SlowDown", "ServiceUnavailable", "ThrottlingException", "KMS.ThrottlingException")
 _TRANSIENT_CODES = (
     "RequestTimeout",
-    "SlowDown",
     "InternalError",
     "OperationAborted",
     "IncompleteBody",
     "ConditionalRequestConflict",
-    "ServiceUnavailable",
 )
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # S3 Express takes no MD5.
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
@@ -98,13 +105,16 @@ class S3Backend(Backend):
         s3_settings: dict[str, object] = {"payload_signing_enabled": False}
         if "addressing_style" in options:
             s3_settings["addressing_style"] = options["addressing_style"].lower()
+        for name in SECRET_VARIABLES:  # A file with Windows line ends leaves one in each value.
+            if name in os.environ:
+                os.environ[name] = os.environ[name].strip()
         core = botocore.session.get_session()
         # All ranks of a host ask its metadata service at once, and by default get one try.
         tries = "metadata_service_num_attempts"
         core.set_config_variable(tries, max(core.get_config_variable(tries), 3))
         session = boto3.Session(
             botocore_session=core,
-            **{name: options[o] for o, name in _CLIENT_OPTIONS.items() if o in options},
+            **{name: options[o].strip() for o, name in _CLIENT_OPTIONS.items() if o in options},
         )
         client = session.client(
             "s3",
@@ -199,10 +209,7 @@ class S3Backend(Backend):
             answer = self.call("delete_objects", Delete={"Objects": objects, "Quiet": True})
             for error in answer.get("Errors", ()):
                 if error.get("Code") != "NoSuchKey":
-                    kind = (
-                        TransientError if error.get("Code") in _TRANSIENT_CODES else RejectedError
-                    )
-                    raise kind(f"{error.get('Code')} for {error.get('Key')}")
+                    raise self._classify_answer({"Error": error | {"Message": error.get("Key")}})
 
         self.request("delete", keys[0], send)
 
@@ -234,7 +241,8 @@ class S3Backend(Backend):
             ConnectionError,
         )
         if isinstance(error, broken_link):
-            return TransientError(str(error))
+            lost = isinstance(error, boto_errors.ConnectionError | boto_errors.ReadTimeoutError)
+            return (UnreachableError if lost else TransientError)(str(error))
         return RejectedError(str(error)) if isinstance(error, boto_errors.BotoCoreError) else None
 
     def _classify_answer(self, response: dict[str, Any]) -> StorageError:
@@ -247,7 +255,9 @@ class S3Backend(Backend):
             return RejectedError(f"the store refused the credentials ({reason})")
         if status in (404, 416):
             return MissingError("the file ends too early" if status == 416 else reason)
-        if code in _TRANSIENT_CODES or status in (408, 429, 500, 502, 503, 504):
+        if code in _BUSY_CODES or status in (429, 503):
+            return ThrottledError(reason)
+        if code in _TRANSIENT_CODES or status in (408, 500, 502, 504):
             return TransientError(reason)
         return RejectedError(reason)
 

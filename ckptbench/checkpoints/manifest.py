@@ -9,13 +9,16 @@ from msgspec import Struct
 from ckptbench.errors import DataError, UsageError
 from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.config import Config
-from ckptbench.textfile import decode, parse_json
+from ckptbench.textfile import parse_stored_json
 from ckptbench.workloads.image import lay_out
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK, MAX_RANKS
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
+
+# More than any engine stores around one tensor.
+_FRAMING_BYTES = 8192
 
 
 class Manifest(Struct, kw_only=True):
@@ -34,7 +37,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 def decode_manifest(data: bytes, name: str) -> Manifest:
     try:
-        document = parse_json(decode(data, name), name)
+        document = parse_stored_json(data, name)
     except UsageError as error:
         raise DataError(str(error)) from None
     if not isinstance(document, dict):
@@ -67,14 +70,28 @@ def _absurdity(manifest: Manifest) -> str | None:
     try:
         if not 0 <= work.file_count() <= MAX_FILES_PER_RANK * work.ranks:
             return "it has too many files"
-        sizes = [
-            file.size_bytes
-            for rank in work.heaviest_ranks()
-            for file in lay_out(work.files_of(rank), rank).files
-        ]
+        layouts = [lay_out(work.files_of(rank), rank) for rank in work.heaviest_ranks()]
+        sizes = [file.size_bytes for layout in layouts for file in layout.files]
         return None if min([work.payload_bytes(), *sizes]) >= 0 else "it has a size below zero"
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         return f"its plan cannot be laid out ({type(error).__name__}: {error})"
+
+
+def files_fit_plan(manifest: Manifest) -> bool:
+    """Tell whether the files can hold the plan, and no more: a load verifies only the plan."""
+    config, work, stored_bytes = manifest.config, manifest.work, sum(manifest.files.values())
+    if config.engine_spec.is_opaque or config.node_local:
+        return work.payload_bytes() > 0
+    layouts = [lay_out(work.files_of(rank), rank) for rank in work.heaviest_ranks()]
+    if not config.engine_spec.files_per_rank:
+        stems = {name.rpartition(".")[0] for name in manifest.files if "/" in name}
+        planned = {file.plan.name for layout in layouts for file in layout.written}
+        if len(stems) != work.file_count() or not planned <= stems:
+            return False
+    shards = work.ranks * max(sum(1 for _ in layout.placed_shards()) for layout in layouts)
+    shards = max(shards, work.file_count())
+    framing_bytes = _FRAMING_BYTES * (shards + work.ranks + 64)
+    return 0 < work.payload_bytes() <= stored_bytes <= work.payload_bytes() + framing_bytes
 
 
 def _checksum(document: dict[str, Any]) -> str:

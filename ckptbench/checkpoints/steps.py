@@ -2,8 +2,16 @@
 
 import itertools
 import re
+from contextlib import suppress
 
-from ckptbench.checkpoints.manifest import MANIFEST, Manifest, decode_manifest, encode_manifest
+from ckptbench.backends.base import UNFINISHED
+from ckptbench.checkpoints.manifest import (
+    MANIFEST,
+    Manifest,
+    decode_manifest,
+    encode_manifest,
+    files_fit_plan,
+)
 from ckptbench.errors import DataError, MissingError
 from ckptbench.transfer.copying import copy_files
 from ckptbench.transfer.store import Store
@@ -54,11 +62,13 @@ class Checkpoints:
         return sorted(step for step in found if step is not None)
 
     def is_committed(self, step: int) -> bool:
-        try:
-            self._backend.size(f"{self.folder(step)}/{MANIFEST}")
-        except MissingError:
-            return False
-        return True
+        """A manifest that is shorter than its first copy was cut off, on a mount with no rename."""
+        key, size_bytes = f"{self.folder(step)}/{MANIFEST}", None
+        with suppress(MissingError):
+            size_bytes = self._backend.size(key)
+            if self._store.file_system:
+                return size_bytes >= self._backend.size(key + UNFINISHED)
+        return size_bytes is not None
 
     def manifest(self, step: int) -> Manifest:
         key = f"{self.folder(step)}/{MANIFEST}"
@@ -72,6 +82,8 @@ class Checkpoints:
             raise DataError(str(error)) from error
         if manifest.step != step:
             raise DataError(f"{name} belongs to step {manifest.step}")
+        if not files_fit_plan(manifest):
+            raise DataError(f"{name} is damaged: its plan and its list of files disagree")
         return manifest
 
     def audit(self, manifest: Manifest) -> None:

@@ -1,17 +1,16 @@
 """Turn a function and its table of options into a command, with the one exit for errors."""
 
 import inspect
-import signal
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
 import typer
 
 from ckptbench.cli import console
-from ckptbench.errors import BUG_EXIT_CODE, Interrupted, exit_code_of, message_of
+from ckptbench.cli.signals import handle_signals
+from ckptbench.errors import BUG_EXIT_CODE, exit_code_of, message_of
 from ckptbench.options.option import Option, option_name
 from ckptbench.options.values import FLAG
 from ckptbench.redaction import redact
@@ -59,11 +58,9 @@ class Command:
         for field, value in raw.items():
             if self.options[field].sweep and isinstance(value, list):
                 raw[field] = ",".join(value)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, _interrupt)
+        handle_signals()
         try:
-            return self.call(*arguments, raw)
+            return console.checked(self.call(*arguments, raw))
         except (Exception, KeyboardInterrupt) as error:
             if given.get("verbose"):
                 console.tell("", "".join(traceback.format_exception(error)))
@@ -71,17 +68,6 @@ class Command:
             hint = " (--verbose shows where)" if code == BUG_EXIT_CODE else ""
             console.error(message_of(error) + hint)
             return code
-        finally:
-            signal.alarm(0)  # It would kill a Python that is shutting down.
-
-
-def _interrupt(number: int, _: FrameType | None) -> None:
-    """Stop the command, and ignore a repeat: `timeout` and wrappers deliver one signal twice."""
-    for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(each, signal.SIG_IGN)
-    signal.signal(signal.SIGALRM, lambda *_: signal.signal(signal.SIGINT, _interrupt))
-    signal.alarm(1)  # From then on, another Ctrl-C skips what is left.
-    raise Interrupted(number)
 
 
 def _option(field: str, option: Option) -> inspect.Parameter:

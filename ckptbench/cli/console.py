@@ -1,5 +1,6 @@
 """Print. Results go to standard output; progress, warnings and errors go to standard error."""
 
+import errno
 import os
 import sys
 from collections.abc import Iterable
@@ -10,12 +11,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ckptbench.errors import UsageError
 from ckptbench.redaction import redact
 from ckptbench.report.document import Block, printable
 from ckptbench.report.formats.terminal import to_terminal
 
 # A log has no edge to wrap at, and wrapped names cannot be searched for.
 _LOG_WIDTH = 200
+
+_losses: list[str] = []
 
 
 def show(blocks: Iterable[Block]) -> None:
@@ -37,15 +41,37 @@ def _print(parts: Iterable[Text | Table], stream: TextIO, *, wrap: bool = True) 
 
 
 def write(text: str, stream: TextIO | None = None) -> None:
-    """A closed pipe or terminal must not stop a run, nor change its exit code."""
+    """Write, and let no failure stop a run. `checked` tells of output that was lost."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except OSError:
+    except OSError as failure:
+        # A reader such as `head` has all that it wants, and nobody reads a closed terminal.
+        if stream is sys.stdout and failure.errno not in (errno.EPIPE, errno.EIO):
+            _losses.append(
+                "it is closed" if failure.errno == errno.EBADF else str(failure.strerror)
+            )
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def checked(exit_code: int) -> int:
+    """Turn a success into a failure if standard output did not take what was written to it."""
+    if not _losses:
+        return exit_code
+    error(f"cannot write to standard output: {_losses[0]}")
+    return exit_code or UsageError.exit_code
+
+
+def replace_closed_streams() -> None:
+    """Fill descriptors 0 to 2, or a file or socket would get one. Writes to them go on failing."""
+    while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
 
 
 def tell(label: str, message: str, style: str = "", *, wrap: bool = False) -> None:

@@ -20,6 +20,7 @@ from ckptbench.cli import (
     run,
     workloads,
 )
+from ckptbench.errors import UsageError
 from ckptbench.version import __version__
 
 app = typer.Typer(
@@ -35,7 +36,7 @@ for module in (run, plan, restore, drill, report, compare, gate, advise, workloa
 def _print_version(wanted: bool) -> None:
     if wanted:
         console.write(f"ckptbench {__version__}\n")
-        raise typer.Exit
+        raise typer.Exit(console.checked(0))
 
 
 _VERSION = typer.Option(
@@ -49,8 +50,12 @@ def _root(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main() -> None:
+    console.replace_closed_streams()
     try:
         app(prog_name="ckptbench")
+    except OSError as error:  # Only `--help` writes by itself.
+        console.error(f"cannot write to standard output: {error.strerror}")
+        os._exit(UsageError.exit_code)
     except SystemExit as done:
         # Python would wait for ever for a thread that is stuck on a dead mount.
         threading.Thread(target=_exit_soon, args=(done.code,), daemon=True).start()
@@ -58,6 +63,6 @@ def main() -> None:
 
 
 def _exit_soon(code: object) -> None:
-    threading.Event().wait(3)
+    threading.Event().wait(1.5)
     sys.stderr.flush()
     os._exit(code if isinstance(code, int) else 0)

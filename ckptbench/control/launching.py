@@ -19,7 +19,9 @@ _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
 def outside_job(command: list[str], request: Request) -> Join | None:
     """Describe how this process joins the job that started it, if one did."""
     invocation = request.invocation
-    if (place := find_membership(launcher_name(request))) is None:
+    if (
+        place := find_membership(launcher_name(request), timeout_s=invocation.launch_timeout_s)
+    ) is None:
         return None
     shared = {"target": invocation.target, "storage_option": invocation.storage_option}
     options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}

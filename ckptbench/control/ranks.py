@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import msgspec
+from msgspec import structs
 
 from ckptbench.analysis import latency, stragglers
 from ckptbench.analysis.schema import Case
@@ -28,6 +29,7 @@ def new_case(plan: CasePlan) -> Case:
         files=data_files(plan.config, plan.work) or 0,
         parameters=plan.work.parameters(),
         plan_digest=plan.digest,
+        reading=plan.reading,
     )
 
 
@@ -79,7 +81,9 @@ def add_sample(case: Case, job: Job, sample: Sample, observer: Observer) -> None
         case.loads.append(sample.load)
     if not (sample.save and sample.save.warmup):
         case.requests = latency.merge([*case.requests, *sample.requests])
-    case.ranks, case.storage = sample.ranks, sample.storage
+    # Only the leader's probe has seen a file's layout, where the folder has none of its own.
+    striping = sample.storage.striping or case.storage.striping
+    case.ranks, case.storage = sample.ranks, structs.replace(sample.storage, striping=striping)
     observer.sampled(case, sample.save or sample.load)
     if sample.load and sample.problems:
         location = job.source.shown if job.source and not case.saves else case.location

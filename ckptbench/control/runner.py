@@ -13,13 +13,15 @@ import msgspec
 
 from ckptbench import sandbox
 from ckptbench.analysis.schema import Case
-from ckptbench.analysis.warnings import GPU_UNUSABLE, add_warning
+from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, add_warning
+from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
 from ckptbench.control import preflight
 from ckptbench.control.calibration import calibrate
 from ckptbench.control.failures import failing, new_result, record_failure, recording
 from ckptbench.control.observer import Observer
 from ckptbench.control.ranks import execute, new_case
 from ckptbench.control.sharing import prove_shared
+from ckptbench.control.striping import narrowness
 from ckptbench.errors import CkptbenchError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
@@ -28,7 +30,6 @@ from ckptbench.planning.cases import Capacity, CasePlan
 from ckptbench.planning.needs import Needs, needs_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
-from ckptbench.runfolders.marker import MARKER, RUN_PREFIX
 from ckptbench.runfolders.runfolder import RunFolder
 
 
@@ -121,6 +122,8 @@ class Runner:
             with self.running(plan, config.warmup + 2 * config.iterations) as case:
                 first_step = case.saves[-1].step + 1 if case.saves else 1
                 job = self.job(plan, folder.add_case(plan.folder, case), first_step=first_step)
+                if narrow := narrowness(plan.work, folder.storage):
+                    add_warning(case, NARROW_STRIPES, narrow)
                 execute(case, job, self.fleet, self.observer)
                 if config.calibrate:
                     calibrate(case, job, self.fleet)
@@ -141,7 +144,9 @@ class Runner:
     def job(self, plan: CasePlan, location: Target, **more: Any) -> Job:
         """Describe a case to the ranks."""
         own_folders, folder = None, self._folders.get(plan.target.name)
+        run_id = self.result.run_id
         if isinstance(folder, RunFolder):
+            run_id = folder.marker.run_id
             hosts = self._unshared.get(folder)
             if isinstance(hosts, frozenset) and hosts:
                 marker = msgspec.json.encode(folder.marker).decode()
@@ -151,7 +156,7 @@ class Runner:
             location=location,
             work=plan.work,
             engine_code=plan.engine_code,
-            scratch=plan.scratch(self.result.run_id),
+            scratch=plan.scratch(run_id),
             hosts=self.fleet.hosts_of(plan.config.ranks),
             own_folders=own_folders,
             **more,

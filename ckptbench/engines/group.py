@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
-from ckptbench.errors import PeerLostError
+from ckptbench.errors import PeerLostError, first_line, host_failure
 
 T = TypeVar("T")
 
@@ -101,4 +101,5 @@ def _among_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise PeerLostError(f"it lost the other ranks: {str(error).splitlines()[0]}") from error
+        lost = PeerLostError(f"it lost the other ranks: {first_line(error)}")
+        raise host_failure(error) or lost from error

@@ -24,7 +24,7 @@ _LIBRARY_BACKENDS = {"mmap": "mmap", "read": "pread"}
 
 
 class SafetensorsEngine(OwnIoEngine):
-    """The library knows only paths. On an object store its bytes go through our streams."""
+    """The library knows only paths, and renames its files. Where it cannot, our streams write."""
 
     trainer_file = _TRAINER_FILE
 
@@ -74,7 +74,7 @@ def _name(file: FileImage) -> str:
 
 def _save(tensors: StateDict, folder: StepFolder, name: str) -> None:
     key = folder.key_of(name)
-    if not folder.store.file_system:
+    if not folder.store.file_system or folder.store.in_order:
         data = save(tensors)
         with open_writer(folder.store, key, len(data)) as stream:
             stream.write(data)

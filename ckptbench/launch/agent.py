@@ -13,18 +13,22 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from traceback import format_exc
 from typing import NoReturn
 
 import msgspec
 
 from ckptbench import host
+from ckptbench.errors import RankError, host_failure
 from ckptbench.launch import network
 from ckptbench.launch.gpuprobe import ASK_WITHOUT_CUDA
+from ckptbench.launch.leftovers import Leftovers
 from ckptbench.launch.link import Link
 from ckptbench.launch.survey import survey
 from ckptbench.launch.wire import (
     Channel,
     Exited,
+    Failed,
     Finish,
     Message,
     Order,
@@ -44,7 +48,8 @@ class Agent:
         self._leader, self._shared = leader, shared
         self._ranks: dict[int, tuple[RankPlacement, Channel]] = {}
         self._listener = socket.socket()
-        self._scratch = self._data = ""
+        self._data = ""
+        self._leftovers: Leftovers | None = None
         self._posted: list[Message] = []
         self._finish: Finish | None = None
         self._log = host.memory_file("log")
@@ -57,7 +62,7 @@ class Agent:
     def serve(self) -> Finish | None:
         """Carry out the leader's orders. Returns its last one, or `None` if it vanished."""
         try:
-            with suppress(OSError):
+            with suppress(ConnectionError, TimeoutError):
                 self._leader.send(survey())
                 self._stand_by()
                 while self._turn() and not self._finish:
@@ -88,7 +93,7 @@ class Agent:
         for line in lines or ():
             order = msgspec.json.decode(line, type=Order)
             if isinstance(order, Start):
-                self._start(order)
+                self._try_to_start(order)
             elif isinstance(order, Finish):
                 self._finish = order
             else:
@@ -107,9 +112,19 @@ class Agent:
         self._listener = network.listen(shared=self._shared)
         self._leader.send(Ready(self._listener.getsockname()[1]))
 
+    def _try_to_start(self, order: Start) -> None:
+        try:
+            self._start(order)
+        except OSError as error:
+            rank = order.seats[min(len(self._ranks), len(order.seats) - 1)].rank
+            message = f"it could not be started: {host_failure(error) or error}"
+            self._leader.send(Failed(rank, message, RankError.exit_code, format_exc(), False))
+
     def _start(self, order: Start) -> None:
-        preload(order.preload if order.seats else [])
-        self._scratch, self._data = order.scratch, order.data
+        if not order.seats:
+            return
+        preload(order.preload)
+        self._leftovers, self._data = Leftovers(order.scratch), order.data
         host.outlive_parent()  # From here on it sees the leader go, and cleans up.
         gc.freeze()  # Or each rank's collections would walk, and so copy, all of torch's objects.
         parent = os.getpid()
@@ -118,12 +133,14 @@ class Agent:
             if (pid := os.fork()) == 0:
                 try:
                     ours.close()
+                    self._leftovers.enter_rank()
                     self._become_rank(order, seat, Channel(theirs), parent)
                 finally:
                     os._exit(1)
             with suppress(OSError):
                 os.setpgid(pid, pid)
             theirs.close()
+            self._leftovers.add_rank(pid)
             self._ranks[pid] = seat, Channel(ours)
 
     def _become_rank(
@@ -148,8 +165,8 @@ class Agent:
         os.environ.update(MASTER_ADDR=order.master_address, MASTER_PORT=str(order.master_port))
         link = Link(channel, seat, self._listener.detach() if seat.rank == 0 else None)
         self._listener.close()
-        link.start_heartbeat(order.heartbeat_s)
         try:
+            link.start_heartbeat(order.heartbeat_s)
             pkgutil.resolve_name(order.entry)(link, bytes(order.payload))
         except BaseException as error:
             link.fail(error)
@@ -165,9 +182,11 @@ class Agent:
                 time.sleep(0.005)
             channel.close()
         self._ranks.clear()
-        for folder in filter(None, (self._scratch, "" if keep_data else self._data)):
-            shutil.rmtree(folder, ignore_errors=True)
-        self._scratch = self._data = ""
+        if self._leftovers:
+            self._leftovers.remove()
+        if self._data and not keep_data:
+            shutil.rmtree(self._data, ignore_errors=True)
+        self._leftovers, self._data = None, ""
 
 
 def preload(modules: list[str]) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Raw, structs
 
+from ckptbench import stopping
 from ckptbench.analysis.schema import Environment, Host
 from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError
 from ckptbench.launch import wire
@@ -22,6 +23,8 @@ from ckptbench.launch.wire import Channel, RankPlacement
 _POLL_S = 0.1
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 15
+# After a signal, this much of the time that is left goes to the storage, and not to stuck ranks.
+_CLEAN_UP_S = 4
 # How long a rank's "I lost my peer" waits for the real cause to arrive.
 _CAUSE_TIMEOUT_S = 2
 
@@ -174,9 +177,9 @@ class Fleet:
             with suppress(OSError):
                 node.channel.send(wire.Stop(keep_data))
         deadline = time.monotonic() + _STOP_TIMEOUT_S
-        while time.monotonic() < deadline and any(
-            n.port is None and not n.lost for n in self.nodes
-        ):
+        while any(node.port is None and not node.lost for node in self.nodes):
+            if time.monotonic() > deadline or stopping.is_overdue(_CLEAN_UP_S):
+                break
             with suppress(RankError):
                 self._listen()
         for node in self.nodes:
@@ -245,7 +248,10 @@ def _death(event: wire.Exited, rank: str) -> str:
         return f"rank {rank} died: it exited with code {event.status}"
     names = {number.value: number.name for number in signal.Signals}
     name = names.get(-event.status, f"signal {-event.status}")
-    hint = " (by a person, a scheduler or a lack of memory)" if name == "SIGKILL" else ""
+    hint = {
+        "SIGKILL": " (by a person, a scheduler or a lack of memory)",
+        "SIGBUS": " (/dev/shm may be full, or a mapped file has shrunk)",
+    }.get(name, "")
     return f"rank {rank} died: it was killed by {name}{hint}"
 
 

@@ -1,5 +1,6 @@
 """A process of an outside job: it finds the leader, and is the agent of its own rank."""
 
+import itertools
 import os
 import signal
 import socket
@@ -41,20 +42,24 @@ def follow_parent(argument: str) -> None:
 def _connect(join: Join, timeout_s: float, leader_port: int | None) -> Channel:
     """Reach the leader. Each try asks for its port again, as the store may name a dead one."""
     place, deadline = join.place, time.monotonic() + timeout_s
-    host = LOOPBACK if place.one_host or leader_port else place.master
+    hosts = [LOOPBACK] if place.one_host or leader_port else [place.master, *place.addresses]
     cause: object = "no answer"
     try:
         port_of = _port_finder(place, timeout_s, leader_port)
-        while time.monotonic() < deadline:
+        for host in itertools.cycle(hosts):
+            if time.monotonic() > deadline:
+                break
             try:
-                return _greet(socket.create_connection((host, port_of()), _WELCOME_S), join)
+                connection = socket.create_connection((host, port_of()), _WELCOME_S / len(hosts))
+                connection.settimeout(_WELCOME_S)
+                return _greet(connection, join)
             except OSError as error:
                 cause = error
                 time.sleep(_RETRY_S)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
     span = format_duration(timeout_s)
-    raise RankError(f"rank {place.rank} did not reach rank 0 at {host} in {span}: {cause}")
+    raise RankError(f"rank {place.rank} did not reach rank 0 at {hosts[0]} in {span}: {cause}")
 
 
 def _port_finder(place: JobMember, timeout_s: float, leader_port: int | None) -> Callable[[], int]:

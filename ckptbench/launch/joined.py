@@ -1,4 +1,4 @@
-"""The launcher inside a job of torchrun's or Slurm's. Rank 0's process leads the others."""
+"""The launcher inside a job of torchrun's, Slurm's or MPI's. Rank 0's process leads the others."""
 
 import os
 import pkgutil
@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from ckptbench import host
-from ckptbench.errors import CkptbenchError, RankError, UsageError
+from ckptbench.errors import CkptbenchError, RankError, UsageError, host_failure
 from ckptbench.launch import network
 from ckptbench.launch.fleet import Fleet, Node
 from ckptbench.launch.launcher import Launcher
@@ -79,28 +79,37 @@ class JoinedLauncher(Launcher):
             with suppress(OSError):
                 channel.send(Finish(exit_code, error))
         # Closing with lines unread would reset a connection, and lose its last order.
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + (1 if exit_code >= 128 else 5)
         for _, channel in list(self._joined.values()):
             channel.connection.settimeout(max(deadline - time.monotonic(), 0.001))
             while channel.receive() is not None:
                 pass
 
     def _gather(self, listener: socket.socket) -> None:
+        try:
+            self._accept_all(listener)
+        except Exception as error:
+            ours = isinstance(error, RankError)
+            cause = f"rank 0 cannot take the other ranks in: {host_failure(error) or error}"
+            self._gathered.set_exception(error if ours else RankError(cause))
+        else:
+            self._gathered.set_result(None)
+
+    def _accept_all(self, listener: socket.socket) -> None:
         deadline = time.monotonic() + self._timeout_s
         with listener, selectors.DefaultSelector() as selector:
             selector.register(listener, selectors.EVENT_READ)
             while len(self._joined) < self._place.size:
                 if problem := self._problem(deadline):
-                    self._gathered.set_exception(RankError(problem))
-                    return
+                    raise RankError(problem)
                 for key, _ in selector.select(0.1):
                     if key.data is None:
-                        channel = Channel(listener.accept()[0])
-                        selector.register(channel, selectors.EVENT_READ, channel)
+                        with suppress(ConnectionAbortedError):
+                            channel = Channel(listener.accept()[0])
+                            selector.register(channel, selectors.EVENT_READ, channel)
                     elif (lines := key.data.receive()) != []:
                         selector.unregister(key.data)
                         self._admit(key.data, lines)
-        self._gathered.set_result(None)
 
     def _problem(self, deadline: float) -> str | None:
         if self._agent.process.poll() is not None:

@@ -12,11 +12,10 @@ from typing import NoReturn
 from msgspec import Raw
 
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import PeerLostError, RankError, exit_code_of, gpu_failure, message_of
+from ckptbench.errors import PeerLostError, exit_code_of, gpu_failure, message_of
+from ckptbench.launch.watch import START_ALLOWANCE_S
 from ckptbench.launch.wire import Channel, Failed, Heartbeat, RankPlacement, Report, encode
 from ckptbench.redaction import redact
-
-_START_ALLOWANCE_S = 120
 
 
 class Link:
@@ -46,8 +45,8 @@ class Link:
 
     @contextmanager
     def starting(self, what: str) -> Iterator[None]:
-        """Work as in `working`, with time for processes that import torch and show no progress."""
-        self.excuse(_START_ALLOWANCE_S)
+        """Work as in `working`, with time for what shows no progress, such as gloo's start."""
+        self.excuse(START_ALLOWANCE_S + self.seat.world_size)
         with self.working(what):
             yield
         self.excuse(0)
@@ -62,8 +61,6 @@ class Link:
 
     def fail(self, error: BaseException) -> NoReturn:
         """Tell the leader, and wait to be killed: to exit would make the peers fail too."""
-        if isinstance(error, MemoryError):
-            error = RankError("it ran out of memory")
         ours = gpu_failure(error) or error
         self._channel.send(
             Failed(

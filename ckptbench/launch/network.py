@@ -37,6 +37,12 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def own_addresses() -> list[str]:
+    """List the IPv4 addresses by which other hosts may reach this one."""
+    held = (each for addresses in psutil.net_if_addrs().values() for each in addresses)
+    return [a.address for a in held if a.family == socket.AF_INET and not is_loopback(a.address)]
+
+
 def interface_of(address: str) -> str | None:
     if is_loopback(address):
         return "lo"

@@ -1,7 +1,8 @@
-"""Find this process's place in a job that torchrun or Slurm has started."""
+"""Find this process's place in a job that torchrun, MPI or Slurm has started."""
 
 import os
 import re
+import secrets
 import socket
 import zlib
 from collections.abc import Mapping
@@ -10,8 +11,33 @@ from msgspec import Struct
 
 from ckptbench import host
 from ckptbench.errors import UsageError
+from ckptbench.launch.mpi import from_first_rank
+from ckptbench.launch.network import own_addresses
+
+STARTED_AS = {
+    "torchrun": "torchrun -m ckptbench",
+    "mpi": "mpirun ckptbench",
+    "slurm": "srun ckptbench",
+}
+"""The launchers whose jobs the command joins, and how each starts it."""
 
 _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# The variables of a rank, of the job's size, and of the ranks on its host.
+_OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+_MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+# Those of a rank and of the job's size, under launchers that tell no way to meet.
+_UNJOINABLE = {
+    "RANK": "WORLD_SIZE",
+    "FLUX_TASK_RANK": "FLUX_JOB_SIZE",
+    "JSM_NAMESPACE_RANK": "JSM_NAMESPACE_SIZE",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
+    "PALS_RANKID": "",
+    "ALPS_APP_PE": "",
+    "PMIX_RANK": "",
+    "PMI_RANK": "",
+    "PMI_ID": "",
+}
+_MOST_ADDRESSES = 16
 # Slurm numbers its batch, external and interactive steps from here on.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
@@ -24,6 +50,8 @@ class JobMember(Struct, frozen=True, kw_only=True):
     """Equal for the processes that share a host's GPUs."""
     one_host: bool
     master: str
+    addresses: tuple[str, ...] = ()
+    """Of that host, for a name that the others cannot resolve."""
     port: int
     has_store: bool = False
     """Whether torchrun's own store holds that port. Otherwise the leader listens on it."""
@@ -34,11 +62,18 @@ class JobMember(Struct, frozen=True, kw_only=True):
     restartable: bool = False
 
 
-def find_membership(wanted: str, env: Mapping[str, str] = os.environ) -> JobMember | None:
-    """Find this process's job. torchrun is looked for first, as it often runs inside Slurm."""
+def find_membership(
+    wanted: str, env: Mapping[str, str] = os.environ, timeout_s: float = 300
+) -> JobMember | None:
+    """Find this process's job. The innermost launcher counts: torchrun, then MPI, then Slurm."""
+    if wanted not in ("auto", *STARTED_AS):
+        return None
     try:
         if wanted in ("auto", "torchrun") and all(env.get(name) for name in _TORCHRUN):
             return _checked(_in_torchrun(env))
+        if wanted in ("auto", "mpi") and (names := _mpi_variables(env)):
+            alone = int(env[names[1]]) == 1 and wanted == "auto"
+            return None if alone else _checked(_in_mpi(env, names, timeout_s))
         if wanted in ("auto", "slurm") and _is_slurm_step(env):
             place = _checked(_in_slurm(env))
             return place if place.size > 1 or wanted == "slurm" else None
@@ -46,11 +81,17 @@ def find_membership(wanted: str, env: Mapping[str, str] = os.environ) -> JobMemb
         raise UsageError(
             f"the launcher's variables lack or garble {error}; try --launcher local"
         ) from None
-    if wanted in ("torchrun", "slurm"):
-        start = "torchrun -m ckptbench" if wanted == "torchrun" else "srun ckptbench"
+    if wanted != "auto":
         raise UsageError(
-            f"--launcher {wanted} joins a job, and found none; start it as `{start} ...`"
+            f"--launcher {wanted} joins a job, and found none; "
+            f"start it as `{STARTED_AS[wanted]} ...`"
         )
+    for rank, size in _UNJOINABLE.items():
+        if rank in env and env.get(size, "1" if rank == "RANK" else "") != "1":
+            raise UsageError(
+                f"{rank} shows a launcher that ckptbench cannot join, so each process would "
+                f"measure alone; set {', '.join(_TORCHRUN)} for each, or give --launcher local"
+            )
     return None
 
 
@@ -73,8 +114,8 @@ def _in_torchrun(env: Mapping[str, str]) -> JobMember:
         rank=int(env["RANK"]),
         size=size,
         node=f"{socket.gethostname()}/{env.get('GROUP_RANK', '')}",
-        one_host=int(env.get("LOCAL_WORLD_SIZE", 1)) == size
-        or env["MASTER_ADDR"] in ("localhost", "127.0.0.1"),
+        # A MASTER_ADDR of localhost proves nothing: Kubeflow gives that to rank 0 alone.
+        one_host=int(env.get("LOCAL_WORLD_SIZE", 1)) == size,
         master=env["MASTER_ADDR"],
         port=int(env["MASTER_PORT"]),
         has_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
@@ -83,6 +124,39 @@ def _in_torchrun(env: Mapping[str, str]) -> JobMember:
         restarts_left=most - int(env.get("TORCHELASTIC_RESTART_COUNT", 0)),
         restartable=most > 0,
     )
+
+
+def _mpi_variables(env: Mapping[str, str]) -> tuple[str, str, str] | None:
+    """srun sets MPICH's first two as well, and mpirun's ranks inherit those of a Slurm step."""
+    if _OPEN_MPI[0] in env:
+        return _OPEN_MPI
+    by_mpich = _MPICH[2] in env or not _is_slurm_step(env)
+    return _MPICH if by_mpich and all(name in env for name in _MPICH[:2]) else None
+
+
+def _in_mpi(env: Mapping[str, str], names: tuple[str, str, str], timeout_s: float) -> JobMember:
+    rank, size, on_host = int(env[names[0]]), int(env[names[1]]), int(env.get(names[2], 1))
+    job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
+    master, addresses = env.get("MASTER_ADDR", ""), list[str]()
+    if "PMI_FD" in env or not (master or on_host == size):
+        own = (secrets.token_hex(8), socket.gethostname(), *own_addresses()[:_MOST_ADDRESSES])
+        job, first, *addresses = from_first_rank(",".join(own), env, timeout_s).split(",")
+        master = master or first
+    return JobMember(
+        launcher="mpi",
+        rank=rank,
+        size=size,
+        node=f"{socket.gethostname()}/",
+        one_host=on_host == size,
+        master=master,
+        addresses=tuple(addresses),
+        port=_port_of(job, env),
+        job=job,
+    )
+
+
+def _port_of(job: str, env: Mapping[str, str]) -> int:
+    return int(env.get("MASTER_PORT") or 20_000 + zlib.crc32(job.encode()) % 10_000)
 
 
 def _is_slurm_step(env: Mapping[str, str]) -> bool:
@@ -102,6 +176,6 @@ def _in_slurm(env: Mapping[str, str]) -> JobMember:
         node=f"{socket.gethostname()}/{env.get('SLURM_NODEID', '')}",
         one_host=first_host(hosts) == hosts,
         master=env.get("MASTER_ADDR") or first_host(hosts),
-        port=int(env.get("MASTER_PORT") or 20_000 + zlib.crc32(job.encode()) % 10_000),
+        port=_port_of(job, env),
         job=job,
     )

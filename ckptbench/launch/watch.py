@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from ckptbench.launch.wire import Heartbeat
 from ckptbench.units import format_duration, listed
 
+START_ALLOWANCE_S = 120
+"""The time that importing torch or a framework may take, from a slow shared disk too."""
+
 
 @dataclass
 class _Seen:
@@ -40,6 +43,9 @@ class Watch:
         """Let time pass. Returns the message for a hang, if there is one now."""
         self._now_s += elapsed_s
         limit_s = self._now_s - self._timeout_s
+        for seen in self._seen.values() if self._now_s < START_ALLOWANCE_S else ():
+            if seen.beat.ticks < 0:  # Its agent may still be importing.
+                seen.heard_s = seen.moved_s = self._any_moved_s = self._now_s
         # One that works but has no request open may be waiting, in its engine, for a slow peer.
         still = (seen for seen in self._seen.values() if seen.moved_s < limit_s)
         stuck = [seen for seen in still if seen.beat.request or seen.heard_s < limit_s]

@@ -37,7 +37,8 @@ class Bench:
         self.writer = WriterProcess(job.location, role, self.rank) if forks else None
         device = self._open_gpu()
         gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
-        self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
+        with link.starting("meeting the other ranks"):
+            self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
         with link.working("connecting"):
             self._make_own_folder()
             self.store = self.connect(job.location)
@@ -83,7 +84,7 @@ class Bench:
         sample = Sample(
             requests=latency.merge(entry for _, entries, _ in parts for entry in entries),
             ranks=[info for _, _, info in parts],
-            storage=self._storage,
+            storage=self.store.backend.revised(self._storage),
         )
         return [part for part, _, _ in parts], sample
 

@@ -43,7 +43,8 @@ class Committer:
     ) -> None:
         self._strategy = strategy
         self._bench, self._before_commit = bench, before_commit
-        self._group = bench.group.twin()
+        with bench.link.starting("meeting the other ranks"):
+            self._group = bench.group.twin()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
         self._retained = list(bench.job.retained)
         self._submit(lambda: self._group.gather(None)).result()

@@ -60,6 +60,7 @@ class Loader:
             cpu_s=cpu_s,
             requests=tally.count,
             retries=tally.retries,
+            throttled_s=tally.throttled_s,
             read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
             device_read_bytes=host.device_read_bytes() - fetched_bytes,
             cached_bytes=cached_bytes,
@@ -71,13 +72,16 @@ class Loader:
         problems = {name: why for part in bench.group.gather(found) for name, why in part.items()}
         if collected := bench.collect("load", own, tally):
             ranks, sample = collected
-            metered = self._area or not bench.config.engine_spec.owns_io
+            read_bytes = sum(rank.read_bytes for rank in ranks)
+            # An engine with I/O of its own may still read all of it through us, as Megatron does.
+            metered = not bench.config.engine_spec.owns_io or self._area
+            metered = metered or read_bytes >= bench.job.work.payload_bytes()
             load = Load(
                 step=step,
                 load_s=load_s,
                 verified=not problems,
                 download_s=max(rank.download_s or 0 for rank in ranks) if self._area else None,
-                read_bytes=sum(rank.read_bytes for rank in ranks) if metered else None,
+                read_bytes=read_bytes if metered else None,
                 needed_bytes=sum(rank.payload_bytes for rank in ranks),
                 ranks=ranks,
             )

@@ -101,6 +101,7 @@ class OpenSave:
             cpu_s=done.cpu_s,
             requests=tally.count,
             retries=tally.retries,
+            throttled_s=tally.throttled_s,
             stall_s=self._stall_s + self.snapshot_wait_s + self._backpressure_s,
             snapshot_s=self._snapshot_s or 0.0,
             backpressure_s=self._backpressure_s,

@@ -17,7 +17,9 @@ _VISIBLE_WITHIN_S = 3
 
 
 def main(link: Link, payload: bytes) -> None:
-    probe, group = msgspec.json.decode(payload, type=Probe), RankGroup.join(link.listen_fd)
+    probe = msgspec.json.decode(payload, type=Probe)
+    with link.starting("meeting the other ranks"):
+        group = RankGroup.join(link.listen_fd)
     host, hosts = probe.hosts[group.rank], max(probe.hosts) + 1
     first = probe.hosts.index(host) == group.rank
     problem: str | None = None

@@ -28,6 +28,8 @@ class StoreKind:
     part_limits: PartLimits = PartLimits(4 * KIB, 5 * GIB)  # noqa: RUF009
     default_parts_mib: tuple[int, ...] = (8, 16)
     """The default is the largest of these that leaves a part for each connection."""
+    most_parts_in_a_save: int | None = None
+    """Where a bucket limits its writes each second, parts grow until a job has only so many."""
     default_concurrency: int = 32
     """A cloud store caps each connection, so it needs more of them than a disk needs threads."""
 
@@ -60,7 +62,11 @@ S3 = StoreKind(
     default_parts_mib=(8, 16, 32),
 )
 GCS = StoreKind(
-    "gcs", ("gs", "gcs"), has_buckets=True, part_limits=PartLimits(256 * KIB, 5 * GIB, 256 * KIB)
+    "gcs",
+    ("gs", "gcs"),
+    has_buckets=True,
+    part_limits=PartLimits(256 * KIB, 5 * GIB, 256 * KIB),
+    most_parts_in_a_save=8192,
 )
 FSSPEC = StoreKind("fsspec")
 NOWHERE = StoreKind("no storage")

@@ -31,7 +31,7 @@ from ckptbench.units import MIB, counted, exact_size
 from ckptbench.workloads.catalog import load_workload
 from ckptbench.workloads.kinds import AnyWork, Workload
 from ckptbench.workloads.model import ModelWork
-from ckptbench.workloads.shape import DIVIDING_FIELDS, SHAPING_FIELDS
+from ckptbench.workloads.shape import DIVIDING_FIELDS, MODEL_FIELDS, SHAPING_FIELDS
 
 MAX_CASES = 1000
 SANDBOX_SIZE_BYTES = 16 * MIB
@@ -47,6 +47,7 @@ class CasePlan:
     target: Target
     work: AnyWork
     engine_code: EngineCode | None = None
+    reading: str | None = None
 
     @property
     def folder(self) -> str:
@@ -59,7 +60,7 @@ class CasePlan:
     def scratch(self, run_id: str) -> str:
         """Name its folder within `--staging-dir`. Empty unless it stages."""
         folder = self.config.strategy_spec.stages and self.config.staging_dir
-        return f"{folder}/ckptbench-staging-{run_id}" if folder else ""
+        return f"{folder}/{staging_folder(run_id)}" if folder else ""
 
     @property
     def digest(self) -> str:
@@ -108,7 +109,10 @@ class Planner:
             given |= _sandbox_defaults(request)
         given |= request.settings
         self._points, self._swept = sweep(given, len(self._targets))
-        self._workloads = {typed: load_workload(typed) for typed in given["workload"]}
+        as_model = any(field in given for field in MODEL_FIELDS if field != "scale")
+        self._workloads = {
+            typed: load_workload(typed, as_model=as_model) for typed in given["workload"]
+        }
         self._engines = choose_engines(given["engine"])
         self._notices = list(
             ignored_options(request, self._targets, self._workloads.values(), drill)
@@ -133,11 +137,19 @@ class Planner:
                 stem = case_id(config, self._swept)
                 names = (f"{stem}-{number}" for number in itertools.count(2))
                 name = next(n for n in itertools.chain([stem], names) if n not in cases)
-                cases[name] = CasePlan(name, config, target, work, engine.code)
+                cases[name] = CasePlan(
+                    name,
+                    config,
+                    target,
+                    work,
+                    engine.code,
+                    workload.reading(point["workload"], work),
+                )
         if not cases:
             raise UsageError(next(iter(skipped)))
+        readings = dict.fromkeys(case.reading for case in cases.values() if case.reading)
         skips = [f"skipping {counted(count, 'case')}: {why}" for why, count in skipped.items()]
-        return Plan(list(cases.values()), self._notices + skips)
+        return Plan(list(cases.values()), [*readings, *self._notices, *skips])
 
 
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
@@ -150,6 +162,10 @@ def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str,
         raise UsageError(f"this sweep has {count:,} cases, past the limit of {MAX_CASES:,}")
     points = [given | dict(zip(axes, p, strict=True)) for p in itertools.product(*axes.values())]
     return points, [field for field, values in axes.items() if len(values) > 1]
+
+
+def staging_folder(run_id: str) -> str:
+    return f"ckptbench-staging-{run_id}"
 
 
 def case_id(config: Config, swept: list[str]) -> str:
@@ -180,7 +196,7 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
     if config.strategy_spec.stages:
         folder = os.path.expanduser(config.staging_dir or tempfile.gettempdir())
         config = structs.replace(config, staging_dir=os.path.abspath(folder))
-    part_bytes = part_size_bytes(config, work.payload_bytes() // work.ranks)
+    part_bytes = part_size_bytes(config, work.payload_bytes())
     return for_engine(structs.replace(config, part_size_bytes=part_bytes), work)
 
 

@@ -100,6 +100,15 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         _Storage(FLAG, "Sync files and folders. Default: on.", negatable=True, effect="defines"),
     ] = True
 
+    file_order: Annotated[
+        str,
+        _Storage(
+            choice("auto", "sequential", "parallel"),
+            "Within one file of a folder: sequential or parallel I/O. Default: by the mount.",
+            sweep=True,
+            of_reader=True,
+        ),
+    ] = "auto"
     node_local: Annotated[
         bool,
         _Storage(

@@ -63,8 +63,8 @@ class Invocation(Struct, frozen=True, kw_only=True):
     launcher: Annotated[
         str,
         _Cluster(
-            choice("auto", "local", "torchrun", "slurm", "ray"),
-            "auto (default) joins a torchrun or Slurm job if it is in one; local; or ray.",
+            choice("auto", "local", "torchrun", "mpi", "slurm", "ray"),
+            "auto (default) joins a torchrun, mpi or slurm job if it is in one; local; or ray.",
         ),
     ] = "auto"
     launch_timeout_s: Annotated[

@@ -1,16 +1,25 @@
 """Check a part size against its store, or pick one that keeps every connection busy."""
 
+import math
+
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.units import MIB, exact_size
 
+# A rank may hold a part for each connection.
+_LARGEST_DEFAULT_BYTES = 256 * MIB
 
-def part_size_bytes(config: Config, rank_payload_bytes: int) -> int:
+
+def part_size_bytes(config: Config, payload_bytes: int) -> int:
     given, kind = config.part_size_bytes, config.store_kind
     if not given:
         choices = kind.default_parts_mib
-        share_mib = rank_payload_bytes // kind.default_concurrency // MIB
-        return max((mib for mib in choices if mib <= share_mib), default=choices[0]) * MIB
+        share_mib = payload_bytes // config.ranks // kind.default_concurrency // MIB
+        size_bytes = max((mib for mib in choices if mib <= share_mib), default=choices[0]) * MIB
+        most_parts = kind.most_parts_in_a_save or math.inf
+        while payload_bytes / size_bytes > most_parts and size_bytes < _LARGEST_DEFAULT_BYTES:
+            size_bytes *= 2
+        return size_bytes
     least, most, multiple = kind.part_limits
     if not least <= given <= most or given % multiple:
         rule = f", in multiples of {exact_size(multiple)}" if multiple > 1 else ""

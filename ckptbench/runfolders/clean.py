@@ -5,10 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX, Marker, read_marker
 from ckptbench.errors import Notice, UsageError
+from ckptbench.parts.stores import LOCAL
+from ckptbench.planning.cases import staging_folder
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
-from ckptbench.runfolders.marker import RUN_PREFIX, read_marker
 from ckptbench.runfolders.removal import abort_uploads, remove_folder
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import Store, open_store
@@ -44,21 +46,33 @@ def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> li
 def _sweep(
     store: Store, folders: list[str], notice: Notice, *, kept_too: bool, delete: bool
 ) -> list[LeftRun]:
-    def visit(folder: str) -> LeftRun | None:
-        run = _inspect(store, folder, kept_too=kept_too)
-        if run and run.removable and delete:
+    def visit(folder: str) -> list[LeftRun]:
+        if (marker := read_marker(store, folder)) is None:
+            return []
+        run = _inspect(store, folder, marker, kept_too=kept_too)
+        # A path from storage is trusted only as far as the folder there has its own marker.
+        places = (f"{each}/{staging_folder(marker.run_id)}" for each in marker.staging_dirs)
+        staged = [
+            left
+            for place in places
+            if os.path.isfile(f"{place}/{MARKER}")
+            for left in clean(_folder(place), notice, kept_too=False, delete=delete)
+        ]
+        if run.removable and delete:
             abort_uploads(store.backend, folder, notice)
             remove_folder(store, folder)
             run.removed = True
-        return run
+        return [run, *staged]
 
-    return unless_stalled(store, lambda: [run for folder in folders if (run := visit(folder))])
+    runs = unless_stalled(store, lambda: [run for folder in folders for run in visit(folder)])
+    return list({run.location: run for run in runs}.values())
 
 
-def _inspect(store: Store, folder: str, *, kept_too: bool) -> LeftRun | None:
-    marker = read_marker(store, folder)
-    if marker is None:
-        return None
+def _folder(place: str) -> Target:
+    return Target(name="", backend=LOCAL.name, place=place)
+
+
+def _inspect(store: Store, folder: str, marker: Marker, *, kept_too: bool) -> LeftRun:
     live, listing = marker.live, store.backend.listing(folder)
     return LeftRun(
         run_id=marker.run_id,

@@ -4,8 +4,8 @@ from functools import partial
 
 from ckptbench.backends.base import Backend
 from ckptbench.checkpoints.manifest import MANIFEST
+from ckptbench.checkpoints.marker import MARKER
 from ckptbench.errors import Notice, RejectedError
-from ckptbench.runfolders.marker import MARKER
 from ckptbench.transfer.store import Store
 
 # A request of a killed rank can still land after the first listing.

@@ -1,23 +1,17 @@
 """A run's folder on one target: made and probed before the start, and cleaned up at the end."""
 
 import os
+import shlex
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import structs
 
 from ckptbench.analysis.schema import Case, StorageInfo
 from ckptbench.analysis.warnings import LEFT_BEHIND, SHARED_TARGET, add_warning
-from ckptbench.checkpoints.steps import Checkpoints
-from ckptbench.errors import (
-    DataError,
-    Notice,
-    StorageError,
-)
-from ckptbench.planning.config import Config
-from ckptbench.planning.targets import Target
-from ckptbench.runfolders.marker import (
+from ckptbench.checkpoints.marker import (
     REFRESH_S,
     RUN_PREFIX,
     Marker,
@@ -25,9 +19,19 @@ from ckptbench.runfolders.marker import (
     read_marker,
     write_marker,
 )
+from ckptbench.checkpoints.steps import Checkpoints
+from ckptbench.errors import (
+    DataError,
+    Notice,
+    StorageError,
+    UnreachableError,
+    UsageError,
+)
+from ckptbench.planning.config import Config
+from ckptbench.planning.targets import Target
 from ckptbench.runfolders.removal import abort_uploads, remove_folder
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
-from ckptbench.units import listed
+from ckptbench.units import format_duration, listed
 
 # Enough to outlast GCS's and R2's limit of one change to an object each second.
 _LATER_ATTEMPTS = 6
@@ -48,28 +52,29 @@ class RunFolder:
         self.storage = StorageInfo()
         self.name = RUN_PREFIX + run_id
         self.store = leader_store(target, config)
+        self.store.meter.on_throttle = self._tell_of_throttle
         self.marker = Marker.ours(run_id, keep=config.keep_data)
         self._unsettled: dict[str, Case] = {}
-        self._holds_data = self.handed_over = False
+        self._holds_data = self.handed_over = self._gave_up = False
         self.adopted = self.spare = adopt
         """Whether committed checkpoints stay, as they do under `--keep-data`."""
         self._neighbours: list[str] = []
         """The runs that were live as the last case began."""
-        self._closing = threading.Event()
+        self._closing, self._marker_lock = threading.Event(), threading.Lock()
         self._refresher = threading.Thread(target=self._refresh, daemon=True)
 
     def __enter__(self) -> "RunFolder":
         try:
             with refusing(self.target):
                 unless_stalled(self.store, self._create)
-        except BaseException:
+        except BaseException as error:
             with self.store:
                 self.store.backend.attempts = 1
                 with suppress(StorageError):
-                    if not self.adopted:
+                    if not self.adopted and not isinstance(error, UnreachableError):
                         unless_stalled(self.store, lambda: remove_folder(self.store, self.name))
             raise
-        self.store.backend.attempts = _LATER_ATTEMPTS
+        self.store.backend.failures = _LATER_ATTEMPTS
         self._refresher.start()
         return self
 
@@ -78,7 +83,9 @@ class RunFolder:
         with self.store:
             for folder in list(self._unsettled):
                 self.settle(folder)
-            self._try(self._close)
+            if self._gave_up or not self._try(self._close):
+                command = shlex.join(["ckptbench", "clean", self.store.backend.url(self.name)])
+                self._notice(f"data may be left; once the storage answers, run: {command} --yes")
 
     def is_at(self, target: Target) -> bool:
         if target.kind.is_file_system and self.target.kind.is_file_system:
@@ -96,7 +103,11 @@ class RunFolder:
         location = self.target.child(key)
         case.location, case.storage = location.shown, self.storage
         self._unsettled[folder] = case
+        self._gave_up = False
         unless_stalled(self.store, lambda: self.store.backend.make_folder(key))
+        if (staging := case.config.staging_dir) and staging not in self.marker.staging_dirs:
+            self.marker.staging_dirs.append(staging)
+            unless_stalled(self.store, self._write_marker)
         self._neighbours = self._live_neighbours()
         return location
 
@@ -105,20 +116,50 @@ class RunFolder:
         case = self._unsettled[folder]
         if case.status == "ok" and (others := self._neighbours or self._live_neighbours()):
             add_warning(case, SHARED_TARGET, listed(others))
-        if not self._try(lambda: self._settle(f"{self.name}/{folder}", case)):
+        if self._gave_up or not self._try(lambda: self._settle(f"{self.name}/{folder}", case)):
             add_warning(case, LEFT_BEHIND, case.location)
         del self._unsettled[folder]
 
     def _create(self) -> None:
         backend = self.store.backend
-        if self.target.kind.is_file_system and not os.path.lexists(self.target.place):
-            self._notice(f"{self.target.place} does not exist, so it is created")
+        if self.store.file_system:
+            self._check_path(Path(self.target.place))
         backend.listing(self.name)
         backend.make_folder(self.name)
+        if self.store.file_system:
+            self._probe_deletes()
         write_marker(self.store, self.marker)
         if read_marker(self.store, self.name) != self.marker:
             raise StorageError(f"{self.target.shown} did not return a small file as it was written")
         self.storage = backend.describe()
+
+    def _check_path(self, place: Path) -> None:
+        nearest = next(path for path in (place, *place.parents) if os.path.lexists(path))
+        if nearest.is_symlink() and not os.path.exists(nearest):
+            raise UsageError(f"{nearest} is a link to {nearest.readlink()}, which does not exist")
+        if nearest != place:
+            self._notice(f"{place} does not exist, so it is created")
+
+    def _probe_deletes(self) -> None:
+        backend, key = self.store.backend, f"{self.name}/.probe"
+        backend.put(key, memoryview(b"?"))
+        try:
+            backend.delete([key])
+        except StorageError as error:
+            raise UsageError(
+                f"{self.target.shown} does not allow deletes ({error.reason}), so no checkpoint "
+                f"could be removed; Mountpoint needs --allow-delete. "
+                f"One byte is left in {backend.url(key)}"
+            ) from error
+
+    def _write_marker(self) -> None:
+        with self._marker_lock:
+            write_marker(self.store, self.marker)
+
+    def _tell_of_throttle(self) -> None:
+        self.store.meter.on_throttle = None
+        span = format_duration(self.store.backend.config.hang_timeout_s)
+        self._notice(f"{self.target.shown} says that it is too busy; waiting for up to {span}")
 
     def _settle(self, key: str, case: Case) -> None:
         if case.status != "ok":
@@ -153,12 +194,13 @@ class RunFolder:
     def _refresh(self) -> None:
         while not self._closing.wait(REFRESH_S):
             with suppress(StorageError):
-                write_marker(self.store, self.marker)
+                self._write_marker()
 
     def _try(self, call: Callable[[], None]) -> bool:
         try:
             unless_stalled(self.store, call)
         except StorageError as error:
             self._notice(f"cleaning up failed: {error}")
+            self._gave_up = True
             return False
         return True

@@ -27,9 +27,8 @@ def copy_files(
     source: Store, destination: Store, sizes: Mapping[str, int], renamed: Callable[[str], str] = str
 ) -> None:
     part_bytes = largest_part_bytes(destination.part_bytes)
-    destination.write(
-        [
-            Extent(renamed(key), _StoredFile(source, key, part_bytes), 0, n)
-            for key, n in sizes.items()
-        ]
-    )
+    files = [
+        Extent(renamed(key), _StoredFile(source, key, part_bytes), 0, n) for key, n in sizes.items()
+    ]
+    mount = source.file_system
+    destination.write(files, around=mount.holding if mount and source.in_order else None)

@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
+from ckptbench import stopping
 from ckptbench.errors import RejectedError, StorageError, UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -20,7 +21,7 @@ _FIRST_ATTEMPTS = 4
 
 def leader_store(target: Target, config: Config) -> Store:
     store = open_store(target, config)
-    store.backend.attempts = _FIRST_ATTEMPTS
+    store.backend.failures = _FIRST_ATTEMPTS
     return store
 
 
@@ -47,6 +48,8 @@ def unless_stalled(store: Store, call: Callable[[], T]) -> T:
     timeout_s = store.backend.config.hang_timeout_s
     ticks, moved_s = store.meter.ticks, time.monotonic()
     while not wait([future], 0.1).done:
+        if stopping.is_overdue():
+            raise StorageError("the command was told to stop")
         if store.meter.ticks != ticks:
             ticks, moved_s = store.meter.ticks, time.monotonic()
         elif time.monotonic() - moved_s > timeout_s:

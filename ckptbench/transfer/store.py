@@ -1,16 +1,16 @@
 """Move many files through any backend in parallel, straight from and into callers' memory."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from importlib.metadata import EntryPoint
 from typing import NamedTuple, Protocol
 
-from ckptbench.backends.base import Backend, Upload
+from ckptbench.backends.base import UNFINISHED, Backend, Upload
 from ckptbench.backends.local import LocalBackend
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import MissingError, StorageError, UsageError
+from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError, UsageError
 from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -48,6 +48,9 @@ class Extent(NamedTuple):
     file_offset: int = 0
 
 
+Around = Callable[[], AbstractContextManager[None]]
+
+
 class Store:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -73,29 +76,48 @@ class Store:
         least = -(-size_bytes // self.backend.max_parts)
         return self.part_bytes if least <= self.part_bytes else round_up(least, MIB)
 
-    def write(self, files: Sequence[Extent]) -> None:
-        """Write files, and return when each of them and its name is durable."""
+    @property
+    def in_order(self) -> bool:
+        """Whether this is a mount on which each file is read and written from start to end."""
+        return bool(self.file_system and self.backend.ordered_parts)
+
+    def write(self, files: Sequence[Extent], around: Around | None = None) -> None:
+        """Write files, and return when each of them and its name is durable.
+
+        With `around`, each large file's parts are taken in order, inside what that gives.
+        """
         # A header's worth past the part size is no reason for a multipart upload.
         most_bytes, ordered = largest_part_bytes(self.part_bytes), _largest_first(files)
         uploads = [_PartedFile(self, file) for file in ordered if file.size_bytes > most_bytes]
-        tasks = [task for upload in uploads for task in upload.tasks()]
+        tasks = [task for upload in uploads for task in upload.tasks(around)]
         tasks += [partial(self._put, batch) for batch in self._batches(ordered[len(uploads) :])]
         try:
             self.workers.run(tasks)
-        except BaseException:
-            for upload in uploads:
+        except BaseException as error:
+            for upload in () if isinstance(error, UnreachableError) else uploads:
                 upload.abort()
             raise
         self.delete([key for upload in uploads for key in upload.temporary_keys])
         self.backend.seal([file.key for file in files])
 
     def read(self, extents: Sequence[Extent]) -> None:
-        most_bytes = largest_part_bytes(self.part_bytes)
-        self.workers.run(
-            partial(self._get, extent, offset, size)
-            for extent in _largest_first(extents)
-            for offset, size in _cut(extent.size_bytes, self.part_bytes, most_bytes)
-        )
+        if not self.in_order:
+            self.workers.run(task for each in _largest_first(extents) for task in self._gets(each))
+            return
+        by_file: dict[str, list[Extent]] = {}
+        for extent in _largest_first(extents):
+            by_file.setdefault(extent.key, []).append(extent)
+        self.workers.run(partial(self._read_in_order, file) for file in by_file.values())
+
+    def read_published(self, key: str, most_bytes: int) -> Iterator[bytes]:
+        """Yield what may be a published file's content, for the caller to take the first sound one.
+
+        A mount that cannot rename has only the first copy while the file itself is replaced.
+        """
+        replaceable = self.file_system and self.file_system.kind.is_fuse
+        for each in (key, key + UNFINISHED, key) if replaceable else (key,):
+            with suppress(MissingError, *[RejectedError] * bool(replaceable)):
+                yield self.read_bytes(each, min(self.backend.size(each), most_bytes))
 
     def read_bytes(self, key: str, size_bytes: int | None = None) -> bytes:
         data = bytearray(self.backend.size(key) if size_bytes is None else size_bytes)
@@ -142,6 +164,17 @@ class Store:
             with file.memory.reading(file.start, file.size_bytes) as view:
                 yield file.key, view
 
+    def _gets(self, extent: Extent) -> Iterator[Task]:
+        parts = _cut(extent.size_bytes, self.part_bytes, largest_part_bytes(self.part_bytes))
+        return (partial(self._get, extent, offset, size) for offset, size in parts)
+
+    def _read_in_order(self, extents: list[Extent]) -> None:
+        assert self.file_system
+        with self.file_system.holding():
+            for extent in sorted(extents, key=lambda extent: extent.file_offset):
+                for task in self._gets(extent):
+                    task()
+
     def _get(self, extent: Extent, offset: int, size: int) -> None:
         self.announce(extent.key, writing=False, size_bytes=size)
         with extent.memory.writing(extent.start + offset, size) as view:
@@ -175,9 +208,15 @@ class _PartedFile:
         self._begun = False
         self.temporary_keys: Sequence[str] = ()
 
-    def tasks(self) -> list[Task]:
+    def tasks(self, around: Around | None) -> list[Task]:
         tasks: list[Task] = [partial(self._put, index) for index in range(len(self._parts))]
-        return [lambda: [task() for task in tasks]] if self._store.backend.ordered_parts else tasks
+
+        def in_order() -> None:
+            with around() if around else nullcontext():
+                for task in tasks:
+                    task()
+
+        return [in_order] if around or self._store.backend.ordered_parts else tasks
 
     def abort(self) -> None:
         if self._upload:

@@ -16,7 +16,7 @@ from typing import IO, Any
 from ckptbench.backends import posix
 from ckptbench.backends.base import Upload
 from ckptbench.backends.local import LocalBackend
-from ckptbench.errors import StorageError
+from ckptbench.errors import StorageError, UnreachableError
 from ckptbench.transfer.store import Store
 from ckptbench.transfer.stream import Stream
 from ckptbench.units import KIB
@@ -38,8 +38,9 @@ def open_writer(store: Store, key: str, expected_bytes: int = 0) -> Iterator[IO[
             yield stream
             stream.flush()
         raw.finish()
-    except BaseException:
-        raw.abort()
+    except BaseException as error:
+        if not isinstance(error, UnreachableError):
+            raw.abort()
         raise
     finally:
         raw.close()

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,18 @@ from ckptbench.errors import UsageError, unknown_name
 from ckptbench.textfile import read_text, read_toml
 from ckptbench.workloads import existing
 from ckptbench.workloads.dcp_metadata import METADATA
+from ckptbench.workloads.dlio import read_dlio
 from ckptbench.workloads.existing import SAFETENSORS
-from ckptbench.workloads.kinds import FileSizes, Mlperf, Model, Synthetic, Workload
+from ckptbench.workloads.folders import one_file, read_folder
+from ckptbench.workloads.kinds import Mlperf, Model, Origin, Synthetic, Workload
 from ckptbench.workloads.llama import Llama
 from ckptbench.workloads.mlperf import MlperfWork
 from ckptbench.workloads.synthetic import parse_groups
 from ckptbench.workloads.tables import read_table
 from ckptbench.workloads.tensors import arrange
 
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
-# A tokenizer and a README beside the tensors do not make it a folder of just any files.
-_MOSTLY = 0.9
+_SCRIPTS = (".py", ".sh", ".ipynb")
+_TABLE = re.compile(r"^\s*\[+\s*(files|model|mlperf)\s*\]", re.I | re.M)
 
 
 @functools.cache
@@ -32,56 +35,56 @@ def preset_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def load_workload(typed: str) -> Workload:
+def load_workload(typed: str, *, as_model: bool = False) -> Workload:
     """Load a preset or a path. A preset wins over a file of its name; `./name` is the file."""
     preset = preset_files().get(typed.lower().replace("_", "-"))
     path = preset or Path(os.path.expanduser(typed))
     if not os.path.exists(path):
-        if "/" in typed or path.suffix.lower() in (".toml", ".json", SAFETENSORS):
+        if "/" in typed or path.suffix.lower() in (".toml", ".json", ".yaml", SAFETENSORS):
             raise UsageError(f"the workload {typed} does not exist; nothing is downloaded")
         raise unknown_name("workload", typed, preset_files())
     try:
         absolute = Path(os.path.abspath(path))
-        return _from_folder(absolute) if path.is_dir() else _from_file(absolute)
+        return (read_folder if path.is_dir() else _from_file)(absolute, as_model=as_model)
     except UsageError as error:
         raise UsageError(str(error) if path.name in str(error) else f"{path}: {error}") from None
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
-def _from_file(path: Path) -> Workload:
+def _from_file(path: Path, *, as_model: bool) -> Workload:
     name = path.name.lower()
     stem = path.parent.name if path.stem.lower() in ("config", "model") else path.stem
     if name.endswith((SAFETENSORS, f"{SAFETENSORS}.index.json")):
         indexed = name.endswith(".json")
         files = existing.indexed_files(path) if indexed else [path]
-        tensors = existing.safetensors_tensors(files, path.parent)
-        return Model(path.parent.name if indexed else stem, "", arrange(tensors), "none")
+        tensors = arrange(existing.safetensors_tensors(files, path.parent))
+        origin = Origin("weights, by their headers", sum(file.stat().st_size for file in files))
+        return Model(path.parent.name if indexed else stem, "", tensors, "none", origin=origin)
     if name.endswith(".json"):
-        return Model(stem, "", arrange(existing.model_tensors(path)))
+        origin = Origin("a model, from its config alone")
+        return Model(stem, "", arrange(existing.model_tensors(path)), origin=origin)
     if name == METADATA:
-        return _from_folder(path.parent)
-    if name.endswith(_PICKLES):
-        return FileSizes(stem, "", (path.stat().st_size,))
-    return _from_toml(path)
+        return read_folder(path.parent, as_model=as_model)
+    if name.endswith((".yaml", ".yml")):
+        presets = (load_workload(each) for each in preset_files() if each.startswith("mlperf"))
+        return read_dlio(path, (each.work for each in presets if isinstance(each, Mlperf)))
+    if name.endswith(_SCRIPTS):
+        raise UsageError(
+            "it is a script, and no checkpoint; to measure its save and load, give it as --engine"
+        )
+    if name.endswith(".toml") or not path.is_file() or _has_our_tables(path):
+        return _from_toml(path)
+    return one_file(path, stem)
 
 
-def _from_folder(folder: Path) -> Workload:
-    config = folder / "config.json"
-    if (folder / METADATA).is_file():
-        return Model(folder.name, "", arrange(existing.dcp_tensors(folder)), "none")
-    if config.is_file() and '"model_type"' in read_text(config):
-        return Model(folder.name, "", arrange(existing.model_tensors(config)))
-    sizes = existing.file_sizes(folder)
-    if not any(sizes.values()):
-        raise UsageError("it holds no data")
-    files = [path for path in sizes if path.suffix.lower() == SAFETENSORS]
-    others = [
-        size for path, size in sizes.items() if path.suffix.lower() not in (SAFETENSORS, ".json")
-    ]
-    if files and sum(others) <= (1 - _MOSTLY) * sum(sizes.values()):
-        return Model(folder.name, "", arrange(existing.safetensors_tensors(files, folder)), "none")
-    return FileSizes(folder.name, "", tuple(sizes.values()))
+def _has_our_tables(path: Path) -> bool:
+    """A workload file may have any name."""
+    with suppress(UsageError):
+        if _TABLE.search(read_text(path)):
+            return True
+        return bool({"files", "model", "mlperf"} & {key.lower() for key in read_toml(path)})
+    return False
 
 
 class _WorkloadFile(Struct):

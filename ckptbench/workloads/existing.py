@@ -1,20 +1,23 @@
 """The shapes and sizes of what a user already has. Its data is never read, nor its code run."""
 
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ckptbench.errors import UsageError
 from ckptbench.textfile import parse_json, read_text
 from ckptbench.units import GIB, format_size
 from ckptbench.workloads import dcp_metadata
-from ckptbench.workloads.dtypes import dtype_name
+from ckptbench.workloads.dtypes import DTYPES, dtype_name
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK
 from ckptbench.workloads.tensors import Named
 
@@ -68,6 +71,10 @@ def safetensors_tensors(files: Sequence[Path], root: Path) -> list[Named]:
     ]
 
 
+def trained_bytes(tensors: Iterable[Named]) -> int:
+    return sum(math.prod(t.shape) * DTYPES[t.dtype].size_bytes for t in tensors if t.trained)
+
+
 def indexed_files(index: Path) -> list[Path]:
     document = parse_json(read_text(index), "it")
     places = document.get("weight_map") if isinstance(document, dict) else None
@@ -109,7 +116,7 @@ def _header(path: Path) -> list[Named]:
     try:
         entries = json.loads(text)
         entries.pop("__metadata__", None)
-        typed = [(name, dtype_name(e["dtype"]), tuple(e["shape"])) for name, e in entries.items()]
+        typed = [(name, *_type_and_shape(entry)) for name, entry in entries.items()]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise UsageError(
             f"{path.name} has no safetensors header; it may be cut off, or a Git LFS pointer"
@@ -118,6 +125,16 @@ def _header(path: Path) -> list[Named]:
         _checked(Named(name, dtype, shape, "float" in dtype and not _BUFFER.search(name)))
         for name, dtype, shape in typed
     ]
+
+
+def _type_and_shape(entry: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
+    """Take a type that we lack, such as a 4-bit float, as the bytes that hold it."""
+    shape = tuple(entry["shape"])
+    with suppress(UsageError):
+        return dtype_name(entry["dtype"]), shape
+    start, end = entry["data_offsets"]
+    rows = shape[0] if len(shape) > 1 and shape[0] and (end - start) % shape[0] == 0 else 1
+    return "uint8", (rows, (end - start) // rows)
 
 
 def _checked(tensor: Named) -> Named:

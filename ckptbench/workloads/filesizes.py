@@ -1,4 +1,4 @@
-"""The sizes of any folder's files, spread evenly over the ranks."""
+"""The sizes of any folder's files, each on the rank that wrote it or else spread evenly."""
 
 import functools
 import heapq
@@ -6,9 +6,10 @@ import heapq
 from ckptbench.workloads.shards import FilePlan, Shard, Work
 
 
-class FileSizesWork(Work, frozen=True, kw_only=True, tag="file-sizes"):
+class FileSizesWork(Work, frozen=True, kw_only=True, tag="file-sizes", omit_defaults=True):
     sizes: tuple[int, ...]
     """Largest first."""
+    writers: tuple[int, ...] = ()
 
     def files_of(self, rank: int) -> list[FilePlan]:
         return [
@@ -36,6 +37,9 @@ def _dealt(work: FileSizesWork) -> list[list[int]]:
     hands: list[list[int]] = [[] for _ in range(work.ranks)]
     loads = [(0, rank) for rank in range(work.ranks)]
     for index, size in enumerate(work.sizes):
+        if work.writers:
+            hands[work.writers[index]].append(index)
+            continue
         load, rank = loads[0]
         hands[rank].append(index)
         heapq.heapreplace(loads, (load + max(size, 1), rank))

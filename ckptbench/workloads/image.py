@@ -1,6 +1,7 @@
 """Lay out a rank's files in memory, byte for byte as safetensors files lie on storage."""
 
 import json
+import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ckptbench.workloads.dtypes import DTYPES
 from ckptbench.workloads.shards import FilePlan, Shard
 
 PAGE_BYTES = 4 * KIB
+"""Stored files are padded to this, whatever the kernel's page."""
 _LARGE_FILE_BYTES = 64 * KIB
 
 
@@ -48,7 +50,9 @@ class Layout:
 def lay_out(plans: Sequence[FilePlan], rank: int) -> Layout:
     files: list[FileImage] = []
     for plan in sorted(plans, key=lambda plan: plan.writer != rank):
-        files.append(image_of(plan, _end(files)))
+        # The kernel's page, to which direct I/O aligns, is 64 KiB on some Arm hosts.
+        large = mmap.PAGESIZE > PAGE_BYTES and plan.payload_bytes >= _LARGE_FILE_BYTES
+        files.append(image_of(plan, round_up(_end(files), mmap.PAGESIZE if large else 1)))
     return Layout(tuple(files), tuple(file for file in files if file.plan.writer == rank))
 
 

@@ -2,10 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from ckptbench.errors import UsageError
+from ckptbench.units import format_size
 from ckptbench.workloads.filesizes import FileSizesWork
 from ckptbench.workloads.mlperf import MlperfWork
 from ckptbench.workloads.model import ModelWork
@@ -17,10 +19,18 @@ from ckptbench.workloads.tensors import Tensor, resized
 AnyWork = SyntheticWork | ModelWork | MlperfWork | FileSizesWork
 
 
+class Origin(NamedTuple):
+    """How something that a user already had was read."""
+
+    read_as: str
+    disk_bytes: int | None = None
+
+
 @dataclass(frozen=True)
 class Workload(ABC):
     name: str
     description: str
+    origin: Origin | None = field(default=None, kw_only=True)
 
     fields: ClassVar[tuple[str, ...]]
     """Those of `SHAPING_FIELDS` that apply to it."""
@@ -31,6 +41,19 @@ class Workload(ABC):
     def default_ranks(self, shape: Shape) -> int:
         """Pick the number of ranks. `shape.ranks` is what the hosts suggest."""
         return shape.ranks
+
+    def reading(self, typed: str, work: AnyWork) -> str | None:
+        """Say in one line how it was read, what was assumed, and how the bytes compare."""
+        if not self.origin:
+            return None
+        (read_as, disk_bytes), planned_bytes = self.origin, work.payload_bytes()
+        size = f"{format_size(planned_bytes)} is planned"
+        if disk_bytes:
+            size += f", {planned_bytes / disk_bytes:.2f}× the {format_size(disk_bytes)} on disk"
+        return f"{Path(typed).name or self.name} was read as {read_as}; {self._assumed(work)}{size}"
+
+    def _assumed(self, work: AnyWork) -> str:
+        return ""
 
 
 @dataclass(frozen=True)
@@ -69,10 +92,17 @@ class Model(Workload):
         multiple = math.prod(degrees(shape).values())
         return max(shape.ranks // multiple, 1) * multiple
 
+    def _assumed(self, work: AnyWork) -> str:
+        if isinstance(work, ModelWork) and work.optimizer == "adam":
+            return "Adam's state is assumed (--optimizer none leaves it out); "
+        return "no optimizer state is added; "
+
 
 @dataclass(frozen=True)
 class Mlperf(Workload):
     work: MlperfWork
+    usual_ranks: int | None = None
+    """The job's size, where the work leaves the data-parallel ranks open."""
 
     fields = ("scale", "world_size")
 
@@ -81,18 +111,34 @@ class Mlperf(Workload):
         return self.work.played_by(shape.ranks, world, shape.scale or 1.0)
 
     def default_ranks(self, shape: Shape) -> int:
-        return shape.world_size or self.work.ranks
+        return shape.world_size or self.usual_ranks or self.work.ranks
 
 
 @dataclass(frozen=True)
 class FileSizes(Workload):
     sizes: tuple[int, ...]
+    writers: tuple[int, ...] = ()
+    """The rank that wrote each file, where that is known. Otherwise they are spread evenly."""
 
     fields = ("scale",)
 
     def resolve(self, shape: Shape) -> AnyWork:
-        sizes = (math.ceil(size * shape.scale) if shape.scale else size for size in self.sizes)
-        return FileSizesWork(ranks=shape.ranks, sizes=tuple(sorted(sizes, reverse=True)))
+        sizes = [math.ceil(size * shape.scale) if shape.scale else size for size in self.sizes]
+        order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+        return FileSizesWork(
+            ranks=shape.ranks,
+            sizes=tuple(sizes[index] for index in order),
+            writers=tuple(self.writers[index] % shape.ranks for index in order if self.writers),
+        )
+
+    def default_ranks(self, shape: Shape) -> int:
+        return max(self.writers) + 1 if any(self.writers) else shape.ranks
+
+    def _assumed(self, work: AnyWork) -> str:
+        if not self.writers:
+            return "they are assumed to be spread evenly over the ranks; " * (len(self.sizes) > 1)
+        wrote = max(self.writers) + 1
+        return f"its {wrote:,} ranks are folded onto {work.ranks:,}; " * (wrote > work.ranks)
 
 
 def _world(shape: Shape, default: int) -> int:

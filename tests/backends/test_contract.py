@@ -14,7 +14,7 @@ from tests.support.servers import store_at, through_fsspec
 PART = 5 * MIB
 
 
-@pytest.fixture(params=["local", "s3", "garage", "gcs", "fsspec-local", "fsspec-s3"])
+@pytest.fixture(params=["local", "mounted", "s3", "garage", "gcs", "fsspec-local", "fsspec-s3"])
 def target(request):
     place = request.getfixturevalue(request.param.removeprefix("fsspec-"))
     return through_fsspec(place) if request.param.startswith("fsspec") else place

@@ -11,6 +11,8 @@ from ckptbench.backends import posix
 from ckptbench.errors import MissingError, RejectedError
 from ckptbench.transfer.store import Extent, PlainMemory
 from ckptbench.units import MIB
+from ckptbench.workloads.image import lay_out
+from ckptbench.workloads.shards import FilePlan, Shard
 from tests.support.needs import tmpfs
 from tests.support.servers import store_at
 
@@ -91,3 +93,43 @@ def test_small_files_are_all_synced_and_closed_even_if_one_fails(local, monkeypa
         with pytest.raises(RejectedError, match="Not a directory"):
             store.write([*files[:9], Extent("0/below", memory, 0, 4), *files[9:]])
     assert not [file for file in psutil.Process().open_files() if local.place in file.path]
+
+
+@pytest.mark.parametrize("call", ["pwrite", "preadv"])
+def test_direct_io_that_the_call_itself_refuses_falls_back(disk, monkeypatch, call):
+    real = getattr(os, call)
+
+    def strict(fd, *arguments):
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(fd, *arguments)
+
+    monkeypatch.setattr(os, call, strict)
+    with store_at(disk, part_size_bytes=MIB) as store:
+        round_trip(store, 5 * MIB + 5)
+        info = store.backend.describe()
+    assert (info.io_mode, info.cache) == ("buffered", "evicted") and "refused" in info.adaptations[
+        0
+    ]
+
+
+def test_direct_io_keeps_to_pages_of_64_kib_and_stores_the_same_bytes(disk, monkeypatch):
+    plans = [FilePlan(str(n), 0, (Shard.whole("t", "uint8", (n,)),)) for n in (5, 3_000_001)]
+    usual, direct = lay_out(plans, 0).files[1], []
+
+    def watched(real):
+        def call(fd, data, offset):
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+                direct.extend((offset, len(data[0] if isinstance(data, list) else data)))
+            return real(fd, data, offset)
+
+        return call
+
+    monkeypatch.setattr(mmap, "PAGESIZE", 65536)
+    for name in ("pwrite", "preadv"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+    image = lay_out(plans, 0).files[1]
+    assert (image.offset, image.header, image.size_bytes) == (65536, usual.header, usual.size_bytes)
+    with store_at(disk, part_size_bytes=MIB) as store:
+        round_trip(store, image.size_bytes)
+    assert direct and not [number for number in direct if number % 65536]

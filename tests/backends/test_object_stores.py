@@ -1,4 +1,3 @@
-import json
 import os
 import random
 from dataclasses import replace
@@ -28,20 +27,6 @@ def test_s3_uploads_of_a_killed_rank_are_aborted_and_a_neighbours_are_not(s3):
             store.backend.begin(key, None).put(0, 0, memoryview(b"x"))
         store.backend.abort_uploads("ours")
     assert [key.partition("/")[2] for key in open_uploads(s3)] == ["ours-not/file"]
-
-
-def test_gcs_composes_at_most_32_parts_at_once(gcs):
-    def strict(request):
-        if "/compose" in request.path and len(json.loads(request.body)["sourceObjects"]) > 32:
-            return Answer(400)
-        return None
-
-    data = os.urandom(70 * 256 * KIB)
-    with proxied(gcs, strict) as proxy, store_at(proxy.target, part_size_bytes=256 * KIB) as store:
-        write(store, data)
-        assert store.read_bytes("dir/file") == data
-        assert list(store.backend.listing("")) == ["dir/file"]
-    assert sum("/compose" in line for line in proxy.seen) == 3
 
 
 @pytest.mark.parametrize("name", ["s3", "gcs"])

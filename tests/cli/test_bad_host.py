@@ -2,6 +2,11 @@
 
 import os
 import shutil
+import tempfile
+import time
+from contextlib import suppress
+
+import pytest
 
 from tests.support.command import MODEL, ONCE, TINY
 from tests.support.needs import root
@@ -57,3 +62,43 @@ def test_two_runs_share_a_target_with_an_awkward_name(cli):
         True
     ] * 2
     assert os.listdir(place) == []
+
+
+def test_a_dangling_link_is_refused(cli):
+    (cli.folder / "link").symlink_to("gone")
+    for target in ("link", "link/below"):
+        assert "is a link to gone" in cli("run", "--target", target, code=2).errors[0]
+
+
+def test_a_user_who_is_not_root_runs_and_restores_another_users_checkpoint(cli):
+    root()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
+        os.chown(home, 65534, 65534)
+        options = ("--target", home, *TINY, *ONCE, *SYNC, "--json")
+        [roots] = cli("run", *options, "--keep-data").json["cases"]
+        # It may read this Python, wherever that is installed, and has no other right.
+        rights = ("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search")
+        nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *rights)
+        under = (*nobody, "env", "-C", home, f"HOME={home}")
+        cli("run", *options, under=under)
+        [case] = cli("restore", roots["location"], "--json", under=under).json["cases"]
+    assert case["loads"][0]["verified"] and warned(case) == warned(roots) & {"cached-read"}
+
+
+def warned(case):
+    return {warning["code"] for warning in case["warnings"]}
+
+
+@pytest.mark.thorough
+def test_shared_memory_that_fills_in_mid_run_is_named(cli):
+    options = (*MODEL, "--engine", "dcp", "--strategy", "async-process", "--dcp-stager", "fresh")
+    under = after_mounting("-t tmpfs -o size=64m tmpfs /dev/shm")
+    running = cli.start("run", *options, "--iterations", 1000, "--interval", "1s", under=under)
+    running.wait_for("save 2:")
+    running.rank(0)
+    with open(f"/proc/{running.popen.pid}/root/dev/shm/filler", "wb", 0) as filler:
+        while running.popen.poll() is None:
+            with suppress(OSError):
+                filler.write(bytes(1 << 20))
+            time.sleep(0.002)
+    assert "/dev/shm" in running.finish(3).errors[0]

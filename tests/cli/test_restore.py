@@ -3,7 +3,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
+from ckptbench.checkpoints.manifest import decode_manifest, encode_manifest
 from tests.support.command import ONCE, TINY, Ckptbench
 from tests.support.proxy import proxied
 from tests.support.servers import flags, reach
@@ -84,3 +86,29 @@ def test_a_bucket_is_only_read(cli, request, name):
     with proxied(target) as proxy:
         cli("restore", run.json["cases"][0]["location"], *reach(proxy.target))
     assert {line.split()[0] for line in proxy.seen} <= {"GET", "HEAD"}
+
+
+@pytest.mark.parametrize("engine", ["native", "dcp"])
+def test_a_manifest_whose_plan_and_files_disagree_or_that_is_zeroed_is_damaged(cli, engine):
+    options = (
+        "--workload",
+        "gb",
+        *ONCE,
+        "--size-per-rank",
+        "2MiB",
+        "--engine",
+        engine,
+        "--strategy",
+        "sync",
+    )
+    [case] = cli("run", *options, "--keep-data", "--json").json["cases"]
+    path = Path(case["location"], "step-000001/manifest.json")
+    manifest = decode_manifest(path.read_bytes(), "")
+    [group] = manifest.work.groups
+    for groups in ((), (structs.replace(group, size_bytes=4),)):
+        manifest.work = structs.replace(manifest.work, groups=groups)
+        path.write_bytes(encode_manifest(manifest))
+        assert "list of files disagree" in cli("restore", path, code=4).errors[0]
+    for size in (1000, 1001):
+        path.write_bytes(bytes(size))
+        assert cli("restore", path, code=4).errors[0].endswith("holds only zero bytes")

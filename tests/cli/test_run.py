@@ -66,7 +66,18 @@ def test_a_sandbox_needs_no_set_up_and_says_what_it_is(cli, backend):
     ("module", "device"), [("ckptbench", "cpu"), ("tests.support.standin", "cuda")]
 )
 def test_async_stores_the_tensors_that_sync_does_in_real_safetensors_files(cli, module, device):
-    small = ("--size-per-rank", "14MiB", "--part-size", "1MiB", "--device", device, "--seed", 11)
+    small = (
+        "--size-per-rank",
+        "14MiB",
+        "--part-size",
+        "1MiB",
+        "--device",
+        device,
+        "--ranks",
+        2,
+        "--seed",
+        11,
+    )
     cases = cli("run", *small, "--iterations", 1, "--keep-data", "--json", module=module).json[
         "cases"
     ]

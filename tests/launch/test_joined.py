@@ -4,7 +4,7 @@ import signal
 import socket
 
 from ckptbench.sandbox import free_port
-from tests.support.command import TINY, wait_until
+from tests.support.command import ONCE, TINY, wait_until
 
 ENDLESS = ("run", *TINY, "--iterations", 100_000, "--keep-last", 1, "--json")
 
@@ -50,3 +50,21 @@ def test_another_version_is_refused(cli):
     first = cli.start(*ENDLESS, env=ours)
     cli(*ENDLESS, env=theirs | {"PYTHONPATH": str(cli.folder / "site")}, code=2, cold=True)
     assert "and 3.99 on" in first.finish(2).errors[0]
+
+
+def strained(cli, what, *options, env=(), code=0):
+    arguments = ("run", *TINY, *ONCE, "--strategy", "sync", *options)
+    env = {"STRAINED": what, **dict(env)}
+    return cli(*arguments, module="tests.support.strained", env=env, code=code)
+
+
+def test_a_slow_gloo_start_is_no_hang(cli):
+    assert "hung" not in strained(cli, "gloo", "--hang-timeout", 1.5).stderr
+
+
+def test_a_failed_fork_or_accept_keeps_its_cause(cli):
+    assert (
+        "could not be started: the host allows no more processes"
+        in strained(cli, "fork", code=3).errors[0]
+    )
+    assert "no more open files" in strained(cli, "accept", env=job()[0], code=3).errors[0]

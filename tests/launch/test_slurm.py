@@ -1,10 +1,15 @@
 """Debian's real Slurm, on two hosts."""
 
+import json
+import os
+import subprocess
+
 import pytest
 
 from ckptbench.errors import UsageError
 from ckptbench.launch.outsidejob import find_membership, first_host
-from tests.support.command import ONCE, TINY, wait_until
+from tests.support.command import ONCE, ROOT, TINY, wait_until
+from tests.support.hosts import BIN
 from tests.support.needs import program
 
 CONFIG = """\
@@ -26,11 +31,12 @@ SlurmdLogFile={folder}/%n.log
 NodeName=alpha,beta CPUs=2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
+SCRIPT = ROOT / "docs/examples/slurm.sbatch"
 STEP = {"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_JOB_ID": "7"}
 STEP |= {"SLURM_STEP_NODELIST": "gpu[07-09,12],login"}
 
 
-def test_srun_runs_a_benchmark_and_a_drill_and_fails_as_one(cli, hosts, unshared, tmp_path):
+def test_srun_runs_a_drill_and_the_manuals_script_and_fails_as_one(cli, hosts, unshared, tmp_path):
     program("slurmctld")
     config = tmp_path / "slurm.conf"
     config.write_text(CONFIG.format(folder=tmp_path))
@@ -45,13 +51,17 @@ def test_srun_runs_a_benchmark_and_a_drill_and_fails_as_one(cli, hosts, unshared
             *arguments, *TINY, "--json", under=under, env={"SLURM_CONF": str(config)}, code=code
         )
 
-    result = srun("run", *ONCE).json
-    assert result["environment"]["launcher"] == "slurm"
-    assert [rank["host"] for rank in result["cases"][0]["ranks"]] == ["alpha", "beta"]
     drill = srun("drill", "--steps", 4, "--save-every", 2, "--crash-at", 3).json["cases"][0][
         "drill"
     ]
     assert (drill["final_step"], drill["restarts"]) == (4, 1)
+    small = ("--ntasks-per-node=1", "--cpus-per-task=1", "--gpus-per-node=0", "--mem=1")
+    script = (*hosts[1].under(cli.folder), "sbatch", "--wait", *small, SCRIPT)
+    env = os.environ | {"SLURM_CONF": str(config), "PATH": f"{BIN}:{os.environ['PATH']}"}
+    subprocess.run(list(map(str, (*script, *TINY, *ONCE))), env=env, check=True)
+    result = json.loads(next(cli.folder.glob("ckptbench-*.json")).read_text())
+    assert result["environment"]["launcher"] == "slurm"
+    assert [rank["host"] for rank in result["cases"][0]["ranks"]] == ["alpha", "beta"]
     assert srun("run", "--target", unshared, code=2).stderr.count("Exited with exit code 2") == 2
 
 

@@ -109,3 +109,17 @@ def test_a_drill_is_restarted_by_torchrun_and_writes_one_result(cli, hosts):
     assert (drill["final_step"], drill["restarts"], drill["verified"]) == (8, 2, True)
     assert [fault["resumed_from_step"] for fault in drill["faults"]] == [2, 6]
     assert 0 < drill["goodput"] < 1 and not list(cli.folder.glob("ckptbench-*"))
+
+
+def test_localhost_on_rank_0_alone_does_not_make_the_job_one_host(cli, hosts):
+    job = {"WORLD_SIZE": "2", "MASTER_PORT": str(next(_ports))}
+    envs = [
+        job | {"RANK": str(n), "MASTER_ADDR": at} for n, at in enumerate(("localhost", "alpha"))
+    ]
+    finished(
+        [
+            cli.start("run", *TINY, *ONCE, env=env, host=on)
+            for env, on in zip(envs, hosts, strict=True)
+        ]
+    )
+    assert [rank["host"] for rank in the_result(cli)["cases"][0]["ranks"]] == ["alpha", "beta"]

@@ -10,15 +10,14 @@ import pytest
 from tests.support.command import ROOT
 
 CALL = re.compile(
-    r"^ +([\w.()]+\.(settle|synchronize|await_all|await_compute|set_device|setprofile|record)\(.*"
-    r"|self\._finish\(\)|hide_gpus\(\))$",
+    r"^ +([\w.()]+\.(settle\(\)|(synchronize|await_all|await_compute|set_device)\(.*)"
+    r"|threading\.setprofile.*|self\._arrived\.record.*|self\._finish\(\)|hide_gpus\(\))$",
     re.M,
 )
 MUTANTS = [
     (path.relative_to(ROOT), match)
     for path in sorted((ROOT / "ckptbench").rglob("*.py"))
     for match in CALL.finditer(path.read_text())
-    if "runner" not in path.name and "sys.setprofile" not in match[0]
 ]
 
 

@@ -49,7 +49,8 @@ class Process:
                     stdout=out,
                     stderr=err,
                 )
-                resource.prlimit(self.popen.pid, warm.TAG_LIMIT, (self._tag, -1))
+                with suppress(PermissionError):  # It has become another user's already.
+                    resource.prlimit(self.popen.pid, warm.TAG_LIMIT, (self._tag, -1))
             else:
                 if host:
                     del env["GLOO_SOCKET_IFNAME"]

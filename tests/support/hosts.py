@@ -4,9 +4,10 @@ A cable joins them and nothing else, so no traffic can leave.
 """
 
 import os
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
@@ -29,6 +30,23 @@ class Host:
     def under(self, folder):
         """What goes before a command, to run it here in that folder."""
         return (*self.enter, f"--wdns={folder}", "env", "-u", "GLOO_SOCKET_IFNAME")
+
+    @contextmanager
+    def remote_shell(self, folder):
+        """Yield a program that, like ssh, runs a command here from the other host."""
+        os.mkfifo(orders := folder / "orders")
+        os.mkfifo(status := folder / "status")
+        ssh = folder / "remote-shell"
+        ssh.write_text(f'#!/bin/sh\nshift; echo "$@" >{orders}; read -r code <{status}; exit $code')
+        ssh.chmod(0o755)
+        serve = f'sh -c "$(cat {orders})"; echo $? >{status}'
+        server = subprocess.Popen([*self.under(folder), "sh", "-c", serve], start_new_session=True)
+        try:
+            yield ssh
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
 
 
 @contextmanager

@@ -19,6 +19,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import traceback
 from contextlib import suppress
 
@@ -154,6 +155,7 @@ def _command(module, arguments, folder, env, tag, host_pid):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None
     sys.argv[:], sys.path[:0] = [module, *arguments], [folder, *env["PYTHONPATH"].split(":")]
     runpy.run_module(module, run_name="__main__")
 

@@ -7,12 +7,13 @@ import msgspec
 from msgspec import Struct, field
 
 from ckptbench.analysis.schema import Result
+from ckptbench.checkpoints.marker import RUN_PREFIX
 from ckptbench.control.drill.timeline import Timeline
-from ckptbench.errors import MissingError, UsageError
+from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
-from ckptbench.runfolders.marker import RUN_PREFIX
-from ckptbench.textfile import decode, parse_json
+from ckptbench.textfile import parse_stored_json
 from ckptbench.transfer.store import Store
+from ckptbench.units import GIB
 from ckptbench.workloads.kinds import AnyWork
 
 JOURNAL = ".ckptbench-drill.json"
@@ -58,14 +59,23 @@ def write_journal(store: Store, run_folder: str, journal: Journal) -> None:
 
 
 def read_journal(store: Store, run_folder: str) -> Journal | None:
-    name = store.backend.url(f"{run_folder}/{JOURNAL}")
+    key, damage = f"{run_folder}/{JOURNAL}", None
+    for data in store.read_published(key, GIB):
+        try:
+            return _decode(data, store.backend.url(key))
+        except UsageError as error:
+            damage = damage or error
+    if damage:
+        raise damage
+    return None
+
+
+def _decode(data: bytes, name: str) -> Journal:
+    document = parse_stored_json(data, name)
+    if isinstance(document, dict) and document.get("format_version", 1) != FORMAT_VERSION:
+        raise UsageError(f"{name} has another format version; upgrade ckptbench to read it")
     try:
-        document = parse_json(decode(store.read_bytes(f"{run_folder}/{JOURNAL}"), name), name)
-        if isinstance(document, dict) and document.get("format_version", 1) != FORMAT_VERSION:
-            raise UsageError(f"{name} has another format version; upgrade ckptbench to read it")
         return msgspec.convert(document, Journal, str_keys=True)
-    except MissingError:
-        return None
     except msgspec.ValidationError as error:
         raise UsageError(f"{name} is damaged: {error}") from None
 

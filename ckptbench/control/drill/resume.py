@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from ckptbench.checkpoints.finding import case_folder, find_checkpoint
+from ckptbench.checkpoints.marker import read_marker
 from ckptbench.checkpoints.steps import Checkpoints
 from ckptbench.control.drill.journal import Journal, Source, read_journal
 from ckptbench.control.drill.setup import Setup
@@ -22,7 +23,6 @@ from ckptbench.planning.enginecode import choose_reader
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate, resolve_targets
 from ckptbench.redaction import SECRET_NAME
-from ckptbench.runfolders.marker import read_marker
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.workloads.shape import SHAPING_FIELDS
 

@@ -19,9 +19,11 @@ from ckptbench.errors import (
     StorageError,
     UsageError,
     gpu_failure,
+    host_failure,
     lost_peer,
 )
 from ckptbench.state.state import State
+from ckptbench.transfer.remotemeter import writer_died
 from ckptbench.workloads.dcp_metadata import METADATA
 from ckptbench.workloads.image import FileImage
 from ckptbench.workloads.shards import Shard
@@ -80,6 +82,8 @@ def our_errors(*, loading: bool = False) -> Iterator[None]:
             raise DataError(f"{METADATA} does not fit the saved tensors: {first}") from failure
         if isinstance(own, CkptbenchError):
             raise own from failure
+        if own and (lack := _writer_failure(own)):
+            raise lack from failure
         if cause := _os_error(own):
             raise StorageError(
                 f"cannot write the checkpoint: {cause.strerror or cause}"
@@ -89,7 +93,15 @@ def our_errors(*, loading: bool = False) -> Iterator[None]:
             raise StorageError(f"a writer failed; is the target full? {own}") from failure
         raise own or PeerLostError(f"another rank failed to save: {first}") from failure
     except RuntimeError as error:
-        raise lost_peer(error) or error from error
+        raise _writer_failure(error) or lost_peer(error) or error from error
+    except (EOFError, ConnectionError) as error:
+        raise writer_died() from error
+
+
+def _writer_failure(error: BaseException) -> CkptbenchError | None:
+    if "background process is dead" in str(error) or isinstance(error, EOFError):
+        return writer_died()
+    return host_failure(error) if "shared memory" in str(error) else None
 
 
 def _os_error(error: BaseException | None) -> OSError | None:

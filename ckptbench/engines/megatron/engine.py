@@ -49,6 +49,8 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
     def prepare_write(self, source: Arena, store: Store) -> None:
         """Make a tiny first save, since that one starts helper processes and takes seconds."""
         self._state_dict(source, 0)
+        if store.file_system and store.file_system.kind.may_be_bucket:
+            library.suit_a_mounted_bucket()
         data = torch.zeros(1, device=source.device)
         tiny = dist_checkpointing.ShardedTensor.from_rank_offsets(f"rank {dist.get_rank()}", data)
         if self.config.delegates or library.HAS_OWN_QUEUE:

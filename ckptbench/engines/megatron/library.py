@@ -3,9 +3,11 @@
 import warnings
 from functools import partial
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import torch
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ckptbench.engines.base import StepFolder
 from ckptbench.engines.dcp.storage import SafeLoadPlanner, StoreReader
@@ -60,6 +62,20 @@ def read_through(folder: StepFolder) -> None:
     dist_checkpointing.serialization._get_filesystem_reader = lambda *_, **__: _CommonStateReader(
         store, key
     )
+
+
+def suit_a_mounted_bucket() -> None:
+    """Let DCP finish `.metadata` with no rename. Our manifest commits the checkpoint."""
+
+    def copy(_: object, path: Path, new_path: Path) -> None:
+        Path(new_path).write_bytes(Path(path).read_bytes())
+        Path(path).unlink()
+
+    def create(_: object, path: Path, mode: str) -> IO[bytes]:
+        # DCP syncs that file before it flushes it, and no write may follow a sync here.
+        return open(path, mode, buffering=0 if str(path).endswith(".tmp") else -1)
+
+    FileSystem.rename, FileSystem.create_stream = copy, create  # type: ignore[method-assign, assignment]
 
 
 def stand_in_for_cuda() -> None:

@@ -3,13 +3,13 @@
 import os
 import socket
 import time
+from contextlib import suppress
 
 import msgspec
 import psutil
 from msgspec import Struct
 
 from ckptbench import host
-from ckptbench.errors import MissingError
 from ckptbench.transfer.store import Store
 from ckptbench.units import MIB
 
@@ -32,6 +32,8 @@ class Marker(Struct, kw_only=True):
     refreshed_at: float
     keep: bool
     ended: bool = False
+    staging_dirs: list[str] = []
+    """Where its hosts may hold a folder of staged files, which has a marker of its own."""
 
     @classmethod
     def ours(cls, run_id: str, *, keep: bool) -> "Marker":
@@ -71,10 +73,8 @@ def write_marker(store: Store, marker: Marker) -> None:
 
 def read_marker(store: Store, folder: str) -> Marker | None:
     """Read a folder's marker. `None` if it has none, or one that was copied from another."""
-    key = f"{folder}/{MARKER}"
-    try:
-        size_bytes = min(store.backend.size(key), MIB)
-        marker = msgspec.json.decode(store.read_bytes(key, size_bytes), type=Marker)
-    except (MissingError, ValueError, msgspec.DecodeError, RecursionError):
-        return None
-    return marker if folder == RUN_PREFIX + marker.run_id else None
+    for data in store.read_published(f"{folder}/{MARKER}", MIB):
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            marker = msgspec.json.decode(data, type=Marker)
+            return marker if folder == RUN_PREFIX + marker.run_id else None
+    return None
