@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _log = logging.getLogger("ckptbench")
-_ONLY_IN_COMMANDS = ("json", "no_save", "verbose")
+_ONLY_IN_COMMANDS = ("json", "no_save", "details", "verbose")
 
 
 class RunError(CkptbenchError):

@@ -102,10 +102,15 @@ def format_rate(mb_s: float) -> str:
     return f"{mb_s:,.0f}" if mb_s >= 100 else f"{mb_s:.3g}"
 
 
+def format_speed(bytes_per_s: float) -> str:
+    unit, factor = ("GB/s", 1e9) if bytes_per_s >= 1e9 else ("MB/s", MB)
+    return f"{format_rate(bytes_per_s / factor)} {unit}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def listed(names: Sequence[object], most: int = 6) -> str:
+def listed(names: Sequence[object], most: int = 6, separator: str = ", ") -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + more
+    return separator.join(map(str, names[:most])) + more

@@ -1,78 +1,69 @@
-"""From a case's measured cost to the best checkpoint interval and the goodput of a cluster."""
+"""Rank the ways to save, and the stores, by the goodput that each gives a cluster."""
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Annotated
+from collections.abc import Sequence
 
 from msgspec import Struct
 
+from ckptbench.analysis.axes import labels_of, stores_of
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
-from ckptbench.analysis.compare import LEAST_LEAD
+from ckptbench.analysis.caveats import caveats
+from ckptbench.analysis.cluster import Cluster, Forecast
 from ckptbench.analysis.identity import definition, frozen, surroundings
-from ckptbench.analysis.scaling import rate_bounds
-from ckptbench.analysis.schema import Case
-from ckptbench.errors import UsageError
-from ckptbench.options.option import Option
-from ckptbench.options.values import DURATION, SIZE, positive, whole
+from ckptbench.analysis.projection import Projection
+from ckptbench.analysis.rerun import command_for
+from ckptbench.errors import UsageError, unknown_name
 
-GPU_HOURS_PER_FAILURE = 50_000
+# A winner must still win with rates this much lower, as two runs differ so much by chance.
+_NOISE = 1.10
 _WITH_SIZE = ("ranks", "hosts", "payload_bytes", "files", "plan")
-
-
-class Cluster(Struct, frozen=True, kw_only=True):
-    gpus: Annotated[int, Option(whole(1, 10_000_000), "The GPUs of the job, one rank each.")]
-    mtbf_s: Annotated[
-        float | None,
-        Option(
-            positive(DURATION),
-            "The whole job's mean time between failures. Default: 50,000 hours over --gpus.",
-        ),
-    ] = None
-    restart_time_s: Annotated[
-        float, Option(DURATION, "From a failure until the load begins. Default: 10min.")
-    ] = 600.0
-    checkpoint_size_bytes: Annotated[
-        int | None,
-        Option(
-            SIZE, "Of the whole job. Default: a model's full size, or else a rank's times --gpus."
-        ),
-    ] = None
-
-    @property
-    def mean_time_between_failures_s(self) -> float:
-        return self.mtbf_s or GPU_HOURS_PER_FAILURE * 3600 / self.gpus
-
-
-class Forecast(Struct, kw_only=True):
-    cost_s: float
-    """The training time that one checkpoint takes."""
-    save_s: float
-    load_s: float
-    interval_s: float
-    goodput: float
-    lost_gpu_hours_per_day: float
 
 
 class Choice(Struct, kw_only=True):
     name: str
+    label: str
+    store: str
+    method: str
+    """Its engine and strategy."""
     ceiling: bool
     """The `native` engine shows what the storage can do, and no framework may reach it."""
     checkpoint_size_bytes: int
+    gpus_per_host: int
+    store_limit_mb_s: float | None
     measured_ranks: list[int]
     measured_hosts: list[int]
+    measured_payload_bytes: int
+    measured_save_mb_s: float
+    measured_load_mb_s: float
     best: Forecast
     worst: Forecast
     warnings: list[str]
 
 
+class BreakEven(Struct, kw_only=True):
+    """What one store must sustain to beat the better bounds of all others."""
+
+    store: str
+    mb_s: float
+    hosts: int
+    """That many can show it."""
+    command: str
+
+
 class Advice(Struct, kw_only=True):
     gpus: int
+    gpus_per_host: int | None
+    """As given. Otherwise each choice takes its test's."""
+    gpu_price: float | None
     mtbf_s: float
     restart_time_s: float
     choices: list[Choice]
     """Ranked by the worse bound."""
     winner: str | None
+    """The best choice, if it beats those of every other store; or with one store, every other."""
+    break_even: BreakEven | None
+    caveats: list[str]
     left_out: dict[str, str]
 
 
@@ -87,40 +78,36 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     if not families:
         causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
         raise UsageError(f"no case has both saves and loads to reckon with{causes}")
-    largest = [max(family, key=lambda run: run.case.config.ranks) for family in families.values()]
-    choices = [
-        _choice(name, top, family, cluster)
-        for name, top, family in zip(
-            distinct_names(largest), largest, families.values(), strict=True
-        )
+
+    tops = [max(family, key=lambda run: run.case.config.ranks) for family in families.values()]
+    stores = stores_of(tops)
+    limits = _limits(cluster, stores)
+    projections = [
+        Projection(family, cluster, limits.get(store))
+        for family, store in zip(families.values(), stores, strict=True)
     ]
-    waits = {c.name: _waits(top.case) for c, top in zip(choices, largest, strict=True)}
-    choices.sort(key=lambda choice: (-choice.worst.goodput, -choice.best.goodput))
+    _share_snapshot_costs(projections)
+    described = zip(
+        distinct_names(tops), labels_of(tops), stores, projections, families.values(), strict=True
+    )
+    ranked = sorted(
+        ((_choice(*each), each[3]) for each in described),
+        key=lambda pair: (-pair[0].worst.goodput, -pair[0].best.goodput),
+    )
+    choices = [choice for choice, _ in ranked]
+    comparable = len({choice.checkpoint_size_bytes for choice in choices}) == 1
+    wins = comparable and _wins(*ranked[0], choices)
     return Advice(
         gpus=cluster.gpus,
+        gpus_per_host=cluster.gpus_per_host,
+        gpu_price=cluster.gpu_price,
         mtbf_s=cluster.mean_time_between_failures_s,
         restart_time_s=cluster.restart_time_s,
         choices=choices,
-        winner=_winner(choices, cluster, waits[choices[0].name]),
+        winner=choices[0].name if wins else None,
+        break_even=_break_even(ranked) if comparable and not wins else None,
+        caveats=caveats([run for family in families.values() for run in family]),
         left_out=left_out,
-    )
-
-
-def forecast(
-    cluster: Cluster, cost_s: float, save_s: float, load_s: float, waits: bool
-) -> Forecast:
-    """Young's interval. Unless the trainer waits, a failure also loses the save in flight."""
-    mtbf_s = cluster.mean_time_between_failures_s
-    interval_s = max(math.sqrt(2 * cost_s * mtbf_s), save_s)
-    setback_s = interval_s / 2 + cluster.restart_time_s + load_s + (0 if waits else save_s)
-    lost = min(cost_s / interval_s + setback_s / mtbf_s, 1.0)
-    return Forecast(
-        cost_s=cost_s,
-        save_s=save_s,
-        load_s=load_s,
-        interval_s=interval_s,
-        goodput=1 - lost,
-        lost_gpu_hours_per_day=lost * cluster.gpus * 24,
     )
 
 
@@ -135,74 +122,95 @@ def _family(run: CaseRun) -> object:
     """Make a key that is the same for runs which differ only in their number of hosts."""
     case, around = run.case, surroundings(run)
     work = {k: v for k, v in definition(run).items() if k not in _WITH_SIZE}
-    kept = ("target", "path", "endpoint", "workload", "size_per_rank_bytes", "concurrency")
+    kept = (
+        "target",
+        "path",
+        "endpoint",
+        "workload",
+        "size_per_rank_bytes",
+        "concurrency",
+        "layout",
+    )
     swept = case.id.replace(f"-r{case.config.ranks}", "")
     return frozen(work | {k: around[k] for k in kept}), swept, case.config.ranks / run.hosts
 
 
-def _waits(case: Case) -> bool:
-    return case.config.strategy_spec.blocks
+def _limits(cluster: Cluster, stores: list[str]) -> dict[str, float]:
+    known = {store.lower(): store for store in stores}
+    limits = {}
+    for name, bytes_per_s in cluster.store_limit:
+        if not name and len(known) > 1:
+            raise UsageError(f"--store-limit needs a store's name, such as {stores[0]}=40GB/s")
+        if name and name.lower() not in known:
+            raise UsageError(f"--store-limit: {unknown_name('store', name, known.values())}")
+        limits[known.get(name.lower(), stores[0])] = bytes_per_s
+    return limits
 
 
-def _own_cost_s(case: Case) -> float:
-    """Average what a background save costs training, leaving back-pressure out."""
-    return statistics.fmean(
-        max(
-            (rank.stall_s - rank.backpressure_s + (rank.slowdown_s or 0) for rank in save.ranks),
-            default=save.stall_s,
-        )
-        for save in case.measured_saves
-    )
+def _share_snapshot_costs(projections: Sequence[Projection]) -> None:
+    """No store is involved in a snapshot, so its noise must not decide between stores."""
+    alike: dict[object, list[Projection]] = {}
+    for each in projections:
+        config, machines = each.top.case.config, surroundings(each.top)
+        if config.strategy_spec.snapshots and config.compute == "idle":
+            method = config.engine, config.strategy, config.device, each.top.case.plan_digest
+            alike.setdefault((method, machines["cpu"], machines["gpu"]), []).append(each)
+    for group in alike.values():
+        cost_s = statistics.median(each.own_cost_s for each in group)
+        if len({each.top.place for each in group}) == len(group):
+            for each in group:
+                each.own_cost_s = cost_s
 
 
-def _choice(name: str, top: CaseRun, family: Sequence[CaseRun], cluster: Cluster) -> Choice:
-    def by_ranks(figure: Callable[[Case], float]) -> dict[int, float]:
-        return {
-            ranks: statistics.median(figure(r.case) for r in family if r.case.config.ranks == ranks)
-            for ranks in sorted({run.case.config.ranks for run in family})
-        }
-
-    case = top.case
-    rank_bytes = case.payload_bytes / case.config.ranks
-    whole_model = case.config.layout or case.parameters
-    players = case.config.world_size or case.config.ranks if whole_model else cluster.gpus
-    size_bytes = cluster.checkpoint_size_bytes or round(
-        rank_bytes * players / (case.config.scale or 1)
-    )
-    save_rates = by_ranks(lambda each: (each.summary.save_mb_s or 0) * 1e6)
-    load_rates = by_ranks(lambda each: (each.summary.load_mb_s or 0) * 1e6)
-    # Only a sharded layout gives each rank less as the job grows.
-    writers = case.config.ranks if case.config.layout == "rank0" else cluster.gpus
-    own_s = by_ranks(_own_cost_s)[case.config.ranks] * size_bytes / writers / rank_bytes
-    bounds = zip(*(rate_bounds(r, cluster.gpus) for r in (save_rates, load_rates)), strict=True)
-    worst, best = (
-        forecast(
-            cluster,
-            size_bytes / save_rate if _waits(case) else own_s,
-            size_bytes / save_rate,
-            size_bytes / load_rate,
-            _waits(case),
-        )
-        for save_rate, load_rate in bounds
-    )
+def _choice(name: str, label: str, store: str, own: Projection, family: list[CaseRun]) -> Choice:
+    case = own.top.case
     return Choice(
         name=name,
+        label=label,
+        store=store,
+        method=f"{case.config.engine}, {case.config.strategy}",
         ceiling=case.config.engine_spec.is_ceiling,
-        checkpoint_size_bytes=size_bytes,
-        measured_ranks=list(save_rates),
+        checkpoint_size_bytes=own.size_bytes,
+        gpus_per_host=own.gpus_per_host,
+        store_limit_mb_s=own.limit and own.limit / 1e6,
+        measured_ranks=list(own.save_rates),
         measured_hosts=sorted({run.hosts for run in family}),
-        best=best,
-        worst=worst,
+        measured_payload_bytes=case.payload_bytes,
+        measured_save_mb_s=own.save_rates[case.config.ranks] / 1e6,
+        measured_load_mb_s=own.load_rates[case.config.ranks] / 1e6,
+        best=own.at(own.best),
+        worst=own.at(own.worst),
         warnings=sorted({warning.code for run in family for warning in run.case.warnings}),
     )
 
 
-def _winner(choices: Sequence[Choice], cluster: Cluster, waits: bool) -> str | None:
-    """Name the leader if its worse bound, allowing for noise, beats all others' better bounds."""
-    leader, *others = choices
-    if {choice.checkpoint_size_bytes for choice in others} != {leader.checkpoint_size_bytes}:
+def _rivals(own: Choice, choices: Sequence[Choice]) -> list[Choice]:
+    others = [each for each in choices if each is not own]
+    return [each for each in others if each.store != own.store] or others
+
+
+def _wins(leader: Choice, own: Projection, choices: Sequence[Choice]) -> bool:
+    """Tell whether its worse bound, allowing for noise, beats its rivals' better bounds."""
+    rivals = _rivals(leader, choices)
+    unlucky = own.at((own.worst[0] / _NOISE, own.worst[1] / _NOISE)).goodput
+    if rivals and rivals[0].store == leader.store:  # One store has one limit, whichever it is.
+        lucky = own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).goodput
+        return all(unlucky > each.worst.goodput and lucky > each.best.goodput for each in rivals)
+    return bool(rivals) and all(unlucky > each.best.goodput for each in rivals)
+
+
+def _break_even(ranked: Sequence[tuple[Choice, Projection]]) -> BreakEven | None:
+    """Only the store with the best better bound can be shown to win, whatever the others do."""
+    choice, own = max(ranked, key=lambda pair: pair[0].best.goodput)
+    others = [each.best.goodput for each, _ in ranked if each.store != choice.store]
+    if not others or own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).goodput <= max(others):
         return None
-    times = (leader.worst.cost_s, leader.worst.save_s, leader.worst.load_s)
-    cost_s, save_s, load_s = (seconds * LEAST_LEAD for seconds in times)
-    unlucky = forecast(cluster, cost_s, save_s, load_s, waits)
-    return leader.name if all(unlucky.goodput > other.best.goodput for other in others) else None
+    low, high = 0.0, max(own.best)
+    for _ in range(60):
+        middle = (low + high) / 2
+        wins = own.at(own.capped(middle)).goodput > max(others)
+        low, high = (low, middle) if wins else (middle, high)
+    host_rate = own.save_rates[own.top.case.config.ranks] / own.top.hosts
+    hosts = max(math.ceil(min(high, own.best[0]) * _NOISE / host_rate), own.top.hosts + 1)
+    command = command_for(own.top, hosts, own.ranks_per_host)
+    return BreakEven(store=choice.store, mb_s=high / 1e6, hosts=hosts, command=command)

@@ -7,7 +7,7 @@ from ckptbench.analysis.schema import Case, RankSample
 from ckptbench.units import MIB
 
 _BUSY = 0.8
-_NEAR_CEILING = 0.5
+NEAR_CEILING = 0.5
 # A shorter sample is mostly barriers, and says nothing of any limit.
 _SHORTEST_S = 0.02
 
@@ -23,7 +23,7 @@ def limits(case: Case) -> Iterator[tuple[str, str]]:
         share = getattr(case.ceiling, f"{phase}_share", None)
         if 2 * len(long) > len(samples) and (cause := _cpu_limit(case, long)):
             yield phase, cause
-        elif share and share > _NEAR_CEILING:
+        elif share and share > NEAR_CEILING:
             yield phase, "ckptbench with no storage is under twice as fast; use larger checkpoints"
 
 
@@ -34,7 +34,7 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
     if statistics.median(part.cpu_s / part.done_s for part in slowest) < _BUSY:
         return None
     if not case.config.engine_spec.is_ceiling:
-        return "the engine kept a core busy; --engine native shows what the storage can do"
+        return "the engine kept a core busy"
     if slowest[0].payload_bytes < MIB * slowest[0].requests:
         return "small requests kept a rank's interpreter busy; use more --ranks"
     return None  # Large requests run outside the GIL, so one busy core is no limit.

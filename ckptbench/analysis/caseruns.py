@@ -28,6 +28,18 @@ class CaseRun(NamedTuple):
         return len({rank.host for rank in self.case.ranks}) or 1
 
     @property
+    def path(self) -> str:
+        """The target's folder or URL."""
+        above, found, _ = self.case.location.rpartition("/ckptbench-")
+        return above if found else self.case.location
+
+    @property
+    def place(self) -> str:
+        """That path, with the server's address. A sandbox has none that lasts."""
+        endpoint = self.case.storage.endpoint
+        return "" if self.sandbox else f"{self.path} at {endpoint}" if endpoint else self.path
+
+    @property
     def fault(self) -> str | None:
         """Why its figures cannot be trusted."""
         case = self.case

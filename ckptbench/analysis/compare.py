@@ -8,7 +8,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ckptbench.analysis import student
+from ckptbench.analysis.axes import labels_of
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
+from ckptbench.analysis.caveats import caveats
+from ckptbench.analysis.conclusions import Conclusion, conclude
 from ckptbench.analysis.identity import Settings, definition, frozen, surroundings, varying
 from ckptbench.analysis.metrics import COMPARED, METRICS, Metric
 from ckptbench.errors import UsageError
@@ -31,6 +34,8 @@ class Figure(Struct, kw_only=True):
 
 class ComparedCase(Struct, kw_only=True):
     name: str
+    label: str
+    """What sets it apart from the others."""
     runs: int
     durable: bool
     settings: Settings
@@ -45,6 +50,7 @@ class Lead(Struct, kw_only=True):
 
 
 class Comparison(Struct, kw_only=True):
+    conclusions: list[Conclusion]
     metrics: list[str]
     per_byte: bool
     pooled: bool
@@ -52,6 +58,8 @@ class Comparison(Struct, kw_only=True):
     leads: dict[str, Lead | None]
     """By metric, the case that is clearly the best."""
     left_out: dict[str, str]
+    caveats: list[str]
+    """What keeps these figures from being those of a real job."""
 
 
 class _Estimate(NamedTuple):
@@ -78,20 +86,22 @@ def compare(
     if len(groups) < 2:
         causes = "".join(f"; {name}: {fault}" for name, fault in left_out.items())
         raise UsageError(f"a comparison needs two sound cases, and has {len(groups)}{causes}")
-    settings = [_settings(group[0]) for group in groups]
+    firsts = [group[0] for group in groups]
+    settings = list(map(_settings, firsts))
     differing = varying(settings)
     if {"payload_bytes", "workload", "ranks"} & set(differing) and "plan" in differing:
         differing.remove("plan")
     rows = [
         ComparedCase(
             name=name,
+            label=label,
             runs=len(group),
             durable=group[0].case.storage.durability != "none",
             settings={k: own.get(k) for k in differing},
             figures={},
         )
-        for name, group, own in zip(
-            distinct_names([group[0] for group in groups]), groups, settings, strict=True
+        for name, label, group, own in zip(
+            distinct_names(firsts), labels_of(firsts), groups, settings, strict=True
         )
     ]
     per_byte = "payload_bytes" in differing
@@ -108,6 +118,8 @@ def compare(
             floor = max(metric.floor_in(group[0].case) for group in groups)
             leads[metric.name] = _lead(measured, floor)
     return Comparison(
+        conclusions=conclude(groups, [METRICS[name] for name in leads]),
+        caveats=caveats(sound),
         metrics=list(leads),
         per_byte=per_byte,
         pooled=all(len(group) > 1 for group in groups),

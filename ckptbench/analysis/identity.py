@@ -46,7 +46,7 @@ def surroundings(run: CaseRun) -> Settings:
     return (
         {field: value for field, value in config.items() if field not in (*_DEFINING, *_IMMATERIAL)}
         | {
-            "path": None if run.sandbox else _target_place(run),
+            "path": None if run.sandbox else run.path,
             "endpoint": None if run.sandbox else case.storage.endpoint,
             "mount_options": case.storage.mount_options,
             "launcher": environment.launcher,
@@ -72,11 +72,6 @@ def varying(settings: Sequence[Settings]) -> list[str]:
     """Name the settings whose values are not the same in all."""
     names = dict.fromkeys(name for each in settings for name in each)
     return [name for name in names if len({each.get(name) for each in settings}) > 1]
-
-
-def _target_place(run: CaseRun) -> str:
-    above, found, _ = run.case.location.rpartition("/ckptbench-")
-    return above if found else run.case.location
 
 
 def _joined(names: list[str]) -> str | None:

@@ -36,6 +36,8 @@ class Metric:
     """A difference in cost up to this comes from the scheduler or the allocator."""
     gated: bool = False
     """Whether the gate checks it by default."""
+    is_wait: bool = False
+    """It is training time that a save takes, and so under `sync` the whole save."""
     label: str = ""
     """With one it has a row in a case's table, indented if the label starts with spaces."""
     praise: str = ""
@@ -58,7 +60,7 @@ class Metric:
     def floor_in(self, case: Case) -> float:
         """A stall that lasts the whole save, as under `sync`, is as noisy as the save."""
         saves = case.summary.save_s
-        is_whole_save = self.phase == "save" and saves and (self.cost(case) or 0) >= saves.median
+        is_whole_save = self.is_wait and saves and (self.cost(case) or 0) >= saves.median
         return max(self.floor, _PHASE_FLOOR_S) if is_whole_save else self.floor
 
     def value(self, cost: float, case: Case) -> float:
@@ -124,6 +126,7 @@ _REQUESTS = {"write": WRITE_OPS, "read": READ_OPS, "fsync": ("fsync",)}
 _DECLARED = (
     _save_time(
         "stall_s",
+        is_wait=True,
         floor=_STEP_FLOOR_S,
         per_byte=True,
         gated=True,
@@ -159,6 +162,7 @@ _DECLARED = (
     _save_time("busy_step_s", floor=_STEP_FLOOR_S, label="  while saving"),
     _save_time(
         "lost_s",
+        is_wait=True,
         floor=_STEP_FLOOR_S,
         per_byte=True,
         label="training lost",

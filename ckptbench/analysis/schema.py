@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from ckptbench.planning.config import Config
+from ckptbench.workloads.fullsize import FullSize
 
 SCHEMA_VERSION = 1
 
@@ -320,6 +321,8 @@ class Case(Struct, kw_only=True):
     plan_digest: str = ""
     reading: str | None = None
     """How a workload that the user already had was read, and what was assumed."""
+    full_size: FullSize | None = None
+    """The real job's checkpoint, where the workload is a model or a user's own checkpoint."""
     storage: StorageInfo = field(default_factory=StorageInfo)
     warnings: list[CaseWarning] = []
     saves: list[Save] = []
@@ -380,6 +383,8 @@ class HistoryNote(Struct, kw_only=True):
     recorded_at: str
     cases: list[str]
     """Those that passed the gate. No other is a baseline."""
+    inconclusive: list[str] = []
+    """Those of them that may have been slower, and so do not count as a baseline either."""
     accepted: str | None = None
     """The reason for an intended change. Older entries of these cases no longer count."""
 

@@ -196,7 +196,7 @@ def _saves_in_background(case: Case) -> bool:
 
 
 @_warning(
-    "idle-compute", doubt="ran with --compute idle, so it leaves out the slowdown of training"
+    "idle-compute", doubt="ran with --compute idle, which leaves out the slowdown of training"
 )
 def _idle_compute(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.compute == "idle":
@@ -206,10 +206,9 @@ def _idle_compute(case: Case) -> Messages:
 @_warning("best-case-stall", severity="hint")
 def _best_case_stall(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.interval_s is None and not case.drill:
-        shortest = format_duration(case.summary.min_interval_s or 0)
         yield (
-            f"No save waited for the one before, so the stall is a best case. The storage "
-            f"sustains a save every {shortest}; --interval tries your own."
+            "No save waited for the one before, so the stall is a best case. It grows if your job "
+            "saves again before the last save is durable; --interval tries your own pace."
         )
 
 

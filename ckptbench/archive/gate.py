@@ -57,10 +57,10 @@ class Gate:
             outcome.notes.append(
                 f"Other work enters the history only with --accept: {listed(sorted(changed))}."
             )
-        if outcome.verdict == "inconclusive":
+        doubtful = set() if rules.accept else _inconclusive_cases(outcome)
+        if doubtful:
             outcome.notes.append(
-                "An inconclusive run widens the history's noise; --max-slowdown or --pinned "
-                "bounds what that can excuse."
+                f"Recorded for the trend, and as no baseline: {listed(sorted(doubtful))}."
             )
         for result in candidates:
             if cause := unfit(result):
@@ -69,16 +69,23 @@ class Gate:
             cases = [case.id for case in result.cases if matches(case.id, rules.case)]
             cases = [case for case in cases if case not in changed]
             note = HistoryNote(recorded_at=now, cases=cases, accepted=rules.accept)
+            note.inconclusive = [case for case in cases if case in doubtful]
             earlier = self._stored.get(result.run_id)
             if earlier and not rules.accept:
                 if not earlier.history or set(cases) <= set(earlier.history.cases):
                     outcome.notes.append(f"Run {result.run_id} is in the history already.")
                     continue
                 note = structs.replace(
-                    earlier.history, cases=sorted({*cases, *earlier.history.cases})
+                    earlier.history,
+                    cases=sorted({*cases, *earlier.history.cases}),
+                    inconclusive=sorted({*note.inconclusive, *earlier.history.inconclusive}),
                 )
             text = encode(structs.replace(result, history=note))
             outcome.recorded.append(self._baseline[0].add(result.run_id, text))
+
+
+def _inconclusive_cases(outcome: Outcome) -> set[str]:
+    return {check.case for check in outcome.checks if check.verdict == "inconclusive"}
 
 
 def _changed_cases(outcome: Outcome) -> set[str]:

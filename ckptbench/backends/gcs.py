@@ -45,7 +45,7 @@ class GcsBackend(Backend):
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
         name, self._prefix = target.bucket_and_prefix()
-        self._session = Session(target, config.concurrency + 2, meter.tick)
+        self._session = Session(target, config.concurrency + 2, meter.advance)
         self._client = client_on(self._session, target)
         self._bucket = self._client.bucket(name, user_project=target.options.get("user_project"))
         self._compose_deletes: bool | None = None
@@ -85,7 +85,7 @@ class GcsBackend(Backend):
             path = f"download/storage/v1{self.blob(key).path}"
             with self._send("GET", path, {"alt": "media"}, headers=wanted, stream=True) as answer:
                 length = answer.headers.get("Content-Length")
-                fill_from(answer.raw, length and int(length), offset, into, self.meter.tick)
+                fill_from(answer.raw, length and int(length), offset, into, self.meter.advance)
                 answer.raw.drain_conn()
 
         self.request("get", key, receive, len(into))

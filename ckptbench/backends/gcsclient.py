@@ -26,7 +26,9 @@ _FRESH_S = 10
 
 
 class Session(AuthorizedSession):  # type: ignore[misc]
-    def __init__(self, target: Target, connections: int, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, target: Target, connections: int, on_progress: Callable[[int], None]
+    ) -> None:
         for_tokens = requests.Session()
         self._ca_bundle = target.options.get("ca_bundle")
         for_tokens.verify = self._ca_bundle or True

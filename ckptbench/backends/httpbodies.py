@@ -14,7 +14,7 @@ _STEP_BYTES = MIB
 class ViewReader(io.RawIOBase):
     """Hands out slices of the memory itself, so that the socket sends them with no copy."""
 
-    def __init__(self, view: memoryview, on_progress: Callable[[], None]) -> None:
+    def __init__(self, view: memoryview, on_progress: Callable[[int], None]) -> None:
         self._view, self._on_progress = view, on_progress
         self._position = 0
 
@@ -42,7 +42,7 @@ class ViewReader(io.RawIOBase):
     def _take(self, size: int) -> memoryview:
         piece = self._view[self._position : self._position + size]
         self._position += len(piece)
-        self._on_progress()
+        self._on_progress(len(piece))
         return piece
 
 
@@ -54,7 +54,7 @@ class SocketBody(ViewReader):
 
 
 def fill_from(
-    body: Any, length: int | None, offset: int, into: memoryview, on_progress: Callable[[], None]
+    body: Any, length: int | None, offset: int, into: memoryview, on_progress: Callable[[int], None]
 ) -> None:
     """Read the answer to a ranged request. `length` is what its header promises, if it does."""
     if length is not None and length < len(into):
@@ -66,4 +66,4 @@ def fill_from(
         if not (count := body.readinto(into[done : done + _STEP_BYTES])):
             raise TransientError("the answer ended early")
         done += count
-        on_progress()
+        on_progress(count)

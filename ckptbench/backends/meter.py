@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptbench.analysis.latency import bucket_of, merge, size_class
+from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, bucket_of, merge, size_class
 from ckptbench.analysis.schema import Requests, Span
 
 MAX_SPANS = 20_000
@@ -33,6 +34,13 @@ class Tally(Struct, kw_only=True):
         return sum(requests.retries for requests in self.requests)
 
 
+class Moved(NamedTuple):
+    """The payload that a meter has seen go by, since it was made."""
+
+    written_bytes: int = 0
+    read_bytes: int = 0
+
+
 class Meter:
     """Shared by a rank's threads."""
 
@@ -44,6 +52,10 @@ class Meter:
         self.after_request: Callable[[str, str], None] | None = None
         self.on_throttle: Callable[[], None] | None = None
         self.trace = False
+        self.elsewhere = Moved()
+        """What a writer process has moved for this one."""
+        self._done_bytes: dict[str, int] = defaultdict(int)
+        self._under_way: dict[int, int] = {}
         self.helpers: list[int] = []
         """The processes that write for this one."""
         self._lock = threading.Lock()
@@ -57,10 +69,27 @@ class Meter:
         # A lost update does no harm: watchers only ask whether the number changed.
         self.ticks += 1
 
+    def advance(self, size_bytes: int) -> None:
+        """Note that this thread's request has moved some more of its bytes."""
+        thread = threading.get_ident()
+        self._under_way[thread] = self._under_way.get(thread, 0) + size_bytes
+        self.ticks += 1
+
+    def moved(self) -> Moved:
+        """Add up the finished requests, and as much of the others as has moved."""
+        by_op, requests = self._done_bytes.copy(), self.in_flight.copy()
+        for thread, size_bytes in self._under_way.copy().items():
+            by_op[requests.get(thread, ("", ""))[0]] += size_bytes
+        written, read = (sum(by_op[op] for op in ops) for ops in (WRITE_OPS, READ_OPS))
+        return Moved(written + self.elsewhere.written_bytes, read + self.elsewhere.read_bytes)
+
     def record(self, op: str, size_bytes: int, start_s: float, thread: int) -> None:
         """Note a request down. The histograms are made later, off the clock."""
         self._notes.append((op, size_bytes, start_s, time.monotonic(), thread))
         self.ticks += 1
+        if size_bytes:
+            self._under_way.pop(thread, None)
+            self._done_bytes[op] += size_bytes
         if len(self._notes) > _MOST_NOTES:
             with self._lock:
                 self._count(1)
@@ -68,6 +97,7 @@ class Meter:
     def record_retry(self, op: str, size_bytes: int) -> None:
         with self._lock:
             self._entry(op, size_bytes).retries += 1
+        self._under_way.pop(threading.get_ident(), None)
         self.tick()
 
     def record_throttle(self, start_s: float, end_s: float) -> None:

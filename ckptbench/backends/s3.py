@@ -147,7 +147,7 @@ class S3Backend(Backend):
         return getattr(self._client, method)(**self._common, **arguments)
 
     def body(self, data: memoryview) -> bytes | SocketBody:
-        return bytes(data) if len(data) <= _INLINE_BYTES else SocketBody(data, self.meter.tick)
+        return bytes(data) if len(data) <= _INLINE_BYTES else SocketBody(data, self.meter.advance)
 
     def share_access(self) -> None:
         given = self.target.options | {"endpoint_url": self.target.endpoint_url or ""}
@@ -177,7 +177,7 @@ class S3Backend(Backend):
             answer = self.call("get_object", key, Range=f"bytes={offset}-{offset + len(into) - 1}")
             body = answer["Body"]
             try:
-                fill_from(body, answer.get("ContentLength"), offset, into, self.meter.tick)
+                fill_from(body, answer.get("ContentLength"), offset, into, self.meter.advance)
             except BaseException:
                 body.close()
                 raise

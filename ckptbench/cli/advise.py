@@ -1,7 +1,10 @@
 """`ckptbench advise`."""
 
+import re
+
 from ckptbench.analysis import advice
 from ckptbench.analysis.caseruns import pick, refuse_sandbox
+from ckptbench.analysis.cluster import Cluster
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.archive.results import read_results
 from ckptbench.cli import console
@@ -10,26 +13,37 @@ from ckptbench.cli.command import Command, Raw
 from ckptbench.errors import UsageError
 from ckptbench.options.option import options_of
 from ckptbench.planning.request import CASES, parse_request
-from ckptbench.report.exports import page_formats
+from ckptbench.report.exports import Format, page_formats
 from ckptbench.report.pages.advice import page
 
 _OPTIONS = (
-    options_of(advice.Cluster)
+    options_of(Cluster)
     | {"case": CASES, "allow_sandbox": options_of(Rules)["allow_sandbox"]}
-    | shared_options("Also write FILE.json or FILE.md.")
+    | shared_options("Also write FILE.html (one page to print), FILE.md or FILE.json.")
 )
 
 
+def _one_page(given: advice.Advice) -> str:
+    from ckptbench.report.html.decision import to_decision_page
+
+    return to_decision_page(given)
+
+
+_ONE_PAGE = Format("html", _one_page, (".html", ".htm"))
+
+
 def advise(places: list[str], raw: Raw) -> int:
-    """Reckon the best checkpoint interval, the goodput and the GPU-hours lost for a cluster."""
+    """Say which store a cluster should have, how often it should save, and what that costs."""
     request = parse_request(raw, _OPTIONS)
     if "gpus" not in request.settings:
         raise UsageError("give the size of the job, such as --gpus 1024")
-    presenter = Presenter(request.invocation, page_formats(page), places)
+    if re.fullmatch(r"[\d.]+", typed := str(raw.get("mtbf_s", "")).strip()):
+        console.note(f"--mtbf {typed} is taken as seconds; for hours write {typed}h")
+    presenter = Presenter(request.invocation, (*page_formats(page), _ONE_PAGE), places)
     runs = pick(read_results(places, request, console.note), request.settings.get("case", ()))
     if not request.settings.get("allow_sandbox"):
         refuse_sandbox(runs)
-    presenter.present(advice.advise(runs, request.holder(advice.Cluster)), page)
+    presenter.present(advice.advise(runs, request.holder(Cluster)), page)
     return 0
 
 
@@ -38,5 +52,8 @@ COMMAND = Command(
     advise,
     _OPTIONS,
     RESULTS,
-    examples=("nfs.json s3.json --gpus 1024 --checkpoint-size 1TB",),
+    examples=(
+        "nfs.json s3.json --gpus 1024 --checkpoint-size 1TB",
+        "r.json --gpus 512 --gpu-price 2.5 --store-limit nfs=40GB/s -o decision.html",
+    ),
 )

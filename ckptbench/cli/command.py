@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import typer
 
 from ckptbench.cli import console
+from ckptbench.cli.helptext import PlainCommand
 from ckptbench.cli.signals import handle_signals
 from ckptbench.errors import BUG_EXIT_CODE, exit_code_of, message_of
 from ckptbench.options.option import Option, option_name
@@ -50,7 +51,9 @@ class Command:
         callback.__annotations__ = {each.name: each.annotation for each in parameters}
         examples = "\n\n".join(f"$ ckptbench {self.name} {example}" for example in self.examples)
         text, lenient = inspect.getdoc(self.call), {"allow_extra_args": True}
-        app.command(self.name, help=text, epilog=examples, context_settings=lenient)(callback)
+        app.command(
+            self.name, cls=PlainCommand, help=text, epilog=examples, context_settings=lenient
+        )(callback)
 
     def _invoke(self, given: dict[str, Any]) -> int:
         arguments = [given.pop("argument")] if self.argument else []

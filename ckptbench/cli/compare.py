@@ -23,16 +23,16 @@ _OPTIONS = {
 
 
 def compare(places: list[str], raw: Raw) -> int:
-    """Put cases side by side, with ratios to the first."""
+    """Say which store, engine or strategy is ahead, and by how much."""
     request = parse_request(raw, _OPTIONS)
     given = request.settings
     presenter = Presenter(request.invocation, page_formats(page), places)
     runs = pick(read_results(places, request, console.note), given.get("case", ()))
     comparison = analysis.compare(runs, given.get("metric", ()), pool=given.get("pool", False))
-    presenter.present(comparison, page)
     for code, message in phrases.warnings(run.case for run in runs):
         if warning_kind(code).severity != "hint":
             console.warn(code, message)
+    presenter.present(comparison, page)
     return 0
 
 

@@ -17,7 +17,7 @@ from ckptbench.report.document import Block, printable
 from ckptbench.report.formats.terminal import to_terminal
 
 # A log has no edge to wrap at, and wrapped names cannot be searched for.
-_LOG_WIDTH = 200
+_LOG_WIDTH, _NO_EDGE = 200, 100_000
 
 _losses: list[str] = []
 
@@ -32,12 +32,28 @@ def _console(stream: TextIO) -> Console:
 
 
 def _print(parts: Iterable[Text | Table], stream: TextIO, *, wrap: bool = True) -> None:
+    """Lines are wrapped here, between words. rich would cut a long word, or a wide table."""
     console = _console(stream)
-    wrap = wrap and console.width != _LOG_WIDTH
+    width, console.width = console.width if wrap and console.width != _LOG_WIDTH else 0, _NO_EDGE
     with console.capture() as captured:
         for part in parts:
-            console.print(part, soft_wrap=isinstance(part, Text) and not wrap)
+            if isinstance(part, Text) and width and not part.no_wrap:
+                _break_lines(part, width)
+            console.print(part, soft_wrap=isinstance(part, Text))
     write("".join(f"{row.rstrip()}\n" for row in captured.get().splitlines()), stream)
+
+
+def _break_lines(text: Text, width: int) -> None:
+    """Turn some spaces into line ends, which keeps the text's styles in their places."""
+    letters, start, space = list(text.plain), 0, None
+    for index, letter in enumerate(letters):
+        if letter == "\n":
+            start, space = index + 1, None
+        elif letter == " ":
+            space = index
+        if index - start >= width and space is not None:
+            letters[space], start, space = "\n", space + 1, None
+    text.plain = "".join(letters)
 
 
 def write(text: str, stream: TextIO | None = None) -> None:

@@ -57,7 +57,7 @@ def gate(places: list[str], raw: Raw) -> int:
     if outcome.exit_code == UsageError.exit_code:
         first = next(check for check in outcome.checks if check.fails)
         console.error(
-            f"nothing could be compared: {first.case} is {sentence(first)}; for an intended "
+            f"nothing could be compared: {first.subject} is {sentence(first)}; for an intended "
             "change, give --accept REASON"
         )
     return outcome.exit_code

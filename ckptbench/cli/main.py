@@ -20,11 +20,13 @@ from ckptbench.cli import (
     run,
     workloads,
 )
+from ckptbench.cli.helptext import PlainGroup
 from ckptbench.errors import UsageError
 from ckptbench.version import __version__
 
 app = typer.Typer(
     name="ckptbench",
+    cls=PlainGroup,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -65,13 +65,14 @@ def _lead(request: Request, measure: Measure, launcher: Launcher) -> tuple[int, 
     view = ProgressView(outputs.save_partial)
     result = measure(request, view, launcher)
     saved, unsaved = outputs.save(result)
+    # The warnings come first, so that the screen ends with the answer.
+    for code, message in phrases.warnings(result.cases):
+        console.warn(code, message)
     if invocation.json or (unsaved and not any(map(_is_json, saved))):
         console.write(to_json(result))
     else:
         console.write("\n" if saved else "", sys.stderr)
-        console.show(result_page.measured(result))
-    for code, message in phrases.warnings(result.cases):
-        console.warn(code, message)
+        console.show(result_page.measured(result, in_detail=invocation.details))
     _tell_places(result, saved)
     _tell_errors(result, view.told, verbose=invocation.verbose)
     for problem in unsaved:

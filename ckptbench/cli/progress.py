@@ -1,69 +1,120 @@
-"""Show a run's progress: a live bar on a terminal, plain lines in a log."""
+"""Show a run's progress: live lines on a terminal, plain lines in a log."""
 
+import math
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.live import Live
+from rich.text import Text
 
 from ckptbench.analysis.schema import Case, Load, Result, Save
 from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.cli import console
-from ckptbench.control.observer import Observer
+from ckptbench.control.observer import Observer, Progress
+from ckptbench.report import phrases
 from ckptbench.report.document import printable
 from ckptbench.report.figures import duration, rate
+from ckptbench.units import MB, format_size
+
+# A log gets a line of progress only when it has been silent for this long.
+_LOG_EVERY_S = 10
 
 
 class ProgressView(Observer):
     def __init__(self, on_result: Callable[[Result], None] = lambda _: None) -> None:
         self._on_result = on_result
-        self._bar: Progress | None = None
+        self._live: Live | None = None
+        self._samples = self._done = self._cases = 0
+        self._began_s = self._sampled_s = self._logged_s = 0.0
+        self._latest = ""
         self.told: set[str] = set()
         """The errors that were shown as they happened."""
 
     def notice(self, message: str) -> None:
-        console.note(message)
+        self._above(lambda: console.note(message))
 
     def case_started(self, case: Case, number: int, count: int, samples: int) -> None:
         console.tell("", f"[{number}/{count}] {case.id}")
+        self._samples, self._done, self._cases, self._latest = samples, 0, count, ""
+        self._logged_s = time.monotonic()
         screen = Console(stderr=True)
         if samples and sys.stderr.isatty() and not screen.is_dumb_terminal:
-            self._bar = Progress(
-                BarColumn(12),
-                MofNCompleteColumn(),
-                TimeElapsedColumn(),
-                TextColumn("{task.description}", markup=False),
+            # It is drawn only when there is news, as drawing takes a core from the ranks.
+            self._live = Live(
                 console=screen,
                 transient=True,
-                refresh_per_second=2,  # Drawing takes a core from the ranks.
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
             )
-            self._bar.add_task("starting ranks", total=samples)
             with suppress(OSError):
-                self._bar.start()
+                self._live.start()
+            self.progressed(Progress("starting ranks"))
+
+    def progressed(self, progress: Progress) -> None:
+        if self._live:
+            lines = _now(progress), self._so_far()
+            text = Text(printable("\n".join(f"  {line}" for line in lines if line)))
+            with suppress(OSError):
+                self._live.update(text, refresh=True)
+        elif time.monotonic() - self._logged_s > _LOG_EVERY_S and progress.phase:
+            self.event(_now(progress))
 
     def event(self, message: str) -> None:
-        console.tell("", f"  {message}")
+        self._logged_s = time.monotonic()
+        self._above(lambda: console.tell("", f"  {message}"))
 
     def sampled(self, case: Case, sample: Save | Load | None) -> None:
-        if self._bar:
-            self._bar.update(
-                self._bar.task_ids[0], advance=1, description=printable(_latest(case, sample))
-            )
-        else:
-            console.tell("", f"  {_latest(case, sample)}")
+        self._done, self._latest = self._done + 1, _latest(case, sample)
+        self._sampled_s = time.monotonic()
+        self._began_s = self._sampled_s if self._done == 1 else self._began_s
+        if not self._live:
+            self.event(self._latest)
 
     def case_ended(self, case: Case) -> None:
-        if self._bar:
+        if self._live:
             with suppress(OSError):
-                self._bar.stop()
-            self._bar = None
+                self._live.stop()
+            self._live = None
+        if case.status == "ok" and self._cases > 1:
+            console.tell("", f"  {phrases.answer(case)}", wrap=True)
         if case.status == "failed" and case.error and case.error not in self.told:
             self.told.add(case.error)
             console.error(f"{case.id}: {case.error}")
 
+    def _so_far(self) -> str:
+        if not self._done:
+            return ""
+        text = f"{self._done:,} of {max(self._samples, self._done):,} done"
+        if 1 < self._done < self._samples:
+            each_s = (self._sampled_s - self._began_s) / (self._done - 1)
+            text += f", about {duration(math.ceil(each_s * (self._samples - self._done)))} left"
+        return f"{text}; {self._latest}"
+
+    def _above(self, tell: Callable[[], None]) -> None:
+        """Print a lasting line. The live lines come back with the next heartbeat."""
+        if self._live:
+            with suppress(OSError):
+                self._live.update(Text(), refresh=True)
+        tell()
+
     def result_so_far(self, result: Result) -> None:
         self._on_result(result)
+
+
+def _now(progress: Progress) -> str:
+    phase, done_bytes, due_bytes, bytes_per_s, slowest_rank = progress
+    facts = [f"{format_size(done_bytes)} of {format_size(due_bytes)}"] * bool(due_bytes)
+    if bytes_per_s is not None:
+        facts.append(f"{rate(bytes_per_s / MB)} MB/s")
+    if bytes_per_s:
+        facts.append(f"{duration(math.ceil((due_bytes - done_bytes) / bytes_per_s))} left")
+    if slowest_rank is not None:
+        facts.append(f"rank {slowest_rank} is slowest")
+    return f"{phase}: {', '.join(facts)}" if facts else phase
 
 
 def _latest(case: Case, sample: Save | Load | None) -> str:
@@ -75,6 +126,5 @@ def _latest(case: Case, sample: Save | Load | None) -> str:
     save = case.saves[-1]
     speed = rate(rate_mb_s(case.payload_bytes, save.save_s))
     name = "warm-up" if save.warmup else "save"
-    return (
-        f"{name} {save.step}: {duration(save.save_s)}, {speed} MB/s, stall {duration(save.stall_s)}"
-    )
+    stall = "" if case.config.strategy_spec.blocks else f", stall {duration(save.stall_s)}"
+    return f"{name} {save.step}: {duration(save.save_s)}, {speed} MB/s{stall}"

@@ -10,7 +10,7 @@ from ckptbench.cli.command import Command, Raw
 from ckptbench.errors import UsageError
 from ckptbench.options.option import Option
 from ckptbench.options.values import text
-from ckptbench.planning.request import CASES, parse_request
+from ckptbench.planning.request import CASES, parse_request, pick_options
 from ckptbench.report.exports import RESULT_FORMATS, format_named
 from ckptbench.report.pages import result as result_page
 
@@ -18,6 +18,7 @@ _NAMES = ", ".join(each.name for each in RESULT_FORMATS)
 _OPTIONS = {
     "format": Option(text("NAME"), f"For -o, or else for standard output: {_NAMES}.", short="-f"),
     "case": CASES,
+    **pick_options("details"),
 } | shared_options("Export by extension, or as FORMAT=FILE; repeatable.")
 
 
@@ -40,7 +41,7 @@ def report(places: list[str], raw: Raw) -> int:
     if printed:
         console.write(printed.render(results))
     elif not presenter.exports:
-        console.show(result_page.saved(results))
+        console.show(result_page.saved(results, in_detail=invocation.details))
     presenter.export(results)
     return 0
 

@@ -1,6 +1,18 @@
 """What a running benchmark tells whoever watches it. This one is silent."""
 
+from typing import NamedTuple
+
 from ckptbench.analysis.schema import Case, Load, Result, Save
+
+
+class Progress(NamedTuple):
+    """What the ranks are doing. Bytes are those of the save or load in flight."""
+
+    phase: str
+    done_bytes: int = 0
+    due_bytes: int = 0
+    bytes_per_s: float | None = None
+    slowest_rank: int | None = None
 
 
 class Observer:
@@ -11,6 +23,9 @@ class Observer:
         return
 
     def sampled(self, case: Case, sample: Save | Load | None) -> None:
+        return
+
+    def progressed(self, progress: Progress) -> None:
         return
 
     def event(self, message: str) -> None:

@@ -11,7 +11,9 @@ from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
 from ckptbench.checkpoints.steps import damaged, step_folder
 from ckptbench.control.observer import Observer
+from ckptbench.control.pulse import Pulse
 from ckptbench.launch.fleet import Fleet
+from ckptbench.launch.wire import Heartbeat
 from ckptbench.measure.job import Job, Sample
 from ckptbench.parts.stores import client_for
 from ckptbench.planning.cases import CasePlan
@@ -30,6 +32,7 @@ def new_case(plan: CasePlan) -> Case:
         parameters=plan.work.parameters(),
         plan_digest=plan.digest,
         reading=plan.reading,
+        full_size=plan.full_size,
     )
 
 
@@ -38,12 +41,18 @@ def execute(case: Case, job: Job, fleet: Fleet, observer: Observer) -> None:
         add_sample(case, job, msgspec.json.decode(body, type=Sample), observer)
 
     try:
-        run_ranks(RANK_ENTRY, job, fleet, receive)
+        run_ranks(RANK_ENTRY, job, fleet, receive, Pulse(observer).hear)
     finally:
         conclude(case)
 
 
-def run_ranks(entry: str, job: Job, fleet: Fleet, on_report: Callable[[bytes], None]) -> None:
+def run_ranks(
+    entry: str,
+    job: Job,
+    fleet: Fleet,
+    on_report: Callable[[bytes], None],
+    on_beat: Callable[[Heartbeat], None] = lambda _: None,
+) -> None:
     own, config = job.own_folders, job.config
     apart = own.hosts if own and not config.keep_data else ()
     fleet.run(
@@ -53,6 +62,7 @@ def run_ranks(entry: str, job: Job, fleet: Fleet, on_report: Callable[[bytes], N
         preload=modules_to_preload(entry, config),
         hang_timeout_s=config.hang_timeout_s,
         on_report=on_report,
+        on_beat=on_beat,
         scratch=job.scratch,
         data=dict.fromkeys(apart, job.location.parent()[0].place),
     )

@@ -21,6 +21,7 @@ from ckptbench.launch.watch import Watch
 from ckptbench.launch.wire import Channel, RankPlacement
 
 _POLL_S = 0.1
+_HEARTBEAT_S = 0.5
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 15
 # After a signal, this much of the time that is left goes to the storage, and not to stuck ranks.
@@ -107,6 +108,7 @@ class Fleet:
         preload: list[str],
         hang_timeout_s: float,
         on_report: Callable[[bytes], None],
+        on_beat: Callable[[wire.Heartbeat], None] = lambda _: None,
         scratch: str = "",
         data: Mapping[int, str] = {},
     ) -> None:
@@ -117,7 +119,10 @@ class Fleet:
         self._await_ready(_START_TIMEOUT_S)
         master = self.nodes[0]
         assert master.port is not None
-        rendezvous, heartbeat_s = (master.address, master.port), min(1.0, hang_timeout_s / 10)
+        rendezvous, heartbeat_s = (
+            (master.address, master.port),
+            min(_HEARTBEAT_S, hang_timeout_s / 10),
+        )
         hosts, evidence = self.hosts_of(ranks), False
         names = self._host_names(ranks)
         self._names = [
@@ -132,7 +137,7 @@ class Fleet:
                     node.channel.send(
                         wire.Start(*work, *rendezvous, heartbeat_s, *folders, node.address)
                     )
-            self._supervise(ranks, hang_timeout_s, on_report)
+            self._supervise(ranks, hang_timeout_s, on_report, on_beat)
         except CkptbenchError as error:
             evidence = error.exit_code == DataError.exit_code
             raise
@@ -142,7 +147,13 @@ class Fleet:
     def _host_names(self, ranks: int) -> list[str]:
         return [hello.host.name for hello, _ in self.seated(ranks)]
 
-    def _supervise(self, ranks: int, timeout_s: float, on_report: Callable[[bytes], None]) -> None:
+    def _supervise(
+        self,
+        ranks: int,
+        timeout_s: float,
+        on_report: Callable[[bytes], None],
+        on_beat: Callable[[wire.Heartbeat], None],
+    ) -> None:
         watch, running = Watch(self._names, timeout_s), ranks
         effect: tuple[wire.Failed, float] | None = None
         last_s = begun_s = time.monotonic()
@@ -152,6 +163,7 @@ class Fleet:
                 started = True
                 if isinstance(event, wire.Heartbeat):
                     watch.hear(event)
+                    on_beat(event)
                 elif isinstance(event, wire.Report):
                     on_report(bytes(event.body))
                 elif isinstance(event, wire.Failed):

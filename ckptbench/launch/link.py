@@ -27,6 +27,7 @@ class Link:
         self._channel = channel
         self._doing: dict[object, str] = {}
         self._resting_until_s = 0.0
+        self._before_bytes = self._due_bytes = 0
 
     def report(self, body: object) -> None:
         self._channel.send(Report(self.seat.rank, Raw(encode(body))))
@@ -74,15 +75,23 @@ class Link:
         while True:
             time.sleep(60)
 
+    def expect(self, size_bytes: int) -> None:
+        """Say how much the save or load that starts now will move, for the live view."""
+        self._before_bytes, self._due_bytes = sum(self.meter.moved()), size_bytes
+
+    def beat_once(self) -> None:
+        doing = ", ".join(dict.fromkeys(self._doing.copy().values()))
+        request = " ".join(next(iter(self.meter.in_flight.copy().values()), ()))
+        resting, moved = time.monotonic() < self._resting_until_s, self.meter.moved()
+        state = self.seat.rank, self.meter.ticks, doing, request, resting
+        self._channel.send(
+            Heartbeat(*state, *moved, max(sum(moved) - self._before_bytes, 0), self._due_bytes)
+        )
+
     def beat(self, every_s: float) -> None:
         with suppress(OSError):
             while True:
-                doing = ", ".join(dict.fromkeys(self._doing.copy().values()))
-                request = " ".join(next(iter(self.meter.in_flight.copy().values()), ()))
-                resting = time.monotonic() < self._resting_until_s
-                self._channel.send(
-                    Heartbeat(self.seat.rank, self.meter.ticks, doing, request, resting)
-                )
+                self.beat_once()
                 time.sleep(every_s)
         os.killpg(0, signal.SIGKILL)  # The agent has gone. A rank leads a group of its own.
 

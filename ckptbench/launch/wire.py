@@ -90,6 +90,12 @@ class Heartbeat(Message):
     """Its own work. Empty while it only waits for other ranks, or rests."""
     request: str
     resting: bool
+    written_bytes: int = 0
+    read_bytes: int = 0
+    """Both since the rank started."""
+    done_bytes: int = 0
+    due_bytes: int = 0
+    """Both of its latest save or load."""
 
 
 class Report(Message):

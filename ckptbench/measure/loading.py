@@ -41,6 +41,9 @@ class Loader:
         with link.working(f"evicting step {step}"):
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
         link.meter.take()
+        link.expect(
+            0 if bench.config.engine_spec.owns_io else payload_bytes(bench.state.layout.files)
+        )
         fetched_bytes = host.device_read_bytes()
 
         start_s = bench.group.clock()
@@ -74,7 +77,7 @@ class Loader:
             ranks, sample = collected
             read_bytes = sum(rank.read_bytes for rank in ranks)
             # An engine with I/O of its own may still read all of it through us, as Megatron does.
-            metered = not bench.config.engine_spec.owns_io or self._area
+            metered = not bench.config.engine_spec.owns_io or bool(self._area)
             metered = metered or read_bytes >= bench.job.work.payload_bytes()
             load = Load(
                 step=step,

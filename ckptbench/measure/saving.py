@@ -60,6 +60,8 @@ class OpenSave:
         self.snapshot_wait_s = self._backpressure_s = 0.0
         self._snapshot_s: float | None = 0.0 if spec.blocks else None
         bench.link.meter.take()
+        written_bytes = payload_bytes(bench.state.layout.written)
+        bench.link.expect(0 if bench.config.engine_spec.owns_io else written_bytes)
         self._start_cpu_s = bench.cpu_s()
         self._start_s = bench.group.clock()
         with bench.link.working(f"saving step {self.step}"):

@@ -29,6 +29,7 @@ from ckptbench.planning.tuning import part_size_bytes
 from ckptbench.redaction import redact_url
 from ckptbench.units import MIB, counted, exact_size
 from ckptbench.workloads.catalog import load_workload
+from ckptbench.workloads.fullsize import FullSize, full_size
 from ckptbench.workloads.kinds import AnyWork, Workload
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shape import DIVIDING_FIELDS, MODEL_FIELDS, SHAPING_FIELDS
@@ -48,6 +49,12 @@ class CasePlan:
     work: AnyWork
     engine_code: EngineCode | None = None
     reading: str | None = None
+    workload: Workload | None = None
+    """Unless the work comes from a manifest."""
+
+    @property
+    def full_size(self) -> FullSize | None:
+        return full_size(self.workload, self.config.shape) if self.workload else None
 
     @property
     def folder(self) -> str:
@@ -144,6 +151,7 @@ class Planner:
                     work,
                     engine.code,
                     workload.reading(point["workload"], work),
+                    workload,
                 )
         if not cases:
             raise UsageError(next(iter(skipped)))

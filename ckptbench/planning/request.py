@@ -27,7 +27,7 @@ from ckptbench.textfile import read_toml
 from ckptbench.workloads.shape import DIVIDING_FIELDS
 
 REACH = ("backend", "endpoint_url", "storage_option")
-_OUTPUT = ("config", "label", "output", "json", "no_save", "verbose")
+_OUTPUT = ("config", "label", "output", "json", "no_save", "details", "verbose")
 
 CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", sweep=True)
 
@@ -97,6 +97,9 @@ class Invocation(Struct, frozen=True, kw_only=True):
     ] = ()
     json: Annotated[bool, _Output(FLAG, "Print JSON alone on standard output.")] = False
     no_save: Annotated[bool, _Output(FLAG, "Do not put the JSON in results/.")] = False
+    details: Annotated[
+        bool, _Output(FLAG, "Show each case of a sweep in full, with its request latencies.")
+    ] = False
     verbose: Annotated[bool, _Output(FLAG, "Show tracebacks.", short="-v")] = False
 
 

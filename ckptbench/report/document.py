@@ -19,6 +19,13 @@ class Line(NamedTuple):
     tone: Tone = ""
 
 
+class Command(NamedTuple):
+    """One to copy, which is never wrapped."""
+
+    text: str
+    tone: Tone = ""
+
+
 class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str | Line]]
@@ -26,7 +33,7 @@ class Table(NamedTuple):
     """This many columns hold words, and may wrap. The others hold figures."""
 
 
-Block = Heading | Line | Table
+Block = Heading | Line | Command | Table
 
 
 def printable(text: str) -> str:

@@ -1,12 +1,12 @@
 """The sentences about a case that every kind of report shares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import Case, Result, Spread
 from ckptbench.report.figures import duration, rate
-from ckptbench.units import counted, format_size
+from ckptbench.units import counted, format_size, listed
 
 _MOST_NAMED = 3
 
@@ -24,45 +24,29 @@ def _timings(case: Case) -> str:
     summary, parts = case.summary, []
     if summary.stall_s and summary.save_s:
         durable = "written" if case.storage.durability == "none" else "durable"
-        parts.append(f"stalls {duration(summary.stall_s.median)}")
-        parts.append(f"{durable} in {_time_and_rate(summary.save_s, summary.save_mb_s)}")
+        saves = _time_and_rate(summary.save_s, summary.save_mb_s)
+        if case.config.strategy_spec.blocks:
+            parts.append(f"Training waits until each save is {durable}, which takes {saves}.")
+        else:
+            stall = duration(summary.stall_s.median)
+            parts.append(f"Training waits {stall} for each save, which is {durable} after {saves}.")
+    if summary.lost_s and not case.config.strategy_spec.blocks:
+        parts.append(f"With its slower steps, training loses {duration(summary.lost_s.median)}.")
     if summary.load_s:
-        parts.append(f"loads in {_time_and_rate(summary.load_s, summary.load_mb_s)}")
-    if summary.lost_s:
-        parts.append(f"costs training {duration(summary.lost_s.median)}")
+        parts.append(f"A load takes {_time_and_rate(summary.load_s, summary.load_mb_s)}.")
     if summary.read_amplification and (not case.saves or summary.read_amplification > 1.05):
-        parts.append(f"reads {summary.read_amplification:.2f}× the bytes needed")
+        parts.append(f"It reads {summary.read_amplification:.2f}× the bytes needed.")
     if summary.load_s and not case.saves:
-        parts.append(f"step {case.loads[0].step} is verified")
-    sentence = ", ".join(parts)
-    return f"{sentence[0].upper()}{sentence[1:]}." if parts else "Nothing was measured."
+        steps = list(dict.fromkeys(load.step for load in case.verified_loads))
+        parts.append(f"Verified: step{'s' * (len(steps) > 1)} {listed(steps)}.")
+    return " ".join(parts) or "Nothing was measured."
 
 
 def _time_and_rate(times: Spread, mb_s: float | None) -> str:
-    """The time is a median and the rate is a total's, so they need not multiply out."""
-    apart = abs(times.mean - times.median) > 0.05 * times.median
-    return f"{duration(times.median)} ({rate(mb_s)} MB/s{' on average' * apart})"
-
-
-def overall(cases: Sequence[Case]) -> str:
-    if len(cases) < 2:
-        return answer(cases[0]) if cases else "No case ended well."
-    summaries = [case.summary for case in cases]
-    figures = (
-        ("saves run at {} MB/s", rate, [s.save_mb_s for s in summaries if s.save_mb_s]),
-        ("loads run at {} MB/s", rate, [s.load_mb_s for s in summaries if s.load_mb_s]),
-        (
-            "a save stalls training for {}",
-            duration,
-            [s.stall_s.median for s in summaries if s.stall_s],
-        ),
-    )
-    clauses = [
-        words.format(" to ".join(dict.fromkeys(map(shown, (min(values), max(values))))))
-        for words, shown, values in figures
-        if values
-    ]
-    return f"Over {len(cases)} cases, {'; '.join(clauses)}."
+    """The rate is that of all samples together, so it stands by the median only if they agree."""
+    if abs(times.mean - times.median) <= 0.05 * times.median:
+        return f"{duration(times.median)} ({rate(mb_s)} MB/s)"
+    return f"{duration(times.min)} to {duration(times.max)} ({rate(mb_s)} MB/s over all)"
 
 
 def setting(case: Case) -> str:
@@ -110,4 +94,6 @@ def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
             lines.append((code, message if len(ids) == len(cases) else f"{who}: {message}"))
         if more := sum(map(len, list(messages.values())[_MOST_NAMED:])):
             lines.append((code, f"Likewise in {counted(more, 'more case')}; see the JSON."))
+    if "client-bound" in holders and not any(case.config.engine_spec.is_ceiling for case in cases):
+        lines.append(("client-bound", "--engine native shows what the storage can do."))
     return lines

@@ -27,7 +27,7 @@ def serve_meter(line: Connection, meter: Meter) -> None:
             line.send(os.getpid())
             while True:
                 tally = meter.take() if line.recv() else None
-                line.send((meter.ticks, meter.in_flight.copy(), tally))
+                line.send((meter.ticks, meter.in_flight.copy(), meter.moved(), tally))
         os._exit(1)
 
     threading.Thread(target=serve, name="meter", daemon=True).start()
@@ -54,7 +54,7 @@ class RemoteMeter:
     def _ask(self, *, take: bool) -> None:
         try:
             self._line.send(take)
-            ticks, in_flight, tally = self._line.recv()
+            ticks, in_flight, self._meter.elsewhere, tally = self._line.recv()
         except (EOFError, OSError):
             raise writer_died() from None
         if ticks != self._ticks:

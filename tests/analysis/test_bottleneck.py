@@ -9,7 +9,7 @@ from tests.support.results import on_hosts, refreshed, timed
         (0.9, 2, 4, "native", "more cores"),
         (0.9, 16, 4, "native", None),
         (0.9, 16, 1000, "native", "more --ranks"),
-        (0.9, 16, 4, "torch", "--engine native"),
+        (0.9, 16, 4, "torch", "kept a core busy"),
         (0.3, 2, 1000, "torch", None),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.compare import compare
 from ckptbench.errors import UsageError
-from ckptbench.report.pages.comparison import conclusion
+from ckptbench.report.conclusions import sentences
 from tests.support.results import failed, make_case, make_result, timed
 
 
@@ -14,9 +14,9 @@ def test_only_differing_settings_are_shown_and_the_conclusion_is_one_line():
     comparison = compare(case_runs(results))
     assert [row.settings for row in comparison.rows] == [{"strategy": s} for s in ("sync", "async")]
     assert comparison.rows[1].figures["save_s"].ratio == pytest.approx(1.05)
-    assert conclusion(comparison) == (
-        "b stalls least (by 10.0×); none is clearly ahead in save or load."
-    )
+    assert sentences(comparison.conclusions) == [
+        "Strategy: async stalls least (10.0× ahead of sync); no clear difference in save or load."
+    ]
 
 
 def test_the_interval_holds_the_true_ratio_about_95_times_in_100():
@@ -52,4 +52,7 @@ def test_a_failed_case_is_left_out_with_its_cause():
 def test_a_winner_that_is_not_durable_is_called_that():
     volatile = timed(0.1, id="b")
     volatile.cases[0].storage.durability = "none"
-    assert "but its saves are not durable" in conclusion(compare(case_runs([timed(), volatile])))
+    assert (
+        "but its saves are not durable"
+        in sentences(compare(case_runs([timed(), volatile])).conclusions)[0]
+    )

@@ -1,9 +1,11 @@
+import re
 from contextlib import ExitStack
 from xml.etree import ElementTree
 
 import pytest
 
 from ckptbench.analysis.schema import CaseWarning
+from tests.support.command import ROOT
 from tests.support.link import behind_link
 from tests.support.results import failed, make_case, make_result, timed, write
 from tests.support.servers import contents, flags, reach
@@ -112,3 +114,38 @@ def test_a_case_whose_work_changed_is_recorded_only_when_it_is_accepted(cli):
     assert "1 incomparable" in gate("ext4")
     gate("ext4", "--accept", "a local disk")
     assert "6 pass" in gate("ext4")
+
+
+def recipe(cli, seconds, *more, code=0):
+    """The options of the manual's CI recipes."""
+    [options] = set(
+        re.findall(r"--record( --fail-above \S+)", (ROOT / "docs/gating.md").read_text())
+    )
+    path = write(cli.folder / "new.json", timed(seconds))
+    return cli(
+        "gate", path, "--baseline", "history", "--record", *options.split(), *more, code=code
+    )
+
+
+def test_the_manuals_recipe_fails_a_link_cut_by_45_percent_from_the_second_run_on(cli):
+    recipe(cli, 1.0, "--init")
+    for seconds in (1.3, 100 / 55):
+        recipe(cli, seconds, code=1)
+    for number, seconds in enumerate((0.6, 1.0, 1.4, 0.7, 1.3)):
+        write(cli.folder / f"history/{number}.json", timed(seconds))
+    recipe(cli, 100 / 55, code=1)
+    before, after = (recipe(cli, 1.3, "--json").json["checks"][1] for _ in range(2))
+    assert before["verdict"] == "inconclusive" and before == after
+
+
+def test_each_store_has_its_own_budget_row_whose_limit_is_called_that(cli):
+    for name, seconds in (("a", 1.0), ("b", 1.0), ("c", 9.0)):
+        result = timed(seconds)
+        result.cases[0].location = f"/mnt/{name}/ckptbench-1/case"
+        write(cli.folder / f"new/{name}.json", result)
+    said = cli("gate", "new", "--budget", "save_s<=2", code=1).stdout
+    assert re.search(
+        r"case \(/mnt/c\)\s+budget +limit +now +verdict\s+-+\s+save_s +at most 2 s +9 s +failed",
+        said,
+    )
+    assert "baseline" not in said

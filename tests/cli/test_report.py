@@ -30,8 +30,36 @@ def test_a_folder_is_read_past_other_json_and_a_list_reads_back(cli):
 def test_compare_and_advise_answer_first(cli):
     write(cli.folder / "a.json", timed(10.0, id="nfs", target="nfs"))
     write(cli.folder / "b.json", timed(40.0, id="s3", target="s3", sandbox=True))
-    assert cli("compare", "a.json", "b.json").stdout.startswith("nfs stalls least (by 4.00×)")
+    assert cli("compare", "a.json", "b.json").stdout.startswith(
+        "Store: nfs saves fastest (4.00× ahead"
+    )
     assert "--allow-sandbox" in cli("advise", "a.json", "b.json", "--gpus", "2", code=2).stderr
     advice = cli("advise", "a.json", "b.json", "--gpus", "2", "--mtbf", "1d", "--allow-sandbox")
-    assert advice.stdout.startswith("nfs is the best: save every 21.9 min")
-    assert "nfs (ceiling)" in advice.stdout and "fail once in 24 h" in advice.stdout
+    assert advice.stdout.startswith("Choose nfs (native, sync): save every 21.9 min")
+    assert "nfs (ceiling)" in advice.stdout and "fails once in 24 h" in advice.stdout
+    assert advice.stdout.splitlines()[1].startswith("Measured against a sandbox")
+    assert "taken as seconds" in cli("advise", "a.json", "--gpus", 2, "--mtbf", 24).stderr
+
+
+def test_a_sweep_ends_in_one_screen_with_the_conclusions_that_every_report_gives(cli):
+    targets = ("--target", "a=one", "--target", "b=two", "--inject", "slow:rank=0,rate=10MB/s")
+    done = cli(
+        "run",
+        *targets,
+        *TINY,
+        "--iterations",
+        2,
+        "-o",
+        "r.json",
+        "-o",
+        "r.html",
+        env={"COLUMNS": "80"},
+    )
+    assert len(done.stdout.splitlines()) <= 20 and "b, async" in done.stdout
+    assert "p99" not in done.stdout and "p99" in cli("report", "r.json", "--details").stdout
+    assert done.stderr.count("  Training waits") == 4
+    first = cli("compare", "r.json").stdout.splitlines()[0]
+    assert first.startswith("Strategy: async stalls least") and first in " ".join(
+        done.stdout.split()
+    )
+    assert first in (cli.folder / "r.html").read_text()

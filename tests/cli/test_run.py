@@ -3,17 +3,14 @@
 import csv
 import json
 import os
-import pty
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.command import ONCE, ROOT, TINY
+from tests.support.command import ONCE, TINY
 from tests.support.needs import program
 from tests.support.servers import contents, flags
 
@@ -49,7 +46,7 @@ def test_the_default_target_is_the_current_folder_and_exports_go_by_extension(cl
     rows = list(csv.DictReader((cli.folder / "out/r.CSV").open()))
     assert [row["kind"] for row in rows] == (["save"] * 3 + ["load"] * 2) * 2
     assert {row["strategy"] for row in rows} == {"sync", "async"}
-    assert re.search(r"^save .* ms", done.stdout, re.M) and "p99" in done.stdout
+    assert re.search(r"^async .* ms", done.stdout, re.M) and "p99" not in done.stdout
     assert "load 3:" in done.stderr and "\x1b" not in done.stderr and "warning" not in done.stdout
 
 
@@ -111,14 +108,3 @@ def test_every_file_and_folder_is_synced_before_the_manifest_appears(cli):
     synced = {path.removesuffix(".tmp") for path in re.findall(r"fsync\(\d+<(.*?)>", before)}
     assert expected <= synced
     assert re.search(rf"fsync\(\d+<{re.escape(str(step))}>", after)
-
-
-def test_a_terminal_gets_a_live_bar(cli):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "ckptbench", "run", *TINY, *ONCE, "--strategy", "sync"]
-    env = {**os.environ, "TERM": "xterm", "PYTHONPATH": str(ROOT)}
-    subprocess.run(
-        command, cwd=cli.folder, stderr=theirs, stdout=subprocess.PIPE, env=env, check=True
-    )
-    screen = os.read(ours, 1 << 16).decode()
-    assert "0/2" in screen and "2/2" in screen and "\n  save 1" not in screen

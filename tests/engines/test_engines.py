@@ -90,7 +90,7 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
         2,
     )
     done = cli("run", *flags(target), *work, *sweep, *ONCE, "-o", "r.json")
-    assert len(done.stdout.split("load MB/s\n")[1].splitlines()) == 1 + 9
+    assert len(done.stdout.split("load MB/s\n")[1].split("\n\n")[0].splitlines()) == 1 + 9
     for case in json.loads((cli.folder / "r.json").read_text())["cases"]:
         put = sum(r["size_bytes"] for r in case["requests"] if r["op"] == "put")
         assert put >= case["payload_bytes"], case["id"]

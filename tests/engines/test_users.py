@@ -110,7 +110,7 @@ def test_restore_needs_the_engine_again_and_imports_nothing_that_a_manifest_name
     for command in (["restore"], ["drill", "--steps", 2, "--resume"]):
         assert "--engine" in cli(*command, case["location"], code=2).errors[0]
     assert not (cli.folder / "imported").exists()
-    assert "step 1 is verified" in cli("restore", case["location"], "--engine", engine).stdout
+    assert "Verified: step 1." in cli("restore", case["location"], "--engine", engine).stdout
     more = cli("restore", case["location"], "--engine", engine, "--ranks", 3, code=2)
     assert "DTENSORS" in more.errors[0]
 

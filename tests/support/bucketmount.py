@@ -96,7 +96,7 @@ def serve(below, mount, log, *rules):
             uploads.pop(fh, None)
             os.close(fh)
 
-    mfusepy.FUSE(Bucket(), mount, foreground=True, fsname="mountpoint-s3")
+    mfusepy.FUSE(Bucket(), mount, foreground=True, hard_remove=True, fsname="mountpoint-s3")
 
 
 class Mounted:

@@ -15,14 +15,18 @@ SLACK_S = 0.004
 
 
 class Pace:
+    """The rate may be a function of the bytes that have passed."""
+
     def __init__(self, bytes_per_s):
-        self.bytes_per_s, self._free_s = bytes_per_s, 0.0
+        self._rate = bytes_per_s if callable(bytes_per_s) else lambda _: bytes_per_s
+        self._free_s, self._passed_bytes = 0.0, 0
 
     def passed_s(self, size, now_s):
         """When that many more bytes have passed."""
-        if not self.bytes_per_s:
+        if not (bytes_per_s := self._rate(self._passed_bytes)):
             return now_s
-        self._free_s = max(self._free_s, now_s - SLACK_S) + size / self.bytes_per_s
+        self._passed_bytes += size
+        self._free_s = max(self._free_s, now_s - SLACK_S) + size / bytes_per_s
         return self._free_s
 
 

@@ -52,6 +52,7 @@ class History:
         runs = list(self._by_id.get(case_id, {}).values())
         accepted = [_entered(r) for r in runs if r.result.history and r.result.history.accepted]
         current = [run for run in runs if not accepted or _entered(run) >= max(accepted)]
+        current = [run for run in current if not _was_inconclusive(run)]
         return sorted(current, key=lambda run: run.started, reverse=True)
 
     def expected(self) -> list[CaseRun]:
@@ -61,6 +62,11 @@ class History:
             last = max(map(_entered, source))
             latest |= {run.case.id: run for run in source if _entered(run) == last}
         return list(latest.values())
+
+
+def _was_inconclusive(run: CaseRun) -> bool:
+    """Such a run would widen the noise, and so excuse the next slowdown too."""
+    return bool(run.result.history and run.case.id in run.result.history.inconclusive)
 
 
 def _entered(run: CaseRun) -> datetime:

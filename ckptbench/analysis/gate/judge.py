@@ -1,11 +1,22 @@
 """Match new results with their baselines and budgets, and reach one verdict."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from ckptbench.analysis.caseruns import CaseRun, case_runs, check_patterns, matches, refuse_sandbox
+from msgspec import structs
+
+from ckptbench.analysis.axes import labels_of
+from ckptbench.analysis.caseruns import (
+    CaseRun,
+    case_runs,
+    check_patterns,
+    distinct_names,
+    matches,
+    refuse_sandbox,
+)
 from ckptbench.analysis.gate.history import History
-from ckptbench.analysis.gate.rules import Rules
-from ckptbench.analysis.gate.slowdown import MAX_RUNS, Trial, judge_trials
+from ckptbench.analysis.gate.rules import DEFAULT_MAX_SLOWDOWN, Rules
+from ckptbench.analysis.gate.slowdown import MAX_RUNS, MIN_RUNS, Trial, judge_trials
 from ckptbench.analysis.gate.verdicts import WORK_CHANGED, Against, Check, Outcome, Verdict
 from ckptbench.analysis.identity import definition, differences, frozen, surroundings
 from ckptbench.analysis.metrics import GATED, METRICS
@@ -55,13 +66,34 @@ def judge(
         raise UsageError("these results hold no case to check")
     _conclude(outcome, rules, compared_nothing)
     outcome.notes += _doubts(runs)
+    young = any(c.against == "history" and 0 < c.baseline_runs < MIN_RUNS for c in outcome.checks)
+    if young and rules.threshold > DEFAULT_MAX_SLOWDOWN and not outcome.exit_code:
+        outcome.notes.append(
+            f"Under {MIN_RUNS} baseline runs there is no t-test, so any slowdown up to "
+            f"{rules.threshold:.0%} passes. --fail-above sets a limit that loosens nothing."
+        )
     return outcome
 
 
+def _labels(groups: Sequence[Repeats]) -> list[str | None]:
+    """Tell apart the groups that have one id, by what differs."""
+    runs = [group[-1] for group in groups]
+    labels: list[str | None] = [None] * len(runs)
+    for case_id in {run.case.id for run in runs}:
+        twins = {index: run for index, run in enumerate(runs) if run.case.id == case_id}
+        if len(twins) > 1:
+            for index, text in zip(twins, labels_of(list(twins.values())), strict=True):
+                labels[index] = text if text.startswith(case_id) else f"{case_id} ({text})"
+    return labels
+
+
 def _faults(candidates: Sequence[Result], runs: Sequence[CaseRun]) -> Iterator[Check]:
-    for run in runs:
+    for run, name in zip(runs, distinct_names(runs), strict=True):
         if run.fault:
-            yield Check(case=run.case.id, against="run", verdict="failed", reason=run.fault)
+            label = None if name == run.case.id else name
+            yield Check(
+                case=run.case.id, label=label, against="run", verdict="failed", reason=run.fault
+            )
     for result in candidates:
         explained = any(run.fault for run in runs if run.result is result)
         if (result.status != "ok" or result.exit_code) and not explained:
@@ -106,20 +138,21 @@ def _against(
     gone = [run for run in history.expected() if run.case.id not in ids]
     trials: list[Trial] = []
     checks: list[Check] = []
-    for group in groups:
+    for group, label in zip(groups, _labels(groups), strict=True):
         run, past = group[-1], history.of(group[-1].case.id)
         work = definition(run)
         comparable = [each for each in past if definition(each) == work][:MAX_RUNS]
         if not comparable:
             checks.append(_incomparable(run, past, gone or history.expected(), against))
+            checks[-1].label = label
             continue
         if changed := differences(surroundings(comparable[0]), surroundings(run)):
             outcome.differences.setdefault(run.case.id, changed)
         for each in _trials(group, comparable, against, rules):
             if isinstance(each, Trial):
-                trials.append(each)
+                trials.append(replace(each, label=label))
             else:
-                checks.append(each)
+                checks.append(structs.replace(each, label=label))
     # With no case in common, these are results of other work, and nothing has vanished.
     verdict: Verdict = "failed" if trials or not runs else "incomparable"
     reason = "the baseline has this case, and the new results do not"
@@ -174,9 +207,18 @@ def _incomparable(
 
 
 def _budgets(groups: Sequence[Repeats], rules: Rules, *, excused: bool) -> Iterator[Check]:
+    """Each store is held to a budget by itself, so that a fast one cannot hide a slow one."""
+    by_store: dict[object, Repeats] = {}
+    for number, group in enumerate(groups):
+        for run in group:
+            by_store.setdefault((number, run.place), []).append(run)
+    labelled = list(zip(by_store.values(), _labels(list(by_store.values())), strict=True))
     for budget in rules.budget:
-        concerned = (group for group in groups if matches(group[0].case.id, budget.cases))
-        checks = [check for group in concerned if (check := budget.check(group))]
+        checks = [
+            structs.replace(check, label=label)
+            for group, label in labelled
+            if matches(group[0].case.id, budget.cases) and (check := budget.check(group))
+        ]
         if not checks and not excused:
             raise UsageError(f"--budget '{budget.text}' fits no case that measured {budget.metric}")
         yield from checks

@@ -36,7 +36,11 @@ class Rules(Struct, frozen=True, kw_only=True):
     ] = 0.10
     max_slowdown: Annotated[
         float | None,
-        _Rule(SHARE, "Always fail above this. Default: 25%, with under five baseline runs."),
+        _Rule(SHARE, "In place of the 25% that holds under five baseline runs; and beyond them."),
+    ] = None
+    fail_above: Annotated[
+        float | None,
+        _Rule(SHARE, "Also fail above this, however noisy the history. It loosens no other rule."),
     ] = None
     budget: Annotated[
         tuple[Budget, ...],
@@ -47,4 +51,12 @@ class Rules(Struct, frozen=True, kw_only=True):
 
     @property
     def threshold(self) -> float:
-        return DEFAULT_MAX_SLOWDOWN if self.max_slowdown is None else self.max_slowdown
+        """The slowdown that fails where there are too few runs for a t-test."""
+        usual = DEFAULT_MAX_SLOWDOWN if self.max_slowdown is None else self.max_slowdown
+        return usual if self.fail_above is None else min(usual, self.fail_above)
+
+    @property
+    def backstop(self) -> float | None:
+        """The slowdown that fails whatever a t-test finds."""
+        given = (share for share in (self.max_slowdown, self.fail_above) if share is not None)
+        return min(given, default=None)

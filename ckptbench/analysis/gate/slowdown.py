@@ -27,6 +27,7 @@ class Trial:
     against: Against
     before: Sequence[float]
     after: Sequence[float]
+    label: str | None = None
 
     @property
     def testable(self) -> bool:
@@ -59,10 +60,11 @@ def judge_trials(trials: Sequence[Trial], rules: Rules) -> list[Check]:
     faster = _holm({index: 1 - trial.p_value for index, trial in tested.items()})
     checks = []
     for index, trial in enumerate(trials):
-        check = fixed = _by_threshold(trial, rules.threshold)
+        check = _by_threshold(trial, rules.threshold)
         if index in tested:
             check = _by_test(trial, rules.min_effect, len(tested), index in slower | faster)
-        if index in tested and rules.max_slowdown is not None:
+        if index in tested and rules.backstop is not None:
+            fixed = _by_threshold(trial, rules.backstop)
             if fixed.verdict == "regression" and check.verdict != "regression":
                 check, fixed = fixed, check
             check.detectable = min(check.detectable or 0, fixed.detectable or 0)
@@ -114,6 +116,7 @@ def _check(trial: Trial, before: float, after: float, verdict: Verdict, margin: 
     metric = trial.metric
     return Check(
         case=trial.case.id,
+        label=trial.label,
         metric=metric.name,
         against=trial.against,
         verdict=verdict,

@@ -13,6 +13,8 @@ WORK_CHANGED = "its work has changed"
 
 class Check(Struct, kw_only=True):
     case: str
+    label: str | None = None
+    """Set where several results hold this case, and are checked apart."""
     metric: str | None = None
     """`None` for a check of the case as a whole."""
     against: Against
@@ -33,6 +35,10 @@ class Check(Struct, kw_only=True):
     reason: str | None = None
     differences: list[Difference] = []
     """Why the case is incomparable."""
+
+    @property
+    def subject(self) -> str:
+        return self.label or self.case
 
 
 class Outcome(Struct, kw_only=True):

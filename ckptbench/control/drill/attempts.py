@@ -9,6 +9,7 @@ from ckptbench.analysis.schema import Case, Drill, Fault
 from ckptbench.control.drill.journal import Journal, write_journal
 from ckptbench.control.drill.recovery import Recovery
 from ckptbench.control.observer import Observer
+from ckptbench.control.pulse import Pulse
 from ckptbench.control.ranks import add_sample, run_ranks
 from ckptbench.errors import CkptbenchError, DataError, RankError
 from ckptbench.injector import PAUSED
@@ -41,7 +42,9 @@ class Attempts:
         while True:
             job = self._next_job(fleet)
             try:
-                run_ranks(DRILL_ENTRY, job, fleet, partial(self._hear, job))
+                run_ranks(
+                    DRILL_ENTRY, job, fleet, partial(self._hear, job), Pulse(self._observer).hear
+                )
             except CkptbenchError as error:
                 if error.exit_code == RankError.exit_code:
                     self.note_fault(error)

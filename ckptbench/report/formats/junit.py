@@ -21,7 +21,7 @@ def to_junit(outcome: Outcome) -> str:
         name = check.reason if check.rule == "budget" else check.metric or "case"
         name = f"{name} ({check.against})" if check.against != "history" else name
         test = SubElement(
-            suite, "testcase", classname=printable(check.case), name=printable(name or "")
+            suite, "testcase", classname=printable(check.subject), name=printable(name or "")
         )
         message = printable(sentence(check))
         if kind:

@@ -1,26 +1,27 @@
-"""Lay out the report: the answer first, then the charts, then what qualifies them."""
+"""Lay out the report: the conclusions and one chart first, and the details folded away."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from ckptbench.analysis.caseruns import CaseRun, case_runs, distinct_names
+from ckptbench.analysis.axes import labels_of
+from ckptbench.analysis.caseruns import CaseRun, case_runs
+from ckptbench.analysis.caveats import caveat_line, caveats
 from ckptbench.analysis.compare import compare
 from ckptbench.analysis.identity import definition, frozen, surroundings
 from ckptbench.analysis.schema import Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.report import phrases
-from ckptbench.report.document import Block, Heading, Line, Table, printable
+from ckptbench.report.conclusions import opening
+from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import setting, setting_name
 from ckptbench.report.html import charts
 from ckptbench.report.html.charts import Chart
+from ckptbench.report.html.templates import render
 from ckptbench.report.pages import result as result_page
-from ckptbench.report.pages.comparison import conclusion
 from ckptbench.units import counted, format_size
-from ckptbench.version import __version__
 
 
 class Section(NamedTuple):
@@ -29,11 +30,12 @@ class Section(NamedTuple):
     charts: Sequence[Chart] = ()
     """The reader picks one."""
     blocks: Sequence[Block] = ()
+    is_open: bool = False
 
 
 def to_html(results: Sequence[Result]) -> str:
     series = _series(results)
-    names = distinct_names([each[-1] for each in series])
+    names = labels_of([each[-1] for each in series])
     latest = {name: each[-1] for name, each in zip(names, series, strict=True)}
     sound = {name: run for name, run in latest.items() if not run.fault}
     shown = list({id(run.result): run.result for run in latest.values()}.values()) or results
@@ -42,28 +44,30 @@ def to_html(results: Sequence[Result]) -> str:
         for name, each in zip(names, series, strict=True)
         if len(good := [run for run in each if not run.fault]) > 1
     ]
-    sections = [section for section in _sections(latest, sound, trends, shown) if any(section[2:])]
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.tests |= {
-        "grid": lambda b: isinstance(b, Table),
-        "heading": lambda b: isinstance(b, Heading),
-    }
-    return pages.get_template("page.html.jinja").render(
-        answer=phrases.overall([run.case for run in sound.values()]),
-        conclusion=conclusion(compare(list(sound.values()))) if len(sound) > 1 else "",
-        origins=[f"Run {result.run_id}. {phrases.origin(result)}" for result in shown],
-        alarms=[*_alarms(shown, sound.values())],
+    sections = [
+        section
+        for section in _sections(latest, sound, trends, shown)
+        if section.charts or section.blocks
+    ]
+    return render(
+        "page.html.jinja",
+        title="Checkpoint storage report",
+        opening=[*_opening(shown, list(sound.values()))],
         sections=sections,
-        version=__version__,
         plotly=Markup(get_plotlyjs()),
     )
+
+
+def _opening(results: Sequence[Result], sound: list[CaseRun]) -> Iterator[Block]:
+    if len(sound) > 1:
+        yield from opening(compare(sound))
+    else:
+        yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")
+        if doubts := caveats(sound):
+            yield Line(caveat_line(doubts), "wary")
+    yield from (Line(alarm, "bad") for alarm in _alarms(results, sound))
+    for result in results:
+        yield Line(f"Run {result.run_id}. {phrases.origin(result)}", "quiet")
 
 
 def _series(results: Sequence[Result]) -> list[list[CaseRun]]:
@@ -91,9 +95,10 @@ def _sections(
     yield Section(
         "Stall, save and load",
         "Stall is how long training waits for a checkpoint, save is the time until it is durable, "
-        "and load is a cold restore. Shorter is better. Bars are medians, and whiskers the range.",
+        "and load is a cold restore. Shorter is better. Times are medians, and whiskers the range.",
         [charts.costs(sound)] if sound else [],
-        [result_page.overview(list(latest.values()))],
+        [next(result_page.overview(list(latest.values())))],
+        is_open=True,
     )
     yield Section(
         "Timeline of ranks",
@@ -117,7 +122,7 @@ def _sections(
 
 def _cases(sound: dict[str, CaseRun]) -> Iterator[Block]:
     for name, run in sound.items():
-        yield Heading(name)
+        yield Heading(name if name == run.case.id else f"{name} ({run.case.id})")
         yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")
         yield from result_page.details(run.case)
         settings = definition(run) | surroundings(run)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.gate.slowdown import MIN_RUNS
 from ckptbench.analysis.gate.verdicts import Check, Outcome
+from ckptbench.analysis.metrics import METRICS
 from ckptbench.report.document import Block, Heading, Line, Table, Tone
 from ckptbench.report.figures import difference, measure, percent
 from ckptbench.units import counted
@@ -17,19 +18,21 @@ def page(outcome: Outcome) -> Iterator[Block]:
     yield Heading(headline(outcome), "bad" if outcome.exit_code else "good")
     by_case: dict[str, list[Check]] = {}
     for check in sorted(outcome.checks, key=lambda check: not check.fails):
-        by_case[check.case] = []
+        by_case[check.subject] = []
     for check in outcome.checks:
-        by_case[check.case].append(check)
+        by_case[check.subject].append(check)
     yield from map(Line, outcome.notes)
     yield from (Line(f"Recorded: {place}") for place in outcome.recorded)
     for case, checks in by_case.items():
         yield Heading(case)
         yield from (Line(sentence(check), _tone(check)) for check in checks if not check.rule)
         yield from (Line(method, "quiet") for method in _methods(checks))
-        if changed := outcome.differences.get(case):
+        if changed := outcome.differences.get(checks[0].case):
             yield Line(f"Also changed: {'; '.join(map(difference, changed))}.", "quiet")
-        if rows := [_row(check) for check in checks if check.rule]:
+        if rows := [_row(check) for check in checks if check.rule and check.rule != "budget"]:
             yield Table(_HEADERS, rows)
+        if rows := [_budget_row(check) for check in checks if check.rule == "budget"]:
+            yield Table(("budget", "limit", "now", "verdict"), rows)
 
 
 def headline(outcome: Outcome) -> str:
@@ -71,7 +74,7 @@ def _methods(checks: Sequence[Check]) -> list[str]:
         elif check.rule == "threshold" and check.baseline_runs < MIN_RUNS:
             methods.append(f"{new} {runs}: a fixed threshold, as a t-test needs {MIN_RUNS}.")
         elif check.rule == "threshold":
-            methods.append(f"{check.metric} is past the fixed threshold of --max-slowdown.")
+            methods.append(f"{check.metric} is past the fixed threshold that you gave.")
     return list(dict.fromkeys(methods))
 
 
@@ -85,6 +88,13 @@ def _row(check: Check) -> Sequence[str | Line]:
         percent(check.detectable),
         Line(check.verdict, _tone(check)),
     )
+
+
+def _budget_row(check: Check) -> Sequence[str | Line]:
+    metric = check.metric or ""
+    limit = "at least" if METRICS[metric].more_is_better else "at most"
+    figures = f"{limit} {measure(metric, check.baseline)}", measure(metric, check.candidate)
+    return metric, *figures, Line(check.verdict, _tone(check))
 
 
 def _tone(check: Check) -> Tone:

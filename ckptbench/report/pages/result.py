@@ -1,13 +1,18 @@
-"""Results: each case's answer, then its figures, then all side by side."""
+"""Results: a case's answer and figures, or a sweep's conclusions and one table."""
 
 from collections.abc import Iterator, Sequence
 
-from ckptbench.analysis.caseruns import CaseRun, case_runs, distinct_names
+from ckptbench.analysis.axes import labels_of
+from ckptbench.analysis.bottleneck import NEAR_CEILING
+from ckptbench.analysis.caseruns import CaseRun, case_runs
+from ckptbench.analysis.caveats import caveat_line, caveats
+from ckptbench.analysis.compare import compare
 from ckptbench.analysis.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.report import phrases
+from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
-from ckptbench.report.figures import NONE, duration, percent, rate
+from ckptbench.report.figures import NONE, duration, rate, times
 from ckptbench.units import counted, format_size
 
 # These take no time on most file systems. The JSON has them all.
@@ -16,32 +21,37 @@ _MINOR_S = 0.01
 _MOST_HOSTS = 16
 
 
-def measured(result: Result) -> Iterator[Block]:
+def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     """Show the figures alone, for a command that tells its warnings on standard error."""
-    cases = [
-        case for case in result.cases if case.summary.save_s or case.summary.load_s or case.drill
-    ]
-    for case in cases:
+    runs = case_runs([result])
+    shown = [r for r in runs if r.case.summary.save_s or r.case.summary.load_s or r.case.drill]
+    is_sweep = sum(not run.fault for run in runs) > 1
+    if is_sweep:
+        yield from opening(compare(runs))
+    if shown and len(runs) > 1:
+        yield from overview(runs)
+    for run in shown if in_detail or not is_sweep else ():
+        case = run.case
         yield Heading(case.id if case.status == "ok" else f"{case.id} ({case.status})")
         yield Line(phrases.answer(case))
+        if not is_sweep and (doubts := caveats([run])):
+            yield Line(caveat_line(doubts), "wary")
         yield Line(phrases.setting(case), "quiet")
         yield from details(case)
-    if cases and len(result.cases) > 1:
-        yield overview(case_runs([result]))
 
 
-def saved(results: Sequence[Result]) -> Iterator[Block]:
-    """Show saved results, with their origin, their problems and their warnings."""
+def saved(results: Sequence[Result], *, in_detail: bool = True) -> Iterator[Block]:
+    """Show saved results, with their problems, their origin and their warnings."""
     for result in results:
+        yield from (Line(problem, "bad") for problem in phrases.problems(result))
+        yield from measured(result, in_detail=in_detail)
         yield Heading(f"Run {result.run_id}")
         yield Line(phrases.origin(result), "quiet")
-        yield from (Line(problem, "bad") for problem in phrases.problems(result))
-        yield from measured(result)
         for code, message in phrases.warnings(result.cases):
             yield Line(f"warning ({code}): {message}", "wary")
 
 
-def details(case: Case) -> Iterator[Table]:
+def details(case: Case) -> Iterator[Block]:
     s = case.summary
     totals = {
         "save_s": (s.save_mb_s, s.save_first_rank_s, s.save_last_rank_s),
@@ -50,15 +60,19 @@ def details(case: Case) -> Iterator[Table]:
     rows = [
         _row(metric.label, metric.spread(case), *totals.get(metric.name, ()))
         for metric in METRICS.values()
-        if metric.label
+        if metric.label and not _is_whole_save(metric, case)
     ]
-    headers = ("", "median", "min", "max", "MB/s", "first rank", "last rank")
+    headers = ("", "median", "min", "max", "mean MB/s", "first rank", "last rank")
     if any(rows):
         yield Table(headers, [row for row in rows if row])
-    if top := case.ceiling:
-        reached = (("save", top.save_mb_s, top.save_share), ("load", top.load_mb_s, top.load_share))
-        cells = [(name, rate(mb_s), percent(share)) for name, mb_s, share in reached if mb_s]
-        yield Table(("with no storage", "MB/s", "reached"), cells)
+    for phase in ("save", "load") if case.ceiling else ():
+        mb_s, share = (getattr(case.ceiling, f"{phase}_{name}") for name in ("mb_s", "share"))
+        if mb_s and share:
+            limit = "ckptbench may have been" if share > NEAR_CEILING else "ckptbench was not"
+            yield Line(
+                f"With no storage, {phase}s run at {rate(mb_s)} MB/s. That is {times(1 / share)} "
+                f"as fast, so {limit} the limit."
+            )
     if case.drill and case.drill.faults:
         yield _faults(case.drill)
     if len(s.hosts) > 1:
@@ -67,34 +81,44 @@ def details(case: Case) -> Iterator[Table]:
         yield _latencies(case)
 
 
-def overview(runs: Sequence[CaseRun]) -> Table:
+def overview(runs: Sequence[CaseRun]) -> Iterator[Block]:
     """Set the cases side by side, with the headline times that any of them has."""
     sound = [run.case for run in runs if not run.fault]
-    times = [m for m in HEADLINES if m.gated or any(m.spread(case) for case in sound)]
-    headers = ("case", *(metric.label for metric in times), "save MB/s", "load MB/s")
-    named = zip(distinct_names(runs), runs, strict=True)
-    return Table(headers, [(name, *_medians(run, times)) for name, run in named])
+    shown = [m for m in HEADLINES if m.gated or any(m.spread(case) for case in sound)]
+    headers = ("case", *(metric.label for metric in shown), "save MB/s", "load MB/s")
+    named = zip(labels_of(runs), runs, strict=True)
+    yield Table(headers, [(name, *_medians(run, shown)) for name, run in named])
+    yield Line("Times are medians. MB/s is all bytes over all time.", "quiet")
 
 
-def _medians(run: CaseRun, times: Sequence[Metric]) -> Sequence[str]:
+def _medians(run: CaseRun, shown: Sequence[Metric]) -> Sequence[str]:
     case = run.case
     if run.fault:
-        return "unverified" if case.status == "ok" else case.status, *[NONE] * (len(times) + 1)
-    medians = (duration(s.median) if (s := metric.spread(case)) else NONE for metric in times)
+        return "unverified" if case.status == "ok" else case.status, *[NONE] * (len(shown) + 1)
+    medians = (
+        "= save" if _is_whole_save(metric, case) else duration(s.median if s else None)
+        for metric in shown
+        for s in [metric.spread(case)]
+    )
     return *medians, rate(case.summary.save_mb_s), rate(case.summary.load_mb_s)
+
+
+def _is_whole_save(metric: Metric, case: Case) -> bool:
+    """Under `sync` the stall is the save and one more barrier, which would read as a paradox."""
+    return metric.is_wait and bool(case.saves) and case.config.strategy_spec.blocks
 
 
 def _row(
     name: str,
-    times: Spread | None,
+    spread: Spread | None,
     mb_s: float | None = None,
     first_s: float | None = None,
     last_s: float | None = None,
 ) -> Sequence[str]:
-    if times is None:
+    if spread is None:
         return ()
-    spread = map(duration, (times.median, times.min, times.max))
-    return name, *spread, rate(mb_s), duration(first_s), duration(last_s)
+    cells = map(duration, (spread.median, spread.min, spread.max))
+    return name, *cells, rate(mb_s), duration(first_s), duration(last_s)
 
 
 def _latencies(case: Case) -> Table:

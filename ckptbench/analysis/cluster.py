@@ -1,0 +1,104 @@
+"""The cluster that advice is for, and what checkpoints and failures cost it."""
+
+import math
+from typing import Annotated
+
+from msgspec import Struct
+
+from ckptbench.errors import UsageError
+from ckptbench.options.option import Option
+from ckptbench.options.values import DURATION, NUMBER, SIZE, Kind, positive, whole
+from ckptbench.units import parse_rate
+
+GPU_HOURS_PER_FAILURE = 50_000
+HOURS_A_MONTH = 730
+
+
+def _store_limit(text: str) -> tuple[str, float]:
+    name, _, rate = text.rpartition("=")
+    if not (bytes_per_s := parse_rate(rate)):
+        raise UsageError(f"'{text}' must be more than zero")
+    return name.strip(), bytes_per_s
+
+
+_PRICE = positive(Kind("PRICE", lambda text: NUMBER.parse(text.strip().lstrip("$"))))
+
+
+class Cluster(Struct, frozen=True, kw_only=True):
+    gpus: Annotated[int, Option(whole(1, 10_000_000), "The GPUs of the job, one rank each.")]
+    gpus_per_host: Annotated[
+        int | None, Option(whole(1, 1024), "Default: as many as the test had ranks on a host.")
+    ] = None
+    gpu_price: Annotated[
+        float | None, Option(_PRICE, "Of one GPU for an hour, to give the cost of a month.")
+    ] = None
+    store_limit: Annotated[
+        tuple[tuple[str, float], ...],
+        Option(
+            Kind("NAME=RATE", _store_limit),
+            "A store's total rate as its vendor quotes it, such as nfs=40GB/s; repeatable.",
+            repeat=True,
+        ),
+    ] = ()
+    mtbf_s: Annotated[
+        float | None,
+        Option(
+            positive(DURATION),
+            "The whole job's mean time between failures. Default: 50,000 hours over --gpus.",
+        ),
+    ] = None
+    restart_time_s: Annotated[
+        float, Option(DURATION, "From a failure until the load begins. Default: 10min.")
+    ] = 600.0
+    checkpoint_size_bytes: Annotated[
+        int | None,
+        Option(
+            SIZE, "Of the whole job. Default: a model's full size, or else a rank's times --gpus."
+        ),
+    ] = None
+
+    @property
+    def mean_time_between_failures_s(self) -> float:
+        return self.mtbf_s or GPU_HOURS_PER_FAILURE * 3600 / self.gpus
+
+
+class Forecast(Struct, kw_only=True):
+    cost_s: float
+    """The training time that one checkpoint takes."""
+    save_s: float
+    load_s: float
+    interval_s: float
+    """The training time between two checkpoints."""
+    goodput: float
+    lost_gpu_hours_per_day: float
+    cost_per_month: float | None = None
+    """Of those hours, in the currency of `--gpu-price`."""
+
+
+def forecast(cluster: Cluster, cost_s: float, save_s: float, load_s: float) -> Forecast:
+    """Reckon with Young's interval, which is never shorter than a save."""
+    mtbf_s = cluster.mean_time_between_failures_s
+    interval_s = max(math.sqrt(2 * cost_s * mtbf_s), save_s)
+    kept = goodput(mtbf_s, interval_s, cost_s, save_s, cluster.restart_time_s + load_s)
+    lost_gpus = (1 - kept) * cluster.gpus
+    return Forecast(
+        cost_s=cost_s,
+        save_s=save_s,
+        load_s=load_s,
+        interval_s=interval_s,
+        goodput=kept,
+        lost_gpu_hours_per_day=lost_gpus * 24,
+        cost_per_month=cluster.gpu_price and lost_gpus * HOURS_A_MONTH * cluster.gpu_price,
+    )
+
+
+def goodput(
+    mtbf_s: float, interval_s: float, cost_s: float, save_s: float, recovery_s: float
+) -> float:
+    """Give the share of time that goes to training which is kept, where failures come at random.
+
+    After a recovery, the k-th interval is kept if no failure comes before its save is durable. This
+    is the sum of those chances, over the mean time from one recovery to the next.
+    """
+    period, lag = (interval_s + cost_s) / mtbf_s, max(save_s - cost_s, 0) + recovery_s
+    return interval_s / mtbf_s * math.exp(-lag / mtbf_s - period) / -math.expm1(-period)
