@@ -6,7 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import alarms, disk, frameworks, gcs, gpu, growth, memory, s3, startup, truth
+from benchmarks import (
+    alarms,
+    disk,
+    frameworks,
+    gcs,
+    gpu,
+    growth,
+    memory,
+    s3,
+    startup,
+    stream,
+    truth,
+)
 from benchmarks.harness import Lacking, Row, Setup
 
 COMPARISONS = {
@@ -15,6 +27,8 @@ COMPARISONS = {
     "s3": s3.large_object,
     "s3-far": s3.distant_store,
     "s3-kb": s3.small_objects,
+    "stream": stream.streamed,
+    "long-run": stream.long_run,
     "gcs": gcs.capped_connections,
     "stall": memory.stalls,
     "frameworks": frameworks.bare_scripts,

@@ -36,15 +36,20 @@ def run(*, check: bool = True, **options: object) -> Result:
     from ckptbench.control.launching import open_launcher
     from ckptbench.control.observer import Observer
     from ckptbench.launch.outsidejob import STARTED_AS
-    from ckptbench.report.exports import RESULT_FORMATS, plan_exports
+    from ckptbench.report.exports import RESULT_FORMATS, plan_exports, save_partial
 
     table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
     request = parse_request(options, table)
     exports = plan_exports(request.invocation.output, RESULT_FORMATS)
+
+    class Saving(Observer):
+        def result_so_far(self, result: Result) -> None:
+            save_partial(exports, result)
+
     if request.invocation.launcher in STARTED_AS:
         raise UsageError("only the command joins a job of torchrun's, MPI's or Slurm's")
     with open_launcher(request, _log.info) as launcher:
-        result = control.run(request, Observer(), launcher)
+        result = control.run(request, Saving(), launcher)
     for each in exports:
         each.write([result])
     if result.status == "interrupted":

@@ -115,7 +115,9 @@ def _lack(run: CaseRun) -> str | None:
     summary = run.case.summary
     if run.injected:
         return "it had faults injected"
-    return None if summary.save_mb_s and summary.load_mb_s else "it measured no save"
+    if not summary.load_mb_s:
+        return "it measured no load; give the result of its `restore` too"
+    return None if summary.save_mb_s else "it measured no save"
 
 
 def _family(run: CaseRun) -> object:

@@ -15,8 +15,8 @@ _SHORTEST_S = 0.02
 def limits(case: Case) -> Iterator[tuple[str, str]]:
     """Yield each phase that the client limited, with the evidence and what to change."""
     phases: dict[str, list[Sequence[RankSample]]] = {
-        "save": [save.ranks for save in case.measured_saves],
-        "load": [load.ranks for load in case.verified_loads],
+        "save": [save.ranks for save in case.measured_saves if save.ranks],
+        "load": [load.ranks for load in case.verified_loads if load.ranks],
     }
     for phase, samples in phases.items():
         long = [parts for parts in samples if any(part.done_s > _SHORTEST_S for part in parts)]
@@ -28,7 +28,11 @@ def limits(case: Case) -> Iterator[tuple[str, str]]:
 
 
 def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | None:
-    if statistics.median(_share_of_cores(case, parts) for parts in samples) > _BUSY:
+    is_busy = statistics.median(_share_of_cores(case, parts) for parts in samples) > _BUSY
+    share = statistics.median(data_share(case, parts) for parts in samples)
+    if share > (_BUSY / 2 if is_busy else _BUSY):
+        return f"the streamed data took {share:.0%} of the cores' time; use more hosts or cores"
+    if is_busy:
         return "the ranks used all their cores; use more hosts, or give each rank more cores"
     slowest = [max(parts, key=lambda part: part.done_s) for parts in samples]
     if statistics.median(part.cpu_s / part.done_s for part in slowest) < _BUSY:
@@ -40,7 +44,16 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
     return None  # Large requests run outside the GIL, so one busy core is no limit.
 
 
-def _share_of_cores(case: Case, parts: Sequence[RankSample]) -> float:
+def data_share(case: Case, parts: Sequence[RankSample]) -> float:
+    """Work out how much of the cores that could do so went to making or checking streamed data."""
+    threads = (
+        p.data_s / max(p.done_s, 1e-9) / max(min(case.config.concurrency, p.requests), 1)
+        for p in parts
+    )
+    return min(max(_share_of_cores(case, parts, "data_s"), *threads), 1.0)
+
+
+def _share_of_cores(case: Case, parts: Sequence[RankSample], field: str = "cpu_s") -> float:
     """Work out how busy the busiest set of cores was that some ranks share."""
     pool_of = {
         info.rank: (info.host, info.first_cpu, info.cpus) for info in case.ranks if info.cpus
@@ -49,6 +62,8 @@ def _share_of_cores(case: Case, parts: Sequence[RankSample]) -> float:
     for part in parts:
         if part.rank in pool_of:
             pools.setdefault(pool_of[part.rank], []).append(part)
-    seconds = max(part.done_s for part in parts)
-    shares = (sum(p.cpu_s for p in own) / cpus / seconds for (_, _, cpus), own in pools.items())
+    seconds = max(1e-9, *(part.done_s for part in parts))
+    shares = (
+        sum(getattr(p, field) for p in own) / cpus / seconds for (_, _, cpus), own in pools.items()
+    )
     return max(shares, default=0.0)

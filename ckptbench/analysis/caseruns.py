@@ -50,7 +50,11 @@ class CaseRun(NamedTuple):
             return "a load failed verification"
         if case.drill and not case.drill.verified:
             return "the final state was not verified"
-        return None if case.loads else "no load was verified"
+        return (
+            None
+            if case.loads or (case.saves and not case.config.has_loads)
+            else "no load was verified"
+        )
 
     @property
     def injected(self) -> bool:

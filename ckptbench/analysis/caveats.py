@@ -24,7 +24,10 @@ def _of(run: CaseRun) -> list[str]:
     texts = {
         "against a sandbox, which is no real store": run.sandbox,
         f"at {100 * (config.scale or 1):.3g}% of the model's size": config.scale not in (None, 1),
-        f"on a subset of a job of {config.world_size or 0:,} ranks": config.world_size,
-        "on CPUs, so stalls are not a GPU's": config.device == "cpu",
+        f"on a subset of a job of {config.world_size or 0:,} ranks": config.is_subset,
+        "on CPUs, so stalls are not a GPU's": config.device == "cpu" and not config.stream,
+        "with streamed data, so with no background save": config.stream and run.case.saves,
+        "across a lasting drop in the rate": run.case.summary.drop,
+        "with no load, so nothing is verified": not config.has_loads,
     }
     return [text for text, applies in texts.items() if applies]

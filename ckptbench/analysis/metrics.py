@@ -1,5 +1,6 @@
 """Every figure that a gate, a budget, a comparison or a report can name, each declared once."""
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Metric:
     praise: str = ""
     """What is said of the best case. With this it is compared, and charted, by default."""
     colour: str = ""
+    is_extreme: bool = False
+    """It tells of the worst samples, so a budget holds for each run, and not for their median."""
     exported: tuple[str, str] | None = None
     """Its name and its help text for Prometheus."""
 
@@ -120,6 +123,24 @@ def _latency(ops: tuple[str, ...], share: float, case: Case) -> list[float]:
     return [percentile(total.buckets, share) for total in merge(alike) if total.buckets]
 
 
+def _tail(samples: Callable[[Case], list[float]], share: float, case: Case) -> list[float]:
+    """Find the shortest time that at least this share of the samples stayed within."""
+    times = sorted(samples(case))
+    return times[math.ceil(share * len(times) - 1e-9) - 1 :][:1]
+
+
+def _steady_save_s(case: Case) -> list[float]:
+    drop = case.summary.drop
+    if drop and case.saves:
+        return [case.payload_bytes / drop.after_mb_s / MB]
+    return _of_saves("save_s", case)
+
+
+_TAILS: dict[str, tuple[Callable[[Case], list[float]], dict[str, Any]]] = {
+    "save": (partial(_of_saves, "save_s"), {}),
+    "load": (partial(_of_loads, "load_s"), {}),
+    "stall": (partial(_of_saves, "stall_s"), {"is_wait": True, "floor": _STEP_FLOOR_S}),
+}
 _REQUESTS = {"write": WRITE_OPS, "read": READ_OPS, "fsync": ("fsync",)}
 
 # Tables show them in this order.
@@ -211,6 +232,19 @@ _DECLARED = (
         Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100), floor=_REQUEST_FLOOR_S)
         for name, ops in _REQUESTS.items()
         for rank in (50, 95, 99)
+    ),
+    Metric("steady_save_mb_s", "mb_s", _steady_save_s, per_byte=True),
+    *(
+        Metric(
+            f"{name}_{tail}_s",
+            "s",
+            partial(_tail, samples, share),
+            per_byte=True,
+            is_extreme=True,
+            **facts,
+        )
+        for name, (samples, facts) in _TAILS.items()
+        for tail, share in (("max", 1), ("p95", 0.95))
     ),
 )
 METRICS = {metric.name: metric for metric in _DECLARED}

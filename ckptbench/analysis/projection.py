@@ -30,7 +30,7 @@ class Projection:
         self.gpus_per_host = cluster.gpus_per_host or self.ranks_per_host
         self.own_cost_s = self._by_ranks(_cost_of_a_byte)[case.config.ranks] * self._copied_bytes()
         """What a background save costs training."""
-        self.save_rates = self._by_ranks(lambda each: (each.summary.save_mb_s or 0) * 1e6)
+        self.save_rates = self._by_ranks(lambda each: (each.summary.steady_save_mb_s or 0) * 1e6)
         self.load_rates = self._by_ranks(_read_rate)
         saves = rate_bounds(self.save_rates, self._as_test_ranks(self._writers()))
         loads = rate_bounds(self.load_rates, self._as_test_ranks(self._readers()))
@@ -64,7 +64,8 @@ class Projection:
             return self._whole.payload_bytes
         config, is_model = self._config, self._config.layout or self._case.parameters
         players = config.world_size or config.ranks if is_model else self._cluster.gpus
-        return round(self._case.payload_bytes / config.ranks * players / (config.scale or 1))
+        played = config.world_size if config.whole_job and config.world_size else config.ranks
+        return round(self._case.payload_bytes / played * players / (config.scale or 1))
 
     def _as_test_ranks(self, gpus: int) -> int:
         """A host of the cluster moves what a host of the test did, however many GPUs it has."""
@@ -133,6 +134,7 @@ def _cost_of_a_byte(case: Case) -> float:
             default=save.stall_s,
         )
         for save in case.measured_saves
+        if save.ranks or not case.config.duration_s
     )
     return statistics.fmean(costs) / _snapshot_bytes(case)
 

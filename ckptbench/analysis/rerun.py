@@ -30,7 +30,12 @@ def command_for(run: CaseRun, hosts: int, ranks_per_host: int) -> str:
             1,
         ) or field == "strategy":
             words += [f"--{option_name(field)}", str(value)]
+    words += ["--stream"] * config.stream
     if config.scale:  # Each rank keeps its bytes, up to the model's real size.
-        scale = config.scale * ranks / (config.world_size or config.ranks)
+        scale = (
+            config.scale
+            * ranks
+            / (config.world_size if config.is_subset and config.world_size else config.ranks)
+        )
         words += ["--scale", f"{scale:.3g}"] * (scale < 1)
     return shlex.join(words)

@@ -1,17 +1,19 @@
 """Read a saved result. Its summaries are computed anew from its saves and loads."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from msgspec import structs
 
-from ckptbench.analysis.schema import SCHEMA_VERSION, Result
+from ckptbench.analysis.schema import SCHEMA_VERSION, Case, Result
 from ckptbench.analysis.summary import summarize
 from ckptbench.errors import UsageError
 from ckptbench.textfile import parse_json
 from ckptbench.units import GIB
 
 MAX_RESULT_BYTES = GIB
+T = TypeVar("T", Result, Case)
 
 
 class NotAResultError(UsageError):
@@ -32,7 +34,13 @@ def moment(text: str) -> datetime:
 
 
 def stamp(now: datetime) -> str:
-    return f"{now:%Y-%m-%dT%H:%M:%S.%f}Z"
+    return f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%f}Z"
+
+
+def cut_short(outcome: T) -> T:
+    """Copy a result or a case, as it is to read if its run is killed now."""
+    reason = "the run was killed before its end"
+    return structs.replace(outcome, status="interrupted", exit_code=137, error=reason)
 
 
 def _decode(document: Any, name: str) -> Result:

@@ -2,9 +2,9 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ckptbench.analysis.schema import Case, RankSample, Score, Straggler
+from ckptbench.analysis.schema import Case, Load, RankSample, Save, Score, Straggler
 
 # Ranks that merely queue for one disk finish at up to twice their peers' median.
 _SLOW = 2.0
@@ -13,6 +13,7 @@ _FLOOR_S = 0.025
 _MOSTLY = 0.7
 _LASTING = 3
 _MOST_PEERS = 32
+S = TypeVar("S", Save, Load)
 
 
 class _Effort(NamedTuple):
@@ -60,7 +61,9 @@ def stragglers(case: Case) -> list[Straggler]:
                 host=host,
                 ranks=ranks,
                 score=score,
-                since_step=case.measured_saves[since].step if since and phase != "load" else None,
+                since_step=_in_full(case.measured_saves)[since].step
+                if since and phase != "load"
+                else None,
                 cost_s=_cost_s(rounds[since:], set(ranks), everyone),
             )
             for host, ranks, score, since in lagging
@@ -68,8 +71,13 @@ def stragglers(case: Case) -> list[Straggler]:
     return found
 
 
+def _in_full(samples: Sequence[S]) -> list[S]:
+    """A long run keeps each rank's part of only some samples."""
+    return [each for each in samples if each.ranks]
+
+
 def _phases(case: Case) -> dict[str, list[Round]]:
-    saves, loads = case.measured_saves, case.verified_loads
+    saves, loads = _in_full(case.measured_saves), _in_full(case.verified_loads)
     # Of an engine that does its own I/O, only the tensors that each rank holds are known.
     metered = not case.config.engine_spec.owns_io
 

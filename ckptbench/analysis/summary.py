@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ckptbench.analysis.bottleneck import data_share
+from ckptbench.analysis.drop import find_drop
 from ckptbench.analysis.latency import percentile
 from ckptbench.analysis.metrics import METRICS
 from ckptbench.analysis.schema import Case, HostSummary, Latency, Load, Save, Summary
@@ -19,14 +21,20 @@ def summarize(case: Case) -> Summary:
         if metric.phase and name in Summary.__struct_fields__
     }
     save_s, load_s = spreads["save_s"], spreads["load_s"]
+    drop = find_drop(case)
+    save_mb_s = rate_mb_s(case.payload_bytes, save_s.mean) if save_s else None
     return Summary(
         **spreads,
+        drop=drop,
+        steady_save_mb_s=drop.after_mb_s if drop and saves else save_mb_s,
+        make_share=_data_share(case, saves),
+        check_share=_data_share(case, loads),
         read_amplification=median_or_none(
             load.read_bytes / load.needed_bytes
             for load in loads
             if load.read_bytes and load.needed_bytes
         ),
-        save_mb_s=rate_mb_s(case.payload_bytes, save_s.mean) if save_s else None,
+        save_mb_s=save_mb_s,
         load_mb_s=rate_mb_s(case.payload_bytes, load_s.mean) if load_s else None,
         save_first_rank_s=_rank_done(saves, min),
         save_last_rank_s=_rank_done(saves, max),
@@ -56,7 +64,13 @@ def summarize(case: Case) -> Summary:
 
 
 def throttled_s(samples: Iterable[Save | Load]) -> float:
-    return sum(max((rank.throttled_s for rank in each.ranks), default=0.0) for each in samples)
+    return sum(each.throttled_s for each in samples)
+
+
+def _data_share(case: Case, samples: Sequence[Save] | Sequence[Load]) -> float | None:
+    if not case.config.stream:
+        return None
+    return median_or_none(data_share(case, each.ranks) for each in samples if each.ranks)
 
 
 def rate_mb_s(size_bytes: float, seconds: float) -> float | None:

@@ -8,7 +8,7 @@ from ckptbench.analysis.bottleneck import limits
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.analysis.summary import throttled_s
 from ckptbench.parts.stores import client_for
-from ckptbench.units import format_duration, format_size
+from ckptbench.units import format_duration, format_rate, format_size
 
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
@@ -171,6 +171,34 @@ def _cached_read(case: Case) -> Messages:
         yield f"{format_size(cached)} stayed in the page cache after eviction."
 
 
+@_warning("unverified", flatters=True)
+def _unverified(case: Case) -> Messages:
+    if case.saves and not case.config.has_loads:
+        yield (
+            "Nothing was read back, so no byte is verified. For kept checkpoints, "
+            "`ckptbench restore LOCATION --all-steps` does that."
+        )
+
+
+@_warning("throughput-drop", flatters=True, doubt="slowed down for good, so its later rate is used")
+def _throughput_drop(case: Case) -> Messages:
+    if drop := case.summary.drop:
+        when = f" ({drop.at:%H:%M:%S} UTC)" if drop.at else ""
+        yield (
+            f"The {drop.phase}s fell from {format_rate(drop.before_mb_s)} to "
+            f"{format_rate(drop.after_mb_s)} MB/s at step {drop.from_step:,}{when}, after "
+            f"{format_duration(drop.after_s)} and {format_size(drop.after_bytes)}, and stayed "
+            "there. A full cache or spent burst credit does that; plan with the later rate."
+        )
+
+
+@_warning("streamed", severity="hint", doubt="was streamed, so a background save may cost less")
+def _streamed(case: Case) -> Messages:
+    shares = {"making": case.summary.make_share, "checking": case.summary.check_share}
+    if parts := [f"{name} it took {s:.0%}" for name, s in shares.items() if s is not None]:
+        yield f"The data was streamed: {' and '.join(parts)} of the cores' time."
+
+
 @_warning("reread")
 def _reread(case: Case) -> Messages:
     if not case.drill and len({load.step for load in case.loads}) < len(case.loads):
@@ -180,7 +208,7 @@ def _reread(case: Case) -> Messages:
 
 @_warning("cpu-stall", doubt="ran on CPU, so its stall is not a GPU's")
 def _cpu_stall(case: Case) -> Messages:
-    if not case.measured_saves or case.config.device != "cpu":
+    if not case.measured_saves or case.config.device != "cpu" or case.config.stream:
         return
     if case.config.engine_spec.fakes_cuda_on_cpu:
         yield (
@@ -214,7 +242,7 @@ def _best_case_stall(case: Case) -> Messages:
 
 @_warning("subset")
 def _subset(case: Case) -> Messages:
-    if world := case.config.world_size:
+    if case.config.is_subset and (world := case.config.world_size):
         yield (
             f"Only the first {case.config.ranks:,} of {world:,} ranks ran. The whole job would "
             "share the storage among all of them."
@@ -237,7 +265,7 @@ def _noisy(case: Case) -> Messages:
         for name, times in (("saves", case.summary.save_s), ("loads", case.summary.load_s))
         if times and times.stdev > max(NOISY_VARIATION * times.mean, _NOISE_FLOOR_S)
     ]
-    if noisy:
+    if noisy and not case.summary.drop:
         yield f"The {' and '.join(noisy)}. More --iterations steady the median."
 
 

@@ -10,6 +10,7 @@ from ckptbench.analysis.gate.history import unfit
 from ckptbench.analysis.gate.judge import judge
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.gate.verdicts import WORK_CHANGED, Outcome
+from ckptbench.analysis.phases import join_phases
 from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.schema import HistoryNote, Result
 from ckptbench.archive.results import Archive
@@ -31,8 +32,10 @@ class Gate:
     def judge(self, candidates: Sequence[Result]) -> Outcome:
         if self._rules.accept and any(run.injected for run in case_runs(candidates)):
             raise UsageError("--accept: a run with injected faults cannot be a baseline")
-        baseline = [archive.read(missing_ok=not archive.is_single) for archive in self._baseline]
-        pinned = [archive.read() for archive in self._pinned]
+        baseline = [
+            join_phases(each.read(missing_ok=not each.is_single)) for each in self._baseline
+        ]
+        pinned = [join_phases(archive.read()) for archive in self._pinned]
         self._stored = {result.run_id: result for source in baseline for result in source}
         if self._baseline and not self._stored and not self._rules.init:
             names = ", ".join(archive.name for archive in self._baseline)

@@ -1,10 +1,11 @@
 """Time and count requests, and show the rank's watcher that it is making progress."""
 
+import operator
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -39,6 +40,15 @@ class Moved(NamedTuple):
 
     written_bytes: int = 0
     read_bytes: int = 0
+    writes: int = 0
+    reads: int = 0
+    write_s: float = 0.0
+    read_s: float = 0.0
+    """The sum of those requests' latencies."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.written_bytes + self.read_bytes
 
 
 class Meter:
@@ -54,7 +64,8 @@ class Meter:
         self.trace = False
         self.elsewhere = Moved()
         """What a writer process has moved for this one."""
-        self._done_bytes: dict[str, int] = defaultdict(int)
+        self._done: dict[str, list[Any]] = {op: [0, 0, 0.0] for op in (*WRITE_OPS, *READ_OPS)}
+        """The bytes, the number and the seconds of the finished requests with payload."""
         self._under_way: dict[int, int] = {}
         self.helpers: list[int] = []
         """The processes that write for this one."""
@@ -77,19 +88,22 @@ class Meter:
 
     def moved(self) -> Moved:
         """Add up the finished requests, and as much of the others as has moved."""
-        by_op, requests = self._done_bytes.copy(), self.in_flight.copy()
+        done, requests = {op: sums[:] for op, sums in self._done.items()}, self.in_flight.copy()
         for thread, size_bytes in self._under_way.copy().items():
-            by_op[requests.get(thread, ("", ""))[0]] += size_bytes
-        written, read = (sum(by_op[op] for op in ops) for ops in (WRITE_OPS, READ_OPS))
-        return Moved(written + self.elsewhere.written_bytes, read + self.elsewhere.read_bytes)
+            if sums := done.get(requests.get(thread, ("", ""))[0]):
+                sums[0] += size_bytes
+        own = (sum(done[op][n] for op in ops) for n in range(3) for ops in (WRITE_OPS, READ_OPS))
+        return Moved(*map(operator.add, own, self.elsewhere))
 
     def record(self, op: str, size_bytes: int, start_s: float, thread: int) -> None:
         """Note a request down. The histograms are made later, off the clock."""
-        self._notes.append((op, size_bytes, start_s, time.monotonic(), thread))
+        self._notes.append((op, size_bytes, start_s, end_s := time.monotonic(), thread))
         self.ticks += 1
-        if size_bytes:
+        if size_bytes and (sums := self._done.get(op)):
             self._under_way.pop(thread, None)
-            self._done_bytes[op] += size_bytes
+            sums[0] += size_bytes
+            sums[1] += 1
+            sums[2] += end_s - start_s
         if len(self._notes) > _MOST_NOTES:
             with self._lock:
                 self._count(1)

@@ -1,5 +1,7 @@
 """Find a kept checkpoint from what a user typed."""
 
+from msgspec import structs
+
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_of
 from ckptbench.errors import DataError, Notice, UsageError
@@ -31,8 +33,29 @@ def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> tuple[s
     for step in reversed(steps) if wanted is None else [wanted]:
         if checkpoints.is_committed(step):
             return folder, checkpoints.manifest(step)
-        notice(f"step {step} is passed over: it has no {MANIFEST}, so it never committed")
+        notice(_torn(step))
     raise DataError(f"{checkpoints.url(wanted or steps[-1])}/{MANIFEST} is missing")
+
+
+def find_all(store: Store, first: int | None, notice: Notice) -> tuple[str, list[Manifest]]:
+    """Find every committed checkpoint from a step on, oldest first."""
+    folder, anchor = find_checkpoint(store, first, lambda _: None)
+    checkpoints, manifests = Checkpoints(store, folder), []
+    for step in (step for step in checkpoints.steps() if step >= (first or 0)):
+        if not checkpoints.is_committed(step):
+            notice(_torn(step))
+            continue
+        manifest = checkpoints.manifest(step)
+        if (manifest.config.seed, manifest.work) != (anchor.config.seed, anchor.work):
+            raise DataError(
+                f"{checkpoints.url(step)} belongs to another run than step {anchor.step}"
+            )
+        manifests.append(structs.replace(manifest, work=anchor.work))
+    return folder, manifests
+
+
+def _torn(step: int) -> str:
+    return f"step {step} is passed over: it has no {MANIFEST}, so it never committed"
 
 
 def _only_case(store: Store) -> str:

@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ckptbench.errors import DataError, UsageError
 from ckptbench.parts.strategies import STRATEGIES
@@ -12,22 +12,29 @@ from ckptbench.planning.config import Config
 from ckptbench.textfile import parse_stored_json
 from ckptbench.workloads.image import lay_out
 from ckptbench.workloads.kinds import AnyWork
-from ckptbench.workloads.shards import MAX_FILES_PER_RANK, MAX_RANKS
+from ckptbench.workloads.shards import MAX_FILES_PER_RANK, MAX_RANKS, Work
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""That of a streamed checkpoint, whose bytes are `state/streampattern.py`'s. Any other keeps
+version 1, which release 1.0 can restore."""
 
 # More than any engine stores around one tensor.
 _FRAMING_BYTES = 8192
 
 
 class Manifest(Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     step: int
     config: Config
     work: AnyWork
     files: dict[str, int]
     """Sizes, by name within the checkpoint's folder."""
+
+
+def new_manifest(step: int, config: Config, work: AnyWork, files: dict[str, int]) -> Manifest:
+    config, version = structs.replace(config, inject=()), 2 if config.stream else 1
+    return Manifest(format_version=version, step=step, config=config, work=work, files=files)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -62,12 +69,22 @@ def decode_manifest(data: bytes, name: str) -> Manifest:
 
 def _absurdity(manifest: Manifest) -> str | None:
     """Say what makes no sense in a manifest. Its checksum does not show that we wrote it."""
-    config, work = manifest.config, manifest.work
+    config = manifest.config
+    work: Work = manifest.work
     if config.strategy not in STRATEGIES:
         return "this version of ckptbench knows no such strategy"
     if not 0 < config.ranks == work.ranks <= work.world_size <= MAX_RANKS:
         return "its ranks do not agree"
+    if config.stream != (manifest.format_version == 2) or (
+        work.job is not work and not config.stream
+    ):
+        return "its format version does not fit its settings"
+    if config.stream and not config.engine_spec.stream_entry:
+        return "its engine cannot stream"
+    work = work.job
     try:
+        if not 0 < work.ranks <= MAX_RANKS:
+            return "its ranks do not agree"
         if not 0 <= work.file_count() <= MAX_FILES_PER_RANK * work.ranks:
             return "it has too many files"
         layouts = [lay_out(work.files_of(rank), rank) for rank in work.heaviest_ranks()]
@@ -79,7 +96,7 @@ def _absurdity(manifest: Manifest) -> str | None:
 
 def files_fit_plan(manifest: Manifest) -> bool:
     """Tell whether the files can hold the plan, and no more: a load verifies only the plan."""
-    config, work, stored_bytes = manifest.config, manifest.work, sum(manifest.files.values())
+    config, work, stored_bytes = manifest.config, manifest.work.job, sum(manifest.files.values())
     if config.engine_spec.is_opaque or config.node_local:
         return work.payload_bytes() > 0
     layouts = [lay_out(work.files_of(rank), rank) for rank in work.heaviest_ranks()]

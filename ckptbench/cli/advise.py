@@ -6,6 +6,7 @@ from ckptbench.analysis import advice
 from ckptbench.analysis.caseruns import pick, refuse_sandbox
 from ckptbench.analysis.cluster import Cluster
 from ckptbench.analysis.gate.rules import Rules
+from ckptbench.analysis.phases import join_phases
 from ckptbench.archive.results import read_results
 from ckptbench.cli import console
 from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
@@ -40,7 +41,9 @@ def advise(places: list[str], raw: Raw) -> int:
     if re.fullmatch(r"[\d.]+", typed := str(raw.get("mtbf_s", "")).strip()):
         console.note(f"--mtbf {typed} is taken as seconds; for hours write {typed}h")
     presenter = Presenter(request.invocation, (*page_formats(page), _ONE_PAGE), places)
-    runs = pick(read_results(places, request, console.note), request.settings.get("case", ()))
+    runs = pick(
+        join_phases(read_results(places, request, console.note)), request.settings.get("case", ())
+    )
     if not request.settings.get("allow_sandbox"):
         refuse_sandbox(runs)
     presenter.present(advice.advise(runs, request.holder(Cluster)), page)

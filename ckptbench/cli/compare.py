@@ -3,6 +3,7 @@
 from ckptbench.analysis import compare as analysis
 from ckptbench.analysis.caseruns import pick
 from ckptbench.analysis.metrics import METRIC
+from ckptbench.analysis.phases import join_phases
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.archive.results import read_results
 from ckptbench.cli import console
@@ -27,7 +28,7 @@ def compare(places: list[str], raw: Raw) -> int:
     request = parse_request(raw, _OPTIONS)
     given = request.settings
     presenter = Presenter(request.invocation, page_formats(page), places)
-    runs = pick(read_results(places, request, console.note), given.get("case", ()))
+    runs = pick(join_phases(read_results(places, request, console.note)), given.get("case", ()))
     comparison = analysis.compare(runs, given.get("metric", ()), pool=given.get("pool", False))
     for code, message in phrases.warnings(run.case for run in runs):
         if warning_kind(code).severity != "hint":

@@ -12,7 +12,9 @@ def drill(raw: Raw) -> int:
     from ckptbench.cli.measuring import measure_and_report
     from ckptbench.control.drill import run as control
 
-    return measure_and_report(["drill"], parse_request(raw, drill_options()), control.drill)
+    return measure_and_report(
+        ["drill"], parse_request(raw, drill_options(), "drill"), control.drill
+    )
 
 
 COMMAND = Command(

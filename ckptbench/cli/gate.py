@@ -4,6 +4,7 @@ import os
 
 from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.gate.verdicts import Outcome
+from ckptbench.analysis.phases import join_phases
 from ckptbench.archive.gate import Gate
 from ckptbench.archive.results import Archive, read_results
 from ckptbench.cli import console
@@ -39,7 +40,7 @@ _OPTIONS = (
 
 def gate(places: list[str], raw: Raw) -> int:
     """Pass or fail a build: exits 1 if the results are slower than their baseline, or failed."""
-    request = parse_request(raw, _OPTIONS)
+    request = parse_request(raw, _OPTIONS, "gate")
     given = request.settings
     baseline, pinned = (given.get(name, ()) for name in ("baseline", "pinned"))
     presenter = Presenter(request.invocation, _FORMATS, [*places, *baseline, *pinned])
@@ -49,7 +50,7 @@ def gate(places: list[str], raw: Raw) -> int:
         [Archive(place, request, console.note) for place in pinned],
         record=given.get("record", False),
     )
-    candidates = read_results(places, request, console.note)
+    candidates = join_phases(read_results(places, request, console.note))
     outcome = checker.judge(candidates)
     checker.record(candidates, outcome, to_json)
     presenter.present(outcome, page)

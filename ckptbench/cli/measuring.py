@@ -4,10 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-
-from msgspec import structs
 
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.cli import console
@@ -20,7 +17,13 @@ from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.request import Invocation, Request
 from ckptbench.redaction import redact
 from ckptbench.report import phrases
-from ckptbench.report.exports import RESULT_FORMATS, Export, format_named, plan_exports
+from ckptbench.report.exports import (
+    RESULT_FORMATS,
+    Export,
+    format_named,
+    plan_exports,
+    save_partial,
+)
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.report.pages import result as result_page
 from ckptbench.textfile import check_writable
@@ -105,12 +108,7 @@ class _Outputs:
         return saved, problems
 
     def save_partial(self, result: Result) -> None:
-        reason = "the run was killed before its end"
-        partial = structs.replace(result, status="interrupted", exit_code=137, error=reason)
-        for export in filter(_is_json, self._exports(result)):
-            if export.path.is_file() or not export.path.exists():
-                with suppress(UsageError):
-                    export.write([partial])
+        save_partial(self._exports(result), result)
 
     def _exports(self, result: Result) -> list[_Export]:
         started = any(case.location for case in result.cases)

@@ -9,7 +9,7 @@ from ckptbench.planning.preview import CasePreview, preview
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.report.document import Block, Heading, Line
 from ckptbench.report.formats.jsonfile import to_json
-from ckptbench.units import counted, format_size
+from ckptbench.units import counted, format_duration, format_size
 
 
 def plan(raw: Raw) -> int:
@@ -33,22 +33,31 @@ def _facts(case: CasePreview) -> list[Block]:
     if needs.device_memory_bytes:
         memory += f", {format_size(needs.device_memory_bytes)} on the GPU"
     files = "files of the engine's choosing" if case.files is None else counted(case.files, "file")
+    share = "a subset of" if case.subset else "with the files of all"
     facts = {
         "target": "a throw-away server" if config.sandbox else case.target,
         "checkpoint": f"{format_size(case.payload_bytes)} in {files}",
         "parameters": case.parameters and f"{case.parameters:,}",
         "ranks": f"{config.ranks:,} on {config.device}"
-        + (f", a subset of {config.world_size:,}" if case.subset else ""),
+        + (f", {share} {config.world_size:,}" if config.world_size else ""),
         "memory": f"{memory}, for each rank",
         "space": f"{format_size(needs.space_bytes)} at the peak, for "
         + counted(needs.checkpoints, "checkpoint"),
-        "traffic": f"{format_size(case.payload_bytes * (config.warmup + config.iterations))} "
-        f"written, {format_size(case.payload_bytes * config.iterations)} read",
+        "traffic": _traffic(case),
     }
     return [
         Heading(case.id),
         *(Line(f"  {name:<11} {value}") for name, value in facts.items() if value),
     ]
+
+
+def _traffic(case: CasePreview) -> str:
+    config = case.config
+    if config.duration_s:
+        return f"as much as the storage takes in {format_duration(config.duration_s)}"
+    written = format_size(case.payload_bytes * (config.warmup + config.iterations))
+    read = format_size(case.payload_bytes * config.iterations * config.has_loads)
+    return f"{written} written, {read} read"
 
 
 COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))

@@ -21,6 +21,7 @@ from ckptbench.units import MB, format_size
 
 # A log gets a line of progress only when it has been silent for this long.
 _LOG_EVERY_S = 10
+_ALWAYS_LOGGED = 200
 
 
 class ProgressView(Observer):
@@ -30,6 +31,7 @@ class ProgressView(Observer):
         self._samples = self._done = self._cases = 0
         self._began_s = self._sampled_s = self._logged_s = 0.0
         self._latest = ""
+        self._duration_s: float | None = None
         self.told: set[str] = set()
         """The errors that were shown as they happened."""
 
@@ -39,7 +41,7 @@ class ProgressView(Observer):
     def case_started(self, case: Case, number: int, count: int, samples: int) -> None:
         console.tell("", f"[{number}/{count}] {case.id}")
         self._samples, self._done, self._cases, self._latest = samples, 0, count, ""
-        self._logged_s = time.monotonic()
+        self._logged_s, self._duration_s = time.monotonic(), case.config.duration_s
         screen = Console(stderr=True)
         if samples and sys.stderr.isatty() and not screen.is_dumb_terminal:
             # It is drawn only when there is news, as drawing takes a core from the ranks.
@@ -71,7 +73,8 @@ class ProgressView(Observer):
         self._done, self._latest = self._done + 1, _latest(case, sample)
         self._sampled_s = time.monotonic()
         self._began_s = self._sampled_s if self._done == 1 else self._began_s
-        if not self._live:
+        is_flood = self._done > _ALWAYS_LOGGED and self._sampled_s - self._logged_s < _LOG_EVERY_S
+        if not self._live and not is_flood:
             self.event(self._latest)
 
     def case_ended(self, case: Case) -> None:
@@ -88,6 +91,9 @@ class ProgressView(Observer):
     def _so_far(self) -> str:
         if not self._done:
             return ""
+        if self._duration_s:
+            left_s = max(math.ceil(self._began_s + self._duration_s - time.monotonic()), 0)
+            return f"{self._done:,} done, about {duration(left_s)} left; {self._latest}"
         text = f"{self._done:,} of {max(self._samples, self._done):,} done"
         if 1 < self._done < self._samples:
             each_s = (self._sampled_s - self._began_s) / (self._done - 1)

@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from ckptbench.analysis.caseruns import case_runs, check_patterns, matches
+from ckptbench.analysis.phases import join_phases
 from ckptbench.archive.results import read_results
 from ckptbench.cli import console
 from ckptbench.cli.analysing import RESULTS, Presenter, shared_options
@@ -33,7 +34,7 @@ def report(places: list[str], raw: Raw) -> int:
         if printed and printed.name != "json":
             raise UsageError(f"--json and --format {printed.name} both want standard output")
         printed = format_named("json", RESULT_FORMATS)
-    results = read_results(places, request, console.note)
+    results = join_phases(read_results(places, request, console.note))
     if patterns := request.settings.get("case"):
         check_patterns(patterns, case_runs(results))
         picked = ((r, [case for case in r.cases if matches(case.id, patterns)]) for r in results)

@@ -11,7 +11,7 @@ def restore(location: str, raw: Raw) -> int:
     from ckptbench.cli.measuring import measure_and_report
     from ckptbench.control import restore as control
 
-    request = parse_request(raw, restore_options())
+    request = parse_request(raw, restore_options(), "restore")
     return measure_and_report(["restore", location], request, partial(control.restore, location))
 
 

@@ -5,7 +5,7 @@ from msgspec import structs
 
 from ckptbench.analysis.schema import Case, Ceiling, Spread
 from ckptbench.analysis.summary import rate_mb_s
-from ckptbench.control.ranks import RANK_ENTRY, conclude, run_ranks
+from ckptbench.control.ranks import RANK_ENTRY, run_ranks, sum_up
 from ckptbench.launch.fleet import Fleet
 from ckptbench.measure.job import Job, Sample
 from ckptbench.parts.stores import NOWHERE
@@ -22,13 +22,14 @@ def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
         iterations=iterations,
         warmup=1,
         interval_s=None,
+        duration_s=None,
         inject=(),
     )
     nowhere = Target(name="", backend=NOWHERE.name, place="nowhere")
     samples: list[Sample] = []
     run_ranks(
         RANK_ENTRY,
-        structs.replace(job, config=bare, location=nowhere, own_folders=None),
+        structs.replace(job, config=bare, location=nowhere, own_folders=None, between=None),
         fleet,
         lambda body: samples.append(msgspec.json.decode(body, type=Sample)),
     )
@@ -41,4 +42,4 @@ def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
         save_share=saves.mean / summary.save_s.mean if saves and summary.save_s else None,
         load_share=loads.mean / summary.load_s.mean if loads and summary.load_s else None,
     )
-    conclude(case)
+    sum_up(case)

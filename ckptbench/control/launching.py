@@ -23,7 +23,7 @@ def outside_job(command: list[str], request: Request) -> Join | None:
         place := find_membership(launcher_name(request), timeout_s=invocation.launch_timeout_s)
     ) is None:
         return None
-    shared = {"target": invocation.target, "storage_option": invocation.storage_option}
+    shared = {name: getattr(invocation, name) for name in ("target", "storage_option", "between")}
     options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}
     digests = {
         name: hashlib.sha256(repr(value).encode()).hexdigest()[:12]  # Some are secrets.

@@ -35,4 +35,4 @@ class Observer:
         return
 
     def result_so_far(self, result: Result) -> None:
-        """Hand the result over before a clean-up, which a scheduler's SIGKILL may cut short."""
+        """Hand the result over as the run goes, since a SIGKILL may come at any time."""

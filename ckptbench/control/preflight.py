@@ -71,10 +71,13 @@ def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
             smaller = (
                 "--scale" if config.layout or "mlperf" in config.workload else "--size-per-rank"
             )
+            stream = "; or measure the storage with --stream, which holds no state"
             raise UsageError(
                 f"not enough {what}{where}: {format_size(ranks * each_bytes)} is needed for "
                 f"{counted(ranks, 'rank')}, and {format_size(offers[demand])} is available; "
                 f"lower {smaller}, or the ranks on a {'GPU' if uuid else 'host'}"
+                + stream
+                * (not config.stream and config.steps is None)
             )
 
 

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 
 import msgspec
-from msgspec import structs
 
-from ckptbench.analysis import latency, stragglers
+from ckptbench.analysis import stragglers
 from ckptbench.analysis.schema import Case
 from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
-from ckptbench.checkpoints.steps import damaged, step_folder
 from ckptbench.control.observer import Observer
-from ckptbench.control.pulse import Pulse
+from ckptbench.control.recording import Recording
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.wire import Heartbeat
 from ckptbench.measure.job import Job, Sample
@@ -36,14 +34,22 @@ def new_case(plan: CasePlan) -> Case:
     )
 
 
-def execute(case: Case, job: Job, fleet: Fleet, observer: Observer) -> None:
+def execute(
+    case: Case, job: Job, fleet: Fleet, observer: Observer, on_beat: Callable[[], None]
+) -> None:
+    recording = Recording(case, job, observer)
+
     def receive(body: bytes) -> None:
-        add_sample(case, job, msgspec.json.decode(body, type=Sample), observer)
+        recording.add(msgspec.json.decode(body, type=Sample))
+
+    def hear(beat: Heartbeat) -> None:
+        recording.hear(beat)
+        on_beat()
 
     try:
-        run_ranks(RANK_ENTRY, job, fleet, receive, Pulse(observer).hear)
+        run_ranks(RANK_ENTRY, job, fleet, receive, hear)
     finally:
-        conclude(case)
+        sum_up(case)
 
 
 def run_ranks(
@@ -68,7 +74,7 @@ def run_ranks(
     )
 
 
-def conclude(case: Case) -> None:
+def sum_up(case: Case) -> None:
     case.summary = summarize(case)
     case.scores, case.stragglers = stragglers.scores(case), stragglers.stragglers(case)
     case.warnings = warnings_for(case)
@@ -77,24 +83,6 @@ def conclude(case: Case) -> None:
 def modules_to_preload(entry: str, config: Config) -> list[str]:
     """List the modules that the agents import once, for all their ranks."""
     entries = [entry, config.strategy_spec.entry, client_for(config.store_kind).entry]
-    entries += config.engine_spec.safe_imports or [config.engine_spec.entry]
+    entries += config.engine_spec.safe_imports or [config.engine_entry]
     optimizers = ["torch._dynamo"] if config.compute == "train" else []
     return [each.partition(":")[0] for each in entries] + optimizers
-
-
-def add_sample(case: Case, job: Job, sample: Sample, observer: Observer) -> None:
-    if sample.save:
-        case.saves.append(sample.save)
-    if sample.files and case.config.engine_spec.is_opaque:
-        case.files = sample.files
-    if sample.load:
-        case.loads.append(sample.load)
-    if not (sample.save and sample.save.warmup):
-        case.requests = latency.merge([*case.requests, *sample.requests])
-    # Only the leader's probe has seen a file's layout, where the folder has none of its own.
-    striping = sample.storage.striping or case.storage.striping
-    case.ranks, case.storage = sample.ranks, structs.replace(sample.storage, striping=striping)
-    observer.sampled(case, sample.save or sample.load)
-    if sample.load and sample.problems:
-        location = job.source.shown if job.source and not case.saves else case.location
-        raise damaged(f"{location}/{step_folder(sample.load.step)}", sample.problems)

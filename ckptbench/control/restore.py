@@ -1,18 +1,18 @@
 """`restore`: find a kept checkpoint, then load and verify it. It never writes there."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
-from ckptbench.checkpoints.finding import case_folder, find_checkpoint
+from ckptbench.checkpoints.finding import case_folder, find_all, find_checkpoint
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.control import preflight
 from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
-from ckptbench.control.ranks import execute
 from ckptbench.control.runner import Runner
 from ckptbench.control.sharing import prove_shared
 from ckptbench.errors import UsageError
@@ -26,9 +26,11 @@ from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.store import Store
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shape import DIVIDING_FIELDS
+from ckptbench.workloads.sharedout import SharedOutWork
 
 
 def restore(place: str, request: Request, observer: Observer, launcher: Launcher) -> Result:
@@ -37,9 +39,8 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
     runner = Runner("restore", request, observer, launcher)
     with runner, leader_store(location, Config(**timeout)) as store:
         with refusing(location):
-            folder, manifest = unless_stalled(
-                store, lambda: find_checkpoint(store, step, observer.notice)
-            )
+            folder, manifests = unless_stalled(store, lambda: _find(store, step, request, observer))
+        manifest, steps = manifests[-1], [each.step for each in manifests]
         engine = choose_reader(manifest.config.engine, request.settings.get("engine"))
         location = location.child(folder) if folder else location
         runner.start_fleet(most_ranks(request) or manifest.work.ranks)
@@ -48,16 +49,26 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
         prove_shared(runner.fleet, plans[0].config, location, proof, may_write=False)
         runner.expected_cases = len(plans)
         for plan in plans:
-            with runner.running(plan, plan.config.iterations) as case:
+            with runner.running(plan, plan.config.iterations * len(steps)) as case:
                 case.location, case.kept = location.shown, True
                 case.files = data_files(manifest.config, manifest.work) or len(manifest.files)
                 needs = needs_of(plan.config, plan.work, saves=False)
                 preflight.check_hosts(plan.config, needs, runner.fleet)
-                unless_stalled(store, lambda: Checkpoints(store, folder).audit(manifest))
+                for each in manifests:
+                    unless_stalled(store, partial(Checkpoints(store, folder).audit, each))
                 saved = None if plan.work == manifest.work else manifest.work
-                job = runner.job(plan, location, restore_step=manifest.step, saved=saved, shift=1)
-                execute(case, job, runner.fleet, observer)
+                job = runner.job(plan, location, restore_steps=steps, saved=saved, shift=1)
+                runner.execute(case, job)
     return runner.result
+
+
+def _find(
+    store: Store, step: int | None, request: Request, observer: Observer
+) -> tuple[str, list[Manifest]]:
+    if request.settings.get("all_steps"):
+        return find_all(store, step, observer.notice)
+    folder, manifest = find_checkpoint(store, step, observer.notice)
+    return folder, [manifest]
 
 
 def _plan(
@@ -67,15 +78,19 @@ def _plan(
     given["concurrency"] = location.kind.default_concurrency
     given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": (), "calibrate": False}
     given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
-    given["engine"] = engine.name
-    points, swept = sweep({k: v for k, v in request.settings.items() if k != "engine"})
+    given |= {"engine": engine.name, "duration_s": None, "phases": Config().phases}
+    if manifest.config.stream:
+        given["device"] = "cpu"
+    points, swept = sweep(
+        {k: v for k, v in request.settings.items() if k not in ("engine", "from_step", "all_steps")}
+    )
     plans: dict[str, CasePlan] = {}
     for point in points:
-        point.pop("from_step", None)
         config = structs.replace(manifest.config, **(given | point))
         capacity.check(config.ranks)
         work = _divided(manifest, config, point.keys())
         config = structs.replace(described(config, work), device=capacity.device(config.device))
+        config = structs.replace(config, whole_job=isinstance(work, SharedOutWork))
         config = _for_loading(structs.replace(config, staging_dir=None), location, work)
         name = case_id(config, swept)
         plans.setdefault(name, CasePlan(name, config, location, work, engine.code))
@@ -94,7 +109,13 @@ def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyW
     saved = manifest.work
     if all(getattr(config, f) == getattr(manifest.config, f) for f in ("ranks", *DIVIDING_FIELDS)):
         return saved
+    if config.stream and not any(field in given for field in DIVIDING_FIELDS):
+        return SharedOutWork.of(saved, config.ranks)
     refusal = f"this checkpoint of {saved.ranks} ranks cannot be resharded"
+    if config.stream:
+        raise UsageError(
+            f"{refusal}: it was streamed, so other --ranks can only share its files out"
+        )
     if not isinstance(saved, ModelWork) or saved.is_subset:
         raise UsageError(
             f"{refusal}: each rank has tensors of its own, and no part of a whole model"

@@ -4,14 +4,18 @@
 """
 
 import shutil
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Self
 
 import msgspec
+from msgspec import structs
 
 from ckptbench import sandbox
+from ckptbench.analysis.resultfile import cut_short
 from ckptbench.analysis.schema import Case
 from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, add_warning
 from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
@@ -19,7 +23,7 @@ from ckptbench.control import preflight
 from ckptbench.control.calibration import calibrate
 from ckptbench.control.failures import failing, new_result, record_failure, recording
 from ckptbench.control.observer import Observer
-from ckptbench.control.ranks import execute, new_case
+from ckptbench.control.ranks import execute, new_case, sum_up
 from ckptbench.control.sharing import prove_shared
 from ckptbench.control.striping import narrowness
 from ckptbench.errors import CkptbenchError
@@ -31,6 +35,8 @@ from ckptbench.planning.needs import Needs, needs_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
 from ckptbench.runfolders.runfolder import RunFolder
+
+_HAND_OVER_EVERY_S = 15
 
 
 class Runner:
@@ -46,6 +52,7 @@ class Runner:
         self.expected_cases = 1
         """How many measurements the progress counts up to."""
         self._started_cases = 0
+        self._hand_over_s = time.monotonic() + _HAND_OVER_EVERY_S
         self._unused_gpus: str | None = None
         self._stack, self._targets, self._agents = ExitStack(), ExitStack(), ExitStack()
         self._folders: dict[str, RunFolder | CkptbenchError] = {}
@@ -119,18 +126,24 @@ class Runner:
         """Save and load an admitted case, and clean up. To measure it again adds to its samples."""
         config, folder = plan.config, self.open_target(plan)
         try:
-            with self.running(plan, config.warmup + 2 * config.iterations) as case:
+            with self.running(
+                plan, config.warmup + config.iterations * (1 + config.has_loads)
+            ) as case:
                 first_step = case.saves[-1].step + 1 if case.saves else 1
-                job = self.job(plan, folder.add_case(plan.folder, case), first_step=first_step)
+                location = folder.add_case(plan.folder, case)
+                job = self.job(plan, location, first_step=first_step, elapsed_s=case.elapsed_s)
                 if narrow := narrowness(plan.work, folder.storage):
                     add_warning(case, NARROW_STRIPES, narrow)
-                execute(case, job, self.fleet, self.observer)
+                self.execute(case, job)
                 if config.calibrate:
                     calibrate(case, job, self.fleet)
         finally:
             self.observer.result_so_far(self.result)
         folder.settle(plan.folder)
         return case
+
+    def execute(self, case: Case, job: Job) -> None:
+        execute(case, job, self.fleet, self.observer, partial(self._hand_over_in_time, case))
 
     @contextmanager
     def running(self, plan: CasePlan, samples: int) -> Iterator[Case]:
@@ -159,8 +172,17 @@ class Runner:
             scratch=plan.scratch(run_id),
             hosts=self.fleet.hosts_of(plan.config.ranks),
             own_folders=own_folders,
+            between=self._request.invocation.between,
             **more,
         )
+
+    def _hand_over_in_time(self, case: Case) -> None:
+        """Have the result so far saved every now and then, in case this process is killed."""
+        if time.monotonic() > self._hand_over_s:
+            sum_up(case)
+            cases = [cut_short(each) if each is case else each for each in self.result.cases]
+            self.observer.result_so_far(structs.replace(self.result, cases=cases))
+            self._hand_over_s = time.monotonic() + _HAND_OVER_EVERY_S
 
     def _case_of(self, plan: CasePlan) -> Case:
         case = next((case for case in self.result.cases if case.id == plan.id), None)

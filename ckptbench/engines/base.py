@@ -17,7 +17,7 @@ from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
 from ckptbench.state.tensors import trainer_state
 from ckptbench.transfer.store import Store
-from ckptbench.workloads.image import FileImage, Layout, lay_out
+from ckptbench.workloads.image import FileImage, Layout, lay_out, payload_bytes
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.shards import Shard
 
@@ -45,7 +45,8 @@ class Role:
 
     @cached_property
     def layout(self) -> Layout:
-        return lay_out(self.work.files_of(self.rank), self.rank)
+        """What it holds in memory, which is nothing under `--stream`."""
+        return lay_out([] if self.config.stream else self.work.files_of(self.rank), self.rank)
 
     @property
     def snapshot_bytes(self) -> int:
@@ -107,6 +108,9 @@ class Engine(ABC):
     def __init__(self, role: Role) -> None:
         self.role, self.layout, self.config = role, role.layout, role.config
         self.loaded_trainer_state: object = None
+        self.saved_bytes = payload_bytes(self.layout.written)
+        self.loaded_bytes = payload_bytes(self.layout.files)
+        """This rank's payload in a save, and in a load."""
 
     def prepare_write(self, source: Arena, store: Store) -> None:
         """Do the untimed set-up, before the first save from this memory to this target."""
@@ -140,6 +144,10 @@ class Engine(ABC):
     def source_of(self, file: FileImage, shard: Shard) -> str:
         """Name the file or files that the last load took a shard from."""
 
+    def take_data_s(self) -> float:
+        """Give the CPU time that has gone to streamed data since the last call."""
+        return 0.0
+
     def problems(self, state: State, step: int) -> dict[str, str]:
         """Check all but the tensors of the last load. Returns what is wrong, by file name."""
         loaded, self.loaded_trainer_state = self.loaded_trainer_state, None
@@ -150,7 +158,7 @@ class Engine(ABC):
 
 def open_engine(role: Role) -> Engine:
     """Make the role's engine. A framework is imported only when its engine is used."""
-    kind: type[Engine] = pkgutil.resolve_name(role.config.engine_spec.entry)
+    kind: type[Engine] = pkgutil.resolve_name(role.config.engine_entry)
     return kind(role)
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from ckptbench.errors import PeerLostError, first_line, host_failure
@@ -65,6 +66,13 @@ class RankGroup:
         now_s = time.monotonic()
         self.barrier()
         return now_s
+
+    def any(self, flag: bool) -> bool:
+        """Tell every rank whether any of them has set the flag."""
+        flags = torch.tensor([int(flag)])
+        with _among_peers():
+            dist.all_reduce(flags, group=self._handle)
+        return bool(flags.item())
 
     def gather(self, value: T) -> list[T]:
         """Bring every rank's value to rank 0. The others get an empty list."""

@@ -21,43 +21,55 @@ class NativeEngine(Engine):
     _resharder: Resharder | None = None
 
     def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
-        extents = {_name(file): _extent(file, source, folder) for file in self.layout.written}
+        extents = self.extents_to_write(source, folder)
         if self.role.keeps_trainer_state and (text := self._trainer_text(step)):
             memory = PlainMemory(memoryview(text))
-            extents[_TRAINER_FILE] = Extent(folder.key_of(_TRAINER_FILE), memory, 0, len(text))
-        folder.store.write(list(extents.values()))
-        return {name: extent.size_bytes for name, extent in extents.items()}
+            extents.append(Extent(folder.key_of(_TRAINER_FILE), memory, 0, len(text)))
+        folder.store.write(extents)
+        skip = len(folder.key_of(""))
+        return {extent.key[skip:]: extent.size_bytes for extent in extents}
 
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         if isinstance(self.role.saved, ModelWork):
             self._resharder = Resharder(self.role.saved, state, folder.store)
         files = self._resharder.sources if self._resharder else self.layout.files
-        return [*map(_name, files), *[_TRAINER_FILE] * self.role.work.has_trainer_state]
+        return [*map(file_name, files), *self.trainer_files]
 
     def read(self, state: State, folder: StepFolder) -> None:
-        if self._resharder:
-            folder.store.read(self._resharder.extents(lambda file: folder.key_of(_name(file))))
-        else:
-            folder.store.read([_extent(file, state.arena, folder) for file in self.layout.files])
-        if self.role.work.has_trainer_state:
-            text = folder.store.read_bytes(folder.key_of(_TRAINER_FILE))
-            with parsing(_TRAINER_FILE):
+        folder.store.read(self.extents_to_read(state, folder))
+        for name in self.trainer_files:
+            text = folder.store.read_bytes(folder.key_of(name))
+            with parsing(name):
                 self.loaded_trainer_state = json.loads(text)
+
+    @property
+    def trainer_files(self) -> list[str]:
+        return [_TRAINER_FILE] * self.role.work.has_trainer_state
+
+    def extents_to_write(self, source: Arena, folder: StepFolder) -> list[Extent]:
+        return [_extent(file, source, folder) for file in self.layout.written]
+
+    def extents_to_read(self, state: State, folder: StepFolder) -> list[Extent]:
+        if self._resharder:
+            return self._resharder.extents(lambda file: folder.key_of(file_name(file)))
+        return [_extent(file, state.arena, folder) for file in self.layout.files]
 
     def source_of(self, file: FileImage, shard: Shard) -> str:
         sources = self._resharder.holders(shard) if self._resharder else [file]
-        return " or ".join(map(_name, sources))
+        return " or ".join(map(file_name, sources))
 
     def problems(self, state: State, step: int) -> dict[str, str]:
         if self._resharder:
-            wrong = {_name(file): "its header differs" for file in self._resharder.wrong_headers()}
+            wrong = {
+                file_name(file): "its header differs" for file in self._resharder.wrong_headers()
+            }
         else:
             differences = (
                 (file, state.difference(file.offset, np.frombuffer(file.header, np.uint8)))
                 for file in self.layout.files
             )
             wrong = {
-                _name(file): f"its header differs at byte {index:,}"
+                file_name(file): f"its header differs at byte {index:,}"
                 for file, index in differences
                 if index is not None
             }
@@ -68,9 +80,9 @@ class NativeEngine(Engine):
         return json.dumps(trainer).encode() if trainer else b""
 
 
-def _name(file: FileImage) -> str:
+def file_name(file: FileImage) -> str:
     return f"{file.plan.name}.safetensors"
 
 
 def _extent(file: FileImage, arena: Arena, folder: StepFolder) -> Extent:
-    return Extent(folder.key_of(_name(file)), arena, file.offset, file.size_bytes)
+    return Extent(folder.key_of(file_name(file)), arena, file.offset, file.size_bytes)

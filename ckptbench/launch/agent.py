@@ -5,6 +5,7 @@ It has one thread and never starts CUDA or a storage client, so that forking it 
 
 import gc
 import importlib
+import math
 import os
 import pkgutil
 import select
@@ -32,6 +33,7 @@ from ckptbench.launch.wire import (
     Finish,
     Message,
     Order,
+    Preempt,
     RankPlacement,
     Ready,
     Start,
@@ -52,6 +54,7 @@ class Agent:
         self._leftovers: Leftovers | None = None
         self._posted: list[Message] = []
         self._finish: Finish | None = None
+        self._deadline_s = math.inf
         self._log = host.memory_file("log")
         host.raise_open_file_limit()
 
@@ -75,7 +78,10 @@ class Agent:
 
     def _turn(self) -> bool:
         channels = [channel for _, channel in self._ranks.values()]
-        readable = _readable([self._leader, *channels], _POLL_S if channels else 10 * _POLL_S)
+        wait_s = min(_POLL_S if channels else 10 * _POLL_S, self._deadline_s - time.monotonic())
+        readable = _readable([self._leader, *channels], max(wait_s, 0))
+        if time.monotonic() >= self._deadline_s:
+            self._kill()
         for pid, (seat, channel) in list(self._ranks.items()):
             if channel in readable:
                 self._relay(channel)
@@ -94,6 +100,10 @@ class Agent:
             order = msgspec.json.decode(line, type=Order)
             if isinstance(order, Start):
                 self._try_to_start(order)
+            elif isinstance(order, Preempt):
+                self._deadline_s = time.monotonic() + order.grace_s
+                for pid in self._ranks:
+                    os.kill(pid, signal.SIGTERM)
             elif isinstance(order, Finish):
                 self._finish = order
             else:
@@ -172,10 +182,14 @@ class Agent:
             link.fail(error)
         os._exit(0)
 
-    def _kill_ranks(self, *, keep_data: bool) -> None:
+    def _kill(self) -> None:
+        self._deadline_s = math.inf
         for pid in self._ranks:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
+
+    def _kill_ranks(self, *, keep_data: bool) -> None:
+        self._kill()
         deadline = time.monotonic() + _REAP_TIMEOUT_S
         for pid, (_, channel) in self._ranks.items():
             while os.waitpid(pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:

@@ -144,6 +144,12 @@ class Fleet:
         finally:
             self._stop(evidence)
 
+    def preempt(self, grace_s: float) -> None:
+        """Give the running ranks notice, as a scheduler does."""
+        for node in self.nodes:
+            with suppress(OSError):
+                node.channel.send(wire.Preempt(grace_s))
+
     def _host_names(self, ranks: int) -> list[str]:
         return [hello.host.name for hello, _ in self.seated(ranks)]
 

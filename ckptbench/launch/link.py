@@ -75,9 +75,14 @@ class Link:
         while True:
             time.sleep(60)
 
+    def await_end(self) -> NoReturn:
+        """Wait for the leader to stop the ranks, as it does after what was just reported."""
+        while True:
+            self.rest(60)
+
     def expect(self, size_bytes: int) -> None:
         """Say how much the save or load that starts now will move, for the live view."""
-        self._before_bytes, self._due_bytes = sum(self.meter.moved()), size_bytes
+        self._before_bytes, self._due_bytes = self.meter.moved().size_bytes, size_bytes
 
     def beat_once(self) -> None:
         doing = ", ".join(dict.fromkeys(self._doing.copy().values()))
@@ -85,7 +90,7 @@ class Link:
         resting, moved = time.monotonic() < self._resting_until_s, self.meter.moved()
         state = self.seat.rank, self.meter.ticks, doing, request, resting
         self._channel.send(
-            Heartbeat(*state, *moved, max(sum(moved) - self._before_bytes, 0), self._due_bytes)
+            Heartbeat(*state, moved, max(moved.size_bytes - self._before_bytes, 0), self._due_bytes)
         )
 
     def beat(self, every_s: float) -> None:

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ckptbench.analysis.schema import Host
+from ckptbench.backends.meter import Moved
 from ckptbench.launch.outsidejob import JobMember
 
 _LOG_TAIL_BYTES = 4000
@@ -49,6 +50,12 @@ class Start(Message):
 
 class Stop(Message):
     keep_data: bool = False
+
+
+class Preempt(Message):
+    """Send the ranks SIGTERM now, and SIGKILL when the time is up."""
+
+    grace_s: float
 
 
 class Finish(Message):
@@ -90,9 +97,8 @@ class Heartbeat(Message):
     """Its own work. Empty while it only waits for other ranks, or rests."""
     request: str
     resting: bool
-    written_bytes: int = 0
-    read_bytes: int = 0
-    """Both since the rank started."""
+    moved: Moved = Moved()
+    """Since the rank started."""
     done_bytes: int = 0
     due_bytes: int = 0
     """Both of its latest save or load."""
@@ -119,7 +125,7 @@ class Exited(Message):
     log: str = ""
 
 
-Order = Start | Stop | Finish
+Order = Start | Stop | Preempt | Finish
 Event = Hello | Ready | Heartbeat | Report | Failed | Exited | Signalled
 
 

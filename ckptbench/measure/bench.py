@@ -3,6 +3,8 @@
 import os
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from msgspec import structs
@@ -12,7 +14,7 @@ from ckptbench.analysis import latency
 from ckptbench.analysis.schema import RankInfo, RankSample, Requests, StorageInfo
 from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
-from ckptbench.engines.base import Role, StepFolder, open_engine
+from ckptbench.engines.base import Engine, Role, StepFolder, open_engine
 from ckptbench.engines.group import RankGroup
 from ckptbench.injector import arm
 from ckptbench.launch.link import Link
@@ -32,7 +34,7 @@ class Bench:
         self.link, self.job, self.config = link, job, job.config
         self.rank = link.seat.rank
         role = self._cast(job.shift)
-        self._next_role = self._cast(job.shift + 1) if job.restore_step is None else role
+        self._next_role = self._cast(job.shift + 1) if job.swaps_hosts else role
         forks = job.needs_writer_process
         self.writer = WriterProcess(job.location, role, self.rank) if forks else None
         device = self._open_gpu()
@@ -47,10 +49,11 @@ class Bench:
             self.state = self._new_state(role, device)
         with link.starting("setting its engine up"):
             self.engine = open_engine(role)
+        self._next_engine: Engine | None = None
         self._storage: StorageInfo | None = None
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
-        self.origin_s = time.monotonic()
+        self.origin_s = time.monotonic() - job.elapsed_s
         link.meter.trace = job.config.trace
         arm(link.meter, job.config.inject, self.rank)
 
@@ -59,7 +62,17 @@ class Bench:
         if self._next_role.players != self.engine.role.players:
             with self.link.working("rebuilding its buffers"):
                 self.state.rearrange(self._next_role.layout)
-                self.engine = open_engine(self._next_role)
+                self.engine = self._next_engine = self._next_engine or open_engine(self._next_role)
+
+    @contextmanager
+    def playing_another_host(self) -> Iterator[None]:
+        """Do so for one load between two saves."""
+        own = self.engine
+        self.play_another_host()
+        yield
+        if self.engine is not own:
+            self.engine = own
+            self.state.rearrange(own.layout)
 
     def connect(self, location: Target) -> Store:
         store = open_store(location, self.config, self.link.meter)

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from msgspec import structs
-
 from ckptbench.backends.meter import Tally
-from ckptbench.checkpoints.manifest import MANIFEST, Manifest
+from ckptbench.checkpoints.manifest import MANIFEST, Manifest, new_manifest
 from ckptbench.engines.base import DurableFiles, WrittenFiles
 from ckptbench.engines.group import RankGroup
 from ckptbench.errors import DataError, UsageError
@@ -83,9 +81,8 @@ class Committer:
         merged = self._merged(self._group.gather(own.files))
         gathered_s, manifest = time.monotonic(), None
         if merged is not None:
-            config = structs.replace(bench.config, inject=())
-            manifest = Manifest(step=step, config=config, work=bench.job.work, files=merged)
-            if config.engine_spec.is_opaque:
+            manifest = new_manifest(step, bench.config, bench.job.work, merged)
+            if bench.config.engine_spec.is_opaque:
                 _check_found(manifest, bench.checkpoints.url(step))
             with bench.link.working(f"committing step {step}"):
                 bench.checkpoints.commit(manifest)

@@ -1,6 +1,7 @@
 """A rank's life in one attempt of a drill: load what is there, then train and save to the end."""
 
 import time
+from typing import NoReturn
 
 import msgspec
 
@@ -8,7 +9,7 @@ from ckptbench.errors import DataError
 from ckptbench.launch.link import Link
 from ckptbench.measure.bench import Bench
 from ckptbench.measure.faults import Faults
-from ckptbench.measure.job import Job, Milestone, Stepped
+from ckptbench.measure.job import Job, Milestone, Preemption, RankReport, Stepped
 from ckptbench.measure.loading import Loader
 from ckptbench.measure.saving import OpenSave, Saver
 from ckptbench.measure.trainer import Pace, Trainer
@@ -44,6 +45,7 @@ class _Attempt:
         if self._newest is not None:
             bench.play_another_host()
             self._loader.load(self._newest)
+        bench.link.beat_once()
         bench.group.barrier()
 
     def _resume(self) -> None:
@@ -53,15 +55,17 @@ class _Attempt:
                 self._state.fill(0)
             return
         source = bench.connect(bench.job.source) if bench.job.source else None
-        while not self._loader.load(step, source):
-            bench.link.rest(60)  # The leader stops the ranks, and picks another checkpoint.
+        if not self._loader.load(step, source):
+            bench.link.await_end()  # The leader stops the ranks, and picks another checkpoint.
         bench.store.backend.share_access()
         self._state.adopt(step)
         self._saver.committer.trim()
 
     def _step(self, step: int) -> None:
         bench, save = self._bench, self._save
-        if self._faults.is_due(step, "step"):
+        if self._faults.is_due(step, "step") and self._config.grace_s:
+            self._faults.await_notice()
+        elif self._faults.is_due(step, "step"):
             self._close_save()
             bench.group.barrier()
             self._faults.fire()
@@ -72,9 +76,10 @@ class _Attempt:
         start_s = time.monotonic()
         self._trainer.advance()
         seconds += time.monotonic() - start_s
-        bench.group.barrier()  # As the exchange of gradients would.
-        if bench.rank == 0:
-            bench.link.report(Stepped(step, seconds))
+        has_notice = self._faults.end_step()
+        self._tell(Stepped(step, seconds))
+        if has_notice:
+            self._save_and_leave(step)
         if step % (self._config.save_every or 1) == 0:
             if self._save:
                 self._save.make_room()
@@ -83,6 +88,23 @@ class _Attempt:
             if self._config.strategy_spec.blocks:
                 self._close_save()
 
+    def _save_and_leave(self, step: int) -> NoReturn:
+        """Finish the save in flight, since frameworks cannot drop one, and then save this step."""
+        self._tell(Preemption("agreed", step))
+        self._close_save()
+        self._tell(Preemption("saving", step))
+        self._save = self._saver.start()
+        self._save.committed.result()
+        self._tell(Preemption("saved", step))
+        self._close_save()
+        self._bench.link.beat_once()
+        self._tell(Preemption("done", step))
+        self._bench.link.await_end()
+
+    def _tell(self, report: RankReport) -> None:
+        if self._bench.rank == 0:
+            self._bench.link.report(report)
+
     def _close_save(self) -> None:
         save, self._save = self._save, None
         if save:
@@ -90,5 +112,4 @@ class _Attempt:
 
     def _reach(self, milestone: str) -> None:
         self._bench.group.barrier()
-        if self._bench.rank == 0:
-            self._bench.link.report(Milestone(milestone, self._saver.has_own_strategy))
+        self._tell(Milestone(milestone, self._saver.has_own_strategy))

@@ -17,12 +17,30 @@ from ckptbench.measure.job import Firing
 class Faults:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._config = bench, bench.config
-        self._ours = bench.rank == self._config.crash_rank
+        self._ours = bench.rank == self._config.crash_rank and not self._config.grace_s
+        self._has_notice = False
+        if self._config.grace_s:
+            signal.signal(signal.SIGTERM, self._take_notice)
         if self._ours and self._config.when == "mid-save" and bench.job.crash_at:
             threading.Thread(target=self._await_pause, daemon=True).start()
 
     def is_due(self, step: int, when: str) -> bool:
         return step == self._bench.job.crash_at and when == self._config.when
+
+    def await_notice(self) -> None:
+        """Have the leader send SIGTERM. It comes as this step begins, which is the worst case."""
+        self._bench.group.barrier()
+        if self._bench.rank == 0:
+            self._bench.link.report(Firing())
+        while not self._has_notice:
+            time.sleep(0.001)
+
+    def end_step(self) -> bool:
+        """Meet, as the exchange of gradients would. Returns whether any rank has had notice."""
+        if self._config.grace_s:
+            return self._bench.group.any(self._has_notice)
+        self._bench.group.barrier()
+        return False
 
     def fire(self) -> None:
         if self._ours:
@@ -34,6 +52,9 @@ class Faults:
             group.barrier()
         if self.is_due(step, "before-commit") or self.is_due(step, "mid-save"):
             self.fire()
+
+    def _take_notice(self, *_: object) -> None:
+        self._has_notice = True
 
     def _await_pause(self) -> None:
         while not self._is_in_mid_save():

@@ -1,5 +1,6 @@
 """What the leader asks of the ranks, and what rank 0 reports back."""
 
+import sys
 from collections import Counter
 
 from msgspec import Struct
@@ -29,8 +30,12 @@ class Job(Struct, frozen=True, kw_only=True):
     """What an earlier attempt found out about the engine, so that a restart needs no trial save."""
     first_step: int = 1
     """Of the saves. A case that is measured again goes on counting."""
-    restore_step: int | None = None
-    """Load this kept checkpoint, and save nothing."""
+    elapsed_s: float = 0.0
+    """Since the case began, if it is measured again."""
+    between: str | None = None
+    """The user's command, to run on each host before the loads."""
+    restore_steps: list[int] = []
+    """Load these kept checkpoints, and save nothing."""
     saved: AnyWork | None = None
     """How that checkpoint was divided, if not as `work`."""
     scratch: str = ""
@@ -63,6 +68,12 @@ class Job(Struct, frozen=True, kw_only=True):
         player_of = dict(zip(by_host[turn:] + by_host[:turn], by_host, strict=True))
         return [player_of[rank] for rank in ranks]
 
+    @property
+    def swaps_hosts(self) -> bool:
+        """Whether ranks load another host's files. A framework cannot then go on saving."""
+        config = self.config
+        return not self.restore_steps and (config.engine_spec.is_ceiling or not config.duration_s)
+
     def commits(self, rank: int) -> bool:
         """Tell whether a rank commits: rank 0, or under `--node-local` each host's first."""
         return rank == (self.hosts.index(self.hosts[rank]) if self.config.node_local else 0)
@@ -71,10 +82,12 @@ class Job(Struct, frozen=True, kw_only=True):
     def needs_writer_process(self) -> bool:
         config = self.config
         ours = config.strategy_spec.needs_process and not config.delegates
-        return ours and self.restore_step is None
+        return ours and not self.restore_steps
 
     def save_steps(self) -> range:
-        count = 0 if self.restore_step is not None else self.config.warmup + self.config.iterations
+        """Under `--duration` the clock ends them."""
+        measured = sys.maxsize // 2 if self.config.duration_s else self.config.iterations
+        count = 0 if self.restore_steps else self.config.warmup + measured
         return range(self.first_step, self.first_step + count)
 
     def is_warmup(self, step: int) -> bool:
@@ -85,8 +98,8 @@ class Job(Struct, frozen=True, kw_only=True):
         count = self.config.iterations
         if self.calibrating and (not self.config.engine_spec.is_ceiling or self.scratch):
             return []  # These need real bytes to parse.
-        if self.restore_step is not None:
-            return [self.restore_step] * count
+        if self.restore_steps or not self.config.has_loads:
+            return self.restore_steps * count
         kept = self.save_steps()[-min(count, self.config.keep_last or count) :]
         return [kept[index % len(kept)] for index in range(count)]
 
@@ -118,10 +131,17 @@ class Stepped(Struct, tag=True):
 
 
 class Firing(Struct, tag=True):
-    """The last words of a rank that the drill is about to crash."""
+    """The last words of a rank that the drill is about to crash, or its call for a preemption."""
 
 
-RankReport = Sample | Milestone | Stepped | Firing
+class Preemption(Struct, tag=True):
+    """After a notice the ranks have `agreed`, are `saving`, have `saved`, or are `done`."""
+
+    name: str
+    step: int
+
+
+RankReport = Sample | Milestone | Stepped | Firing | Preemption
 
 
 class Probe(Struct):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 from msgspec import structs
 
@@ -14,7 +15,6 @@ from ckptbench.errors import DataError, MissingError
 from ckptbench.measure.bench import Bench
 from ckptbench.strategies.staged import StagingArea
 from ckptbench.transfer.store import Store
-from ckptbench.workloads.image import payload_bytes
 
 
 class Loader:
@@ -41,13 +41,11 @@ class Loader:
         with link.working(f"evicting step {step}"):
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
         link.meter.take()
-        link.expect(
-            0 if bench.config.engine_spec.owns_io else payload_bytes(bench.state.layout.files)
-        )
+        link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
         fetched_bytes = host.device_read_bytes()
 
         start_s = bench.group.clock()
-        start_cpu_s = time.process_time()
+        started_at, start_cpu_s = datetime.now(UTC), time.process_time()
         with link.working(f"loading step {step}"):
             download_s = self._read(folder, names)
         done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
@@ -59,7 +57,8 @@ class Loader:
             start_s=start_s - bench.origin_s,
             done_s=done_s,
             download_s=download_s,
-            payload_bytes=payload_bytes(bench.state.layout.files),
+            payload_bytes=bench.engine.loaded_bytes,
+            data_s=bench.engine.take_data_s(),
             cpu_s=cpu_s,
             requests=tally.count,
             retries=tally.retries,
@@ -81,6 +80,8 @@ class Loader:
             metered = metered or read_bytes >= bench.job.work.payload_bytes()
             load = Load(
                 step=step,
+                started_at=started_at,
+                throttled_s=max(rank.throttled_s for rank in ranks),
                 load_s=load_s,
                 verified=not problems,
                 download_s=max(rank.download_s or 0 for rank in ranks) if self._area else None,

@@ -3,6 +3,7 @@
 import pkgutil
 import threading
 import time
+from datetime import UTC, datetime
 
 from msgspec import structs
 
@@ -13,7 +14,6 @@ from ckptbench.measure.commit import BeforeCommit, Committed, Committer
 from ckptbench.measure.trainer import Pace
 from ckptbench.strategies.base import Strategy, StrategyInputs
 from ckptbench.strategies.delegated import EngineStrategy
-from ckptbench.workloads.image import payload_bytes
 
 _TRIAL_STEP = 0  # No run commits this step, so whatever a crash leaves of it counts as torn.
 
@@ -60,10 +60,10 @@ class OpenSave:
         self.snapshot_wait_s = self._backpressure_s = 0.0
         self._snapshot_s: float | None = 0.0 if spec.blocks else None
         bench.link.meter.take()
-        written_bytes = payload_bytes(bench.state.layout.written)
-        bench.link.expect(0 if bench.config.engine_spec.owns_io else written_bytes)
+        bench.link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.saved_bytes)
         self._start_cpu_s = bench.cpu_s()
         self._start_s = bench.group.clock()
+        self._started_at = datetime.now(UTC)
         with bench.link.working(f"saving step {self.step}"):
             self._flight = strategy.start(bench.folder(self.step))
             self._flight.snapshot.add_done_callback(self._snapshot_done)
@@ -99,7 +99,8 @@ class OpenSave:
             rank=bench.rank,
             start_s=self._start_s - bench.origin_s,
             done_s=done.written_s - self._start_s,
-            payload_bytes=payload_bytes(bench.state.layout.written),
+            payload_bytes=bench.engine.saved_bytes,
+            data_s=bench.engine.take_data_s(),
             cpu_s=done.cpu_s,
             requests=tally.count,
             retries=tally.retries,
@@ -124,6 +125,8 @@ class OpenSave:
         config = self._bench.config
         save = Save(
             step=self.step,
+            started_at=self._started_at,
+            throttled_s=max(rank.throttled_s for rank in ranks),
             warmup=self._bench.job.is_warmup(self.step),
             stall_s=max(rank.stall_s for rank in ranks),
             save_s=done.committed_s - self._start_s,

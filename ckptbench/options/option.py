@@ -87,6 +87,6 @@ def _parse_value(option: Option, value: object) -> Any:
         if not texts:
             raise UsageError("the list is empty")
         return tuple(dict.fromkeys(option.kind.parse(item) for item in texts))
-    if len(texts) != 1:
+    if len(texts) != 1 and not option.kind.is_list:
         raise UsageError("takes one value, not a list")
-    return option.kind.parse(texts[0])
+    return option.kind.parse(",".join(texts))

@@ -18,6 +18,8 @@ class Kind:
 
     metavar: str
     parse: Callable[[str], Any]
+    is_list: bool = False
+    """Its one value is a comma list, which a config file may give as a list."""
 
 
 def choice(*names: str) -> Kind:
@@ -85,6 +87,14 @@ def _pair(value: str) -> tuple[str, str]:
     return key.strip(), rest
 
 
+def _phases(typed: str) -> str:
+    names = {choice("save", "load").parse(name) for name in typed.split(",")}
+    if "save" not in names:
+        raise UsageError("to load alone, run `ckptbench restore LOCATION --all-steps`")
+    return ",".join(sorted(names, reverse=True))
+
+
+PHASES = Kind("LIST", _phases, is_list=True)
 FLAG = Kind("", _truth)
 NUMBER = Kind("X", _number)
 SIZE = positive(Kind("SIZE", parse_size))

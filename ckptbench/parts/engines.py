@@ -55,6 +55,8 @@ class EngineSpec:
     entry: str
     """Its class, as `module:name`."""
     options: type[EngineOptions] = EngineOptions
+    stream_entry: str | None = None
+    """Its class under `--stream`, if it can work with no state."""
     extra: tuple[str, str] | None = None
     """The module that it needs, and the extra of ours that installs that module."""
     releases: Releases | None = None
@@ -135,7 +137,13 @@ MEGATRON_RELEASES = Releases(
 )
 
 _PACKAGE = "ckptbench.engines"
-NATIVE = EngineSpec("native", f"{_PACKAGE}.native:NativeEngine", reshards=True, is_ceiling=True)
+NATIVE = EngineSpec(
+    "native",
+    f"{_PACKAGE}.native:NativeEngine",
+    stream_entry=f"{_PACKAGE}.streamed:StreamedEngine",
+    reshards=True,
+    is_ceiling=True,
+)
 _BUILT_IN = (
     NATIVE,
     EngineSpec("torch", f"{_PACKAGE}.torchsave:TorchEngine", holds="file"),

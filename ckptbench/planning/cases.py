@@ -18,7 +18,7 @@ from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
 from ckptbench.parts.engines import ENGINE_OF_OPTION, NATIVE
-from ckptbench.parts.strategies import DEFAULT_STRATEGIES, STRATEGIES
+from ckptbench.parts.strategies import DEFAULT_STRATEGIES, STRATEGIES, SYNC
 from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, SETTINGS, Config
 from ckptbench.planning.enginecode import EngineCode, choose_engines
 from ckptbench.planning.ignored import ignored_options
@@ -37,6 +37,7 @@ from ckptbench.workloads.shape import DIVIDING_FIELDS, MODEL_FIELDS, SHAPING_FIE
 MAX_CASES = 1000
 SANDBOX_SIZE_BYTES = 16 * MIB
 SANDBOX_KEEP_LAST = 2
+_DURATION_KEEP_LAST = 2
 
 _ALWAYS_IN_ID = ("workload", "engine", "strategy", "ranks")
 
@@ -114,6 +115,12 @@ class Planner:
         }
         if any(target.sandbox for target in self._targets):
             given |= _sandbox_defaults(request)
+        if request.settings.get("stream"):
+            given["strategy"] = (SYNC.name,)
+        elif request.settings.get("whole_job"):
+            raise UsageError("--whole-job needs --stream, as no rank could hold its share")
+        if "duration_s" in request.settings:
+            given["keep_last"] = _DURATION_KEEP_LAST
         given |= request.settings
         self._points, self._swept = sweep(given, len(self._targets))
         as_model = any(field in given for field in MODEL_FIELDS if field != "scale")
@@ -210,10 +217,12 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
 
 def described(config: Config, work: AnyWork) -> Config:
     """Fill in the settings that the work really has, so that a result states them."""
-    if isinstance(work, ModelWork):
-        plan = {field: getattr(work.plan, field) for field in DIVIDING_FIELDS}
-        config = structs.replace(config, optimizer=work.optimizer, **plan)
-    return structs.replace(config, world_size=work.world_size if work.is_subset else None)
+    job = work.job
+    if isinstance(job, ModelWork):
+        plan = {field: getattr(job.plan, field) for field in DIVIDING_FIELDS}
+        config = structs.replace(config, optimizer=job.optimizer, **plan)
+    differs = job.world_size != work.ranks
+    return structs.replace(config, world_size=job.world_size if differs else None)
 
 
 def _resolve(
@@ -226,12 +235,17 @@ def _resolve(
         "concurrency": target.kind.default_concurrency,
         "seed": secrets.randbelow(MAX_SEED),
     }
+    if point.get("stream") and point.get("device") != "cuda":
+        device = "cpu"
     config = Config(**{**defaults, **given, "workload": workload.name, "device": device})
     if "ranks" not in given and not capacity.ranks:
-        config = structs.replace(config, ranks=workload.default_ranks(config.shape))
+        usual = workload.default_ranks(config.shape)
+        config = structs.replace(
+            config, ranks=min(usual, config.ranks) if config.whole_job else usual
+        )
     capacity.check(config.ranks)
     try:
-        work = workload.resolve(config.shape)
+        work = (workload.shared_out if config.whole_job else workload.resolve)(config.shape)
     except UsageError as error:
         raise UsageError(f"{workload.name}: {error}") from None
     return on_target(described(config, work), target, work), work
@@ -239,7 +253,7 @@ def _resolve(
 
 def _applies(field: str, point: Mapping[str, Any], workload: Workload) -> bool:
     if field in SHAPING_FIELDS:
-        return field in workload.fields
+        return field in workload.fields or (field == "world_size" and bool(point.get("whole_job")))
     if field == "staging_dir":
         return STRATEGIES[point["strategy"]].stages
     return _fits_engine(field, point["engine"])

@@ -10,6 +10,7 @@ from ckptbench.options.option import Option, options_of
 from ckptbench.options.values import (
     DURATION,
     FLAG,
+    PHASES,
     SHARE,
     SIZE,
     Kind,
@@ -27,6 +28,7 @@ from ckptbench.parts.engines import (
 )
 from ckptbench.parts.stores import StoreKind, store_kind
 from ckptbench.parts.strategies import STRATEGIES, StrategySpec, strategy_spec
+from ckptbench.planning.drilloptions import DrillOptions
 from ckptbench.workloads.dtypes import dtype_name
 from ckptbench.workloads.shape import Shape
 from ckptbench.workloads.shards import MAX_RANKS
@@ -39,15 +41,13 @@ _Workload = partial(Option, group="Workload")
 _Model = partial(Option, group="Model workloads")
 _Training = partial(Option, group="Ranks and method")
 _Schedule = partial(Option, group="Schedule")
-_Drill = partial(Option, group="Drill", effect="defines")
-_STEP = whole(1, 10**7)
 _Tuning = partial(Option, group="Tuning")
 
 
 E = TypeVar("E", bound=EngineOptions)
 
 if TYPE_CHECKING:
-    _OfEngines = EngineOptions
+    _OfEngines = DrillOptions
 else:
     _OfEngines = defstruct(
         "_OfEngines",
@@ -56,6 +56,7 @@ else:
             for engine in ENGINES.values()
             for field in structs.fields(engine.options)
         ],
+        bases=(DrillOptions,),
         frozen=True,
         kw_only=True,
     )
@@ -68,7 +69,7 @@ def _engine_name(typed: str) -> str:
 
 
 class Config(_OfEngines, frozen=True, kw_only=True):
-    """Each engine's own options are fields too. `parts/engines.py` declares those."""
+    """Each engine's own options are fields too, from `parts/engines.py`, and so are a drill's."""
 
     backend: Annotated[
         str,
@@ -138,6 +139,16 @@ class Config(_OfEngines, frozen=True, kw_only=True):
             effect="defines",
         ),
     ] = "random"
+    stream: Annotated[
+        bool,
+        _Workload(FLAG, "Hold no state: make and check each part as it moves.", effect="defines"),
+    ] = False
+    whole_job: Annotated[
+        bool,
+        _Workload(
+            FLAG, "With --stream: share out the files of all --world-size ranks.", effect="defines"
+        ),
+    ] = False
     seed: Annotated[
         int,
         _Workload(
@@ -212,6 +223,14 @@ class Config(_OfEngines, frozen=True, kw_only=True):
     iterations: Annotated[
         int, _Schedule(whole(1, 100_000), "Measured saves, and as many loads. Default: 5.")
     ] = 5
+    duration_s: Annotated[
+        float | None,
+        _Schedule(positive(DURATION), "Save and load for this long, in place of --iterations."),
+    ] = None
+    phases: Annotated[
+        str,
+        _Schedule(PHASES, "save,load (default), or save to read nothing.", effect="defines"),
+    ] = "save,load"
     warmup: Annotated[int, _Schedule(whole(0, 1000), "Unmeasured saves. Default: 1.")] = 1
     interval_s: Annotated[
         float | None,
@@ -233,7 +252,9 @@ class Config(_OfEngines, frozen=True, kw_only=True):
     step_time_s: Annotated[float, _Schedule(DURATION, "Length of a step. Default: 50ms.")] = 0.05
     keep_last: Annotated[
         int | None,
-        _Schedule(whole(1, 1_000_000), "Retain only the newest N checkpoints. Default: all."),
+        _Schedule(
+            whole(1, 1_000_000), "Retain the newest N checkpoints. Default: all; 2 for --duration."
+        ),
     ] = None
     keep_data: Annotated[
         bool, _Schedule(FLAG, "Leave the checkpoints on the target.", effect="none")
@@ -283,36 +304,13 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         _Training(INJECTION, "slow:rank=1,rate=20MB/s or error:rank=1,step=2.", repeat=True),
     ] = ()
 
-    steps: Annotated[int | None, _Drill(_STEP, "Train to this step. Default: 20.")] = None
-    save_every: Annotated[int | None, _Drill(_STEP, "Steps between saves. Default: 5.")] = None
-    crash_at: Annotated[
-        tuple[int, ...],
-        _Drill(
-            _STEP,
-            "The steps with a fault. Default: one; none if only --steps is given.",
-            sweep=True,
-        ),
-    ] = ()
-    crash_rank: Annotated[int | None, _Drill(whole(0, MAX_RANKS), "Default: the last.")] = None
-    fault: Annotated[
-        str | None,
-        _Drill(choice("exception", "kill", "hang"), "exception, kill (default) or hang."),
-    ] = None
-    when: Annotated[
-        str | None,
-        _Drill(
-            choice("step", "mid-save", "before-commit"),
-            "step (default), mid-save or before-commit.",
-        ),
-    ] = None
-    max_restarts: Annotated[
-        int | None,
-        _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.", effect="tunes"),
-    ] = None
-
     @property
     def engine_spec(self) -> EngineSpec:
         return engine_spec(self.engine)
+
+    @property
+    def engine_entry(self) -> str:
+        return (self.stream and self.engine_spec.stream_entry) or self.engine_spec.entry
 
     @property
     def strategy_spec(self) -> StrategySpec:
@@ -325,6 +323,15 @@ class Config(_OfEngines, frozen=True, kw_only=True):
     @property
     def shape(self) -> Shape:
         return Shape(**{field: getattr(self, field) for field in Shape.__struct_fields__})
+
+    @property
+    def has_loads(self) -> bool:
+        return self.phases != "save"
+
+    @property
+    def is_subset(self) -> bool:
+        """Whether the files of only some of a larger job's ranks are moved."""
+        return bool(self.world_size) and not self.whole_job
 
     @property
     def delegates(self) -> bool:

@@ -10,7 +10,7 @@ from ckptbench.planning.cases import sweep
 from ckptbench.planning.config import Config
 from ckptbench.planning.request import Request
 
-_HANG_TIMEOUT_S = 15.0
+_HANG_TIMEOUT_S, _GRACE_S = 15.0, 30.0
 _STEPS, _SAVE_EVERY, _RESTARTS = 20, 5, 3
 
 
@@ -18,6 +18,14 @@ def as_drill(request: Request) -> Request:
     given, targets = dict(request.settings), request.invocation.target
     if max(len(sweep(given)[0]), len(targets), len(given.get("backend", ()))) > 1:
         raise UsageError("a drill is one case, so it takes no list and one target")
+    if "grace_s" in given and given.setdefault("fault", "preempt") != "preempt":
+        raise UsageError("--grace is the notice of --fault preempt, and no other fault gives one")
+    if given.get("fault") == "preempt" and (
+        given.get("when", "step") != "step" or "crash_rank" in given
+    ):
+        raise UsageError(
+            "--fault preempt reaches all ranks in a step: it takes no --when or --crash-rank"
+        )
     if given.get("fault") == "hang":
         given.setdefault("hang_timeout_s", _HANG_TIMEOUT_S)
     return replace(request, settings=given)
@@ -31,7 +39,8 @@ def scheduled(config: Config, *, with_fault: bool = False) -> Config:
     """Fill in a drill's schedule. With none given, or `with_fault`, it crashes late in its run."""
     steps = config.steps or _STEPS
     every = config.save_every or min(_SAVE_EVERY, steps)
-    when, crash_at = config.when or "step", config.crash_at
+    when = "step" if config.fault == "preempt" else config.when or "step"
+    crash_at = config.crash_at
     if not crash_at and (with_fault or config.steps is None):
         late_save = max(steps * 3 // 4 // every, 1) * every
         crash_at = (max(steps * 7 // 8, 1) if when == "step" else late_save,)
@@ -42,11 +51,12 @@ def scheduled(config: Config, *, with_fault: bool = False) -> Config:
         crash_at=tuple(sorted(crash_at)),
         crash_rank=config.ranks - 1 if config.crash_rank is None else config.crash_rank,
         fault=config.fault or "kill",
+        grace_s=config.grace_s or _GRACE_S if config.fault == "preempt" else None,
         when=when,
         max_restarts=max(len(crash_at), _RESTARTS)
         if config.max_restarts is None
         else config.max_restarts,
-        iterations=steps // every,
+        iterations=steps // every + len(crash_at) * (config.fault == "preempt"),
         warmup=0,
         interval_s=None,
     )

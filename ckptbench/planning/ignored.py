@@ -26,7 +26,8 @@ def ignored_options(
     if given.get("keep_data") and any(target.sandbox for target in targets):
         yield "--keep-data keeps nothing in a sandbox, which ends with the run"
     for field in given:
-        if field in SHAPING_FIELDS and (others := [w for w in workloads if field not in w.fields]):
+        shapes = field in SHAPING_FIELDS and not (field == "world_size" and given.get("whole_job"))
+        if shapes and (others := [w for w in workloads if field not in w.fields]):
             names = ", ".join(workload.name for workload in others)
             yield f"--{option_name(field)} does not apply to {names}, and is ignored there"
         if (owner := ENGINE_OF_OPTION.get(field)) and owner.name not in given.get("engine", ()):
@@ -38,5 +39,11 @@ def ignored_options(
     for field in ("iterations", "warmup", "interval_s") if drill else ():
         if field in given:
             yield f"--{option_name(field)} is ignored: --steps and --save-every set a drill's saves"
+    if "iterations" in given and "duration_s" in given:
+        yield "--iterations is ignored: --duration sets the number of saves"
+    if given.get("phases") == "save" and request.invocation.between:
+        yield "--between is ignored, as nothing is loaded; give it to `restore`"
+    if given.get("phases") == "save" and not given.get("keep_data"):
+        yield "the checkpoints are removed unread; --keep-data leaves them for `restore`"
     if "staging_dir" in given and not any(STRATEGIES[s].stages for s in given.get("strategy", ())):
         yield "--staging-dir needs --strategy staged, and is ignored"

@@ -10,6 +10,8 @@ from msgspec import structs
 from ckptbench.errors import UsageError
 from ckptbench.parts.engines import Releases
 from ckptbench.planning.config import Config
+from ckptbench.planning.tuning import STREAM_BYTES
+from ckptbench.units import exact_size
 from ckptbench.workloads.shards import Work
 
 
@@ -17,6 +19,8 @@ def for_engine(config: Config, work: Work) -> Config:
     """Check a case, and fill in the settings that follow from its engine."""
     engine = config.engine_spec
     _check_engine(config)
+    if config.stream:
+        _check_stream(config)
     if config.node_local:
         _check_node_local(config, work)
     for injection in config.inject:
@@ -51,6 +55,22 @@ def _check_engine(config: Config) -> None:
         _check_release(config, engine.releases)
 
 
+def _check_stream(config: Config) -> None:
+    needs = {
+        "--engine native, as a framework saves only tensors that exist": (
+            config.engine_spec.stream_entry
+        ),
+        "--strategy sync, as it holds no state to take a snapshot of": config.strategy_spec.blocks,
+        "--data random": config.data == "random",
+        "--device cpu, as it makes its data on the host": config.device == "cpu",
+        f"a --part-size of at most {exact_size(STREAM_BYTES)}": (
+            config.part_size_bytes <= STREAM_BYTES
+        ),
+    }
+    if unmet := [need for need, holds in needs.items() if not holds]:
+        raise UsageError(f"--stream needs {unmet[0]}")
+
+
 def _check_release(config: Config, releases: Releases) -> None:
     """A checkout that is only on the path has no version here, so its ranks check it."""
     version = _version(releases.package)
@@ -80,5 +100,5 @@ def _check_node_local(config: Config, work: Work) -> None:
     if config.engine_spec.is_collective:
         raise UsageError(f"--node-local: the {config.engine} engine needs one folder for all ranks")
     last = config.ranks - 1
-    if any(file.writer != rank for rank in (0, last) for file in work.files_of(rank)):
+    if any(file.writer != rank for rank in (0, last) for file in work.each_file(rank)):
         raise UsageError("--node-local: ranks would load replicas that other hosts wrote")

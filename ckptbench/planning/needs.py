@@ -1,8 +1,11 @@
 """The memory and space that a case takes, worked out without allocating any."""
 
+import sys
+
 from msgspec import Struct
 
 from ckptbench.planning.config import Config
+from ckptbench.planning.tuning import STREAM_BYTES
 from ckptbench.units import GIB, MIB
 from ckptbench.workloads.image import PAGE_BYTES, Layout, lay_out
 from ckptbench.workloads.shards import Work
@@ -20,14 +23,23 @@ class Needs(Struct, frozen=True, kw_only=True):
     """Memory is for the heaviest rank. Space is the peak on the target, over all ranks."""
 
     host_memory_bytes: int
-    device_memory_bytes: int
-    shared_memory_bytes: int
-    staging_bytes: int
+    device_memory_bytes: int = 0
+    shared_memory_bytes: int = 0
+    staging_bytes: int = 0
     checkpoints: int
     space_bytes: int
 
 
 def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
+    checkpoints = config.warmup + config.iterations
+    if config.keep_last:
+        # Retention runs after a commit, so one more than is kept exists for a moment.
+        checkpoints = min(config.keep_last + 1, sys.maxsize if config.duration_s else checkpoints)
+    space_bytes = checkpoints * (work.payload_bytes() + work.file_count() * PAGE_BYTES)
+    if config.stream:
+        parts = min(config.concurrency * config.part_size_bytes, STREAM_BYTES, work.payload_bytes())
+        host = _PROCESS_BYTES["cpu"] + parts
+        return Needs(host_memory_bytes=host, checkpoints=checkpoints, space_bytes=space_bytes)
     layouts = [lay_out(work.files_of(rank), rank) for rank in work.heaviest_ranks()]
     state = max(layout.size_bytes for layout in layouts)
     copy = max(_copy_bytes(config, layout) for layout in layouts) if saves else 0
@@ -44,17 +56,13 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     device += _NCCL_BYTES * (config.engine_spec.wants_nccl and config.ranks > 1)
     device += _TRAINING_BYTES * (saves and config.compute == "train")
 
-    checkpoints = config.warmup + config.iterations
-    if config.keep_last:
-        # Retention runs after a commit, so one more than is kept exists for a moment.
-        checkpoints = min(checkpoints, config.keep_last + 1)
     return Needs(
         host_memory_bytes=host,
         device_memory_bytes=device if on_gpu else 0,
         shared_memory_bytes=copy if has_worker and not worker_on_gpu else 0,
         staging_bytes=state if config.strategy_spec.stages else 0,
         checkpoints=checkpoints,
-        space_bytes=checkpoints * (work.payload_bytes() + work.file_count() * PAGE_BYTES),
+        space_bytes=space_bytes,
     )
 
 

@@ -29,6 +29,8 @@ from ckptbench.workloads.shape import DIVIDING_FIELDS
 REACH = ("backend", "endpoint_url", "storage_option")
 _OUTPUT = ("config", "label", "output", "json", "no_save", "details", "verbose")
 
+_NOT_IN_DRILLS = ("calibrate", "stream", "whole_job", "duration_s", "phases", "between")
+_SECTIONS = ("run", "restore", "drill", "gate")
 CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", sweep=True)
 
 S = TypeVar("S", bound=Struct)
@@ -80,6 +82,14 @@ class Invocation(Struct, frozen=True, kw_only=True):
     gpus_per_rank: Annotated[
         float | None, _Cluster(SHARE, "On Ray: 1, or a fraction. Default: 1 where there are GPUs.")
     ] = None
+    between: Annotated[
+        str | None,
+        Option(
+            text("COMMAND"),
+            "Run this on each host, untimed, between saves and loads: your cache flush.",
+            group="Schedule",
+        ),
+    ] = None
     config: Annotated[
         str | None, Option(text("FILE"), "A TOML file of these options, by the same names.")
     ] = None
@@ -124,7 +134,7 @@ def drill_options() -> dict[str, Option]:
         "resume": Option(text("LOCATION"), "Go on with a drill that was kept.", group="Drill"),
         "from_step": Option(_STEP, "With --resume: start a new run from this step.", group="Drill"),
     }
-    table |= {field: each for field, each in run_options().items() if field != "calibrate"}
+    table |= {field: each for field, each in run_options().items() if field not in _NOT_IN_DRILLS}
     return table | {"strategy": replace(table["strategy"], help="As for `run`. Default: sync.")}
 
 
@@ -135,30 +145,47 @@ def pick_options(*fields: str) -> dict[str, Option]:
 
 def restore_options() -> dict[str, Option]:
     table = pick_options(*REACH, *READER_FIELDS, "ranks", *DIVIDING_FIELDS, "iterations", *_OUTPUT)
+    table |= pick_options("between")
     table |= {field: each for field, each in run_options().items() if each.group == "Cluster"}
     table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it.")
     table["engine"] = replace(
         SETTINGS["engine"], help="Your own engine, if that saved the checkpoint.", sweep=False
     )
     table["iterations"] = replace(table["iterations"], help="Loads. Default: 1.")
-    return {"from_step": Option(_STEP, "The step to load. Default: the newest.")} | table
+    steps = {
+        "from_step": Option(_STEP, "The step to load. Default: the newest."),
+        "all_steps": Option(FLAG, "Load every checkpoint once, oldest first."),
+    }
+    return steps | table
 
 
-def parse_request(raw: Mapping[str, object], table: Mapping[str, Option]) -> Request:
-    """Read the options in `table`. Those in `raw` win over those in its config file."""
+def parse_request(
+    raw: Mapping[str, object], table: Mapping[str, Option], section: str = "run"
+) -> Request:
+    """Read the options in `table`. Those in `raw` win over those in its config file.
+
+    That file may have a section for each command, of which one is read.
+    """
     values = parse_options(raw, table)
     if "config" in values:
-        values = _merge(_read_config(Path(values["config"]).expanduser(), table), values)
+        values = _merge(_read_config(Path(values["config"]).expanduser(), table, section), values)
     if "target" in table and not values.get("target") and os.environ.get("CKPTBENCH_TARGET"):
         values["target"] = (os.environ["CKPTBENCH_TARGET"],)
     own = {field: values.pop(field) for field in options_of(Invocation) if field in values}
     return Request(Invocation(**own), values)
 
 
-def _read_config(path: Path, table: Mapping[str, Option]) -> dict[str, Any]:
-    document = read_toml(path)
+def _read_config(path: Path, table: Mapping[str, Option], section: str) -> dict[str, Any]:
+    document, known = read_toml(path), {k: v for k, v in table.items() if k != "config"}
+    sections = {
+        key.lower(): document.pop(key)
+        for key, value in list(document.items())
+        if key.lower() in _SECTIONS and isinstance(value, dict)
+    }
     try:
-        return parse_options(document, {k: v for k, v in table.items() if k != "config"})
+        return _merge(
+            *(parse_options(part, known) for part in (document, sections.get(section, {})))
+        )
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 

@@ -6,6 +6,8 @@ from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.units import MIB, exact_size
 
+STREAM_BYTES = 512 * MIB
+"""The most that the parts in flight of a rank hold, under `--stream`."""
 # A rank may hold a part for each connection.
 _LARGEST_DEFAULT_BYTES = 256 * MIB
 
@@ -19,7 +21,8 @@ def part_size_bytes(config: Config, payload_bytes: int) -> int:
         most_parts = kind.most_parts_in_a_save or math.inf
         while payload_bytes / size_bytes > most_parts and size_bytes < _LARGEST_DEFAULT_BYTES:
             size_bytes *= 2
-        return size_bytes
+        most_mib = max(STREAM_BYTES // config.concurrency // MIB, choices[0])
+        return min(size_bytes, most_mib * MIB) if config.stream else size_bytes
     least, most, multiple = kind.part_limits
     if not least <= given <= most or given % multiple:
         rule = f", in multiples of {exact_size(multiple)}" if multiple > 1 else ""

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from ckptbench.analysis.resultfile import cut_short
 from ckptbench.analysis.schema import Result
 from ckptbench.errors import UsageError, unknown_name
 from ckptbench.report import rows
@@ -66,6 +68,7 @@ RESULT_FORMATS: tuple[Format[Sequence[Result]], ...] = (
     Format("csv", lambda results: to_csv(rows.sample_rows(results)), (".csv",)),
     Format("csv-cases", lambda results: to_csv(rows.case_rows(results)), (".cases.csv",)),
     Format("csv-ranks", lambda results: to_csv(rows.rank_rows(results)), (".ranks.csv",)),
+    Format("csv-series", lambda results: to_csv(rows.series_rows(results)), (".series.csv",)),
     Format("md", lambda results: to_markdown(result_page.saved(results)), (".md",)),
     Format("html", _to_html, (".html", ".htm")),
     Format("prom", to_prometheus, (".prom",)),
@@ -73,6 +76,14 @@ RESULT_FORMATS: tuple[Format[Sequence[Result]], ...] = (
     Format("ray", to_ray_metrics, merges=True),
     Format("trace", to_perfetto, (".trace.json",)),
 )
+
+
+def save_partial(exports: Iterable[Export[Sequence[Result]]], result: Result) -> None:
+    """Write a run that is still going to those of its exports that are JSON files."""
+    for export in (each for each in exports if each.format.name == "json"):
+        if export.path.is_file() or not export.path.exists():
+            with suppress(UsageError):
+                write_text(export.path, to_json(cut_short(result), indent=None))
 
 
 def page_formats(page: Callable[[T], Iterable[Block]]) -> tuple[Format[T], ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.resultfile import moment
-from ckptbench.analysis.schema import Case, Result, Spread
+from ckptbench.analysis.schema import Case, Drill, Result, Spread
 from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size, listed
 
@@ -17,11 +17,35 @@ def answer(case: Case) -> str:
     reached = f"Reached step {drill.final_step:,} after {counted(drill.restarts, 'restart')}"
     goodput = "" if drill.goodput is None else f", with a goodput of {drill.goodput:.1%}"
     state = " The final state is that of a run with no fault." * drill.verified
-    return f"{reached}{goodput}.{state} {_timings(case)}"
+    return f"{_notices(case, drill)}{reached}{goodput}.{state} {_timings(case)}"
+
+
+def _notices(case: Case, drill: Drill) -> str:
+    outcomes = [f for f in drill.faults if f.saved_in_time is not None]
+    if not outcomes:
+        return ""
+    saved, grace = sum(bool(f.saved_in_time) for f in outcomes), duration(case.config.grace_s)
+    text = f"{saved} of {counted(len(outcomes), 'save')} committed within the notice of {grace}"
+    margins = [f.margin_s for f in outcomes if f.margin_s is not None]
+    if saved == len(outcomes) and margins:
+        text += f", with {'at least ' * (saved > 1)}{duration(min(margins))} to spare"
+    if drill.largest_fit_bytes == 0:
+        return f"{text}. The step alone outlasts the notice, so no checkpoint would fit. "
+    if drill.largest_fit_bytes:
+        text += (
+            f". At this rate a checkpoint of up to {format_size(drill.largest_fit_bytes)} would fit"
+        )
+    return f"{text}. "
 
 
 def _timings(case: Case) -> str:
     summary, parts = case.summary, []
+    if drop := summary.drop:
+        parts.append(
+            f"The steady rate of {drop.phase}s is {rate(drop.after_mb_s)} MB/s: it fell from "
+            f"{rate(drop.before_mb_s)} MB/s at step {drop.from_step:,}, after "
+            f"{duration(drop.after_s)} and {format_size(drop.after_bytes)}."
+        )
     if summary.stall_s and summary.save_s:
         durable = "written" if case.storage.durability == "none" else "durable"
         saves = _time_and_rate(summary.save_s, summary.save_mb_s)
@@ -44,7 +68,7 @@ def _timings(case: Case) -> str:
 
 def _time_and_rate(times: Spread, mb_s: float | None) -> str:
     """The rate is that of all samples together, so it stands by the median only if they agree."""
-    if abs(times.mean - times.median) <= 0.05 * times.median:
+    if abs(times.mean - times.median) <= 0.05 * times.median and times.stdev < 0.3 * times.mean:
         return f"{duration(times.median)} ({rate(mb_s)} MB/s)"
     return f"{duration(times.min)} to {duration(times.max)} ({rate(mb_s)} MB/s over all)"
 
@@ -70,7 +94,9 @@ def origin(result: Result) -> str:
     where = hosts[0].name if len(hosts) == 1 else counted(len(hosts), "host")
     text = f"Started {moment(result.started_at):%Y-%m-%d %H:%M %Z}"
     labels = ", ".join(f"{key}={value}" for key, value in result.labels.items())
-    return text + (f" on {where}." if hosts else ".") + (f" Labels: {labels}" if labels else "")
+    text += f" on {where}." if hosts else "."
+    text += f" Its loads are those of the restore {listed(result.joined)}." * bool(result.joined)
+    return text + (f" Labels: {labels}" if labels else "")
 
 
 def problems(result: Result) -> list[str]:

@@ -1,11 +1,13 @@
 """Results as flat rows, for CSV files and data frames."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from msgspec import structs
 
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.schema import Case, Load, Result, Save
 from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.report.columns import CASE_COLUMNS, RANK_COLUMNS, SAMPLE_COLUMNS, in_order
@@ -29,6 +31,24 @@ def case_rows(results: Sequence[Result]) -> list[Row]:
 def rank_rows(results: Sequence[Result]) -> list[Row]:
     """Make a row for each rank's part in each save and load."""
     return in_order(_rank_rows(results), RANK_COLUMNS)
+
+
+def series_rows(results: Sequence[Result]) -> Iterator[Row]:
+    """Make a row for each slice of time."""
+    for result, case in case_runs(results):
+        for piece in case.series:
+            offset = timedelta(seconds=piece.start_s)
+            yield _identity(result, case) | {
+                "slice_started_at": stamp(case.started_at + offset) if case.started_at else None,
+                "start_s": piece.start_s,
+                "duration_s": piece.duration_s,
+                "written_bytes": piece.written_bytes,
+                "read_bytes": piece.read_bytes,
+                "write_mb_s": rate_mb_s(piece.written_bytes, piece.duration_s),
+                "read_mb_s": rate_mb_s(piece.read_bytes, piece.duration_s),
+                "write_latency_s": piece.write_s / piece.writes if piece.writes else None,
+                "read_latency_s": piece.read_s / piece.reads if piece.reads else None,
+            }
 
 
 def _sample_rows(results: Sequence[Result]) -> Iterator[Row]:
@@ -89,9 +109,11 @@ def _sample(case: Case, sample: Save | Load) -> Row:
         "first_rank_s": min(done, default=None),
         "last_rank_s": max(done, default=None),
         "retention_s": save.retention_s if save else None,
-        "cpu_s": sum(rank.cpu_s for rank in sample.ranks),
-        "requests": sum(rank.requests for rank in sample.ranks),
-        "retries": sum(rank.retries for rank in sample.ranks),
+        **{
+            name: sum(getattr(rank, name) for rank in sample.ranks) if sample.ranks else None
+            for name in ("cpu_s", "requests", "retries")
+        },
+        "sample_started_at": stamp(sample.started_at) if sample.started_at else None,
         "stored_bytes": save.stored_bytes if save else None,
         "read_bytes": load.read_bytes if load else None,
     }

@@ -69,6 +69,7 @@ class State:
             for offset, data in self._pattern.chunks(shard, step):
                 self._put(start + offset, data)
         self.adopt(step)
+        self._marked = False
         self._marks = [
             self.arena.span(start, size)[(size - 1) % _MARK_STRIDE_BYTES :: _MARK_STRIDE_BYTES]
             for shard, start in self.layout.placed_shards()
@@ -84,7 +85,15 @@ class State:
             torch._foreach_add_(self._marks, 1)
             self._marked = True
 
-    def advance(self) -> None:
+    def go_on_from(self, loaded_step: int) -> None:
+        """Return to this step, after an older one was loaded and verified in its place."""
+        step, self.step, self._marked = self.step, loaded_step, False
+        if self._marks:
+            self.advance(step - loaded_step)
+        else:  # It has held another rank's tensors, or holds none.
+            self.fill(step)
+
+    def advance(self, steps: int = 1) -> None:
         """Transform the bytes that are there, so that an earlier mistake stays visible."""
         if self._marked:
             torch._foreach_sub_(self._marks, 1)
@@ -94,14 +103,14 @@ class State:
             if not shard.size_bytes:
                 continue
             if shard.dtype not in tiles:
-                old, new = (self._pattern.mask(shard.dtype, self.step + n) for n in (0, 1))
+                old, new = (self._pattern.mask(shard.dtype, self.step + n) for n in (0, steps))
                 tile = np.tile(old ^ new, _TILE_BYTES // PERIOD_BYTES + 1)
                 tiles[shard.dtype] = torch.from_numpy(tile).to(self.arena.device)
             data, box = self.arena.span(start, shard.size_bytes), shard.rectangle()
             (_xor_run if box.contiguous else _xor_rows)(data, tiles[shard.dtype], box)
             self._on_progress()
         self.arena.settle()
-        self.step += 1
+        self.step += steps
 
     def spoil(self) -> None:
         self.arena.overwrite(_SPOILED)

@@ -17,7 +17,7 @@ def full_size(workload: Workload, shape: Shape) -> FullSize | None:
     """Size it at full scale and with all ranks. Synthetic files have no size but a rank's."""
     if isinstance(workload, Synthetic):
         return None
-    world = workload.resolve(shape).world_size
+    world = shape.world_size or workload.resolve(shape).world_size
     work = workload.resolve(structs.replace(shape, scale=None, ranks=world, world_size=None))
     if not isinstance(work, ModelWork):
         return FullSize(payload_bytes=work.payload_bytes())

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from msgspec import structs
+
 from ckptbench.errors import UsageError
 from ckptbench.units import format_size
 from ckptbench.workloads.filesizes import FileSizesWork
@@ -13,10 +15,11 @@ from ckptbench.workloads.mlperf import MlperfWork
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.parallel import Parallelism, degrees
 from ckptbench.workloads.shape import MODEL_FIELDS, Shape
+from ckptbench.workloads.sharedout import JobWork, SharedOutWork
 from ckptbench.workloads.synthetic import FileGroup, SyntheticWork, resize
 from ckptbench.workloads.tensors import Tensor, resized
 
-AnyWork = SyntheticWork | ModelWork | MlperfWork | FileSizesWork
+AnyWork = JobWork | SharedOutWork
 
 
 class Origin(NamedTuple):
@@ -37,6 +40,12 @@ class Workload(ABC):
 
     @abstractmethod
     def resolve(self, shape: Shape) -> AnyWork: ...
+
+    def shared_out(self, shape: Shape) -> SharedOutWork:
+        """Resolve it for all ranks of the job, whose files `shape.ranks` processes then share."""
+        world = _world(shape, max(shape.ranks, self.default_ranks(shape)))
+        whole = self.resolve(structs.replace(shape, ranks=world, world_size=None))
+        return SharedOutWork.of(whole, shape.ranks)
 
     def default_ranks(self, shape: Shape) -> int:
         """Pick the number of ranks. `shape.ranks` is what the hosts suggest."""

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -88,6 +89,15 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     def written_by(self, rank: int) -> list[FilePlan]:
         return [file for file in self.files_of(rank) if file.writer == rank]
+
+    def each_file(self, rank: int) -> Iterator[FilePlan]:
+        """Yield what `files_of` lists, where that could be too much to hold at once."""
+        return iter(self.files_of(rank))
+
+    @property
+    def job(self) -> "Work":
+        """The work whose ranks are those of the job. That differs only under `--whole-job`."""
+        return self
 
     @property
     def world_size(self) -> int:

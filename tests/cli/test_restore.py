@@ -48,8 +48,8 @@ def test_the_newest_committed_step_is_verified_and_nothing_is_written(cli, copy)
 
 
 def test_a_step_can_be_chosen(cli, copy):
-    assert "step 1 is verified" in cli("restore", copy, "--from-step", 1).stdout
-    assert "step 1 is verified" in cli("restore", f"{copy}/step-000001/").stdout
+    assert "Verified: step 1." in cli("restore", copy, "--from-step", 1).stdout
+    assert "Verified: step 1." in cli("restore", f"{copy}/step-000001/").stdout
 
 
 @pytest.mark.parametrize(

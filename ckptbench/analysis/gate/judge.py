@@ -48,6 +48,8 @@ def judge(
         stored = [r for sources in (baseline, pinned) for each in sources or () for r in each]
         check_patterns(rules.case, case_runs([*candidates, *stored]))
         _check_metrics(rules.metric, runs)
+    if rules.strict:
+        outcome.checks += _unverified(runs)
     groups: dict[object, Repeats] = {}
     for run in (run for run in runs if not run.fault):
         groups.setdefault((run.case.id, frozen(definition(run))), []).append(run)
@@ -99,6 +101,12 @@ def _faults(candidates: Sequence[Result], runs: Sequence[CaseRun]) -> Iterator[C
         if (result.status != "ok" or result.exit_code) and not explained:
             reason = f"{result.status}: {result.error or f'exit code {result.exit_code}'}"
             yield Check(case=f"run {result.run_id}", against="run", verdict="failed", reason=reason)
+
+
+def _unverified(runs: Sequence[CaseRun]) -> Iterator[Check]:
+    for run in (run for run in runs if not run.fault and not run.case.loads):
+        reason = "its saves were never read back, which --strict does not allow"
+        yield Check(case=run.case.id, against="run", verdict="failed", reason=reason)
 
 
 def _doubts(runs: Sequence[CaseRun]) -> list[str]:

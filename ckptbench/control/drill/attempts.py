@@ -7,14 +7,15 @@ from msgspec import structs
 
 from ckptbench.analysis.schema import Case, Drill, Fault
 from ckptbench.control.drill.journal import Journal, write_journal
+from ckptbench.control.drill.preemption import Grace, settle
 from ckptbench.control.drill.recovery import Recovery
 from ckptbench.control.observer import Observer
-from ckptbench.control.pulse import Pulse
-from ckptbench.control.ranks import add_sample, run_ranks
+from ckptbench.control.ranks import run_ranks
+from ckptbench.control.recording import Recording
 from ckptbench.errors import CkptbenchError, DataError, RankError
 from ckptbench.injector import PAUSED
 from ckptbench.launch.fleet import Fleet
-from ckptbench.measure.job import Firing, Job, Milestone, RankReport, Stepped
+from ckptbench.measure.job import Firing, Job, Milestone, Preemption, RankReport, Stepped
 from ckptbench.options.injection import Injection
 from ckptbench.redaction import redact
 from ckptbench.runfolders.runfolder import RunFolder
@@ -33,6 +34,7 @@ class Attempts:
         key = f"{folder.name}/{job.location.parent()[1]}"
         self._recovery = Recovery(folder.store, key, observer.notice)
         self._milestone = ""
+        self._grace: Grace | None = None
         self._timeline.resume_clock()
 
     def attempt(self, fleet: Fleet) -> CkptbenchError | None:
@@ -41,14 +43,15 @@ class Attempts:
         self.write_journal()
         while True:
             job = self._next_job(fleet)
+            recording = Recording(self._case, job, self._observer)
             try:
-                run_ranks(
-                    DRILL_ENTRY, job, fleet, partial(self._hear, job), Pulse(self._observer).hear
-                )
+                hear = partial(self._hear, job, fleet, recording)
+                run_ranks(DRILL_ENTRY, job, fleet, hear, recording.hear)
             except CkptbenchError as error:
                 if error.exit_code == RankError.exit_code:
-                    self.note_fault(error)
-                    return error
+                    ending = self._grace and self._grace.ending()
+                    self.note_fault(cause := RankError(ending) if ending else error)
+                    return cause
                 own = self._milestone == "ready" and job.resume_step in job.retained
                 if not (error.exit_code == DataError.exit_code and own):
                     raise
@@ -58,14 +61,19 @@ class Attempts:
 
     def survey(self) -> list[int]:
         drill = self.drill
-        return unless_stalled(
+        steps = unless_stalled(
             self._folder.store, lambda: self._recovery.survey(drill.faults, drill.corrupt)
         )
+        settle(self._case, drill)
+        return steps
 
     def note_fault(self, error: BaseException) -> None:
         config, planned = self._case.config, self._timeline.fired_s is not None
         fault = Fault(step=self.drill.final_step + 1, planned=planned, error=redact(str(error)))
-        if planned:
+        if self._grace:
+            fault, self._grace = structs.replace(self._grace.fault, error=fault.error), None
+            self._timeline.fired_s = None  # The job's end is no surprise, and is not searched for.
+        elif planned:
             fault.step, fault.rank = self._journal.fired[-1], config.crash_rank
             fault.kind, fault.when = config.fault, config.when
         self._timeline.fail(fault)
@@ -95,6 +103,7 @@ class Attempts:
             config=structs.replace(config, inject=(*config.inject, *pauses)),
             hosts=fleet.hosts_of(config.ranks),
             shift=self._journal.attempts - 1,
+            elapsed_s=self._case.elapsed_s,
             retained=retained,
             resume_step=step,
             source=None if retained else self._job.source,
@@ -102,11 +111,19 @@ class Attempts:
             has_own_strategy=self._journal.has_own_strategy,
         )
 
-    def _hear(self, job: Job, body: bytes) -> None:
+    def _hear(self, job: Job, fleet: Fleet, recording: Recording, body: bytes) -> None:
         report, drill = msgspec.json.decode(body, type=RankReport), self.drill
         if isinstance(report, Firing):
             self._timeline.fire()
             self._journal.fired.append(job.crash_at or 0)
+            if grace_s := job.config.grace_s:
+                self._grace = Grace(job.crash_at or 0, grace_s)
+                fleet.preempt(grace_s)
+        elif isinstance(report, Preemption):
+            if self._grace:
+                self._grace.hear(report)
+            if report.name == "done":
+                raise RankError(f"the ranks got SIGTERM, and left after saving step {report.step}")
         elif isinstance(report, Stepped):
             drill.final_step = report.step
             self._timeline.step_seconds[report.step] = report.seconds
@@ -118,7 +135,7 @@ class Attempts:
             waiting = [fault for fault in drill.faults if fault.resumed_from_step is None]
             if report.load and waiting:
                 waiting[-1].load_s = report.load.load_s
-            add_sample(self._case, job, report, self._observer)
+            recording.add(report)
 
     def _reach(self, milestone: str, step: int) -> None:
         drill = self.drill
@@ -132,3 +149,4 @@ class Attempts:
             self._timeline.end(drill)
         else:
             drill.verified = True
+            settle(self._case, drill)

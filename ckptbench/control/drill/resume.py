@@ -100,6 +100,8 @@ def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Jo
 def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> Setup:
     """Apply the command's settings to the kept ones. Those that decide the data must agree."""
     kept = journal.config
+    if kept.stream:
+        raise UsageError("a streamed checkpoint is no training state, so no drill can resume it")
     engine = choose_reader(kept.engine, given.get("engine"))
     for field in _OF_THE_DATA:
         if given.get(field, held := getattr(kept, field)) != held:
@@ -107,7 +109,8 @@ def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> S
             raise UsageError(f"--{name} differs from the checkpoint's, which is {held}")
     if kept.steps is None and "steps" not in given:
         raise UsageError("this checkpoint is no drill's, so say how far to train: --steps N")
-    changes: dict[str, Any] = {"inject": (), "staging_dir": None}
+    changes: dict[str, Any] = {"inject": (), "staging_dir": None, "duration_s": None}
+    changes["phases"] = Config().phases
     changes["device"] = "auto" if kept.device == "cuda" else "cpu"
     if target.backend != kept.backend:
         changes["part_size_bytes"] = 0

@@ -5,7 +5,7 @@ from ckptbench.control.drill.attempts import Attempts
 from ckptbench.control.drill.resume import Resumed, resume_command
 from ckptbench.control.drill.setup import Draft, Fresh, Setup
 from ckptbench.control.observer import Observer
-from ckptbench.control.ranks import conclude
+from ckptbench.control.ranks import sum_up
 from ckptbench.control.runner import Runner
 from ckptbench.errors import DataError, RankError
 from ckptbench.launch.launcher import Launcher
@@ -62,7 +62,7 @@ class _Leader:
                 folder.spare = False
         finally:
             if attempts:
-                conclude(case)
+                sum_up(case)
                 self._close_journal(attempts, setup, case, folder)
 
     def _attempt_all(self, attempts: Attempts, case: Case, folder: RunFolder, job: Job) -> None:

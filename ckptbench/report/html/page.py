@@ -101,6 +101,13 @@ def _sections(
         is_open=True,
     )
     yield Section(
+        "Over time",
+        "Bars are the bytes moved in each slice of time, idle time included. Dots above are the "
+        "rate of each save and load, and dots below the mean latency of requests.",
+        [chart for name, run in latest.items() if (chart := charts.over_time(name, run.case))],
+        is_open=any(r.case.summary.drop or r.case.config.duration_s for r in latest.values()),
+    )
+    yield Section(
         "Timeline of ranks",
         "A checkpoint takes as long as its slowest rank. Gaps are training and verification.",
         [chart for name, run in latest.items() if (chart := charts.ranks(name, run.case))],

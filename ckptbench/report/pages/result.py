@@ -73,6 +73,8 @@ def details(case: Case) -> Iterator[Block]:
                 f"With no storage, {phase}s run at {rate(mb_s)} MB/s. That is {times(1 / share)} "
                 f"as fast, so {limit} the limit."
             )
+    if case.drill and any(fault.kind == "preempt" for fault in case.faults):
+        yield _notices(case.drill)
     if case.drill and case.drill.faults:
         yield _faults(case.drill)
     if len(s.hosts) > 1:
@@ -165,6 +167,24 @@ def _faults(drill: Drill) -> Table:
     return Table(
         ("fault", "detect", "restart", "load", "recovery", "resumed", "redone", "torn"), rows
     )
+
+
+def _notices(drill: Drill) -> Table:
+    def margin(seconds: float | None) -> str:
+        return f"about {duration(-seconds)} short" if seconds and seconds < 0 else duration(seconds)
+
+    rows = [
+        (
+            f"step {fault.step}",
+            {True: "yes", False: "no", None: NONE}[fault.saved_in_time],
+            duration(fault.agreed_s),
+            duration(fault.waited_s),
+            margin(fault.margin_s),
+        )
+        for fault in drill.faults
+        if fault.kind == "preempt"
+    ]
+    return Table(("notice", "saved in time", "end of step", "save in flight", "margin"), rows)
 
 
 def _left(left: Leftovers | None) -> str:

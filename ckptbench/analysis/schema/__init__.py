@@ -1,0 +1,80 @@
+"""The result file. Fields may be added, with defaults; none may be removed or change meaning."""
+
+from ckptbench.analysis.schema.bounds import Count, Moment, Offset, Seconds
+from ckptbench.analysis.schema.drill import Drill, Fault, Leftovers
+from ckptbench.analysis.schema.environment import (
+    Environment,
+    Gpu,
+    Host,
+    RankInfo,
+    StorageInfo,
+    Striping,
+)
+from ckptbench.analysis.schema.figures import (
+    Ceiling,
+    Drop,
+    HostSummary,
+    Latency,
+    Score,
+    Spread,
+    Straggler,
+    Summary,
+)
+from ckptbench.analysis.schema.result import (
+    SCHEMA_VERSION,
+    Case,
+    CaseWarning,
+    HistoryNote,
+    Result,
+    Status,
+)
+from ckptbench.analysis.schema.samples import (
+    Load,
+    RankLoad,
+    RankSample,
+    RankSave,
+    Requests,
+    Save,
+    Slice,
+    Span,
+    Timed,
+)
+
+__all__ = [
+    "SCHEMA_VERSION",
+    "Case",
+    "CaseWarning",
+    "Ceiling",
+    "Count",
+    "Drill",
+    "Drop",
+    "Environment",
+    "Fault",
+    "Gpu",
+    "HistoryNote",
+    "Host",
+    "HostSummary",
+    "Latency",
+    "Leftovers",
+    "Load",
+    "Moment",
+    "Offset",
+    "RankInfo",
+    "RankLoad",
+    "RankSample",
+    "RankSave",
+    "Requests",
+    "Result",
+    "Save",
+    "Score",
+    "Seconds",
+    "Slice",
+    "Span",
+    "Spread",
+    "Status",
+    "StorageInfo",
+    "Straggler",
+    "Striping",
+    "Summary",
+    "Timed",
+]

@@ -1,0 +1,111 @@
+"""A result, and its cases."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from msgspec import Struct, field
+
+from ckptbench.analysis.schema.bounds import Count, Moment, Seconds
+from ckptbench.analysis.schema.drill import Drill, Fault
+from ckptbench.analysis.schema.environment import Environment, RankInfo, StorageInfo
+from ckptbench.analysis.schema.figures import Ceiling, Score, Straggler, Summary
+from ckptbench.analysis.schema.samples import Load, Requests, Save, Slice
+from ckptbench.planning.config import Config
+from ckptbench.workloads.fullsize import FullSize
+
+SCHEMA_VERSION = 1
+
+Status = Literal["ok", "failed", "interrupted"]
+
+
+class CaseWarning(Struct, kw_only=True, omit_defaults=True):
+    code: str
+    message: str
+    ranks: list[int] = []
+
+
+class Case(Struct, kw_only=True):
+    id: str
+    status: Status = "ok"
+    exit_code: int = 0
+    error: str | None = None
+    traceback: str | None = None
+    config: Config
+    started_at: Moment | None = None
+    location: str = ""
+    kept: bool = False
+    payload_bytes: Count
+    files: Count = 0
+    parameters: Count | None = None
+    plan_digest: str = ""
+    reading: str | None = None
+    """How a workload that the user already had was read, and what was assumed."""
+    full_size: FullSize | None = None
+    """The real job's checkpoint, where the workload is a model or a user's own checkpoint."""
+    storage: StorageInfo = field(default_factory=StorageInfo)
+    warnings: list[CaseWarning] = []
+    saves: list[Save] = []
+    loads: list[Load] = []
+    ranks: list[RankInfo] = []
+    requests: list[Requests] = []
+    series: list[Slice] = []
+    scores: list[Score] = []
+    stragglers: list[Straggler] = []
+    ceiling: Ceiling | None = None
+    drill: Drill | None = None
+    summary: Summary = field(default_factory=Summary)
+
+    @property
+    def elapsed_s(self) -> float:
+        """How long ago it began."""
+        return (
+            max((datetime.now(UTC) - self.started_at).total_seconds(), 0) if self.started_at else 0
+        )
+
+    @property
+    def measured_saves(self) -> list[Save]:
+        return [save for save in self.saves if not save.warmup]
+
+    @property
+    def verified_loads(self) -> list[Load]:
+        return [load for load in self.loads if load.verified]
+
+    @property
+    def steady_saves(self) -> list[Save]:
+        """The measured saves from a drop on, or with none all of them."""
+        drop = self.summary.drop
+        return [save for save in self.measured_saves if not drop or save.step >= drop.from_step]
+
+    @property
+    def faults(self) -> list[Fault]:
+        return self.drill.faults if self.drill else []
+
+
+class HistoryNote(Struct, kw_only=True):
+    """Added by the gate that recorded a result."""
+
+    recorded_at: str
+    cases: list[str]
+    """Those that passed the gate. No other is a baseline."""
+    inconclusive: list[str] = []
+    """Those of them that may have been slower, and so do not count as a baseline either."""
+    accepted: str | None = None
+    """The reason for an intended change. Older entries of these cases no longer count."""
+
+
+class Result(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    command: str = "run"
+    run_id: str
+    started_at: str
+    duration_s: Seconds = 0.0
+    status: Status = "ok"
+    exit_code: int = 0
+    error: str | None = None
+    traceback: str | None = None
+    environment: Environment = field(default_factory=Environment)
+    labels: dict[str, str] = {}
+    history: HistoryNote | None = None
+    joined: list[str] = []
+    """The ids of the restores whose loads were added to its cases."""
+    cases: list[Case]

@@ -1,0 +1,38 @@
+"""`--between`: run the user's own command on each host, untimed, before a load."""
+
+import subprocess
+import tempfile
+from typing import Any
+
+from ckptbench.errors import StorageError
+from ckptbench.launch.wire import tail_of
+from ckptbench.measure.bench import Bench
+from ckptbench.units import format_duration
+
+_MOST_QUOTED = 300
+
+
+def run_between(bench: Bench) -> None:
+    job = bench.job
+    if not job.between:
+        return
+    bench.group.barrier()
+    if job.hosts.index(job.hosts[bench.rank]) == bench.rank:
+        bench.link.excuse(2 * job.config.hang_timeout_s)
+        _run(job.between, job.config.hang_timeout_s)
+        bench.link.excuse(0)
+    bench.group.barrier()
+
+
+def _run(command: str, timeout_s: float) -> None:
+    """Its output goes to a file, since what it leaves running would hold a pipe open."""
+    with tempfile.TemporaryFile() as log:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        try:
+            code = subprocess.run(command, shell=True, timeout=timeout_s, **streams).returncode
+        except subprocess.TimeoutExpired:
+            span = format_duration(timeout_s)
+            raise StorageError(f"--between did not end in {span} (--hang-timeout)") from None
+        if code:
+            said = " ".join(tail_of(log.fileno()).split())[-_MOST_QUOTED:]
+            raise StorageError(f"--between exited with code {code}: {said}".rstrip(": "))

@@ -1,0 +1,50 @@
+"""`--whole-job`: a few processes share out the files of all ranks of a large job."""
+
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from ckptbench.workloads.filesizes import FileSizesWork
+from ckptbench.workloads.mlperf import MlperfWork
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.shards import FilePlan, Work
+from ckptbench.workloads.synthetic import SyntheticWork
+
+JobWork = SyntheticWork | ModelWork | MlperfWork | FileSizesWork
+
+
+class SharedOutWork(Work, frozen=True, kw_only=True, tag="shared-out"):
+    """Each process takes every `ranks`-th rank of the job. Each file is loaded once."""
+
+    whole: JobWork
+
+    @classmethod
+    def of(cls, work: "JobWork | SharedOutWork", ranks: int) -> "SharedOutWork":
+        return cls(ranks=ranks, whole=work.whole if isinstance(work, SharedOutWork) else work)
+
+    @property
+    def job(self) -> Work:
+        return self.whole
+
+    def each_file(self, rank: int) -> Iterator[FilePlan]:
+        for played in range(rank, self.whole.ranks, self.ranks):
+            yield from (structs.replace(f, writer=rank) for f in self.whole.written_by(played))
+
+    def files_of(self, rank: int) -> list[FilePlan]:
+        return list(self.each_file(rank))
+
+    @property
+    def has_trainer_state(self) -> bool:
+        return self.whole.has_trainer_state
+
+    def parameters(self) -> int | None:
+        return self.whole.parameters()
+
+    def payload_bytes(self) -> int:
+        return self.whole.payload_bytes()
+
+    def file_count(self) -> int:
+        return self.whole.file_count()
+
+    def names(self) -> list[str]:
+        return self.whole.names()
