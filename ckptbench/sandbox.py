@@ -34,9 +34,17 @@ folder=$1; shift; exec 3<&0
 wait $server; kill $watcher; tail -n 3 "$folder/log"; rm -rf "$folder"
 """
 # Its queue holds five connections, and each one past that would wait a second to try again.
+# Its XML API sends no ETag and no date, which GCS always does and obstore needs.
 _GCS_EMULATOR = """
 import runpy, socketserver
+from gcp_storage_emulator.server import Response
 socketserver.TCPServer.request_queue_size = 1024
+close = Response.close
+def close_with_tag(response):
+    response._headers.setdefault("ETag", '"sandbox"')
+    response._headers.setdefault("Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
+    close(response)
+Response.close = close_with_tag
 runpy.run_module("gcp_storage_emulator", run_name="__main__")
 """
 

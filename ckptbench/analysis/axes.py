@@ -6,6 +6,7 @@ from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.identity import Setting, Settings, definition, surroundings
 from ckptbench.options.option import option_name
 from ckptbench.parts.engines import ENGINE_OF_OPTION
+from ckptbench.parts.stores import has_choice_of_client
 from ckptbench.planning.config import SETTINGS
 from ckptbench.units import format_duration, format_size
 from ckptbench.workloads.shape import SHAPING_FIELDS
@@ -15,7 +16,7 @@ RUN = "run"
 
 _CHOSEN = ("target", "engine", "strategy", "workload", "ranks")
 _SELF_EVIDENT = (*_CHOSEN[:-1], "client", "layout", "device", RUN)
-_FOLLOW_THE_STORE = ("backend", "direct")
+_FOLLOW_THE_STORE = ("backend", "direct", "client")
 
 
 def stores_of(runs: Sequence[CaseRun]) -> list[str]:
@@ -66,6 +67,7 @@ def _candidates(runs: Sequence[CaseRun]) -> dict[str, list[Setting]]:
         | surroundings(run)
         | {f"label {key}": value for key, value in run.result.labels.items()}
         | {"target": store, RUN: name}
+        | ({} if has_choice_of_client(run.case.config.store_kind) else {"client": None})
         for run, store, name in zip(runs, stores_of(runs), distinct_names(runs), strict=True)
     ]
     every = dict.fromkeys(name for each in settings for name in each)

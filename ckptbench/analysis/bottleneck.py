@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.schema import Case, RankSample
+from ckptbench.parts.stores import clients_of
 from ckptbench.units import MIB
 
 _BUSY = 0.8
@@ -22,7 +23,7 @@ def limits(case: Case) -> Iterator[tuple[str, str]]:
         long = [parts for parts in samples if any(part.done_s > _SHORTEST_S for part in parts)]
         share = getattr(case.ceiling, f"{phase}_share", None)
         if 2 * len(long) > len(samples) and (cause := _cpu_limit(case, long)):
-            yield phase, cause
+            yield phase, cause + _lighter_client(case)
         elif share and share > NEAR_CEILING:
             yield phase, "ckptbench with no storage is under twice as fast; use larger checkpoints"
 
@@ -42,6 +43,14 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
     if slowest[0].payload_bytes < MIB * slowest[0].requests:
         return "small requests kept a rank's interpreter busy; use more --ranks"
     return None  # Large requests run outside the GIL, so one busy core is no limit.
+
+
+def _lighter_client(case: Case) -> str:
+    config = case.config
+    lighter = [client.name for client in clients_of(config.store_kind) if client.is_light]
+    if not lighter or config.client_spec.is_light or not config.engine_spec.is_ceiling:
+        return ""
+    return f"; --client {lighter[0]} takes less CPU for each request"
 
 
 def data_share(case: Case, parts: Sequence[RankSample]) -> float:

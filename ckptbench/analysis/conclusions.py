@@ -66,12 +66,21 @@ def _for_each_setting(
         strata: dict[object, _Stratum] = {}
         for group, point in zip(groups, points, strict=True):
             if all(metric.cost(run.case) is not None for run in group):
-                where = {name: value for name, value in point.items() if name not in (setting, RUN)}
-                stratum = strata.setdefault(frozen(where), _Stratum(metric, where))
-                stratum.cases.setdefault(point[setting], []).extend(group)
+                for where in _strata_of(point, setting, points):
+                    stratum = strata.setdefault(frozen(where), _Stratum(metric, where))
+                    stratum.cases.setdefault(point[setting], []).extend(group)
         if comparable := [each for each in strata.values() if len(each.cases) > 1]:
             found.append(_Question(setting, metric, comparable).answer())
     return found
+
+
+def _strata_of(point: Settings, setting: str, points: Sequence[Settings]) -> list[Settings]:
+    """List the other settings of a case. A folder has no client, so it meets every client."""
+    where = {name: value for name, value in point.items() if name not in (setting, RUN)}
+    if where.get("client", "") is not None:
+        return [where]
+    clients = dict.fromkeys(each["client"] for each in points if each["client"])
+    return [where | {"client": client} for client in clients]
 
 
 class _Stratum:

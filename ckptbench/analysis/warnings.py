@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 from ckptbench.analysis.bottleneck import limits
+from ckptbench.analysis.endpoints import slow_endpoints
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.analysis.summary import throttled_s
-from ckptbench.parts.stores import client_for
 from ckptbench.units import format_duration, format_rate, format_size
 
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
 _NOISE_FLOOR_S = 0.005
 _CACHED_SHARE = 0.01
+_MOST_SLOW_ENDPOINTS = 4
 
 Messages = Iterator[str | tuple[str, list[int]]]
 """Each is a text, or a text with the ranks that it concerns."""
@@ -120,8 +122,22 @@ def _injected(case: Case) -> Messages:
 
 @_warning("uncounted-retries")
 def _uncounted_retries(case: Case) -> Messages:
-    if (client := client_for(case.config.store_kind)).retries_itself:
+    if (client := case.config.client_spec).hides:
+        yield (
+            f"{client.name} sends and retries {client.hides} by itself. Each such transfer counts "
+            "as one request, and its retries are hidden in that latency."
+        )
+    elif client.retries_itself:
         yield f"{client.name} retries by itself, so any retry is hidden in a latency."
+
+
+@_warning("slow-endpoint")
+def _slow_endpoint(case: Case) -> Messages:
+    for rate, times in islice(slow_endpoints(case), _MOST_SLOW_ENDPOINTS):
+        yield (
+            f"The endpoint {rate.endpoint} is slow: in the {rate.phase}s its requests took "
+            f"{times:.1f}× as long as the others', and it carried {rate.share:.0%} of the bytes."
+        )
 
 
 @_warning("retries")

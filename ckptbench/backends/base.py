@@ -9,7 +9,8 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, TypeVar
+from contextlib import AbstractContextManager
+from typing import IO, ClassVar, TypeVar
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.meter import Meter
@@ -26,15 +27,23 @@ from ckptbench.errors import (
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
-from ckptbench.units import format_duration
+from ckptbench.units import KIB, format_duration
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
 UNFINISHED = ".tmp"
 """Ends the name of the first copy of a file that is being published."""
+SMALL_BYTES = 64 * KIB
+"""Below this size, what a request costs matters more than its bytes."""
+BATCH_THREADS = 2
+"""So many threads call `get_many`. More would only take the GIL from each other."""
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 8.0
+
+
+Read = tuple[str, int, memoryview]
+"""A key, an offset in that file, and the memory to fill."""
 
 
 class Upload(ABC):
@@ -42,6 +51,10 @@ class Upload(ABC):
 
     @abstractmethod
     def put(self, index: int, offset: int, data: memoryview) -> None: ...
+
+    def put_lasting(self, index: int, offset: int, data: memoryview) -> None:
+        """Put a part whose memory stays as it is until the upload has ended."""
+        self.put(index, offset, data)
 
     @abstractmethod
     def finish(self) -> Sequence[str]:
@@ -124,6 +137,18 @@ class Backend(ABC):
             return False
         return True
 
+    def begin_with(self, key: str, size_bytes: int, connections: int) -> Upload:
+        """Begin an upload. A client that sends the parts by itself may use so many connections."""
+        return self.begin(key, size_bytes)
+
+    def own_stream(self, key: str, mode: str) -> AbstractContextManager[IO[bytes]]:
+        """Open the client's own file object, if it `has_own_streams`."""
+        raise NotImplementedError
+
+    def check_endpoints(self, key: str) -> None:
+        """Raise unless each of the store's endpoints shows this file."""
+        return
+
     def revised(self, info: StorageInfo) -> StorageInfo:
         """Bring what `describe` gave up to date with what requests have shown since."""
         return info
@@ -136,6 +161,14 @@ class Backend(ABC):
         """Write whole files durably. Each one's memory is lent until the next is asked for."""
         for key, data in files:
             self.put(key, data)
+
+    def reads_at_once(self) -> int:
+        """Say how many small reads `get_many` takes at once."""
+        return 1
+
+    def get_many(self, reads: Sequence[Read]) -> None:
+        for key, offset, into in reads:
+            self.get(key, offset, into)
 
     def publish(self, key: str, data: memoryview) -> None:
         """Write a file that appears whole or not at all."""

@@ -45,7 +45,7 @@ class GcsBackend(Backend):
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
         name, self._prefix = target.bucket_and_prefix()
-        self._session = Session(target, config.concurrency + 2, meter.advance)
+        self._session = Session(target, config.concurrency + 2, meter)
         self._client = client_on(self._session, target)
         self._bucket = self._client.bucket(name, user_project=target.options.get("user_project"))
         self._compose_deletes: bool | None = None

@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +14,8 @@ from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import storage
 
 from ckptbench.backends.httpbodies import ViewReader
+from ckptbench.backends.meter import Meter
+from ckptbench.backends.spreading import spread_connections
 from ckptbench.errors import UsageError
 from ckptbench.options.values import FLAG
 from ckptbench.planning.targets import Target
@@ -26,17 +27,16 @@ _FRESH_S = 10
 
 
 class Session(AuthorizedSession):  # type: ignore[misc]
-    def __init__(
-        self, target: Target, connections: int, on_progress: Callable[[int], None]
-    ) -> None:
+    def __init__(self, target: Target, connections: int, meter: Meter) -> None:
         for_tokens = requests.Session()
         self._ca_bundle = target.options.get("ca_bundle")
         for_tokens.verify = self._ca_bundle or True
         super().__init__(_credentials(target), auth_request=Request(for_tokens))
-        self._on_progress = on_progress
+        self._on_progress = meter.advance
         self.configure_mtls_channel()
         for adapter in self.adapters.values():
             adapter.init_poolmanager(2, connections, blocksize=_BLOCK_BYTES)
+            spread_connections(adapter.poolmanager, meter)
 
     def send(self, request: requests.PreparedRequest, **settings: Any) -> Any:
         """Send a large body in pieces. In one, it must leave within the timeout for connecting."""

@@ -17,7 +17,8 @@ from msgspec import structs
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends import lustre, posix
-from ckptbench.backends.base import UNFINISHED, Backend, Upload, too_short
+from ckptbench.backends.base import SMALL_BYTES, UNFINISHED, Backend, Read, Upload, too_short
+from ckptbench.backends.batchreader import BatchReader
 from ckptbench.backends.fileupload import FileUpload
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.mounts import MountKind
@@ -25,10 +26,7 @@ from ckptbench.errors import MissingError, RejectedError, StorageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_NAME
-from ckptbench.units import KIB
 
-# A smaller file goes through the page cache, where its write and its sync are one disk request.
-_DIRECT_FROM_BYTES = 64 * KIB
 _MOST_IN_A_BATCH = 64
 _REJECTIONS = (
     errno.EACCES,
@@ -110,15 +108,22 @@ class LocalBackend(Backend):
         self.put_many([(key, data)])
 
     def batch_for(self, size_bytes: int) -> int:
-        return self._batch if size_bytes < _DIRECT_FROM_BYTES and not self.ordered_parts else 1
+        return self._batch if size_bytes < SMALL_BYTES and not self.ordered_parts else 1
 
     def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
-        """Start all files on their way to the device, and then sync each, so the waits overlap."""
+        """Write all files, start them all on their way to the device, and then sync each.
+
+        The waits then overlap, and neighbours share their metadata's blocks.
+        """
         opened: deque[tuple[str, int]] = deque()
         try:
             for key, data in files:
                 opened.append((key, fd := self.create(key)))
                 self.request("write", key, partial(self._write, fd, data), len(data))
+            if self.config.fsync and len(opened) > 1:
+                for _, fd in opened:
+                    posix.start_writeback(fd)
+                    self.meter.tick()
             while opened:
                 self.sync(*opened[0])
                 self.close(*opened.popleft())
@@ -145,6 +150,21 @@ class LocalBackend(Backend):
                 raise too_short(offset + len(into))
 
         self.request("read", key, read, len(into))
+
+    def reads_at_once(self) -> int:
+        return self._batch if self.direct and self._reader else 1
+
+    def get_many(self, reads: Sequence[Read]) -> None:
+        """What fails in the batch is read again alone, which adapts to the error or names it."""
+        for key, offset, into in self._reader.read(reads) if self._reader else reads:
+            self.get(key, offset, into)
+
+    @cached_property
+    def _reader(self) -> BatchReader | None:
+        if not (self.direct and self.kind.is_on_own_disk and self._batch > 1):
+            return None
+        reader = BatchReader(self.target.place, self.meter, self._batch)
+        return reader if reader.works else None
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -224,6 +244,7 @@ class LocalBackend(Backend):
     def connect(self) -> None:
         posix.bounce_buffer()
         self.batch_for(0)  # Looks the mount up.
+        self.reads_at_once()
 
     def classify(self, error: Exception) -> StorageError | None:
         if not isinstance(error, OSError):
@@ -305,7 +326,8 @@ class LocalBackend(Backend):
         return self._renames
 
     def _write(self, fd: int, data: memoryview) -> None:
-        small = len(data) < _DIRECT_FROM_BYTES
+        # A small file goes through the page cache, where its write and sync are one disk request.
+        small = len(data) < SMALL_BYTES
         # The kernel may hand the pieces of one direct write to a FUSE mount in any order.
         bulk = 0 if small or self.ordered_parts else posix.aligned_bytes(data, 0)
         if bulk and self.set_direct(fd, True):
@@ -316,8 +338,6 @@ class LocalBackend(Backend):
                 self.write_all(fd, data[bulk:], bulk)
         else:
             posix.write_all(fd, data, 0)
-            if small and self.config.fsync:
-                posix.start_writeback(fd)
 
     def _open_for_load(self, key: str) -> int:
         if self.direct:

@@ -4,14 +4,15 @@ import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ckptbench.analysis import endpoints
 from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, bucket_of, merge, size_class
-from ckptbench.analysis.schema import Requests, Span
+from ckptbench.analysis.schema import EndpointUse, Requests, Span
 
 MAX_SPANS = 20_000
 _HELPER_THREADS = 2000
@@ -22,6 +23,7 @@ class Tally(Struct, kw_only=True):
     """What a meter saw in one save or load."""
 
     requests: list[Requests] = []
+    endpoints: list[EndpointUse] = []
     spans: list[Span] = []
     """With `start_s` on the host's monotonic clock."""
     throttled_s: float = 0.0
@@ -62,6 +64,9 @@ class Meter:
         self.after_request: Callable[[str, str], None] | None = None
         self.on_throttle: Callable[[], None] | None = None
         self.trace = False
+        self.via: dict[int, str] = {}
+        """The address that each thread's request goes to, where a store has several."""
+        self._endpoints: dict[tuple[str, str], EndpointUse] = {}
         self.elsewhere = Moved()
         """What a writer process has moved for this one."""
         self._done: dict[str, list[Any]] = {op: [0, 0, 0.0] for op in (*WRITE_OPS, *READ_OPS)}
@@ -80,9 +85,9 @@ class Meter:
         # A lost update does no harm: watchers only ask whether the number changed.
         self.ticks += 1
 
-    def advance(self, size_bytes: int) -> None:
+    def advance(self, size_bytes: int, thread: int | None = None) -> None:
         """Note that this thread's request has moved some more of its bytes."""
-        thread = threading.get_ident()
+        thread = thread or threading.get_ident()
         self._under_way[thread] = self._under_way.get(thread, 0) + size_bytes
         self.ticks += 1
 
@@ -104,9 +109,23 @@ class Meter:
             sums[0] += size_bytes
             sums[1] += 1
             sums[2] += end_s - start_s
+            if self.via and (endpoint := self.via.pop(thread, None)):
+                self._count_endpoint(endpoint, size_bytes, end_s - start_s)
         if len(self._notes) > _MOST_NOTES:
             with self._lock:
                 self._count(1)
+
+    def record_many(self, op: str, sizes: Sequence[int], start_s: float) -> None:
+        """Note down requests of this thread that began together, and have now ended."""
+        end_s, thread, sums = time.monotonic(), threading.get_ident(), self._done[op]
+        self._notes.extend([(op, size_bytes, start_s, end_s, thread) for size_bytes in sizes])
+        self.ticks += 1
+        sums[0] += sum(sizes)
+        sums[1] += len(sizes)
+        sums[2] += (end_s - start_s) * len(sizes)
+        if len(self._notes) > _MOST_NOTES:
+            with self._lock:
+                self._count(len(sizes))
 
     def record_retry(self, op: str, size_bytes: int) -> None:
         with self._lock:
@@ -128,6 +147,8 @@ class Meter:
             self._throttled_s += tally.throttled_s
             merged = merge([*self._requests.values(), *tally.requests])
             self._requests = {(each.op, each.size_class): each for each in merged}
+            uses = endpoints.merge([*self._endpoints.values(), *tally.endpoints])
+            self._endpoints = {(use.endpoint, use.size_class): use for use in uses}
             self._spans += [
                 replace(span, thread=span.thread + _HELPER_THREADS) for span in tally.spans
             ]
@@ -138,10 +159,12 @@ class Meter:
             self._count(len(self._notes))
             tally = Tally(
                 requests=list(self._requests.values()),
+                endpoints=list(self._endpoints.values()),
                 spans=self._spans,
                 throttled_s=self._throttled_s,
             )
             self._requests, self._spans, self._throttled_s = {}, [], 0.0
+            self._endpoints = {}
         return tally
 
     def _count(self, most: int) -> None:
@@ -154,6 +177,14 @@ class Meter:
             if self.trace and len(self._spans) < MAX_SPANS:
                 lane = self._threads.setdefault(thread, len(self._threads))
                 self._spans.append(Span(op, start_s, end_s - start_s, size_bytes, lane))
+
+    def _count_endpoint(self, endpoint: str, size_bytes: int, seconds: float) -> None:
+        key = endpoint, size_class(size_bytes)
+        with self._lock:
+            use = self._endpoints.setdefault(key, EndpointUse(endpoint=endpoint, size_class=key[1]))
+            use.count += 1
+            use.size_bytes += size_bytes
+            use.busy_s += seconds
 
     def _entry(self, op: str, size_bytes: int) -> Requests:
         key = op, size_class(size_bytes)

@@ -1,25 +1,21 @@
 """S3 and compatible stores, on boto3: multipart uploads from memory and ranged reads into it."""
 
-import base64
-import hashlib
-import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import boto3
-import botocore.config
 import botocore.exceptions as boto_errors
-import botocore.handlers
 import botocore.parsers
-import botocore.session
 import urllib3.exceptions
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.httpbodies import SocketBody, fill_from
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.s3client import SESSION_OPTIONS, new_client, new_session, share_access
+from ckptbench.backends.spreading import Endpoints
 from ckptbench.errors import (
     MissingError,
     RejectedError,
@@ -32,9 +28,8 @@ from ckptbench.errors import (
 from ckptbench.options.values import FLAG
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
-from ckptbench.redaction import SECRET_VARIABLES, redact
+from ckptbench.redaction import redact
 from ckptbench.units import KIB
-from ckptbench.version import __version__
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
@@ -46,39 +41,21 @@ _TRANSIENT_CODES = (
     "IncompleteBody",
     "ConditionalRequestConflict",
 )
-_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # S3 Express takes no MD5.
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
 _WRITE_OPTIONS = {
     "sse": "ServerSideEncryption",
     "sse_kms_key_id": "SSEKMSKeyId",
     "storage_class": "StorageClass",
 }
-_CLIENT_OPTIONS = {
-    "access_key_id": "aws_access_key_id",
-    "secret_access_key": "aws_secret_access_key",
-    "session_token": "aws_session_token",
-    "region": "region_name",
-    "profile": "profile_name",
-}
-
-
-_VARIABLES = {
-    "endpoint_url": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
-    "access_key_id": ("AWS_ACCESS_KEY_ID",),
-    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
-    "session_token": ("AWS_SESSION_TOKEN",),
-    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
-    "profile": ("AWS_PROFILE",),
-    "ca_bundle": ("AWS_CA_BUNDLE",),
-}
 
 
 class S3Backend(Backend):
     option_names = (
-        *_CLIENT_OPTIONS,
+        *SESSION_OPTIONS,
         *_WRITE_OPTIONS,
         "addressing_style",
         "ca_bundle",
+        "endpoint_urls",
         "requester_pays",
     )
     delete_batch = 1000
@@ -94,73 +71,65 @@ class S3Backend(Backend):
         if "sse_kms_key_id" in options:  # S3 refuses a key that comes without its scheme.
             self._on_write.setdefault("ServerSideEncryption", "aws:kms")
         try:
-            self._client = self._make_client()
+            self._session = new_session(target)
+            urls: list[str | None] = [*target.endpoint_urls] or [target.endpoint_url]
+            self._client, *others = (new_client(self._session, self, url) for url in urls)
         except (boto_errors.BotoCoreError, ValueError) as error:
             raise UsageError(redact(f"cannot set up the S3 client: {error}")) from error
-
-    def _make_client(self) -> Any:
-        options = self.target.options
-        # A signed or checksummed payload is hashed on the client, which then limits the rate.
-        # Every load is verified byte for byte in any case.
-        s3_settings: dict[str, object] = {"payload_signing_enabled": False}
-        if "addressing_style" in options:
-            s3_settings["addressing_style"] = options["addressing_style"].lower()
-        for name in SECRET_VARIABLES:  # A file with Windows line ends leaves one in each value.
-            if name in os.environ:
-                os.environ[name] = os.environ[name].strip()
-        core = botocore.session.get_session()
-        # All ranks of a host ask its metadata service at once, and by default get one try.
-        tries = "metadata_service_num_attempts"
-        core.set_config_variable(tries, max(core.get_config_variable(tries), 3))
-        session = boto3.Session(
-            botocore_session=core,
-            **{name: options[o].strip() for o, name in _CLIENT_OPTIONS.items() if o in options},
-        )
-        client = session.client(
-            "s3",
-            endpoint_url=self.target.endpoint_url,
-            verify=options.get("ca_bundle"),
-            config=botocore.config.Config(
-                max_pool_connections=self.config.concurrency + 2,
-                retries={"mode": "standard", "total_max_attempts": 1},
-                connect_timeout=self.timeouts_s[0],
-                read_timeout=self.timeouts_s[1],
-                request_checksum_calculation="when_required",
-                response_checksum_validation="when_required",
-                parameter_validation=False,
-                tcp_keepalive=True,
-                # The default one is put together anew, twice, for every request.
-                user_agent=f"ckptbench/{__version__}",
-                s3=s3_settings,
-            ),
-        )
-        # Waiting for "100 Continue" costs every upload a round trip.
-        client.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
-        client.meta.events.register("before-parse.s3.GetObject", _drop_date)
-        if not self._common["Bucket"].endswith(_DIRECTORY_BUCKETS):
-            client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
-        return client
+        clients = {client.meta.endpoint_url: client for client in (self._client, *others)}
+        self._endpoints = Endpoints(clients, meter)
 
     def call(self, method: str, key: str | None = None, **arguments: object) -> Any:
         if key is not None:
             arguments["Key"] = self._prefix + key
-        return getattr(self._client, method)(**self._common, **arguments)
+        with self._endpoints.one(self.is_passing) as client:
+            return getattr(client, method)(**self._common, **arguments)
+
+    def is_passing(self, error: Exception) -> bool:
+        failure = error if isinstance(error, StorageError) else self.classify(error)
+        return isinstance(failure, TransientError)
+
+    def check_endpoints(self, key: str) -> None:
+        for url, client in list(self._endpoints.clients.items()):
+            head = partial(client.head_object, **self._common, Key=self._prefix + key)
+            try:
+                if len(self._endpoints.clients) > 1:
+                    self.request("head", key, head)
+            except StorageError as error:
+                raise UsageError(
+                    f"the endpoint {redact(url)} does not show what was just written to "
+                    f"{self.target.shown} ({error.reason}); endpoint_urls must all reach one store"
+                ) from error
+
+    def bucket_region(self) -> str:
+        """Ask for the bucket's region, for a client that follows no redirect to it."""
+        if self.is_on_aws:
+            with suppress(RejectedError):
+                answer = self.request("head", "", partial(self.call, "head_bucket"))
+                if region := answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region"):
+                    return str(region)
+        return str(self._client.meta.region_name).replace("aws-global", "us-east-1")
+
+    @property
+    def is_on_aws(self) -> bool:
+        """Whether boto3 found no custom endpoint: in our options, a variable or a profile."""
+        usual = r"https://s3([.-][a-z]+(-[a-z]+)+-\d)?\.amazonaws\.com"
+        return bool(re.fullmatch(usual, self._client.meta.endpoint_url))
+
+    def abort_upload_of(self, key: str) -> None:
+        """Abort what another client has left unfinished of one file."""
+        for upload in list(self._uploads(self._prefix + key)):
+            if upload["Key"] == self._prefix + key:
+                _Multipart(self, key, upload["UploadId"]).abort()
 
     def body(self, data: memoryview) -> bytes | SocketBody:
         return bytes(data) if len(data) <= _INLINE_BYTES else SocketBody(data, self.meter.advance)
 
     def share_access(self) -> None:
-        given = self.target.options | {"endpoint_url": self.target.endpoint_url or ""}
-        if "access_key_id" in given or "profile" in given:
-            for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-                os.environ.pop(name, None)
-        for option, names in _VARIABLES.items():
-            os.environ.update(
-                dict.fromkeys(names if given.get(option) else (), given.get(option, ""))
-            )
+        share_access(self.target)
 
     def describe(self) -> StorageInfo:
-        return StorageInfo(endpoint=redact(self._client.meta.endpoint_url))
+        return StorageInfo(endpoint=",".join(map(redact, self._endpoints.clients)))
 
     def put(self, key: str, data: memoryview) -> None:
         def send() -> None:
@@ -174,13 +143,15 @@ class S3Backend(Backend):
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def receive() -> None:
-            answer = self.call("get_object", key, Range=f"bytes={offset}-{offset + len(into) - 1}")
-            body = answer["Body"]
-            try:
-                fill_from(body, answer.get("ContentLength"), offset, into, self.meter.advance)
-            except BaseException:
-                body.close()
-                raise
+            wanted = f"bytes={offset}-{offset + len(into) - 1}"
+            with self._endpoints.one(self.is_passing) as client:
+                answer = client.get_object(**self._common, Key=self._prefix + key, Range=wanted)
+                body = answer["Body"]
+                try:
+                    fill_from(body, answer.get("ContentLength"), offset, into, self.meter.advance)
+                except BaseException:
+                    body.close()
+                    raise
 
         self.request("get", key, receive, len(into))
 
@@ -316,14 +287,3 @@ class _Multipart(Upload):
     def abort(self) -> None:
         with suppress(MissingError):
             self._backend.request("abort", self._key, partial(self._call, "abort_multipart_upload"))
-
-
-def _add_content_md5(params: dict[str, Any], **_: object) -> None:
-    """Add an MD5 to a delete. boto3 sends only a CRC, which many compatible stores refuse."""
-    digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
-    params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
-
-
-def _drop_date(response_dict: dict[str, Any], **_: object) -> None:
-    """Drop an answer's date. Nothing uses it, and parsing it slows a small read."""
-    response_dict["headers"].pop("Last-Modified", None)

@@ -13,7 +13,7 @@ from ckptbench.control.recording import Recording
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.wire import Heartbeat
 from ckptbench.measure.job import Job, Sample
-from ckptbench.parts.stores import client_for
+from ckptbench.parts.stores import entry_of
 from ckptbench.planning.cases import CasePlan
 from ckptbench.planning.config import Config
 from ckptbench.planning.methods import data_files
@@ -82,7 +82,9 @@ def sum_up(case: Case) -> None:
 
 def modules_to_preload(entry: str, config: Config) -> list[str]:
     """List the modules that the agents import once, for all their ranks."""
-    entries = [entry, config.strategy_spec.entry, client_for(config.store_kind).entry]
+    entries = [entry, config.strategy_spec.entry, entry_of(config.client_spec)]
     entries += config.engine_spec.safe_imports or [config.engine_entry]
+    if config.engine_spec.is_collective and config.client_spec.dcp_storage:
+        entries.append(config.client_spec.dcp_storage)
     optimizers = ["torch._dynamo"] if config.compute == "train" else []
     return [each.partition(":")[0] for each in entries] + optimizers

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from ckptbench.analysis import latency
+from ckptbench.analysis import endpoints, latency
 from ckptbench.analysis.schema import Case
 from ckptbench.checkpoints.steps import damaged, step_folder
 from ckptbench.control.observer import Observer
@@ -39,6 +39,7 @@ class Recording:
                 samples[-_KEPT_IN_FULL - 1].ranks = []
         if not (sample.save and sample.save.warmup):
             case.requests = latency.merge([*case.requests, *sample.requests])
+            case.endpoints = endpoints.merge([*case.endpoints, *sample.endpoints])
         # Only the leader's probe has seen a file's layout, where the folder has none of its own.
         striping = sample.storage.striping or case.storage.striping
         case.ranks, case.storage = sample.ranks, structs.replace(sample.storage, striping=striping)

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from ckptbench.backends import posix
+from ckptbench.backends.activity import watching
 from ckptbench.backends.local import LocalBackend
-from ckptbench.engines.activity import watching
 from ckptbench.engines.base import DurableFiles, Engine, StepFolder, WrittenFiles
 from ckptbench.engines.group import RankGroup
 from ckptbench.errors import MissingError, StorageError
@@ -38,7 +38,7 @@ class OwnIoEngine(Engine):
         return {}
 
     def read(self, state: State, folder: StepFolder) -> None:
-        with watching(folder, self.config.hang_timeout_s):
+        with watching(folder.store.backend, folder.key):
             self.load(state, folder)
 
     @contextmanager
@@ -46,7 +46,7 @@ class OwnIoEngine(Engine):
         """Goes around the framework's save, or around the start of one in the background."""
         folder.store.backend.make_subfolder(folder.key)
         try:
-            with watching(folder, self.config.hang_timeout_s):
+            with watching(folder.store.backend, folder.key):
                 yield
         except OSError as error:
             place = folder.store.backend.url(folder.key)

@@ -7,7 +7,7 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
-from ckptbench.engines.activity import watching
+from ckptbench.backends.activity import watching
 from ckptbench.engines.base import InFlight, Role, StepFolder, WrittenFiles, done
 from ckptbench.engines.ownio import OwnIoEngine
 from ckptbench.engines.statedicts import StateDict
@@ -52,7 +52,7 @@ class UsersEngine(OwnIoEngine):
             self._await(getattr(pending, "staging_completion", None))
 
         def await_files() -> WrittenFiles:
-            with watching(folder, self.config.hang_timeout_s):
+            with watching(folder.store.backend, folder.key):
                 self._await(pending)
             return {}
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 from msgspec import structs
 
 from ckptbench import host
-from ckptbench.analysis import latency
-from ckptbench.analysis.schema import RankInfo, RankSample, Requests, StorageInfo
+from ckptbench.analysis import endpoints, latency
+from ckptbench.analysis.schema import RankInfo, RankSample, StorageInfo
 from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.engines.base import Engine, Role, StepFolder, open_engine
@@ -87,15 +87,17 @@ class Bench:
         """Bring every rank's part of a save or load to rank 0. The others get `None`."""
         requests = [structs.replace(requests, phase=phase) for requests in tally.requests]
         own.trace = [structs.replace(s, start_s=s.start_s - self.origin_s) for s in tally.spans]
-        parts: list[tuple[S, list[Requests], RankInfo]]
-        parts = self.group.gather((own, requests, self._info()))
+        uses = [structs.replace(use, phase=phase) for use in tally.endpoints]
+        parts: list[tuple[S, Tally, RankInfo]]
+        parts = self.group.gather((own, Tally(requests=requests, endpoints=uses), self._info()))
         if not parts:
             return None
         with self.link.working("inspecting the target"):
             # Once: after a mount has gone, its folder would tell of the disk beneath it.
             self._storage = self._storage or self.store.backend.describe()
         sample = Sample(
-            requests=latency.merge(entry for _, entries, _ in parts for entry in entries),
+            requests=latency.merge(entry for _, seen, _ in parts for entry in seen.requests),
+            endpoints=endpoints.merge(use for _, seen, _ in parts for use in seen.endpoints),
             ranks=[info for _, _, info in parts],
             storage=self.store.backend.revised(self._storage),
         )

@@ -5,7 +5,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from ckptbench.analysis.schema import Load, RankInfo, Requests, Save, StorageInfo
+from ckptbench.analysis.schema import EndpointUse, Load, RankInfo, Requests, Save, StorageInfo
 from ckptbench.parts.stores import NOWHERE
 from ckptbench.planning.config import Config
 from ckptbench.planning.enginecode import EngineCode
@@ -110,6 +110,7 @@ class Sample(Struct, kw_only=True, tag=True):
     save: Save | None = None
     load: Load | None = None
     requests: list[Requests]
+    endpoints: list[EndpointUse] = []
     ranks: list[RankInfo]
     storage: StorageInfo
     files: int | None = None

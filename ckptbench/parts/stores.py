@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from ckptbench.errors import unknown_name
@@ -44,6 +45,25 @@ class Client:
     kinds: tuple[StoreKind, ...]
     retries_itself: bool = False
     """It repeats failed requests out of our sight."""
+    hides: str = ""
+    """The requests that it makes out of our sight, in words."""
+    extra: tuple[str, str] | None = None
+    """The module that it needs, and the extra of ours that installs that module."""
+    refuses: tuple[str, ...] = ()
+    """The storage options of its kind that it cannot honour."""
+    has_own_streams: bool = False
+    """Frameworks write and read through its own file objects, and not through ours."""
+    dcp_storage: str | None = None
+    """The module with its own writer and reader for DCP."""
+    default_concurrency: int | None = None
+    default_part_bytes: int | None = None
+    """Its own defaults, where a training job would run with those."""
+    is_light: bool = False
+    """A request costs it little CPU, so it is the one to try when another is the limit."""
+
+    @property
+    def is_installed(self) -> bool:
+        return not self.extra or bool(find_spec(self.extra[0]))
 
 
 LOCAL = StoreKind(
@@ -79,6 +99,36 @@ CLIENTS = (
     Client("posix", f"{_PACKAGE}.local:LocalBackend", (LOCAL,)),
     Client("boto3", f"{_PACKAGE}.s3:S3Backend", (S3,)),
     Client("google", f"{_PACKAGE}.gcs:GcsBackend", (GCS,)),
+    Client(
+        "obstore",
+        f"{_PACKAGE}.obstore:ObstoreS3Backend",
+        (S3,),
+        retries_itself=True,
+        hides="the parts of a large file's upload",
+        extra=("obstore", "obstore"),
+        is_light=True,
+    ),
+    Client(
+        "obstore",
+        f"{_PACKAGE}.obstore:ObstoreGcsBackend",
+        (GCS,),
+        extra=("obstore", "obstore"),
+        refuses=("kms_key_name", "user_project"),
+        is_light=True,
+    ),
+    Client(
+        "s3torchconnector",
+        f"{_PACKAGE}.connector:ConnectorBackend",
+        (S3,),
+        retries_itself=True,
+        hides="the parts of each upload and download",
+        extra=("s3torchconnector", "s3torchconnector"),
+        refuses=("ca_bundle", "endpoint_urls", "requester_pays", "sse", "sse_kms_key_id"),
+        has_own_streams=True,
+        dcp_storage="ckptbench.engines.dcp.connector",
+        default_concurrency=25,
+        default_part_bytes=8 * MIB,
+    ),
     Client("fsspec", f"{_PACKAGE}.fsspec:FsspecBackend", (FSSPEC,), retries_itself=True),
     Client("none", f"{_PACKAGE}.null:NullBackend", (NOWHERE,)),
 )
@@ -106,10 +156,25 @@ def parse_store_kind(typed: str) -> StoreKind:
     return kind
 
 
-def client_for(kind: StoreKind) -> Client:
-    """Pick the client of a kind. A plug-in that is not installed here has an empty entry."""
-    for client in CLIENTS:
-        if kind in client.kinds:
-            return client
-    plugins = entry_points(group=ENTRY_POINT_GROUP, name=kind.name)
-    return Client(kind.name, next((plugin.value for plugin in plugins), ""), (kind,))
+def clients_of(kind: StoreKind) -> list[Client]:
+    return [client for client in CLIENTS if kind in client.kinds]
+
+
+def has_choice_of_client(kind: StoreKind) -> bool:
+    return len(clients_of(kind)) > 1
+
+
+CLIENT_CHOICES = tuple(dict.fromkeys(c.name for c in CLIENTS if has_choice_of_client(c.kinds[0])))
+
+
+def client_for(kind: StoreKind, name: str | None = None) -> Client:
+    """Pick the client of that name, or the kind's default. A plug-in's has no entry here."""
+    clients = clients_of(kind) or [Client(kind.name, "", (kind,))]
+    return next((client for client in clients if client.name == name), clients[0])
+
+
+def entry_of(client: Client) -> str:
+    """Find a client's class. That of a plug-in which is not installed here is empty."""
+    if client.entry:
+        return client.entry
+    return next((p.value for p in entry_points(group=ENTRY_POINT_GROUP, name=client.name)), "")

@@ -18,14 +18,16 @@ from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
 from ckptbench.parts.engines import ENGINE_OF_OPTION, NATIVE
+from ckptbench.parts.stores import has_choice_of_client
 from ckptbench.parts.strategies import DEFAULT_STRATEGIES, STRATEGIES, SYNC
+from ckptbench.planning.clients import checked_client
 from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, SETTINGS, Config
 from ckptbench.planning.enginecode import EngineCode, choose_engines
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
-from ckptbench.planning.tuning import part_size_bytes
+from ckptbench.planning.tuning import default_concurrency, part_size_bytes
 from ckptbench.redaction import redact_url
 from ckptbench.units import MIB, counted, exact_size
 from ckptbench.workloads.catalog import load_workload
@@ -188,6 +190,7 @@ def case_id(config: Config, swept: list[str]) -> str:
     for field in swept:
         value = getattr(config, field)
         foreign = not _fits_engine(field, config.engine)
+        foreign |= field == "client" and not has_choice_of_client(config.store_kind)
         if field not in _ALWAYS_IN_ID and value is not None and not foreign:
             if field.endswith("_bytes"):
                 value = exact_size(value)
@@ -205,6 +208,7 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
         target=target.name or target.backend,
         endpoint_url=target.endpoint_url and redact_url(target.endpoint_url),
         sandbox=target.sandbox,
+        client=checked_client(config, target).name,
     )
     if not target.kind.is_file_system:
         config = structs.replace(config, direct=False, fsync=True)
@@ -232,7 +236,7 @@ def _resolve(
     given = {field: value for field, value in point.items() if _applies(field, point, workload)}
     defaults = {
         "ranks": capacity.ranks or (capacity.gpus if device == "cuda" else 0) or 2,
-        "concurrency": target.kind.default_concurrency,
+        "concurrency": default_concurrency(target.kind, point.get("client")),
         "seed": secrets.randbelow(MAX_SEED),
     }
     if point.get("stream") and point.get("device") != "cuda":

@@ -26,7 +26,7 @@ from ckptbench.parts.engines import (
     EngineSpec,
     engine_spec,
 )
-from ckptbench.parts.stores import StoreKind, store_kind
+from ckptbench.parts.stores import CLIENT_CHOICES, Client, StoreKind, client_for, store_kind
 from ckptbench.parts.strategies import STRATEGIES, StrategySpec, strategy_spec
 from ckptbench.planning.drilloptions import DrillOptions
 from ckptbench.workloads.dtypes import dtype_name
@@ -86,6 +86,16 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         _Storage(text("URL"), "An S3-compatible store or a GCS emulator.", effect="none"),
     ] = None
     sandbox: bool = False
+    client: Annotated[
+        str | None,
+        _Storage(
+            choice(*CLIENT_CHOICES),
+            f"An object store's library: {', '.join(CLIENT_CHOICES)}. Default: boto3 or google.",
+            sweep=True,
+            effect="defines",
+            of_reader=True,
+        ),
+    ] = None
     direct: Annotated[
         bool,
         _Storage(
@@ -321,6 +331,10 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         return store_kind(self.backend)
 
     @property
+    def client_spec(self) -> Client:
+        return client_for(self.store_kind, self.client)
+
+    @property
     def shape(self) -> Shape:
         return Shape(**{field: getattr(self, field) for field in Shape.__struct_fields__})
 
@@ -346,7 +360,7 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         return {
             field: " ".join(map(str, value)) or None if isinstance(value, tuple) else value
             for field, value in structs.asdict(self).items()
-        }
+        } | {"client": self.client_spec.name}
 
 
 SETTINGS = dict(sorted(options_of(Config).items(), key=lambda item: item[0] in ENGINE_OF_OPTION))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
 from ckptbench.parts.engines import ENGINE_OF_OPTION, engine_spec
+from ckptbench.parts.stores import has_choice_of_client
 from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
@@ -23,6 +24,8 @@ def ignored_options(
         raise UsageError("--endpoint-url needs a bucket: add --target s3://BUCKET or gs://BUCKET")
     if all(folders) and request.invocation.storage_option:
         yield "--storage-option does not apply to folders, and is ignored"
+    if "client" in given and not any(has_choice_of_client(target.kind) for target in targets):
+        yield "--client applies only to the s3 and gcs backends, and is ignored"
     if given.get("keep_data") and any(target.sandbox for target in targets):
         yield "--keep-data keeps nothing in a sandbox, which ends with the run"
     for field in given:

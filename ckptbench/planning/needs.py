@@ -1,13 +1,14 @@
 """The memory and space that a case takes, worked out without allocating any."""
 
 import sys
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
 from ckptbench.units import GIB, MIB
-from ckptbench.workloads.image import PAGE_BYTES, Layout, lay_out
+from ckptbench.workloads.image import PAGE_BYTES, FileImage, image_of, round_up
 from ckptbench.workloads.shards import Work
 
 # An interpreter that shares torch's pages with its siblings, and a CUDA context's host side.
@@ -40,9 +41,9 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
         parts = min(config.concurrency * config.part_size_bytes, STREAM_BYTES, work.payload_bytes())
         host = _PROCESS_BYTES["cpu"] + parts
         return Needs(host_memory_bytes=host, checkpoints=checkpoints, space_bytes=space_bytes)
-    layouts = [lay_out(work.files_of(rank), rank) for rank in work.heaviest_ranks()]
-    state = max(layout.size_bytes for layout in layouts)
-    copy = max(_copy_bytes(config, layout) for layout in layouts) if saves else 0
+    ranks = [_Rank.of(work, rank) for rank in work.heaviest_ranks()]
+    state = max(rank.size_bytes for rank in ranks)
+    copy = max(_copy_bytes(config, rank) for rank in ranks) if saves else 0
     on_gpu = config.device == "cuda"
     has_worker = saves and config.strategy_spec.needs_process and config.delegates
     worker_on_gpu = has_worker and on_gpu and config.engine_spec.worker_uses_gpu
@@ -50,7 +51,7 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     host = copy + _PROCESS_BYTES["cuda" if on_gpu else "cpu"] * (1 + worker_on_gpu)
     host += min(config.concurrency * config.part_size_bytes, state) if on_gpu else state
     if not config.engine_spec.is_ceiling:
-        host += _framework_bytes(config, layouts) + has_worker * _SPAWNED_BYTES
+        host += _framework_bytes(config, ranks) + has_worker * _SPAWNED_BYTES
 
     device = state + _CONTEXT_BYTES * (1 + worker_on_gpu)
     device += _NCCL_BYTES * (config.engine_spec.wants_nccl and config.ranks > 1)
@@ -66,22 +67,41 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     )
 
 
-def _copy_bytes(config: Config, layout: Layout) -> int:
+class _Rank(NamedTuple):
+    """A rank's files in memory, each with the number of files like it that it stands for."""
+
+    files: list[tuple[FileImage, int]]
+    rank: int
+
+    @classmethod
+    def of(cls, work: Work, rank: int) -> "_Rank":
+        return cls([(image_of(plan), count) for plan, count in work.kinds_of_file(rank)], rank)
+
+    @property
+    def written(self) -> "_Rank":
+        return self._replace(files=[f for f in self.files if f[0].plan.writer == self.rank])
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(round_up(file.size_bytes, PAGE_BYTES) * count for file, count in self.files)
+
+
+def _copy_bytes(config: Config, rank: _Rank) -> int:
     """Size the copy of a rank's tensors that a save keeps in host memory."""
     engine, snapshots = config.engine_spec, config.strategy_spec.snapshots
     if snapshots and engine.copies_replicas:
-        return layout.size_bytes
+        return rank.size_bytes
     if config.device == "cuda" and engine.gathers_from_gpu:
-        files = layout.files if engine.is_opaque else layout.written
-        sizes = (shard.size_bytes for file in files for shard, _ in file.shards)
+        files = (rank if engine.is_opaque else rank.written).files
+        sizes = ((shard.size_bytes, count) for file, count in files for shard, _ in file.shards)
         # torch's pinned allocator rounds each tensor up to a power of two.
-        return sum(1 << (size - 1).bit_length() for size in sizes if size)
-    return layout.snapshot_bytes if snapshots else 0
+        return sum(count << (size - 1).bit_length() for size, count in sizes if size)
+    return rank.written.size_bytes if snapshots else 0
 
 
-def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
+def _framework_bytes(config: Config, ranks: list[_Rank]) -> int:
     """Estimate what an engine holds, with its streams' parts and its helper processes."""
-    files = [file for layout in layouts for file in layout.files]
+    files = [file for rank in ranks for file, _ in rank.files]
     sizes = (
         [f.size_bytes for f in files]
         if config.engine_spec.holds == "file"
@@ -89,6 +109,6 @@ def _framework_bytes(config: Config, layouts: list[Layout]) -> int:
     )
     streams = 0 if config.store_kind.is_file_system else config.concurrency * config.part_size_bytes
     helpers = config.engine_spec.helper_processes
-    held = min(streams, max(layout.size_bytes for layout in layouts))
+    held = min(streams, max(rank.size_bytes for rank in ranks))
     collected = _COLLECTED_BYTES * config.engine_spec.is_collective
     return max(sizes, default=0) + held + helpers * _SPAWNED_BYTES + collected

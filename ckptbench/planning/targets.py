@@ -39,6 +39,12 @@ class Target(Struct, frozen=True, kw_only=True):
     def kind(self) -> StoreKind:
         return store_kind(self.backend)
 
+    @property
+    def endpoint_urls(self) -> list[str]:
+        """The addresses of a store that has several."""
+        urls = (url.strip().rstrip("/") for url in self.options.get("endpoint_urls", "").split(","))
+        return list(dict.fromkeys(filter(None, urls)))
+
     def child(self, key: str) -> "Target":
         return structs.replace(self, place=f"{self.place.rstrip('/')}/{key}")
 
@@ -55,7 +61,7 @@ class Target(Struct, frozen=True, kw_only=True):
         for key, value in self.options.items():
             if SECRET_NAME.search(key):
                 remember(value)
-        for url in (self.place, self.endpoint_url or ""):
+        for url in (self.place, self.endpoint_url or "", *self.endpoint_urls):
             if password := re.search(r"://[^/:]*:(.+)@", url):
                 remember(password[1])
 
@@ -93,7 +99,13 @@ def locate(place: str, request: Request, backend: str | None = None, name: str =
     if not target.kind.is_file_system:
         options = _options_of(target, request)
         endpoint = options.pop("endpoint_url", request.settings.get("endpoint_url"))
-        target = structs.replace(target, endpoint_url=_checked(endpoint), options=options)
+        target = structs.replace(target, options=options)
+        several = [_checked(url) for url in target.endpoint_urls]
+        if "endpoint_urls" in options and not several:
+            raise UsageError("--storage-option endpoint_urls: the list is empty")
+        if several and _checked(endpoint) not in (None, *several):
+            raise UsageError("endpoint_urls takes the place of --endpoint-url; give one of them")
+        target = structs.replace(target, endpoint_url=several[0] if several else _checked(endpoint))
     target.remember_secrets()
     return structs.replace(target, place=_normal_place(place, target.kind))
 
@@ -172,7 +184,7 @@ def _options_of(target: Target, request: Request) -> dict[str, str]:
 
 def _checked(url: str | None) -> str | None:
     if url is not None and not re.match(r"https?://[^/]", url, re.I):
-        raise UsageError(f"--endpoint-url '{redact_url(url)}' must start with http:// or https://")
+        raise UsageError(f"the endpoint '{redact_url(url)}' must start with http:// or https://")
     return url and url.rstrip("/")
 
 

@@ -3,6 +3,7 @@
 import math
 
 from ckptbench.errors import UsageError
+from ckptbench.parts.stores import StoreKind, client_for
 from ckptbench.planning.config import Config
 from ckptbench.units import MIB, exact_size
 
@@ -12,8 +13,13 @@ STREAM_BYTES = 512 * MIB
 _LARGEST_DEFAULT_BYTES = 256 * MIB
 
 
+def default_concurrency(kind: StoreKind, client: str | None) -> int:
+    return client_for(kind, client).default_concurrency or kind.default_concurrency
+
+
 def part_size_bytes(config: Config, payload_bytes: int) -> int:
-    given, kind = config.part_size_bytes, config.store_kind
+    given = config.part_size_bytes or config.client_spec.default_part_bytes
+    kind = config.store_kind
     if not given:
         choices = kind.default_parts_mib
         share_mib = payload_bytes // config.ranks // kind.default_concurrency // MIB

@@ -12,6 +12,7 @@ from msgspec import structs
 from ckptbench.analysis.schema import Case, StorageInfo
 from ckptbench.analysis.warnings import LEFT_BEHIND, SHARED_TARGET, add_warning
 from ckptbench.checkpoints.marker import (
+    MARKER,
     REFRESH_S,
     RUN_PREFIX,
     Marker,
@@ -129,6 +130,7 @@ class RunFolder:
         if self.store.file_system:
             self._probe_deletes()
         write_marker(self.store, self.marker)
+        backend.check_endpoints(f"{self.name}/{MARKER}")
         if read_marker(self.store, self.name) != self.marker:
             raise StorageError(f"{self.target.shown} did not return a small file as it was written")
         self.storage = backend.describe()

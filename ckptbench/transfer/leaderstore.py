@@ -7,6 +7,8 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
+from msgspec import structs
+
 from ckptbench import stopping
 from ckptbench.errors import RejectedError, StorageError, UsageError
 from ckptbench.planning.config import Config
@@ -20,7 +22,8 @@ _FIRST_ATTEMPTS = 4
 
 
 def leader_store(target: Target, config: Config) -> Store:
-    store = open_store(target, config)
+    """Open a target through its kind's default client, whichever one the ranks measure."""
+    store = open_store(target, structs.replace(config, client=None))
     store.backend.failures = _FIRST_ATTEMPTS
     return store
 

@@ -31,6 +31,10 @@ def open_reader(
     store: Store, key: str, ranges: Sequence[tuple[int, int]] | None = None
 ) -> Iterator[IO[bytes]]:
     """Open a file. `ranges`, as offsets and sizes in order, promise what will be read."""
+    if store.backend.config.client_spec.has_own_streams and not store.file_system:
+        with store.backend.own_stream(key, "rb") as own:
+            yield own
+        return
     raw: Reader
     if store.file_system:
         raw = FileReader(store, store.file_system, key)

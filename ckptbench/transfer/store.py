@@ -7,11 +7,11 @@ from functools import partial
 from importlib.metadata import EntryPoint
 from typing import NamedTuple, Protocol
 
-from ckptbench.backends.base import UNFINISHED, Backend, Upload
+from ckptbench.backends.base import BATCH_THREADS, SMALL_BYTES, UNFINISHED, Backend, Read, Upload
 from ckptbench.backends.local import LocalBackend
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError, UsageError
-from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for
+from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for, entry_of
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.transfer.buffers import Buffers
@@ -88,7 +88,8 @@ class Store:
         """
         # A header's worth past the part size is no reason for a multipart upload.
         most_bytes, ordered = largest_part_bytes(self.part_bytes), _largest_first(files)
-        uploads = [_PartedFile(self, file) for file in ordered if file.size_bytes > most_bytes]
+        large = [file for file in ordered if file.size_bytes > most_bytes]
+        uploads = [_PartedFile(self, file, len(large)) for file in large]
         tasks = [task for upload in uploads for task in upload.tasks(around)]
         tasks += [partial(self._put, batch) for batch in self._batches(ordered[len(uploads) :])]
         try:
@@ -102,7 +103,11 @@ class Store:
 
     def read(self, extents: Sequence[Extent]) -> None:
         if not self.in_order:
-            self.workers.run(task for each in _largest_first(extents) for task in self._gets(each))
+            small, others = self._small_reads(extents)
+            self.workers.run(task for each in _largest_first(others) for task in self._gets(each))
+            most = self.backend.reads_at_once()
+            batches = (small[start : start + most] for start in range(0, len(small), most))
+            self.workers.run((partial(self.backend.get_many, b) for b in batches), BATCH_THREADS)
             return
         by_file: dict[str, list[Extent]] = {}
         for extent in _largest_first(extents):
@@ -164,6 +169,19 @@ class Store:
             with file.memory.reading(file.start, file.size_bytes) as view:
                 yield file.key, view
 
+    def _small_reads(self, extents: Sequence[Extent]) -> tuple[list[Read], Sequence[Extent]]:
+        """Pick out the reads that the backend may take many of at once."""
+        if self.meter.before_transfer or self.backend.reads_at_once() == 1:
+            return [], extents
+        small, others = [], []
+        for extent in extents:
+            key, memory, start, size_bytes, offset = extent
+            if 0 < size_bytes < SMALL_BYTES and isinstance(memory, PlainMemory):
+                small.append((key, offset, memory.view[start : start + size_bytes]))
+            else:
+                others.append(extent)
+        return small, others
+
     def _gets(self, extent: Extent) -> Iterator[Task]:
         parts = _cut(extent.size_bytes, self.part_bytes, largest_part_bytes(self.part_bytes))
         return (partial(self._get, extent, offset, size) for offset, size in parts)
@@ -184,7 +202,8 @@ class Store:
 def open_store(target: Target, config: Config, meter: Meter | None = None) -> Store:
     """Open a target through its client. An SDK is imported only when its client is used."""
     target.remember_secrets()
-    entry = EntryPoint(target.backend, client_for(target.kind).entry, ENTRY_POINT_GROUP)
+    client = client_for(target.kind, config.client)
+    entry = EntryPoint(target.backend, entry_of(client), ENTRY_POINT_GROUP)
     if not entry.value:
         raise UsageError(f"the {target.backend} backend is not installed on this host")
     try:
@@ -197,8 +216,9 @@ def open_store(target: Target, config: Config, meter: Meter | None = None) -> St
 class _PartedFile:
     """Its first task begins the upload and its last one finishes it, so that few are open."""
 
-    def __init__(self, store: Store, file: Extent) -> None:
+    def __init__(self, store: Store, file: Extent, siblings: int) -> None:
         self._store, self._file = store, file
+        self._connections = -(-store.workers.count // siblings)
         step = store.part_bytes_for(file.size_bytes)
         most = largest_part_bytes(step) if store.backend.longer_last_part else step
         self._parts = list(_cut(file.size_bytes, step, most))
@@ -228,12 +248,15 @@ class _PartedFile:
         with self._lock:
             if not self._begun:
                 self._begun = True
-                self._upload = self._store.backend.begin(file.key, file.size_bytes)
+                self._upload = self._store.backend.begin_with(
+                    file.key, file.size_bytes, self._connections
+                )
         if (upload := self._upload) is None:
             return  # The task that failed to begin it reports why.
         self._store.announce(file.key, writing=True, size_bytes=size)
         with file.memory.reading(file.start + offset, size) as view:
-            upload.put(index, offset, view)
+            put = upload.put_lasting if isinstance(file.memory, PlainMemory) else upload.put
+            put(index, offset, view)
         with self._lock:
             self._left -= 1
             last = self._left == 0

@@ -12,7 +12,7 @@ class Workers:
         self.count = count
         self.pool = ThreadPoolExecutor(count, thread_name_prefix="io")
 
-    def run(self, tasks: Iterable[Task]) -> None:
+    def run(self, tasks: Iterable[Task], most_threads: int | None = None) -> None:
         """Run tasks. The threads pull them from one list, which costs less than a future each."""
         waiting = list(tasks)[::-1]
         errors: list[BaseException] = []
@@ -28,7 +28,8 @@ class Workers:
                 except BaseException as error:
                     errors.append(error)
 
-        helpers = [self.pool.submit(drain) for _ in range(min(self.count, len(waiting)) - 1)]
+        threads = min(self.count, len(waiting), most_threads or self.count)
+        helpers = [self.pool.submit(drain) for _ in range(threads - 1)]
         drain()
         wait(helpers)
         if errors:

@@ -27,6 +27,10 @@ _BUFFER_BYTES = 64 * KIB
 @contextmanager
 def open_writer(store: Store, key: str, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
     """Open a file, which is durable when the block ends well. `seal` then syncs its name."""
+    if store.backend.config.client_spec.has_own_streams and not store.file_system:
+        with store.backend.own_stream(key, "wb") as own:
+            yield own
+        return
     raw: Writer
     if store.file_system:
         raw = FileWriter(store, store.file_system, key)

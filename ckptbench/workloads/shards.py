@@ -126,6 +126,10 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
         """List the free text that goes into file names, which a manifest's reader checks."""
         return []
 
+    def kinds_of_file(self, rank: int) -> list[tuple[FilePlan, int]]:
+        """List a rank's files for sizing: one of each shape, and how many there are of it."""
+        return [(file, 1) for file in self.files_of(rank)]
+
     def heaviest_ranks(self) -> list[int]:
         """Pick a few ranks, among which are those that hold and write the most."""
         return [0]

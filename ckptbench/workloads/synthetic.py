@@ -26,13 +26,10 @@ class SyntheticWork(Work, frozen=True, kw_only=True, tag="synthetic"):
     groups: tuple[FileGroup, ...]
 
     def files_of(self, rank: int) -> list[FilePlan]:
-        files = []
-        for group in self.groups:
-            shape = (group.size_bytes // DTYPES[group.dtype].size_bytes,)
-            for index in range(group.count):
-                shard = Shard.whole(f"rank{rank}.{group.name}.{index}", group.dtype, shape)
-                files.append(FilePlan(f"rank-{rank:05}/{group.name}-{index:05}", rank, (shard,)))
-        return files
+        return [_file(group, index, rank) for group in self.groups for index in range(group.count)]
+
+    def kinds_of_file(self, rank: int) -> list[tuple[FilePlan, int]]:
+        return [(_file(group, group.count - 1, rank), group.count) for group in self.groups]
 
     def payload_bytes(self) -> int:
         return self.ranks * sum(group.count * group.size_bytes for group in self.groups)
@@ -42,6 +39,12 @@ class SyntheticWork(Work, frozen=True, kw_only=True, tag="synthetic"):
 
     def file_count(self) -> int:
         return self.ranks * sum(group.count for group in self.groups)
+
+
+def _file(group: FileGroup, index: int, rank: int) -> FilePlan:
+    shape = (group.size_bytes // DTYPES[group.dtype].size_bytes,)
+    shard = Shard.whole(f"rank{rank}.{group.name}.{index}", group.dtype, shape)
+    return FilePlan(f"rank-{rank:05}/{group.name}-{index:05}", rank, (shard,))
 
 
 def parse_groups(tables: object) -> tuple[FileGroup, ...]:

@@ -1,6 +1,7 @@
-"""What every backend must do. A new one passes this by joining the `target` fixture."""
+"""What every backend must do. A new one passes this by joining the `way` fixture."""
 
 import os
+from unittest import mock
 
 import pytest
 
@@ -14,15 +15,22 @@ from tests.support.servers import store_at, through_fsspec
 PART = 5 * MIB
 
 
-@pytest.fixture(params=["local", "mounted", "s3", "garage", "gcs", "fsspec-local", "fsspec-s3"])
-def target(request):
-    place = request.getfixturevalue(request.param.removeprefix("fsspec-"))
-    return through_fsspec(place) if request.param.startswith("fsspec") else place
+CLIENTS = ["fsspec-local", "fsspec-s3", "obstore-s3", "obstore-gcs", "s3torchconnector-s3"]
+
+
+@pytest.fixture(params=["local", "mounted", "s3", "garage", "gcs", *CLIENTS])
+def way(request):
+    """A client, or none for the default, and a place."""
+    client, _, place = request.param.rpartition("-")
+    return client or None, request.getfixturevalue(place)
 
 
 @pytest.fixture
-def store(target):
-    with store_at(target, part_size_bytes=PART, concurrency=4) as opened:
+def store(way):
+    client, target = way
+    target = through_fsspec(target) if client == "fsspec" else target
+    settings = {"backend": target.backend, "client": client, "concurrency": 4}
+    with mock.patch.dict(os.environ), store_at(target, part_size_bytes=PART, **settings) as opened:
         opened.backend.make_folder("")
         yield opened
 

@@ -7,7 +7,8 @@ import psutil
 import pytest
 from msgspec import structs
 
-from ckptbench.backends import posix
+from ckptbench import host
+from ckptbench.backends import batchreader, posix
 from ckptbench.errors import MissingError, RejectedError
 from ckptbench.transfer.store import Extent, PlainMemory
 from ckptbench.units import MIB
@@ -93,6 +94,42 @@ def test_small_files_are_all_synced_and_closed_even_if_one_fails(local, monkeypa
         with pytest.raises(RejectedError, match="Not a directory"):
             store.write([*files[:9], Extent("0/below", memory, 0, 4), *files[9:]])
     assert not [file for file in psutil.Process().open_files() if local.place in file.path]
+
+
+def read_pieces(store, pieces):
+    back = [bytearray(size) for _, _, size in pieces]
+    store.read(
+        [
+            Extent(key, PlainMemory(memoryview(into)), 0, size, offset)
+            for (key, offset, size), into in zip(pieces, back, strict=True)
+        ]
+    )
+    return back
+
+
+def test_many_small_reads_come_from_the_device_and_are_each_counted(disk):
+    files = {str(n): os.urandom(1 + 331 * n) for n in range(199)}
+    pieces = [(key, len(data) // 3, len(data) - len(data) // 3) for key, data in files.items()]
+    with store_at(disk) as store:
+        store.write([Extent(k, PlainMemory(memoryview(v)), 0, len(v)) for k, v in files.items()])
+        store.meter.take()
+        before_bytes = host.device_read_bytes()
+        assert read_pieces(store, pieces) == [files[key][offset:] for key, offset, _ in pieces]
+        size_bytes, tally = sum(size for *_, size in pieces), store.meter.take()
+        assert host.device_read_bytes() - before_bytes >= size_bytes
+        assert (tally.count, sum(entry.size_bytes for entry in tally.requests)) == (199, size_bytes)
+        assert store.meter.moved().read_bytes == size_bytes
+        for bad in [("absent", 0, 1), ("7", 0, 9000), ("7", 8192, 1)]:
+            with pytest.raises(MissingError, match=f"/{bad[0]}: "):
+                read_pieces(store, [*pieces[:70], bad, *pieces[70:]])
+    assert not [file for file in psutil.Process().open_files() if disk.place in file.path]
+
+
+def test_small_reads_work_where_the_kernel_gives_no_queue(disk, monkeypatch):
+    monkeypatch.setattr(batchreader, "_syscall", lambda *_: -1)
+    with store_at(disk) as store:
+        round_trip(store, 5000)
+        assert store.backend.reads_at_once() == 1
 
 
 @pytest.mark.parametrize("call", ["pwrite", "preadv"])

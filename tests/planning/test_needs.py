@@ -3,9 +3,13 @@
 import pytest
 
 from ckptbench.planning.cases import Capacity
+from ckptbench.planning.config import Config
+from ckptbench.planning.needs import needs_of
 from ckptbench.planning.preview import preview
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.units import GIB
+from ckptbench.workloads.image import lay_out
+from ckptbench.workloads.synthetic import FileGroup, SyntheticWork
 
 STATE_GIB = 13.09
 
@@ -37,3 +41,15 @@ def test_megatrons_worker_needs_a_context_and_dcps_needs_shared_memory():
     _, without_worker, _ = gib_of("megatron", "async")
     assert gib_of("megatron", "async-process")[1:] == [without_worker + 0.75, 0]
     assert gib_of("dcp", "async-process")[2] == pytest.approx(STATE_GIB, abs=0.01)
+
+
+def test_a_million_files_are_sized_without_laying_each_out(monkeypatch):
+    def work(count):
+        return SyntheticWork(ranks=1, groups=(FileGroup("small", count, 4096, "float32"),))
+
+    def state_bytes(count):
+        return needs_of(Config(device="cpu"), work(count)).host_memory_bytes
+
+    laid_out = [lay_out(work(count).files_of(0), 0).size_bytes for count in (1, 1001)]
+    monkeypatch.delattr(SyntheticWork, "files_of")
+    assert state_bytes(1_000_000) - state_bytes(1) == (laid_out[1] - laid_out[0]) // 1000 * 999_999

@@ -74,7 +74,7 @@ class Link:
 
 
 @contextmanager
-def behind_link(target, **shape):
+def behind_link(target, listen=("127.0.0.1", 0), **shape):
     """Yields the target as it is reached through a `Link`."""
     address, loop = urlsplit(target.endpoint_url), asyncio.new_event_loop()
     link, stop = Link((address.hostname, address.port), **shape), asyncio.Event()
@@ -88,9 +88,9 @@ def behind_link(target, **shape):
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(serve())
 
-    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+    with socket.create_server(listen, backlog=512) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        url = f"http://{listen[0]}:{listener.getsockname()[1]}"
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         try:

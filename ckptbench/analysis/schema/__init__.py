@@ -29,6 +29,7 @@ from ckptbench.analysis.schema.result import (
     Status,
 )
 from ckptbench.analysis.schema.samples import (
+    EndpointUse,
     Load,
     RankLoad,
     RankSample,
@@ -48,6 +49,7 @@ __all__ = [
     "Count",
     "Drill",
     "Drop",
+    "EndpointUse",
     "Environment",
     "Fault",
     "Gpu",

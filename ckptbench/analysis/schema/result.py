@@ -9,7 +9,7 @@ from ckptbench.analysis.schema.bounds import Count, Moment, Seconds
 from ckptbench.analysis.schema.drill import Drill, Fault
 from ckptbench.analysis.schema.environment import Environment, RankInfo, StorageInfo
 from ckptbench.analysis.schema.figures import Ceiling, Score, Straggler, Summary
-from ckptbench.analysis.schema.samples import Load, Requests, Save, Slice
+from ckptbench.analysis.schema.samples import EndpointUse, Load, Requests, Save, Slice
 from ckptbench.planning.config import Config
 from ckptbench.workloads.fullsize import FullSize
 
@@ -48,6 +48,7 @@ class Case(Struct, kw_only=True):
     loads: list[Load] = []
     ranks: list[RankInfo] = []
     requests: list[Requests] = []
+    endpoints: list[EndpointUse] = []
     series: list[Slice] = []
     scores: list[Score] = []
     stragglers: list[Straggler] = []

@@ -19,6 +19,18 @@ class Requests(Struct, kw_only=True):
     buckets: dict[Annotated[int, Meta(ge=0, le=5000)], Count] = {}
 
 
+class EndpointUse(Struct, kw_only=True):
+    """The requests with payload that one of a store's addresses served, in one size class."""
+
+    phase: str = ""
+    endpoint: str
+    size_class: str
+    count: Count = 0
+    size_bytes: Count = 0
+    busy_s: Seconds = 0.0
+    """The sum of their latencies."""
+
+
 class Span(Struct, array_like=True):
     """One request in a trace."""
 

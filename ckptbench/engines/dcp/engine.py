@@ -1,5 +1,6 @@
 """`dcp.save`, `dcp.async_save` and `dcp.load`, set up as PyTorch's docs advise."""
 
+import importlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -52,18 +53,13 @@ class DcpEngine(ShardedEngine):
                 staging.result()
 
     def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
-        writer = StoreWriter(folder.store, folder.key, self._options.dcp_threads)
+        writer = self._writer(folder, in_worker=False)
         with our_errors():
             metadata = dcp.save(self._state_dict(source, step), **self._saving(writer))
         return self._files(folder, metadata)
 
     def start(self, state: State, folder: StepFolder) -> InFlight:
-        threads, kinds = self._options.dcp_threads, AsyncCheckpointerType
-        writer = (
-            WorkerWriter(None, folder.key, threads)
-            if self._worker
-            else StoreWriter(folder.store, folder.key, threads)
-        )
+        writer, kinds = self._writer(folder, in_worker=bool(self._worker)), AsyncCheckpointerType
         stager = self._stager or self._new_stager()
         with our_errors():
             saving = dcp.async_save(
@@ -86,7 +82,8 @@ class DcpEngine(ShardedEngine):
         state_dict = self._state_dict(state.arena, 0)
         if _TRAINER in state_dict:
             state_dict[_TRAINER] = _blank(state_dict[_TRAINER])
-        reader = StoreReader(folder.store, folder.key)
+        own = self._clients_storage(folder)
+        reader = (own.Reader if own else StoreReader)(folder.store, folder.key)
         with our_errors(loading=True):
             dcp.load(
                 state_dict,
@@ -102,7 +99,20 @@ class DcpEngine(ShardedEngine):
         trainer = self.role.trainer_state(step)
         return self._tensors | ({_TRAINER: trainer} if trainer else {})
 
-    def _saving(self, writer: StoreWriter) -> dict[str, Any]:
+    def _clients_storage(self, folder: StepFolder) -> Any:
+        """Find the module with the client's own writer and reader, if it has such."""
+        module = None if folder.is_staging else self.config.client_spec.dcp_storage
+        return module and importlib.import_module(module)
+
+    def _writer(self, folder: StepFolder, *, in_worker: bool) -> Any:
+        threads = self._options.dcp_threads
+        if own := self._clients_storage(folder):
+            return own.Writer(folder.store, folder.key, threads, in_worker=in_worker)
+        if in_worker:
+            return WorkerWriter(None, folder.key, threads)
+        return StoreWriter(folder.store, folder.key, threads)
+
+    def _saving(self, writer: Any) -> dict[str, Any]:
         planner = dcp.DefaultSavePlanner(
             enable_plan_caching=self._options.dcp_plan_cache,
             dedup_save_to_lowest_rank=self.config.layout == "rank0",

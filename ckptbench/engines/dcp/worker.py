@@ -30,8 +30,14 @@ class WorkerWriter(StoreWriter):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.fs.store = _worker_store
-        self.per_thread_copy_ahead = _NO_GPU_COPIES
+        self.fs.store = settle(self)
+
+
+def settle(writer: Any) -> Store:
+    """Fit a writer to the worker in which it has arrived. Returns the worker's store."""
+    assert _worker_store
+    writer.per_thread_copy_ahead = _NO_GPU_COPIES
+    return _worker_store
 
 
 def start_worker(store: Store, group: Any) -> RemoteMeter:

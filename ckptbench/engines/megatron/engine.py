@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ckptbench.engines.activity import watching
+from ckptbench.backends.activity import watching
 from ckptbench.engines.base import InFlight, Role, StepFolder, WrittenFiles, done, parsing
 from ckptbench.engines.dcp.sharded import ShardedEngine, our_errors
 from ckptbench.engines.megatron import library
@@ -131,7 +131,7 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
         )
 
     def _finish(self, folder: StepFolder) -> WrittenFiles:
-        with watching(folder, self.config.hang_timeout_s), our_errors():
+        with watching(folder.store.backend, folder.key), our_errors():
             self._await_queue()
         return {}
 

@@ -7,6 +7,7 @@ from ckptbench.analysis.bottleneck import NEAR_CEILING
 from ckptbench.analysis.caseruns import CaseRun, case_runs
 from ckptbench.analysis.caveats import caveat_line, caveats
 from ckptbench.analysis.compare import compare
+from ckptbench.analysis.endpoints import endpoint_rates
 from ckptbench.analysis.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.report import phrases
@@ -79,6 +80,8 @@ def details(case: Case) -> Iterator[Block]:
         yield _faults(case.drill)
     if len(s.hosts) > 1:
         yield _hosts(s.hosts)
+    if rows := _endpoint_rows(case):
+        yield Table(("endpoint", "phase", "requests", "of the bytes", "MB/s a request"), rows, 2)
     if s.latencies:
         yield _latencies(case)
 
@@ -135,6 +138,14 @@ def _latencies(case: Case) -> Table:
         if entry.op not in _MINOR_OPS or entry.p50_s > _MINOR_S
     ]
     return Table(("request", "size", "count", "p50", "p95", "p99"), rows, left=2)
+
+
+def _endpoint_rows(case: Case) -> list[Sequence[str]]:
+    return [
+        (each.endpoint, phase, f"{each.requests:,}", f"{each.share:.0%}", rate(each.request_mb_s))
+        for phase in ("save", "load")
+        for each in endpoint_rates(case, phase)[:_MOST_HOSTS]
+    ]
 
 
 def _hosts(hosts: Sequence[HostSummary]) -> Table:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from ckptbench.engines.base import StepFolder
+from ckptbench.backends.base import Backend
 from ckptbench.errors import StorageError
 from ckptbench.units import KIB
 
@@ -21,23 +21,23 @@ _TCP_BYTES = struct.Struct("120xQQ")
 
 
 @contextmanager
-def watching(folder: StepFolder, hang_timeout_s: float) -> Iterator[None]:
+def watching(backend: Backend, folder: str) -> Iterator[None]:
     """Inside this, the meter ticks while this rank's processes move bytes, or the folder grows.
 
     It looks only a few times in each hang timeout, so that it costs a save nothing.
     """
-    over, every_s = threading.Event(), hang_timeout_s / _LOOKS_PER_TIMEOUT
+    over, every_s = threading.Event(), backend.config.hang_timeout_s / _LOOKS_PER_TIMEOUT
 
     def watch() -> None:
         moved, files = 0, None
         while not over.wait(every_s):
             before, moved = moved, _moved_bytes()
             if abs(moved - before) > _IDLE_BYTES_PER_S * every_s:
-                folder.store.meter.tick()
+                backend.meter.tick()
                 continue
             with suppress(StorageError):
-                if files != (files := folder.store.backend.peek(folder.key)):
-                    folder.store.meter.tick()
+                if files != (files := backend.peek(folder)):
+                    backend.meter.tick()
             moved = _moved_bytes()
 
     threading.Thread(target=watch, name="activity", daemon=True).start()
