@@ -24,9 +24,13 @@ from benchmarks.harness import Lacking, Row, Setup
 COMPARISONS = {
     "disk": disk.large_file,
     "disk-kb": disk.small_files,
+    "disk-mb": disk.medium_files,
+    "delayed": disk.delayed_mount,
     "s3": s3.large_object,
     "s3-far": s3.distant_store,
     "s3-kb": s3.small_objects,
+    "endpoints": s3.two_endpoints,
+    "connector": frameworks.connector,
     "stream": stream.streamed,
     "long-run": stream.long_run,
     "gcs": gcs.capped_connections,
@@ -36,6 +40,7 @@ COMPARISONS = {
     "startup": startup.commands,
     "truth": truth.known_answers,
     "growth": growth.ten_times,
+    "growth-files": growth.many_files,
     "gpu": gpu.snapshots,
     "alarms": alarms.false_alarms,
 }
@@ -45,7 +50,7 @@ def main() -> int:
     arguments = _arguments()
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    print("| Work | Beside | Ours | Theirs | Ratio | Target |\n|---|---|--:|--:|--:|---|")
+    print("| Work | Beside | Ours | Theirs | Ratio (95%) | Target |\n|---|---|--:|--:|--:|---|")
     met = True
     for name in arguments.names or [name for name in COMPARISONS if name not in ("gpu", "alarms")]:
         print(name, file=sys.stderr)
@@ -70,7 +75,7 @@ def _arguments() -> argparse.Namespace:
         prog="python -m benchmarks", epilog=listed, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="default: all but gpu and alarms")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     parser.add_argument("--keep", type=Path, help="a folder for every round's figures")
     arguments = parser.parse_args()
@@ -83,7 +88,10 @@ def _line(row: Row) -> str:
     limits = [f"{sign} {bound:g}" for sign, bound in (("≥", row.least), ("≤", row.most)) if bound]
     target = ", ".join(limits) + ("" if row.met else ", **missed**")
     ours, theirs = (f"{n:,.0f}" if n >= 100 else f"{n:.3g}" for n in (row.ours, row.theirs))
-    return f"| {row.work} | {row.beside} | {ours} | {theirs} | {row.ratio:.2f} | {target} |"
+    ratio = f"{row.ratio:.2f}" + (
+        " ({:.2f} to {:.2f})".format(*row.interval) if row.interval else ""
+    )
+    return f"| {row.work} | {row.beside} | {ours} | {theirs} | {ratio} | {target} |"
 
 
 if __name__ == "__main__":

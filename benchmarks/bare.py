@@ -44,6 +44,24 @@ def load_dcp(files: Files, folder: Path) -> None:
     dist.checkpoint.load(_joined(files), checkpoint_id=folder)
 
 
+def save_connector(files: Files, folder: str) -> None:
+    planner = dist.checkpoint.DefaultSavePlanner(enable_plan_caching=True)
+    writer = _connector("S3StorageWriter", folder)
+    dist.checkpoint.save(_joined(files), storage_writer=writer, planner=planner)
+
+
+def load_connector(files: Files, folder: str) -> None:
+    dist.checkpoint.load(_joined(files), storage_reader=_connector("S3StorageReader", folder))
+
+
+def _connector(name: str, folder: str) -> object:
+    from s3torchconnector import S3ClientConfig, dcp
+
+    assert os.environ["AWS_ENDPOINT_URL"], "without it these classes go to AWS"
+    config = S3ClientConfig(force_path_style=True)
+    return getattr(dcp, name)("us-east-1", folder, s3client_config=config)
+
+
 def _joined(files: Files) -> dict[str, torch.Tensor]:
     return {name: tensor for tensors in files for name, tensor in tensors.items()}
 
@@ -55,22 +73,26 @@ def _random(shard: Shard) -> torch.Tensor:
     return data.view(shard.size).clone()
 
 
-def _evict(folder: Path) -> None:
-    for path in folder.iterdir():
+def _evict(folder: Path | str) -> None:
+    for path in folder.iterdir() if isinstance(folder, Path) else ():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main(engine: str, parent: str, workload: str, scale: str, saves: str) -> None:
     torch.set_num_threads(1)  # As torchrun sets it.
-    if engine == "dcp":
+    if engine != "torch":
         __import__("torch.distributed.checkpoint")
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     work = load_workload(workload).resolve(Shape(ranks=1, scale=float(scale)))
     files = [{shard.name: _random(shard) for shard in file.shards} for file in work.files_of(0)]
-    save, load = {"torch": (save_torch, load_torch), "dcp": (save_dcp, load_dcp)}[engine]
-    folders = [Path(parent, str(number)) for number in range(int(saves))]
+    save, load = {
+        "torch": (save_torch, load_torch),
+        "dcp": (save_dcp, load_dcp),
+        "connector": (save_connector, load_connector),
+    }[engine]
+    folders = [(str if "://" in parent else Path)(f"{parent}/{n}") for n in range(int(saves))]
     first = len(folders) > 1
     save_s = [timed(partial(save, files, folder)) for folder in folders][first:]
     load_s = []

@@ -1,6 +1,7 @@
 """Run contenders in turns, and compare their medians."""
 
 import json
+import random
 import shutil
 import statistics
 import subprocess
@@ -36,6 +37,8 @@ class Row:
     theirs: float
     least: float | None = None
     most: float | None = None
+    interval: tuple[float, float] | None = None
+    """Of the ratio, at 95%."""
 
     @property
     def ratio(self) -> float:
@@ -58,9 +61,21 @@ class Medians:
     ) -> Row:
         """Ours beside the peer with the highest median."""
         best = max(peers, key=lambda name: self.of(name, figure))
-        return Row(
-            f"{work}, {figure}", best, self.of(ours, figure), self.of(best, figure), **target
-        )
+        medians = self.of(ours, figure), self.of(best, figure)
+        interval = self._interval(figure, ours, best)
+        return Row(f"{work}, {figure}", best, *medians, **target, interval=interval)
+
+    def _interval(self, figure: str, ours: str, peer: str) -> tuple[float, float] | None:
+        """Bootstrap the ratio of the medians, drawing whole rounds."""
+        rounds = zip(self.runs[ours], self.runs[peer], strict=True)
+        pairs, draw, ratios = [(a[figure], b[figure]) for a, b in rounds], random.Random(0), []
+        if len(pairs) < 3:
+            return None
+        for _ in range(2000):
+            own, theirs = zip(*draw.choices(pairs, k=len(pairs)), strict=True)
+            ratios.append(statistics.median(own) / statistics.median(theirs))
+        low, *_, high = statistics.quantiles(ratios, n=40)
+        return round(low, 3), round(high, 3)
 
 
 @dataclass(frozen=True)

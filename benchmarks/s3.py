@@ -1,8 +1,11 @@
 """S3, on MinIO over loopback: ckptbench beside other clients."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+
+from msgspec import structs
 
 from benchmarks import s3_peers as peers
 from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates
@@ -13,7 +16,7 @@ from tests.support.link import behind_link
 
 
 def large_object(setup: Setup) -> Iterator[Row]:
-    """One 1 GiB object, beside boto3's default transfers, s5cmd and tuned obstore."""
+    """One 1 GiB object with each client, beside boto3's defaults, s5cmd, obstore and AWS's CRT."""
     need("minio", "s5cmd")
     data = os.urandom(GIB)
 
@@ -22,17 +25,32 @@ def large_object(setup: Setup) -> Iterator[Row]:
         with servers.s3("/dev/shm") as target:
             return client(target)
 
-    clients = {
-        OURS: lambda target: rates(*servers.flags(target), "--workload", "gb", *ONE_SAVE),
-        "boto3 defaults": partial(peers.boto3_defaults, data=data),
-        "s5cmd": partial(peers.s5cmd, data=data, connections=16, part_mib=32),
-        "obstore": partial(peers.obstore_parts, data=data),
+    def ours(client: str, target: Target) -> Figures:
+        return rates(*servers.flags(target), "--workload", "gb", *ONE_SAVE, "--client", client)
+
+    def peer(client: Callable[..., Figures], **settings: int) -> Callable[[Target], Figures]:
+        def after_a_pause(target: Target) -> Figures:
+            # A virtual machine hands freed memory back after 2 s, and the server then pays for
+            # touching it. Our start takes longer than that, so a peer waits as long.
+            time.sleep(4)
+            return client(target, data, **settings)
+
+        return after_a_pause
+
+    own = {name: partial(ours, name) for name in ("boto3", "obstore", "s3torchconnector")}
+    tuned = {
+        "s5cmd": peer(peers.s5cmd, connections=16, part_mib=32),
+        "obstore alone": peer(peers.obstore_parts),
+        "AWS's CRT": peer(peers.crt),
     }
+    clients = own | tuned | {"boto3 defaults": peer(peers.boto3_defaults)}
     medians = setup.in_turns({name: partial(turn, client) for name, client in clients.items()})
     for figure in RATES:
-        for name, least in (("boto3 defaults", 2), ("s5cmd", 1.2), ("obstore", 0.9)):
-            yield medians.row("1 GiB, S3", figure, [name], least=least)
-    yield medians.row("1 GiB, S3", "CPU s/GiB", ["boto3 defaults"], most=0.3)
+        for name, least in (("boto3 defaults", 2), ("s5cmd", 1.2), ("obstore alone", 0.9)):
+            yield medians.row("1 GiB, S3", figure, [name], "boto3", least=least)
+        best = max(own, key=lambda name: medians.of(name, figure))
+        yield medians.row(f"1 GiB, S3, our best client ({best})", figure, tuned, best, least=1)
+    yield medians.row("1 GiB, S3", "CPU s/GiB", ["boto3 defaults"], "boto3", most=0.3)
 
 
 def distant_store(setup: Setup) -> Iterator[Row]:
@@ -50,17 +68,38 @@ def distant_store(setup: Setup) -> Iterator[Row]:
 
 
 def small_objects(setup: Setup) -> Iterator[Row]:
-    """1,000 objects of 4 KiB, beside a bare boto3 thread pool, and obstore."""
+    """1,000 objects of 4 KiB, beside a bare boto3 thread pool, and obstore at its best."""
     need("minio")
-    objects = {f"peer/{number}": os.urandom(4 * KIB) for number in range(1000)}
+    # MinIO keeps an object in nested folders, so the peers' keys are as deep as ours.
+    objects = {f"peer/case/step/rank/small-{n:05}": os.urandom(4 * KIB) for n in range(1000)}
     with servers.s3() as target:
-        medians = setup.in_turns(
-            {
-                OURS: partial(rates, *servers.flags(target), "--workload", "kb", *ONE_SAVE),
-                "boto3 pool": partial(peers.boto3_pool, target, objects),
-                "obstore": partial(peers.obstore_pool, target, objects),
-            }
-        )
+        ours = partial(rates, *servers.flags(target), "--workload", "kb", *ONE_SAVE)
+        alone = {
+            f"obstore, {count} {name}": partial(drive, target, objects, count)
+            for name, drive in (("threads", peers.obstore_pool), ("tasks", peers.obstore_tasks))
+            for count in (16, 64)
+        }
+        own = {OURS: ours, "ours with obstore": partial(ours, "--client", "obstore")}
+        pool = {"boto3 pool": partial(peers.boto3_pool, target, objects)}
+        medians = setup.in_turns(own | pool | alone)
     for figure in RATES:
-        yield medians.row("`kb`, S3", figure, ["boto3 pool"], least=0.95)
-        yield medians.row("`kb`, S3", figure, ["obstore"])
+        yield medians.row("`kb`, S3", figure, pool, least=0.95)
+        yield medians.row("`kb`, S3, obstore", figure, alone, "ours with obstore", least=0.9)
+
+
+def two_endpoints(setup: Setup) -> Iterator[Row]:
+    """256 MiB through two endpoints of one store, each capped at 60 MB/s, beside one of them."""
+    need("minio")
+    work = ("--workload", "gb", "--size-per-rank", "256MiB", *ONE_SAVE)
+    with (
+        servers.s3("/dev/shm") as near,
+        behind_link(near, rate=60e6) as first,
+        behind_link(near, rate=60e6) as second,
+    ):
+        urls = f"{first.endpoint_url},{second.endpoint_url}"
+        both = servers.with_options(structs.replace(near, endpoint_url=None), endpoint_urls=urls)
+        places = {OURS: both, "one of them": first}
+        medians = setup.in_turns(
+            {name: partial(rates, *servers.flags(place), *work) for name, place in places.items()}
+        )
+    yield from (medians.row("two endpoints", rate, ["one of them"], least=1.8) for rate in RATES)

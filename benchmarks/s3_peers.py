@@ -1,5 +1,6 @@
 """Other S3 clients. Each moves the same bytes up from memory and down again, and is checked."""
 
+import asyncio
 import io
 import os
 import tempfile
@@ -7,9 +8,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
+import awscrt.s3
 import boto3
 import botocore.config
+from awscrt.auth import AwsCredentialsProvider
+from awscrt.http import HttpHeaders, HttpRequest
+from boto3.s3.transfer import TransferConfig
 from obstore.store import S3Store
 
 from benchmarks.harness import Figures, output_of, round_trip
@@ -23,10 +29,11 @@ _THREADS, _PART_BYTES = 16, 32 * MIB
 def boto3_defaults(target: Target, data: bytes) -> Figures:
     client, bucket = _boto3(target)
     into = io.BytesIO(bytearray(len(data)))  # Touched memory, as ours is.
+    classic = TransferConfig(preferred_transfer_client="classic")  # Its CRT path goes to AWS.
     figures = round_trip(
         len(data),
-        lambda: client.upload_fileobj(io.BytesIO(data), bucket, "peer/large"),
-        lambda: client.download_fileobj(bucket, "peer/large", into),
+        lambda: client.upload_fileobj(io.BytesIO(data), bucket, "peer/large", Config=classic),
+        lambda: client.download_fileobj(bucket, "peer/large", into, Config=classic),
     )
     return _checked(target, figures, into.getvalue() == data)
 
@@ -47,13 +54,40 @@ def boto3_pool(target: Target, objects: dict[str, bytes]) -> Figures:
     )
 
 
-def obstore_pool(target: Target, objects: dict[str, bytes]) -> Figures:
+def obstore_tasks(target: Target, objects: dict[str, bytes], tasks: int) -> Figures:
+    store, back = _obstore(target), {}
+
+    async def put(key: str) -> None:
+        await store.put_async(key, objects[key], use_multipart=False)
+
+    async def get(key: str) -> None:
+        back[key] = await store.get_range_async(key, start=0, length=len(objects[key]))
+
+    def each(call: Callable[[str], Any], keys: Iterable[str] = objects) -> None:
+        async def drain() -> None:
+            for key in left:
+                await call(key)
+
+        async def together() -> None:
+            await asyncio.gather(*(drain() for _ in range(tasks)))
+
+        left = iter(keys)
+        asyncio.run(together())
+
+    each(lambda key: store.list_with_delimiter_async(key), ["none"] * tasks)  # Connects.
+    figures = round_trip(sum(map(len, objects.values())), lambda: each(put), lambda: each(get))
+    return _checked(target, figures, {key: bytes(data) for key, data in back.items()} == objects)
+
+
+def obstore_pool(target: Target, objects: dict[str, bytes], threads: int) -> Figures:
     store = _obstore(target)
+    _each(store.list_with_delimiter, ["none"] * threads, threads)  # Connects.
     return _pooled(
         target,
         objects,
-        lambda key: store.put(key, objects[key]),
-        lambda key: bytes(store.get(key).bytes()),
+        lambda key: store.put(key, objects[key], use_multipart=False),
+        lambda key: bytes(store.get_range(key, start=0, length=len(objects[key]))),
+        threads,
     )
 
 
@@ -69,6 +103,38 @@ def obstore_parts(target: Target, data: bytes) -> Figures:
         ),
     )
     return _checked(target, figures, b"".join(parts) == data)
+
+
+def crt(target: Target, data: bytes) -> Figures:
+    """AWS's Common Runtime. It moves files, so those lie in memory."""
+    keys = (target.options[name] for name in ("access_key_id", "secret_access_key"))
+    client = awscrt.s3.S3Client(
+        region="us-east-1",
+        tls_mode=awscrt.s3.S3RequestTlsMode.DISABLED,
+        signing_config=awscrt.s3.create_default_s3_signing_config(
+            region="us-east-1", credential_provider=AwsCredentialsProvider.new_static(*keys)
+        ),
+        part_size=_PART_BYTES,
+    )
+
+    def move(method: str, headers: dict[str, str], **file: str) -> None:
+        headers = headers | {"Host": urlsplit(target.endpoint_url).netloc}
+        path = f"/{target.bucket_and_prefix()[0]}/peer/large"
+        client.make_request(
+            type=awscrt.s3.S3RequestType[f"{method}_OBJECT"],
+            request=HttpRequest(method, path, HttpHeaders(list(headers.items()))),
+            **file,
+        ).finished_future.result()
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        source, back = Path(folder, "source"), Path(folder, "back")
+        source.write_bytes(data)
+        figures = round_trip(
+            len(data),
+            lambda: move("PUT", {"Content-Length": str(len(data))}, send_filepath=str(source)),
+            lambda: move("GET", {}, recv_filepath=str(back)),
+        )
+        return _checked(target, figures, back.read_bytes() == data)
 
 
 def s5cmd(target: Target, data: bytes, connections: int, part_mib: int) -> Figures:
@@ -113,8 +179,8 @@ def _obstore(target: Target) -> S3Store:
     )
 
 
-def _each(call: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    with ThreadPoolExecutor(_THREADS) as pool:
+def _each(call: Callable[[Any], Any], items: Iterable[Any], threads: int = _THREADS) -> list[Any]:
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(call, items))
 
 
@@ -123,11 +189,14 @@ def _pooled(
     objects: dict[str, bytes],
     put: Callable[[str], object],
     get: Callable[[str], bytes],
+    threads: int = _THREADS,
 ) -> Figures:
     back: list[bytes] = []
     size_bytes = sum(map(len, objects.values()))
     figures = round_trip(
-        size_bytes, lambda: _each(put, objects), lambda: back.extend(_each(get, objects))
+        size_bytes,
+        lambda: _each(put, objects, threads),
+        lambda: back.extend(_each(get, objects, threads)),
     )
     return _checked(target, figures, back == list(objects.values()))
 

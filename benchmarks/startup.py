@@ -17,10 +17,12 @@ def commands(setup: Setup) -> Iterator[Row]:
 
     for name in ("old.json", "new.json"):
         seconds(*COMMAND, "run", *_TINY, "-o", name)
+    (setup.folder / "many.toml").write_text('[[files]]\ncount = 1000000\nsize = "4KiB"\n')
     limits = {
         "8 ranks": (4, "run", *_TINY, "--no-save"),
         "`--help`": (0.4, "--help"),
         "`plan`": (0.4, "plan"),
+        "`plan` for 1,000,000 files": (4, "plan", "--workload", "many.toml", "--ranks", 1),
         "`gate`": (0.4, "gate", "new.json", "--baseline", "old.json", "--max-slowdown", "9999%"),
     }
     ours = {name: partial(seconds, *COMMAND, *words) for name, (_, *words) in limits.items()}
