@@ -43,7 +43,7 @@ class BatchReader:
     def read(self, reads: Sequence[Read]) -> list[Read]:
         """Fill each read's memory. Returns those that failed, or that the kernel did not take."""
         queue = self._free.get()
-        thread, fds, failed = threading.get_ident(), [], []
+        thread, fds, failed, notes = threading.get_ident(), [], [], []
         taken: list[tuple[Read, int, int]] = []
         self._meter.in_flight[thread] = "read", reads[0][0]
         start_s, used, folder = time.monotonic(), 0, self._folder
@@ -65,18 +65,18 @@ class BatchReader:
             waiting = queue.submit(len(taken))
             failed += [read for read, _, _ in taken[waiting:]]
             while waiting:
-                sizes, events = [], queue.finished(waiting)
+                events, end_s = queue.finished(waiting), time.monotonic()
                 for tag, count in events:
                     read, start, skip = taken[tag]
                     if count - skip < (size := len(read[2])):
                         failed.append(read)
                     else:
                         read[2][:] = queue.buffer[start : start + size]
-                        sizes.append(size)
+                        notes.append(("read", size, start_s, end_s, thread))
                 waiting -= len(events)
-                self._meter.record_many("read", sizes, start_s)
         finally:
             del self._meter.in_flight[thread]
+            self._meter.record_all(notes)
             for fd in fds:
                 os.close(fd)
             self._free.put(queue)

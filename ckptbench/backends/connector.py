@@ -13,13 +13,10 @@ from ckptbench.backends.handover import HandedOver
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3 import S3Backend
 from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError
+from ckptbench.parts.stores import GBPS_PER_CONNECTION
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
-
-# The connector takes no number of connections. Its client opens one for each 0.4 Gbit/s of its
-# target, and at least 10.
-GBPS_PER_CONNECTION = 0.4
 
 
 class ConnectorBackend(S3Backend):

@@ -2,12 +2,12 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import resource
 import shutil
 import stat
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends import lustre, posix
 from ckptbench.backends.base import SMALL_BYTES, UNFINISHED, Backend, Read, Upload, too_short
 from ckptbench.backends.batchreader import BatchReader
+from ckptbench.backends.batchwriter import write_batch
 from ckptbench.backends.fileupload import FileUpload
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.mounts import MountKind
@@ -41,7 +42,6 @@ _REJECTIONS = (
 )
 # Follows no link, and does not wait for a pipe.
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
 class LocalBackend(Backend):
@@ -68,7 +68,7 @@ class LocalBackend(Backend):
         return self.kind.may_be_bucket if order == "auto" else order == "sequential"
 
     def path(self, key: str) -> str:
-        assert not key.startswith("/") and ".." not in key.split("/"), key
+        assert not key.startswith("/") and (".." not in key or ".." not in key.split("/")), key
         return f"{self.target.place}/{key}" if key else self.target.place
 
     def describe(self) -> StorageInfo:
@@ -108,29 +108,35 @@ class LocalBackend(Backend):
         self.put_many([(key, data)])
 
     def batch_for(self, size_bytes: int) -> int:
-        return self._batch if size_bytes < SMALL_BYTES and not self.ordered_parts else 1
+        return self._batch if size_bytes < SMALL_BYTES and self._takes_batches else 1
 
     def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
-        """Write all files, start them all on their way to the device, and then sync each.
-
-        The waits then overlap, and neighbours share their metadata's blocks.
-        """
-        opened: deque[tuple[str, int]] = deque()
-        try:
-            for key, data in files:
-                opened.append((key, fd := self.create(key)))
+        """The files come largest first."""
+        for key, data in (rest := iter(files)):
+            if self.batch_for(len(data)) > 1:
+                return write_batch(self, itertools.chain([(key, data)], rest))
+            fd = self.create(key)
+            try:
                 self.request("write", key, partial(self._write, fd, data), len(data))
-            if self.config.fsync and len(opened) > 1:
-                for _, fd in opened:
-                    posix.start_writeback(fd)
-                    self.meter.tick()
-            while opened:
-                self.sync(*opened[0])
-                self.close(*opened.popleft())
-        finally:
-            for _, fd in opened:
+                self.sync(key, fd)
+            except BaseException:
                 with suppress(OSError):
                     os.close(fd)
+                raise
+            self.close(key, fd)
+        return None
+
+    @property
+    def _takes_batches(self) -> bool:
+        """A batch goes past single requests, which `--inject` or a subclass may want to see."""
+        return type(self) is LocalBackend and not (self.meter.after_request or self.ordered_parts)
+
+    def failure(self, op: str, key: str, error: OSError) -> StorageError:
+        cause = self.classify(error)
+        assert cause
+        final = type(cause)(f"cannot {op} {self.url(key)}: {cause}")
+        final.reason = str(cause)
+        return final
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
         return FileUpload(self, key, size_bytes)
@@ -152,7 +158,7 @@ class LocalBackend(Backend):
         self.request("read", key, read, len(into))
 
     def reads_at_once(self) -> int:
-        return self._batch if self.direct and self._reader else 1
+        return self._batch if self.direct and self._takes_batches and self._reader else 1
 
     def get_many(self, reads: Sequence[Read]) -> None:
         """What fails in the batch is read again alone, which adapts to the error or names it."""
@@ -206,7 +212,7 @@ class LocalBackend(Backend):
             self._sync_folder(os.path.dirname(key))
 
     def seal(self, keys: Sequence[str]) -> None:
-        parents = {os.path.dirname(key) for key in keys}
+        parents = {key.rpartition("/")[0] for key in keys}
         for folder in {above for parent in parents for above in _lineage(parent)}:
             self._sync_folder(folder)
 
@@ -264,14 +270,14 @@ class LocalBackend(Backend):
 
         def open_new() -> int:
             try:
-                return os.open(self.path(key), _CREATE, 0o666)
+                return os.open(self.path(key), posix.CREATE, 0o666)
             except FileNotFoundError:
                 self._make_below_target(os.path.dirname(key))
             except OSError:
                 if not (self.kind.may_be_bucket and os.path.isfile(self.path(key))):
                     raise
                 os.unlink(self.path(key))  # It may forbid an overwrite, and allow a delete.
-            return os.open(self.path(key), _CREATE, 0o666)
+            return os.open(self.path(key), posix.CREATE, 0o666)
 
         return self.request("create", key, open_new)
 

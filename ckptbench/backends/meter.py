@@ -19,6 +19,10 @@ _HELPER_THREADS = 2000
 _MOST_NOTES = 50_000
 
 
+Note = tuple[str, int, float, float, int]
+"""A request's operation, size, start, end and thread."""
+
+
 class Tally(Struct, kw_only=True):
     """What a meter saw in one save or load."""
 
@@ -75,7 +79,7 @@ class Meter:
         self.helpers: list[int] = []
         """The processes that write for this one."""
         self._lock = threading.Lock()
-        self._notes: deque[tuple[str, int, float, float, int]] = deque()
+        self._notes: deque[Note] = deque()
         self._requests: dict[tuple[str, str], Requests] = {}
         self._spans: list[Span] = []
         self._threads: dict[int, int] = {}
@@ -115,17 +119,19 @@ class Meter:
             with self._lock:
                 self._count(1)
 
-    def record_many(self, op: str, sizes: Sequence[int], start_s: float) -> None:
-        """Note down requests of this thread that began together, and have now ended."""
-        end_s, thread, sums = time.monotonic(), threading.get_ident(), self._done[op]
-        self._notes.extend([(op, size_bytes, start_s, end_s, thread) for size_bytes in sizes])
+    def record_all(self, notes: Sequence[Note]) -> None:
+        """Note down requests that their caller has timed."""
+        self._notes.extend(notes)
         self.ticks += 1
-        sums[0] += sum(sizes)
-        sums[1] += len(sizes)
-        sums[2] += (end_s - start_s) * len(sizes)
+        for op, size_bytes, start_s, end_s, _ in notes:
+            if size_bytes:
+                sums = self._done[op]
+                sums[0] += size_bytes
+                sums[1] += 1
+                sums[2] += end_s - start_s
         if len(self._notes) > _MOST_NOTES:
             with self._lock:
-                self._count(len(sizes))
+                self._count(len(notes))
 
     def record_retry(self, op: str, size_bytes: int) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ import threading
 from ckptbench.units import GIB, KIB
 from ckptbench.workloads.image import round_up
 
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _BOUNCE_BYTES = 512 * KIB
 _SYNC_FILE_RANGE_WRITE = 2
 _SYS_CACHESTAT = 451  # The same on x86 and Arm.
