@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     alarms,
+    diagnosis,
     disk,
     frameworks,
     gcs,
@@ -41,6 +42,9 @@ COMPARISONS = {
     "truth": truth.known_answers,
     "growth": growth.ten_times,
     "growth-files": growth.many_files,
+    "limits": diagnosis.known_limits,
+    "tuning": diagnosis.beside_a_grid,
+    "drift": diagnosis.drift,
     "gpu": gpu.snapshots,
     "alarms": alarms.false_alarms,
 }

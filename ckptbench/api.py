@@ -36,11 +36,11 @@ def run(*, check: bool = True, **options: object) -> Result:
     from ckptbench.control.launching import open_launcher
     from ckptbench.control.observer import Observer
     from ckptbench.launch.outsidejob import STARTED_AS
-    from ckptbench.report.exports import RESULT_FORMATS, plan_exports, save_partial
+    from ckptbench.report.exports import formats_of, plan_exports, save_partial
 
     table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
     request = parse_request(options, table)
-    exports = plan_exports(request.invocation.output, RESULT_FORMATS)
+    exports = plan_exports(request.invocation.output, formats_of("run"))
 
     class Saving(Observer):
         def result_so_far(self, result: Result) -> None:

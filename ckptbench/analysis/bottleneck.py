@@ -29,7 +29,7 @@ def limits(case: Case) -> Iterator[tuple[str, str]]:
 
 
 def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | None:
-    is_busy = statistics.median(_share_of_cores(case, parts) for parts in samples) > _BUSY
+    is_busy = statistics.median(share_of_cores(case, parts) for parts in samples) > _BUSY
     share = statistics.median(data_share(case, parts) for parts in samples)
     if share > (_BUSY / 2 if is_busy else _BUSY):
         return f"the streamed data took {share:.0%} of the cores' time; use more hosts or cores"
@@ -59,10 +59,10 @@ def data_share(case: Case, parts: Sequence[RankSample]) -> float:
         p.data_s / max(p.done_s, 1e-9) / max(min(case.config.concurrency, p.requests), 1)
         for p in parts
     )
-    return min(max(_share_of_cores(case, parts, "data_s"), *threads), 1.0)
+    return min(max(share_of_cores(case, parts, "data_s"), *threads), 1.0)
 
 
-def _share_of_cores(case: Case, parts: Sequence[RankSample], field: str = "cpu_s") -> float:
+def share_of_cores(case: Case, parts: Sequence[RankSample], field: str = "cpu_s") -> float:
     """Work out how busy the busiest set of cores was that some ranks share."""
     pool_of = {
         info.rank: (info.host, info.first_cpu, info.cpus) for info in case.ranks if info.cpus

@@ -12,8 +12,10 @@ from ckptbench.analysis.axes import labels_of
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.conclusions import Conclusion, conclude
+from ckptbench.analysis.contrast import UNSEEN_IN_ROUNDS
 from ckptbench.analysis.identity import Settings, definition, frozen, surroundings, varying
 from ckptbench.analysis.metrics import COMPARED, METRICS, Metric
+from ckptbench.analysis.rounds import Pairing, paired_costs
 from ckptbench.errors import UsageError
 
 CLEAR_LEAD, LEAST_LEAD = 1.25, 1.10
@@ -54,6 +56,8 @@ class Comparison(Struct, kw_only=True):
     metrics: list[str]
     per_byte: bool
     pooled: bool
+    paired: bool = False
+    """Whether one run measured all cases in turns, so that the ratios are those within rounds."""
     rows: list[ComparedCase]
     leads: dict[str, Lead | None]
     """By metric, the case that is clearly the best."""
@@ -70,6 +74,11 @@ class _Estimate(NamedTuple):
     variance: float
     """Of the log of `cost`."""
     between_runs: bool
+    metric: Metric
+    group: Sequence[CaseRun]
+
+    def paired_with(self, other: "_Estimate") -> Pairing | None:
+        return paired_costs(self.metric, self.group, other.group)
 
 
 def compare(
@@ -123,6 +132,7 @@ def compare(
         metrics=list(leads),
         per_byte=per_byte,
         pooled=all(len(group) > 1 for group in groups),
+        paired=all(paired_costs(METRICS["save_s"], groups[0], group) for group in groups[1:]),
         rows=rows,
         leads=leads,
         left_out=left_out,
@@ -145,11 +155,14 @@ def _estimate(metric: Metric, group: Sequence[CaseRun], per_byte: bool) -> _Esti
     variance = spread**2 * statistics.variance(logs) / len(logs) if len(logs) > 1 else 0.0
     scale = max(case.payload_bytes, 1) if per_byte and metric.per_byte else 1
     cost = statistics.geometric_mean(costs) if pooled else costs[0]
-    return _Estimate(cost, scale, len(logs), variance, pooled)
+    return _Estimate(cost, scale, len(logs), variance, pooled, metric, group)
 
 
 def _ratio(one: _Estimate, other: _Estimate) -> tuple[float, float | None]:
     """Divide two costs. Also returns the factor that spans the 95% interval, by Welch's method."""
+    if pairing := one.paired_with(other):
+        paired = pairing.ratio
+        return paired.value * other.scale / one.scale, paired.high / paired.value
     ratio = (one.cost / one.scale) / (other.cost / other.scale)
     if min(one.observations, other.observations) < 2:
         return ratio, None
@@ -177,7 +190,8 @@ def _lead(estimates: dict[str, _Estimate], floor: float) -> Lead | None:
     for other in (estimates[name] for name in others):
         ratio, span = _ratio(other, leader)
         repeated = leader.between_runs and other.between_runs
-        if span is None or ratio <= (span if repeated else max(span * LEAST_LEAD, CLEAR_LEAD)):
+        unseen = 0 if repeated else UNSEEN_IN_ROUNDS if leader.paired_with(other) else 1
+        if span is None or ratio <= max(span * LEAST_LEAD**unseen, CLEAR_LEAD**unseen):
             return None
         if other.cost * (1 - 1 / ratio) <= floor:
             return None

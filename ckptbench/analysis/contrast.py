@@ -8,10 +8,13 @@ from typing import NamedTuple
 from ckptbench.analysis import student
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.metrics import Metric
+from ckptbench.analysis.rounds import paired_costs
 
 LEAST_LEAD = 1.2
 """Runs differ by more than their iterations show, so without repeats no smaller lead counts."""
 
+UNSEEN_IN_ROUNDS = 0.27
+"""Rounds show most of that noise, so they need only this power of that lead: 5%."""
 # Of the log of one sample: what is assumed beside a few samples, and in place of any.
 _USUAL_SPREAD, _UNKNOWN_SPREAD, _PRIOR_FREEDOM = 0.08, 0.2, 3
 _MEDIAN_ERROR = math.sqrt(math.pi / 2)
@@ -23,16 +26,14 @@ class Contrast(NamedTuple):
     """The log of the other's cost over this one's."""
     error: float
     freedom: float
-    is_repeated: bool
-    """Its error comes from separate runs, and so holds all of the noise."""
+    unseen: float
+    """The share of the least lead that noise outside its error may account for."""
     above_floor: bool
 
     def is_clear(self, least: float = LEAST_LEAD, tries: int = 1) -> bool:
         """`tries` is the number of contrasts among which this one may stand out by chance."""
         noise = student.critical(0.025 / tries, round(self.freedom, 1)) * self.error
-        return self.above_floor and self.gain > max(
-            noise, 0 if self.is_repeated else math.log(least)
-        )
+        return self.above_floor and self.gain > max(noise, self.unseen * math.log(least))
 
 
 def contrast(metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]) -> Contrast:
@@ -47,11 +48,14 @@ def contrast(metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]) -
     if len(own) > 1 and len(other) > 1:
         logs = [list(map(math.log, side)) for side in costs]
         error = math.sqrt(sum(statistics.variance(side) / len(side) for side in logs))
-        return Contrast(gain, error, len(own) + len(other) - 2, True, above_floor)
+        return Contrast(gain, error, len(own) + len(other) - 2, 0, above_floor)
+    if pairing := paired_costs(metric, other, own):
+        gain = pairing.mean + math.log(sizes) * metric.per_byte
+        return Contrast(gain, pairing.error, pairing.freedom, UNSEEN_IN_ROUNDS, above_floor)
     logs = [[math.log(sample) for sample in metric.samples(case)] for case in cases]
     spread, freedom = _spread(logs)
     error = _MEDIAN_ERROR * spread * math.sqrt(sum(1 / len(side) for side in logs))
-    return Contrast(gain, error, freedom, False, above_floor)
+    return Contrast(gain, error, freedom, 1, above_floor)
 
 
 def together(contrasts: Sequence[Contrast]) -> Contrast:
@@ -60,7 +64,7 @@ def together(contrasts: Sequence[Contrast]) -> Contrast:
         gain=statistics.fmean(each.gain for each in contrasts),
         error=math.hypot(*(each.error for each in contrasts)) / len(contrasts),
         freedom=sum(each.freedom for each in contrasts),
-        is_repeated=all(each.is_repeated for each in contrasts),
+        unseen=max(each.unseen for each in contrasts),
         above_floor=any(each.above_floor for each in contrasts),
     )
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from msgspec import structs
+
 from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, merge, percentile
 from ckptbench.analysis.schema import Case, Requests, Spread
 from ckptbench.errors import unknown_name
@@ -59,6 +61,18 @@ class Metric:
         if not (samples := self.samples(case)):
             return None
         return statistics.fmean(samples) if self.unit == "mb_s" else statistics.median(samples)
+
+    def cost_by_round(self, case: Case) -> dict[int, float]:
+        """Give each round's cost. It is empty unless each save or each load holds this metric."""
+        if not (self.phase or self.name in ("save_mb_s", "load_mb_s")):
+            return {}
+        rounds: dict[int, Case] = {}
+        for field in ("saves", "loads"):
+            for each in getattr(case, field):
+                if each.round not in rounds:
+                    rounds[each.round] = structs.replace(case, saves=[], loads=[])
+                getattr(rounds[each.round], field).append(each)
+        return {number: cost for number, part in rounds.items() if (cost := self.cost(part))}
 
     def floor_in(self, case: Case) -> float:
         """A stall that lasts the whole save, as under `sync`, is as noisy as the save."""

@@ -30,6 +30,8 @@ class WarningKind:
     """The storage looks better than it is, which a gate repeats even when it passes."""
     volatile: bool = False
     """No save was durable."""
+    holds_for_trials: bool = True
+    """Whether it means anything in the short trials of a diagnosis."""
     doubt: str = ""
     """What advice says of such a case, after its name."""
     check: Callable[[Case], Messages] | None = None
@@ -120,7 +122,7 @@ def _injected(case: Case) -> Messages:
         yield f"These are not the storage's figures: {faults} was injected."
 
 
-@_warning("uncounted-retries")
+@_warning("uncounted-retries", holds_for_trials=False)
 def _uncounted_retries(case: Case) -> Messages:
     if (client := case.config.client_spec).hides:
         yield (
@@ -196,7 +198,12 @@ def _unverified(case: Case) -> Messages:
         )
 
 
-@_warning("throughput-drop", flatters=True, doubt="slowed down for good, so its later rate is used")
+@_warning(
+    "throughput-drop",
+    holds_for_trials=False,
+    flatters=True,
+    doubt="slowed down for good, so its later rate is used",
+)
 def _throughput_drop(case: Case) -> Messages:
     if drop := case.summary.drop:
         when = f" ({drop.at:%H:%M:%S} UTC)" if drop.at else ""
@@ -222,7 +229,7 @@ def _reread(case: Case) -> Messages:
         yield f"Some checkpoints were loaded again, which favours a server's cache.{advice}"
 
 
-@_warning("cpu-stall", doubt="ran on CPU, so its stall is not a GPU's")
+@_warning("cpu-stall", holds_for_trials=False, doubt="ran on CPU, so its stall is not a GPU's")
 def _cpu_stall(case: Case) -> Messages:
     if not case.measured_saves or case.config.device != "cpu" or case.config.stream:
         return
@@ -247,7 +254,7 @@ def _idle_compute(case: Case) -> Messages:
         yield "The trainer slept, so this shows no contention with training; --compute train does."
 
 
-@_warning("best-case-stall", severity="hint")
+@_warning("best-case-stall", holds_for_trials=False, severity="hint")
 def _best_case_stall(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.interval_s is None and not case.drill:
         yield (
@@ -265,7 +272,7 @@ def _subset(case: Case) -> Messages:
         )
 
 
-@_warning("client-bound", doubt="was limited by the client's CPU")
+@_warning("client-bound", holds_for_trials=False, doubt="was limited by the client's CPU")
 def _client_bound(case: Case) -> Messages:
     phases: dict[str, list[str]] = {}
     for phase, cause in limits(case):
@@ -274,7 +281,7 @@ def _client_bound(case: Case) -> Messages:
         yield f"The client limited the {' and '.join(names)}: {cause}."
 
 
-@_warning("noisy")
+@_warning("noisy", holds_for_trials=False)
 def _noisy(case: Case) -> Messages:
     noisy = [
         f"{name} took {format_duration(times.min)} to {format_duration(times.max)}"

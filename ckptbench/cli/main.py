@@ -12,6 +12,7 @@ from ckptbench.cli import (
     clean,
     compare,
     console,
+    diagnose,
     drill,
     gate,
     plan,
@@ -31,7 +32,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (run, plan, restore, drill, report, compare, gate, advise, workloads, clean):
+for module in (
+    run,
+    plan,
+    diagnose,
+    restore,
+    drill,
+    report,
+    compare,
+    gate,
+    advise,
+    workloads,
+    clean,
+):
     module.COMMAND.add_to(app)
 
 

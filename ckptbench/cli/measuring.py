@@ -21,6 +21,7 @@ from ckptbench.report.exports import (
     RESULT_FORMATS,
     Export,
     format_named,
+    formats_of,
     plan_exports,
     save_partial,
 )
@@ -31,7 +32,7 @@ from ckptbench.textfile import check_writable
 RESULTS_FOLDER = Path("results")
 
 _Export = Export[Sequence[Result]]
-_JSON = format_named("json", RESULT_FORMATS)
+_JSON, _CONFIG = (format_named(name, RESULT_FORMATS) for name in ("json", "config"))
 
 
 Measure = Callable[[Request, Observer, Launcher], Result]
@@ -51,7 +52,7 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
         return finish.exit_code
     with open_launcher(request, console.note, join) as launcher:
         try:
-            code, error = _lead(request, measure, launcher)
+            code, error = _lead(command[0], request, measure, launcher)
         except BaseException as failure:
             if join:  # The launcher may end this process as soon as another has ended.
                 console.error(message_of(failure))
@@ -62,14 +63,16 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
         return code
 
 
-def _lead(request: Request, measure: Measure, launcher: Launcher) -> tuple[int, str | None]:
+def _lead(
+    command: str, request: Request, measure: Measure, launcher: Launcher
+) -> tuple[int, str | None]:
     invocation = request.invocation
-    outputs = _Outputs(invocation)
+    outputs = _Outputs(command, invocation)
     view = ProgressView(outputs.save_partial)
     result = measure(request, view, launcher)
     saved, unsaved = outputs.save(result)
     # The warnings come first, so that the screen ends with the answer.
-    for code, message in phrases.warnings(result.cases):
+    for code, message in phrases.run_warnings(result):
         console.warn(code, message)
     if invocation.json or (unsaved and not any(map(_is_json, saved))):
         console.write(to_json(result))
@@ -87,8 +90,8 @@ def _lead(request: Request, measure: Measure, launcher: Launcher) -> tuple[int, 
 
 
 class _Outputs:
-    def __init__(self, invocation: Invocation) -> None:
-        self._named = plan_exports(invocation.output, RESULT_FORMATS)
+    def __init__(self, command: str, invocation: Invocation) -> None:
+        self._named = plan_exports(invocation.output, formats_of(command))
         self._default = not invocation.no_save and not any(map(_is_json, self._named))
         if self._default:
             try:
@@ -113,7 +116,12 @@ class _Outputs:
     def _exports(self, result: Result) -> list[_Export]:
         started = any(case.location for case in result.cases)
         default = Export(_JSON, RESULTS_FOLDER / f"{result.run_id}.json")
-        return [default, *self._named] if self._default and started else self._named
+        exports = [default, *self._named] if self._default and started else self._named
+        if not result.diagnosis:
+            return [export for export in exports if export.format is not _CONFIG]
+        if self._default and started and all(each.format is not _CONFIG for each in exports):
+            return [*exports, Export(_CONFIG, default.path.with_suffix(".toml"))]
+        return exports
 
 
 def _is_json(export: _Export) -> bool:

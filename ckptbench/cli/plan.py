@@ -54,9 +54,10 @@ def _facts(case: CasePreview) -> list[Block]:
 def _traffic(case: CasePreview) -> str:
     config = case.config
     if config.duration_s:
-        return f"as much as the storage takes in {format_duration(config.duration_s)}"
-    written = format_size(case.payload_bytes * (config.warmup + config.iterations))
-    read = format_size(case.payload_bytes * config.iterations * config.has_loads)
+        return f"as much as the storage takes in {format_duration(config.duration_s * case.rounds)}"
+    size_bytes = case.payload_bytes * case.rounds
+    written = format_size(size_bytes * (config.warmup + config.iterations))
+    read = format_size(size_bytes * config.iterations * config.has_loads)
     return f"{written} written, {read} read"
 
 

@@ -28,6 +28,8 @@ class Recording:
         """Add a save or a load. Raises if the load was wrong."""
         case, job = self._case, self._job
         self._series.note(sample)
+        for timed in filter(None, (sample.save, sample.load)):
+            timed.round = job.round
         if sample.save:
             case.saves.append(sample.save)
         if sample.files and case.config.engine_spec.is_opaque:

@@ -1,7 +1,8 @@
-"""`run`: check every case, then measure them one after another."""
+"""`run`: check every case, then measure them one after another, or in turns."""
 
 from contextlib import suppress
 
+from ckptbench.analysis.rounds import in_turn
 from ckptbench.analysis.schema import Result
 from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
@@ -23,6 +24,9 @@ def run(request: Request, observer: Observer, launcher: Launcher) -> Result:
         for plan in draft.cases:  # The targets are probed while the agents load torch.
             with suppress(CkptbenchError):  # Each case of that target is refused with it.
                 runner.open_target(plan)
-        for plan in runner.admit_all(planner.plan(runner.capacity()).cases):
-            runner.measure(plan)
+        plans = runner.admit_all(planner.plan(runner.capacity()).cases)
+        runner.expected_cases *= request.invocation.rounds
+        for number in range(request.invocation.rounds):
+            failed = [p for p in in_turn(plans, number) if runner.measure(p).status != "ok"]
+            plans = [plan for plan in plans if plan not in failed]
     return runner.result

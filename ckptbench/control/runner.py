@@ -1,6 +1,6 @@
 """The runner: it opens the fleet and the targets, admits a case, measures it and cleans up.
 
-`run`, `restore` and `drill` are its callers.
+`run`, `restore`, `drill` and `diagnose` are its callers.
 """
 
 import shutil
@@ -31,7 +31,7 @@ from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.measure.job import Job, OwnFolders
 from ckptbench.planning.cases import Capacity, CasePlan
-from ckptbench.planning.needs import Needs, needs_of
+from ckptbench.planning.needs import Needs, needs_of, over_rounds
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
 from ckptbench.runfolders.runfolder import RunFolder
@@ -100,6 +100,7 @@ class Runner:
     def admit(self, plan: CasePlan, *, prove: bool = True) -> None:
         """Raise unless the hosts and the target can hold a case, and all hosts see that target."""
         folder, needs = self.open_target(plan), needs_of(plan.config, plan.work)
+        needs = over_rounds(needs, plan.config, self._request.invocation.rounds)
         preflight.check_hosts(plan.config, needs, self.fleet)
         if prove:
             self._prove_shared(plan, folder)
@@ -129,9 +130,9 @@ class Runner:
             with self.running(
                 plan, config.warmup + config.iterations * (1 + config.has_loads)
             ) as case:
-                first_step = case.saves[-1].step + 1 if case.saves else 1
                 location = folder.add_case(plan.folder, case)
-                job = self.job(plan, location, first_step=first_step, elapsed_s=case.elapsed_s)
+                job = self.job(plan, location, elapsed_s=case.elapsed_s)
+                job = _going_on(job, case) if case.saves else job
                 if narrow := narrowness(plan.work, folder.storage):
                     add_warning(case, NARROW_STRIPES, narrow)
                 self.execute(case, job)
@@ -228,3 +229,10 @@ class Runner:
             free_bytes *= len(set(self.fleet.hosts_of(config.ranks))) if config.node_local else 1
             preflight.check_space(needs, free_bytes - self._kept_bytes[mount], plan.target.shown)
             self._kept_bytes[mount] += needs.space_bytes if config.keep_data else 0
+
+
+def _going_on(job: Job, case: Case) -> Job:
+    """Make a job the next round of a case, whose kept checkpoints retention still counts."""
+    last, keep = case.saves[-1], case.config.keep_last
+    retained = [save.step for save in case.saves[-keep:]] if case.kept and keep else []
+    return structs.replace(job, first_step=last.step + 1, round=last.round + 1, retained=retained)

@@ -30,6 +30,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """What an earlier attempt found out about the engine, so that a restart needs no trial save."""
     first_step: int = 1
     """Of the saves. A case that is measured again goes on counting."""
+    round: int = 1
     elapsed_s: float = 0.0
     """Since the case began, if it is measured again."""
     between: str | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -49,12 +49,21 @@ class Releases:
         return release
 
 
+class Knob(NamedTuple):
+    """An option that `diagnose` may turn. None of its values costs durability."""
+
+    field: str
+    spellings: dict[Any, str]
+    """The values to try, each as the framework spells it."""
+
+
 @dataclass(frozen=True)
 class EngineSpec:
     name: str
     entry: str
     """Its class, as `module:name`."""
     options: type[EngineOptions] = EngineOptions
+    knobs: tuple[Knob, ...] = ()
     stream_entry: str | None = None
     """Its class under `--stream`, if it can work with no state."""
     extra: tuple[str, str] | None = None
@@ -151,6 +160,11 @@ _BUILT_IN = (
         "dcp",
         f"{_PACKAGE}.dcp.engine:DcpEngine",
         DcpOptions,
+        knobs=(
+            Knob("dcp_threads", {n: f"DCP's writer: thread_count={n}" for n in (1, 2, 4, 8)}),
+            Knob("dcp_plan_cache", {True: "DefaultSavePlanner(enable_plan_caching=True)"}),
+            Knob("dcp_stager", {"reused": "async_save(async_stager=...), with one stager kept"}),
+        ),
         own_strategies=(ASYNC, ASYNC_PROCESS, ASYNC_OVERLAP),
         reshards=True,
         is_collective=True,
@@ -184,6 +198,15 @@ _BUILT_IN = (
         "safetensors",
         f"{_PACKAGE}.safetensors:SafetensorsEngine",
         SafetensorsOptions,
+        knobs=(
+            Knob(
+                "safetensors_load",
+                {
+                    "mmap": 'load_file(..., backend="mmap")',
+                    "read": 'load_file(..., backend="pread")',
+                },
+            ),
+        ),
         extra=("safetensors", "safetensors"),
         owns_io=True,
         on_object_stores=(("safetensors_load", "read"),),

@@ -60,6 +60,8 @@ class Client:
     """Its own defaults, where a training job would run with those."""
     is_light: bool = False
     """A request costs it little CPU, so it is the one to try when another is the limit."""
+    spelling: str = ""
+    """How its own API takes a `{concurrency}`, or `{gbps}`, and a part size of `{part}` bytes."""
 
     @property
     def is_installed(self) -> bool:
@@ -94,11 +96,26 @@ NOWHERE = StoreKind("no storage")
 
 STORE_KINDS = {kind.name: kind for kind in (LOCAL, S3, GCS, FSSPEC)}
 
+GBPS_PER_CONNECTION = 0.4
+"""AWS's connector takes a rate in place of connections, and opens one for each such step."""
+
 _PACKAGE = "ckptbench.backends"
+_OBSTORE_SPELLING = "obstore: put(..., chunk_size={part}, max_concurrency={concurrency})"
 CLIENTS = (
     Client("posix", f"{_PACKAGE}.local:LocalBackend", (LOCAL,)),
-    Client("boto3", f"{_PACKAGE}.s3:S3Backend", (S3,)),
-    Client("google", f"{_PACKAGE}.gcs:GcsBackend", (GCS,)),
+    Client(
+        "boto3",
+        f"{_PACKAGE}.s3:S3Backend",
+        (S3,),
+        spelling="boto3: TransferConfig(max_concurrency={concurrency}, "
+        "multipart_chunksize={part}), Config(max_pool_connections={concurrency})",
+    ),
+    Client(
+        "google",
+        f"{_PACKAGE}.gcs:GcsBackend",
+        (GCS,),
+        spelling="Google's transfer_manager: max_workers={concurrency}, chunk_size={part}",
+    ),
     Client(
         "obstore",
         f"{_PACKAGE}.obstore:ObstoreS3Backend",
@@ -107,6 +124,7 @@ CLIENTS = (
         hides="the parts of a large file's upload",
         extra=("obstore", "obstore"),
         is_light=True,
+        spelling=_OBSTORE_SPELLING,
     ),
     Client(
         "obstore",
@@ -115,6 +133,7 @@ CLIENTS = (
         extra=("obstore", "obstore"),
         refuses=("kms_key_name", "user_project"),
         is_light=True,
+        spelling=_OBSTORE_SPELLING,
     ),
     Client(
         "s3torchconnector",
@@ -128,6 +147,8 @@ CLIENTS = (
         dcp_storage="ckptbench.engines.dcp.connector",
         default_concurrency=25,
         default_part_bytes=8 * MIB,
+        spelling="s3torchconnector: S3ClientConfig(part_size={part}, "
+        "throughput_target_gbps={gbps:g})",
     ),
     Client("fsspec", f"{_PACKAGE}.fsspec:FsspecBackend", (FSSPEC,), retries_itself=True),
     Client("none", f"{_PACKAGE}.null:NullBackend", (NOWHERE,)),

@@ -168,6 +168,15 @@ class Planner:
         skips = [f"skipping {counted(count, 'case')}: {why}" for why, count in skipped.items()]
         return Plan(list(cases.values()), [*readings, *self._notices, *skips])
 
+    def variant(
+        self, name: str, changes: Mapping[str, Any], workload: Workload, capacity: Capacity
+    ) -> CasePlan:
+        """Resolve the request's first case with other settings, and on another workload."""
+        point, target = self._points[0] | dict(changes), self._targets[0]
+        engine = self._engines.get(point["engine"]) or choose_engines([NATIVE.name])[NATIVE.name]
+        config, work = _resolve(point | {"engine": engine.name}, target, workload, capacity)
+        return CasePlan(name, config, target, work, engine.code, workload=workload)
+
 
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
     """List every combination of the settings, and the fields that vary. Backends are left out."""

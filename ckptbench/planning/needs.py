@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
@@ -65,6 +65,17 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
         checkpoints=checkpoints,
         space_bytes=space_bytes,
     )
+
+
+def over_rounds(needs: Needs, config: Config, rounds: int) -> Needs:
+    """Each round removes its checkpoints, unless they are to be kept."""
+    if not config.keep_data or rounds == 1:
+        return needs
+    count = min(
+        needs.checkpoints * rounds, config.keep_last + 1 if config.keep_last else sys.maxsize
+    )
+    space_bytes = needs.space_bytes // needs.checkpoints * count
+    return structs.replace(needs, checkpoints=count, space_bytes=space_bytes)
 
 
 class _Rank(NamedTuple):

@@ -5,7 +5,7 @@ from msgspec import Struct
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.config import Config
 from ckptbench.planning.methods import data_files
-from ckptbench.planning.needs import Needs, needs_of
+from ckptbench.planning.needs import Needs, needs_of, over_rounds
 from ckptbench.planning.request import Request
 
 
@@ -19,6 +19,7 @@ class CasePreview(Struct, kw_only=True):
     parameters: int | None
     subset: bool
     needs: Needs
+    rounds: int = 1
 
 
 class Preview(Struct, kw_only=True):
@@ -27,7 +28,7 @@ class Preview(Struct, kw_only=True):
 
 
 def preview(request: Request, capacity: Capacity) -> Preview:
-    plan = Planner(request).plan(capacity)
+    plan, rounds = Planner(request).plan(capacity), request.invocation.rounds
     cases = [
         CasePreview(
             id=case.id,
@@ -37,7 +38,8 @@ def preview(request: Request, capacity: Capacity) -> Preview:
             files=data_files(case.config, case.work),
             parameters=case.work.parameters(),
             subset=case.work.is_subset,
-            needs=needs_of(case.config, case.work),
+            needs=over_rounds(needs_of(case.config, case.work), case.config, rounds),
+            rounds=rounds,
         )
         for case in plan.cases
     ]

@@ -29,8 +29,8 @@ from ckptbench.workloads.shape import DIVIDING_FIELDS
 REACH = ("backend", "endpoint_url", "storage_option")
 _OUTPUT = ("config", "label", "output", "json", "no_save", "details", "verbose")
 
-_NOT_IN_DRILLS = ("calibrate", "stream", "whole_job", "duration_s", "phases", "between")
-_SECTIONS = ("run", "restore", "drill", "gate")
+_NOT_IN_DRILLS = ("calibrate", "stream", "whole_job", "duration_s", "phases", "between", "rounds")
+_SECTIONS = ("run", "restore", "drill", "diagnose", "gate")
 CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", sweep=True)
 
 S = TypeVar("S", bound=Struct)
@@ -90,6 +90,14 @@ class Invocation(Struct, frozen=True, kw_only=True):
             group="Schedule",
         ),
     ] = None
+    rounds: Annotated[
+        int,
+        Option(
+            whole(1, 1000),
+            "Measure the cases in turns, so many times over. Drift then hits all alike.",
+            group="Schedule",
+        ),
+    ] = 1
     config: Annotated[
         str | None, Option(text("FILE"), "A TOML file of these options, by the same names.")
     ] = None
@@ -136,6 +144,13 @@ def drill_options() -> dict[str, Option]:
     }
     table |= {field: each for field, each in run_options().items() if field not in _NOT_IN_DRILLS}
     return table | {"strategy": replace(table["strategy"], help="As for `run`. Default: sync.")}
+
+
+def diagnose_options() -> dict[str, Option]:
+    table = run_options()
+    limit = Option(positive(DURATION), "The time for all experiments. Default: 5min.")
+    strategy = replace(table["strategy"], help="As for `run`. Default: sync.")
+    return {"time_limit_s": limit} | table | {"strategy": strategy}
 
 
 def pick_options(*fields: str) -> dict[str, Option]:

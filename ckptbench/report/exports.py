@@ -12,6 +12,7 @@ from ckptbench.analysis.schema import Result
 from ckptbench.errors import UsageError, unknown_name
 from ckptbench.report import rows
 from ckptbench.report.document import Block
+from ckptbench.report.formats.configfile import to_config
 from ckptbench.report.formats.csvfile import to_csv
 from ckptbench.report.formats.githubbench import to_github_benchmark
 from ckptbench.report.formats.jsonfile import to_json
@@ -74,8 +75,16 @@ RESULT_FORMATS: tuple[Format[Sequence[Result]], ...] = (
     Format("prom", to_prometheus, (".prom",)),
     Format("github-benchmark", to_github_benchmark),
     Format("ray", to_ray_metrics, merges=True),
+    Format("config", to_config, (".toml",)),
     Format("trace", to_perfetto, (".trace.json",)),
 )
+
+
+def formats_of(command: str) -> list[Format[Sequence[Result]]]:
+    """List the formats that a measuring command can write. Only a diagnosis makes a config file."""
+    return [
+        each for each in RESULT_FORMATS if each.render is not to_config or command == "diagnose"
+    ]
 
 
 def save_partial(exports: Iterable[Export[Sequence[Result]]], result: Result) -> None:

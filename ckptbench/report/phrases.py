@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import Case, Drill, Result, Spread
+from ckptbench.analysis.warnings import warning_kind
 from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size, listed
 
@@ -104,6 +105,14 @@ def problems(result: Result) -> list[str]:
     if result.status != "ok" and not any(case.error == result.error for case in result.cases):
         faults.append(f"The run {result.status.replace('interrupted', 'stopped')}: {result.error}")
     return faults
+
+
+def run_warnings(result: Result) -> list[tuple[str, str]]:
+    """List a result's warnings. A diagnosis leaves out those that need a whole run."""
+    if result.command != "diagnose":
+        return warnings(result.cases)
+    found = {w.code: w.message for case in result.cases for w in case.warnings}
+    return [(code, text) for code, text in found.items() if warning_kind(code).holds_for_trials]
 
 
 def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:

@@ -63,7 +63,7 @@ def test_a_passing_fault_ends_in_the_right_bytes(request, way, fault):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_refused_credentials_are_named_and_leave_nothing(s3, client):
-    with pytest.raises(StorageError, match="refused (the )?credentials"):
+    with pytest.raises(StorageError, match=r"refused (the )?credentials"):
         round_trip(s3, client, first(99, is_upload, s3_error(403, "AccessDenied")))
     assert contents(s3) == {} and open_uploads(s3) == []
 

@@ -1,6 +1,16 @@
 """The result file. Fields may be added, with defaults; none may be removed or change meaning."""
 
 from ckptbench.analysis.schema.bounds import Count, Moment, Offset, Seconds
+from ckptbench.analysis.schema.diagnosis import (
+    CurvePoint,
+    Diagnosis,
+    Evidence,
+    Finding,
+    Limit,
+    Ratio,
+    Rung,
+    Tunables,
+)
 from ckptbench.analysis.schema.drill import Drill, Fault, Leftovers
 from ckptbench.analysis.schema.environment import (
     Environment,
@@ -47,17 +57,22 @@ __all__ = [
     "CaseWarning",
     "Ceiling",
     "Count",
+    "CurvePoint",
+    "Diagnosis",
     "Drill",
     "Drop",
     "EndpointUse",
     "Environment",
+    "Evidence",
     "Fault",
+    "Finding",
     "Gpu",
     "HistoryNote",
     "Host",
     "HostSummary",
     "Latency",
     "Leftovers",
+    "Limit",
     "Load",
     "Moment",
     "Offset",
@@ -65,8 +80,10 @@ __all__ = [
     "RankLoad",
     "RankSample",
     "RankSave",
+    "Ratio",
     "Requests",
     "Result",
+    "Rung",
     "Save",
     "Score",
     "Seconds",
@@ -79,4 +96,5 @@ __all__ = [
     "Striping",
     "Summary",
     "Timed",
+    "Tunables",
 ]

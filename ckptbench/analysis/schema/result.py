@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from ckptbench.analysis.schema.bounds import Count, Moment, Seconds
+from ckptbench.analysis.schema.diagnosis import Diagnosis
 from ckptbench.analysis.schema.drill import Drill, Fault
 from ckptbench.analysis.schema.environment import Environment, RankInfo, StorageInfo
 from ckptbench.analysis.schema.figures import Ceiling, Score, Straggler, Summary
@@ -109,4 +110,5 @@ class Result(Struct, kw_only=True):
     history: HistoryNote | None = None
     joined: list[str] = []
     """The ids of the restores whose loads were added to its cases."""
+    diagnosis: Diagnosis | None = None
     cases: list[Case]

@@ -87,6 +87,8 @@ class Timed(Struct, kw_only=True):
     """On rank 0's wall clock, in UTC."""
     throttled_s: Seconds = 0.0
     """That of its most throttled rank."""
+    round: Count = 1
+    """Under `--rounds`, the turn of its case that it belongs to."""
 
 
 class Save(Timed, kw_only=True):

@@ -46,7 +46,7 @@ def costs(runs: Mapping[str, CaseRun]) -> Chart:
                 "type": "bar",
                 "orientation": "h",
                 "name": metric.label,
-                "y": list(map(_text, spreads)),
+                "y": list(map(escaped, spreads)),
                 "x": [s.median for s in spreads.values()],
                 "hovertext": [duration(s.median) for s in spreads.values()],
                 "hoverinfo": "text+name",
@@ -54,8 +54,8 @@ def costs(runs: Mapping[str, CaseRun]) -> Chart:
                 "marker": {"color": metric.colour},
             }
         )
-    axis = {"type": "category", "autorange": "reversed", "categoryarray": list(map(_text, runs))}
-    return Chart("", bars, _layout("seconds", axis, 110 + 56 * len(runs)))
+    axis = {"type": "category", "autorange": "reversed", "categoryarray": list(map(escaped, runs))}
+    return Chart("", bars, layout_of("seconds", axis, 110 + 56 * len(runs)))
 
 
 def ranks(name: str, case: Case) -> Chart | None:
@@ -82,7 +82,7 @@ def ranks(name: str, case: Case) -> Chart | None:
         if (shown := [phase for phase in each if phase.rank in drawn])
     ]
     axis = {"type": "category", "autorange": "reversed"}
-    layout = _layout("seconds since the start", axis, 130 + min(30 * len(drawn), 800))
+    layout = layout_of("seconds since the start", axis, 130 + min(30 * len(drawn), 800))
     title = name if len(drawn) == len(busy) else f"{name}, the {len(drawn)} slowest ranks"
     return Chart(title, bars, layout | {"barmode": "overlay"}) if bars else None
 
@@ -119,7 +119,7 @@ def over_time(name: str, case: Case) -> Chart | None:
             style | waits | {"mode": "markers", "yaxis": "y2", "name": kind, "showlegend": False},
         ]
     rates = {"title": {"text": "MB/s"}, "rangemode": "tozero", "domain": [0.38, 1]}
-    layout = _layout("seconds since the start", rates, 460) | {"barmode": "overlay"}
+    layout = layout_of("seconds since the start", rates, 460) | {"barmode": "overlay"}
     layout["yaxis2"] = rates | {
         "title": {"text": "request, ms"},
         "domain": [0, 0.3],
@@ -142,14 +142,14 @@ def latencies(name: str, case: Case) -> Chart | None:
             size = "" if requests.size_class == "none" else f" {requests.size_class}"
             curves.append(
                 {
-                    "name": _text(f"{requests.op}{size}"),
+                    "name": escaped(f"{requests.op}{size}"),
                     "x": [seconds_of(bucket) * 1000 for bucket in (buckets[0], *buckets)],
                     "y": [0, *(100 * count / total for count in counts)],
                     "mode": "lines",
                     "line": {"shape": "hv"},
                 }
             )
-    layout = _layout("", {"title": {"text": "% of requests"}}, 340)
+    layout = layout_of("", {"title": {"text": "% of requests"}}, 340)
     layout["xaxis"] = {"type": "log", "dtick": 1, "ticksuffix": " ms", "automargin": True}
     return Chart(name, curves, layout) if curves else None
 
@@ -179,7 +179,7 @@ def sweeps(runs: Sequence[CaseRun]) -> Iterator[Chart]:
 def _sweep(field: str, lines: Mapping[str, Mapping[float, Case]]) -> Chart:
     curves: list[Data] = [
         {
-            "name": _text(f"{kind}: {name}" if name else kind),
+            "name": escaped(f"{kind}: {name}" if name else kind),
             "x": [setting(field, value) for value in sorted(line)],
             "y": [getattr(line[value].summary, f"{kind}_mb_s") for value in sorted(line)],
             "mode": "lines+markers",
@@ -189,7 +189,7 @@ def _sweep(field: str, lines: Mapping[str, Mapping[float, Case]]) -> Chart:
         for kind in ("save", "load")
     ]
     values = sorted({value for line in lines.values() for value in line})
-    layout = _layout("", {"title": {"text": "MB/s"}, "rangemode": "tozero"}, 360)
+    layout = layout_of("", {"title": {"text": "MB/s"}, "rangemode": "tozero"}, 360)
     layout["xaxis"] = {
         "type": "category",
         "categoryarray": [setting(field, value) for value in values],
@@ -206,7 +206,7 @@ def trend(name: str, runs: Sequence[CaseRun]) -> Chart:
             "name": metric.label,
             "x": [run.started.isoformat() for run in runs],
             "y": [s.median if (s := metric.spread(r.case)) else None for r in runs],
-            "hovertext": [_text(_remark(run)) for run in runs],
+            "hovertext": [escaped(_remark(run)) for run in runs],
             "mode": "lines+markers",
             "line": {"color": metric.colour},
         }
@@ -214,7 +214,7 @@ def trend(name: str, runs: Sequence[CaseRun]) -> Chart:
         if metric.gated
     ]
     axis = {"title": {"text": "seconds"}, "rangemode": "tozero"}
-    return Chart(name, curves, _layout("", axis, 340))
+    return Chart(name, curves, layout_of("", axis, 340))
 
 
 def _remark(run: CaseRun) -> str:
@@ -222,7 +222,7 @@ def _remark(run: CaseRun) -> str:
     return run.result.run_id + (f", accepted: {note.accepted}" if note and note.accepted else "")
 
 
-def _layout(x_title: str, y_axis: Mapping[str, object], height: int) -> Data:
+def layout_of(x_title: str, y_axis: Mapping[str, object], height: int) -> Data:
     return {
         "height": height,
         "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
@@ -234,6 +234,6 @@ def _layout(x_title: str, y_axis: Mapping[str, object], height: int) -> Data:
     }
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     """Escape a label, in which Plotly would read tags and links."""
     return html.escape(printable(text), quote=False)

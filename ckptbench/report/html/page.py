@@ -11,15 +11,16 @@ from ckptbench.analysis.caseruns import CaseRun, case_runs
 from ckptbench.analysis.caveats import caveat_line, caveats
 from ckptbench.analysis.compare import compare
 from ckptbench.analysis.identity import definition, frozen, surroundings
-from ckptbench.analysis.schema import Result
+from ckptbench.analysis.schema import Diagnosis, Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import setting, setting_name
-from ckptbench.report.html import charts
+from ckptbench.report.html import charts, diagnosischarts
 from ckptbench.report.html.charts import Chart
 from ckptbench.report.html.templates import render
+from ckptbench.report.pages import diagnosis
 from ckptbench.report.pages import result as result_page
 from ckptbench.units import counted, format_size
 
@@ -44,16 +45,21 @@ def to_html(results: Sequence[Result]) -> str:
         for name, each in zip(names, series, strict=True)
         if len(good := [run for run in each if not run.fault]) > 1
     ]
-    sections = [
-        section
-        for section in _sections(latest, sound, trends, shown)
-        if section.charts or section.blocks
-    ]
+    sections = list(_sections(latest, sound, trends, shown))
+    first = list(_opening(shown, list(sound.values())))
+    if diagnosed := next((result for result in reversed(results) if result.diagnosis), None):
+        assert diagnosed.diagnosis
+        first = [
+            *diagnosis.opening(diagnosed, diagnosed.diagnosis),
+            *_origins(shown, sound.values()),
+        ]
+        folded = (section._replace(is_open=False) for section in sections)
+        sections = [*_evidence(diagnosed.diagnosis), *folded]
     return render(
         "page.html.jinja",
         title="Checkpoint storage report",
-        opening=[*_opening(shown, list(sound.values()))],
-        sections=sections,
+        opening=first,
+        sections=[section for section in sections if section.charts or section.blocks],
         plotly=Markup(get_plotlyjs()),
     )
 
@@ -65,6 +71,27 @@ def _opening(results: Sequence[Result], sound: list[CaseRun]) -> Iterator[Block]
         yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")
         if doubts := caveats(sound):
             yield Line(caveat_line(doubts), "wary")
+    yield from _origins(results, sound)
+
+
+def _evidence(found: Diagnosis) -> Iterator[Section]:
+    yield Section(
+        "Where the time goes",
+        "Each bar adds one layer. The largest fall shows where the rate is lost.",
+        [diagnosischarts.ladder(found)] if found.save.evidence.ladder else [],
+        [*diagnosis.ladder(found)],
+        is_open=True,
+    )
+    yield Section(
+        "The rate against connections",
+        "Plain files. A rising line gains from more connections, and a flat one has met a cap.",
+        [diagnosischarts.curve(found)] if found.save.evidence.curve else [],
+        [*diagnosis.curve(found)],
+        is_open=True,
+    )
+
+
+def _origins(results: Sequence[Result], sound: Iterable[CaseRun]) -> Iterator[Block]:
     yield from (Line(alarm, "bad") for alarm in _alarms(results, sound))
     for result in results:
         yield Line(f"Run {result.run_id}. {phrases.origin(result)}", "quiet")

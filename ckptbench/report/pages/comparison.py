@@ -19,10 +19,12 @@ def page(comparison: Comparison) -> Iterator[Block]:
         ratio = "ratio a byte" if per_byte else "ratio"
         yield Table(("case", METRICS[metric].noun, ratio, "95% interval"), cells)
     yield Line(f"Ratios are to the first row, {rows[0].label}.", "quiet")
-    if not comparison.pooled:
+    if comparison.paired:
+        yield Line("The cases were measured in turns, and are compared round by round.", "quiet")
+    elif not comparison.pooled:
         yield Line(
             f"Runs differ by more than their iterations show, so a lead under {LEAST_LEAD - 1:.0%} "
-            "does not count. --pool finds smaller ones from repeated runs.",
+            "does not count. `run --rounds`, or --pool on repeated runs, finds smaller ones.",
             "quiet",
         )
     if rows[0].settings:

@@ -14,6 +14,7 @@ from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, duration, rate, times
+from ckptbench.report.pages import diagnosis
 from ckptbench.units import counted, format_size
 
 # These take no time on most file systems. The JSON has them all.
@@ -24,10 +25,14 @@ _MOST_HOSTS = 16
 
 def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     """Show the figures alone, for a command that tells its warnings on standard error."""
+    if result.diagnosis:
+        yield from diagnosis.page(result, result.diagnosis)
+    if result.command == "diagnose" and not in_detail:
+        return
     runs = case_runs([result])
     shown = [r for r in runs if r.case.summary.save_s or r.case.summary.load_s or r.case.drill]
     is_sweep = sum(not run.fault for run in runs) > 1
-    if is_sweep:
+    if is_sweep and not result.diagnosis:
         yield from opening(compare(runs))
     if shown and len(runs) > 1:
         yield from overview(runs)
@@ -48,7 +53,7 @@ def saved(results: Sequence[Result], *, in_detail: bool = True) -> Iterator[Bloc
         yield from measured(result, in_detail=in_detail)
         yield Heading(f"Run {result.run_id}")
         yield Line(phrases.origin(result), "quiet")
-        for code, message in phrases.warnings(result.cases):
+        for code, message in phrases.run_warnings(result):
             yield Line(f"warning ({code}): {message}", "wary")
 
 

@@ -1,0 +1,96 @@
+"""Name what limits the saves or the loads from `diagnose`'s evidence, or say that it cannot."""
+
+from typing import Literal
+
+from ckptbench.analysis.latency import seconds_of
+from ckptbench.analysis.schema import Case, Evidence, Finding, Limit, Ratio
+from ckptbench.analysis.summary import median_or_none
+from ckptbench.units import MIB
+
+SMALL_REQUEST_BYTES = MIB
+# A ratio is high if it is over the first with its interval over the second, and level if it is
+# under the second with its interval under the first.
+_HIGH, _LEVEL = 1.35, 1.2
+# Small requests hold the GIL, so one core is a rank's all. Large ones can use all of the host's.
+_BUSY_RANK, _BUSY_HOST, _WORKING_RANK = 0.6, 0.75, 0.4
+_NEAR_THE_CURVE = 0.6
+_SYNC_OPS = ("fsync", "fsync-dir", "complete", "compose")
+_NOISY = "the rounds differ too much, or lie between two answers"
+
+
+def is_high(ratio: Ratio | None) -> bool:
+    return bool(ratio and ratio.value > _HIGH and ratio.low > _LEVEL)
+
+
+def is_level(ratio: Ratio | None) -> bool:
+    return bool(ratio and ratio.value < _LEVEL and ratio.high < _HIGH)
+
+
+def judge(evidence: Evidence) -> Finding:
+    limit, doubt = _limit(evidence)
+    cap = _whose_cap(evidence) if limit == "total-bandwidth" else None
+    return Finding(limit=limit, doubt=doubt, cap=cap, evidence=evidence)
+
+
+def _limit(evidence: Evidence) -> tuple[Limit, str | None]:
+    if not (evidence.ladder and evidence.scaling):
+        return "unclear", "the time ran out"
+    engine, at_full_size = evidence.engine_cost, evidence.engine_cost_at_full_size
+    if engine and (at_full_size is None or at_full_size > _HIGH):
+        if is_high(engine):
+            return "engine", None
+        if engine.value > _HIGH:
+            return "unclear", _NOISY
+    if engine and engine.value < 1 / _HIGH:
+        return "unclear", "the engine outruns the plain files that the other experiments move"
+    return _below_the_engine(evidence, evidence.scaling)
+
+
+def _below_the_engine(evidence: Evidence, scaling: Ratio) -> tuple[Limit, str | None]:
+    small = evidence.request_bytes < SMALL_REQUEST_BYTES
+    if is_high(scaling):
+        return "latency" if small else "per-connection", None
+    if scaling.value > _HIGH:
+        return "unclear", _NOISY
+    is_working = evidence.rank_cpu > _WORKING_RANK
+    is_busy = evidence.host_cpu > _BUSY_HOST or (small and evidence.rank_cpu > _BUSY_RANK)
+    if is_busy or (is_working and is_high(evidence.client_cost)):
+        return "client-cpu", None
+    lighter = evidence.client_cost
+    if not is_level(scaling) or (is_working and lighter and lighter.value > _LEVEL):
+        return "unclear", _NOISY
+    client = next(rung for rung in evidence.ladder if rung.name == "client")
+    plain = next(point for point in evidence.curve if point.connections == evidence.connections)
+    if client.mb_s < _NEAR_THE_CURVE * plain.mb_s:
+        return "unclear", (
+            "a steady stream of such requests is much faster than the checkpoint, whose time "
+            "may go to its smallest files or to its commit"
+        )
+    return "total-bandwidth", None
+
+
+def _whose_cap(evidence: Evidence) -> Literal["host", "store"] | None:
+    """A cap is each host's if more hosts bring nearly their share."""
+    gain = evidence.hosts_gain
+    if gain and is_high(gain) and gain.value > 0.75 * evidence.hosts:
+        return "host"
+    return "store" if is_level(gain) else None
+
+
+def shares_of_a_save(case: Case) -> dict[str, float]:
+    """Syncs run beside writes, so theirs is a share of the time of all requests."""
+    saves = case.measured_saves
+    shares = {
+        "snapshot": median_or_none(max(r.snapshot_s for r in s.ranks) / s.save_s for s in saves),
+        "syncs": median_or_none(s.sync_s and s.sync_s / s.save_s for s in saves),
+        "commit": median_or_none(s.commit_s and s.commit_s / s.save_s for s in saves),
+    }
+    if shares["syncs"] is None:
+        busy = [
+            (each.op, sum(seconds_of(bucket) * count for bucket, count in each.buckets.items()))
+            for each in case.requests
+            if each.phase == "save"
+        ]
+        whole_s = max(sum(s for _, s in busy), case.config.ranks * sum(s.save_s for s in saves))
+        shares["syncs"] = sum(seconds for op, seconds in busy if op in _SYNC_OPS) / whole_s
+    return {name: min(share or 0.0, 1.0) for name, share in shares.items()}

@@ -1,0 +1,138 @@
+"""The rate against connections, with plain files of the size of the user's requests."""
+
+import sys
+from contextlib import suppress
+
+from ckptbench.analysis.rounds import in_turn
+from ckptbench.analysis.schema import CurvePoint, Evidence, Tunables
+from ckptbench.control.diagnose.lab import PHASES, Lab, Trial, TrialFailed, mean_rate, ratio_of
+from ckptbench.errors import UsageError
+from ckptbench.planning.experiments import Traffic
+from ckptbench.units import KIB, MB
+
+MOST_CONNECTIONS = 256
+_STEP = 4
+_LEAST_REQUEST_BYTES = 128 * KIB
+_MOST_FILES = 8192
+_STILL_GAINING, _AS_FAST = 1.3, 0.85
+
+
+class _Probe(Trial):
+    """It leaves out the commit, which connections cannot speed up."""
+
+    def seconds(self, phase: str) -> float:
+        [sample] = self.case.saves if phase == "save" else self.case.loads
+        return max(rank.done_s for rank in sample.ranks)
+
+
+class Curve:
+    def __init__(self, lab: Lab, start: Tunables) -> None:
+        self._lab, self._client = lab, lab.experiments.start.config.client
+        self._request_bytes = self.traffic(start).request_bytes
+        self.connections = self.in_flight(start)
+        self._more = min(
+            _STEP * self.connections, max(MOST_CONNECTIONS, 2 * self.connections), 1024
+        )
+        self._probes: dict[int, list[Trial]] = {}
+        self._by_hosts: dict[bool, list[Trial]] = {True: [], False: []}
+        """At the starting connections: with one host alone, and with all."""
+
+    def traffic(self, settings: Tunables) -> Traffic:
+        part_bytes = settings.get("part_size_bytes", self._config("part_size_bytes"))
+        return self._lab.experiments.traffic(sys.maxsize if self._lab.in_order else int(part_bytes))
+
+    def in_flight(self, settings: Tunables) -> int:
+        concurrency = int(settings.get("concurrency", self._config("concurrency")))
+        return min(concurrency, self.traffic(settings).requests)
+
+    def trace(self) -> None:
+        """Measure the starting connections, and then more and fewer until the curve bends."""
+        lab, pace = self._lab, 0.0
+        for _ in range(4):  # Each try sizes the next.
+            probe = self._probe(self.connections, pace)
+            if probe.longer_s > lab.phase_s / 2 or probe.pace < 1.3 * pace:
+                break
+            pace = probe.pace
+        self._probes[self.connections] = [probe]
+        self._add(self._more, 2 * probe.pace)
+        top, below = self._more, self.connections
+        with suppress(TrialFailed, UsageError):  # The store, or this host, takes no more.
+            while top < MOST_CONNECTIONS and self._gain(top, below) > _STILL_GAINING:
+                top, below = min(_STEP * top, MOST_CONNECTIONS), top
+                self._add(top, 2 * self._probes[below][-1].pace)
+        least, above = self.connections, self._more
+        while least > 1 and self._gain(above, least) < 1 / _AS_FAST and lab.has_time_for(1, 0.35):
+            least, above = max(least // _STEP, 1), least
+            self._add(least, self._probes[above][-1].pace / 2)
+
+    def repeat(self) -> None:
+        """Measure one more round of the two points that tell the limit."""
+        for connections in in_turn([self.connections, self._more], len(self._probes[self._more])):
+            self._add(connections, self._probes[connections][-1].pace)
+
+    def compare_hosts(self) -> None:
+        """Measure one round of a single host beside all, if the ranks allow that."""
+        lab, pace = self._lab, self._probes[self.connections][-1].pace
+        ranks = lab.hosts.count(0)
+        if ranks < len(lab.hosts) and lab.is_on_one_host(ranks):
+            for alone in in_turn([True, False], len(self._by_hosts[True])):
+                with suppress(UsageError):  # --inject may name a rank of another host.
+                    probe = self._probe(self.connections, pace, ranks if alone else None)
+                    self._by_hosts[alone].append(probe)
+
+    def pace_at(self, connections: int) -> float:
+        """Estimate the slower phase's rate: in proportion from the point below, up to the next."""
+        paces = {n: min(mean_rate(p, phase) for phase in PHASES) for n, p in self._probes.items()}
+        below = max((n for n in paces if n <= connections), default=min(paces))
+        above = min((n for n in paces if n >= connections), default=max(paces))
+        return min(paces[below] * connections / below, max(paces[above], paces[below]))
+
+    def needed(self, connections: int = MOST_CONNECTIONS) -> int:
+        """Find the fewest connections that are about as fast as any up to so many."""
+        levels = sorted({connections, *(n for n in self._probes if n < connections)})
+        best = max(map(self.pace_at, levels))
+        return next(n for n in levels if self.pace_at(n) >= _AS_FAST * best)
+
+    def fastest(self) -> int:
+        """Find the fewest connections at which neither phase could gain much from more."""
+        knees = []
+        for phase in PHASES:
+            rates = {n: mean_rate(probes, phase) for n, probes in self._probes.items()}
+            knees.append(min(n for n in rates if rates[n] >= _AS_FAST * max(rates.values())))
+        return max(knees)
+
+    def evidence(self, phase: str) -> Evidence:
+        more, own = (self._probes.get(n, []) for n in (self._more, self.connections))
+        return Evidence(
+            request_bytes=self._request_bytes,
+            connections=self.connections,
+            more_connections=self._more,
+            curve=[
+                CurvePoint(connections=n, mb_s=mean_rate(probes, phase) / MB)
+                for n, probes in sorted(self._probes.items())
+            ],
+            scaling=ratio_of(more, own, phase),
+            hosts=len(set(self._lab.hosts)),
+            hosts_gain=ratio_of(self._by_hosts[False], self._by_hosts[True], phase),
+        )
+
+    def _config(self, field: str) -> int:
+        return int(getattr(self._lab.experiments.start.config, field))
+
+    def _gain(self, more: int, fewer: int) -> float:
+        rates = ([mean_rate(self._probes[n], phase) for n in (more, fewer)] for phase in PHASES)
+        return max(high / low for high, low in rates)
+
+    def _add(self, connections: int, pace: float) -> None:
+        probe = self._probe(connections, pace)
+        self._probes.setdefault(connections, []).append(probe)
+
+    def _probe(self, connections: int, pace: float, ranks: int | None = None) -> Trial:
+        """Every connection gets as many files, which shrink only where one each is too much."""
+        lab, ranks = self._lab, ranks or self._lab.experiments.ranks
+        each_bytes = min(pace * lab.phase_s, lab.most_bytes) / ranks / connections
+        size_bytes = min(max(int(each_bytes), _LEAST_REQUEST_BYTES), self._request_bytes)
+        waves = max(min(round(each_bytes / size_bytes), _MOST_FILES // connections), 1)
+        changes = {"concurrency": connections, "client": self._client, "ranks": ranks}
+        plan = lab.experiments.equal_files("probe", changes, waves * connections, size_bytes)
+        return _Probe(lab.measure(plan).case)

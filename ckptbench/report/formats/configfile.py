@@ -1,0 +1,61 @@
+"""A diagnosis's best settings, as a config file and as flags."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from ckptbench.analysis.schema import Result, Tunables
+from ckptbench.errors import UsageError
+from ckptbench.options.option import option_name
+from ckptbench.planning.config import READER_FIELDS
+from ckptbench.units import exact_size
+
+_NO_WORSE = 0.95
+_HEADER = "# The best settings that `ckptbench diagnose` confirmed. Credentials are left out."
+
+
+def to_config(results: Sequence[Result]) -> str:
+    """`run` gets the saves' settings, or the loads' if only they gain and saves lose nothing."""
+    found = [result.diagnosis for result in results if result.diagnosis]
+    if len(found) != 1:
+        raise UsageError(f"a config file needs one finished diagnosis, and there are {len(found)}")
+    [diagnosis] = found
+    save, load = diagnosis.save, diagnosis.load
+    best = load if not save.confirmed and (load.other_phase or 0) >= _NO_WORSE else save
+    for_loads = {field: value for field, value in load.settings.items() if field in READER_FIELDS}
+    sections: dict[str, Mapping[str, object]] = {
+        "run": diagnosis.options | _named(best.settings),
+        "restore": _named(for_loads),
+    }
+    lines = [_HEADER]
+    for section, options in sections.items():
+        lines += ["", f"[{section}]"] * bool(options)
+        lines += [f"{_key(name)} = {_value(value)}" for name, value in options.items()]
+    return "\n".join(lines) + "\n"
+
+
+def flags_for(settings: Tunables, start: Tunables) -> str:
+    changed = _named(
+        {field: value for field, value in settings.items() if value != start.get(field)}
+    )
+    return " ".join(
+        f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
+        for name, value in changed.items()
+    )
+
+
+def _named(settings: Tunables) -> Tunables:
+    return {
+        option_name(field): exact_size(value)
+        if field.endswith("_bytes") and isinstance(value, int)
+        else value
+        for field, value in settings.items()
+    }
+
+
+def _key(name: str) -> str:
+    return name if name.replace("-", "_").isidentifier() else _value(name)
+
+
+def _value(value: object) -> str:
+    """JSON's strings, numbers and lists are TOML's too."""
+    return json.dumps(value, ensure_ascii=False)
