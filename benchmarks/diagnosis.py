@@ -13,14 +13,14 @@ from tests.support import servers
 from tests.support.engines import PLAIN
 from tests.support.link import behind_link
 
-_LIMIT_S = 25
+_LIMIT_S = 30
 _SLEEPER = PLAIN.replace("folder):\n", "folder):\n    __import__('time').sleep(0.5)\n")
 _LARGE = ("--workload", "gb", "--ranks", 1)
 _GRID = ("--concurrency", "1,2,4,8,16,32,64", "--part-size", "5MiB,8MiB,16MiB,32MiB")
 
 
 def known_limits(setup: Setup) -> Iterator[Row]:
-    """Five set-ups with a known limit, each diagnosed `--rounds` times in 25 s."""
+    """Five set-ups with a known limit, each diagnosed `--rounds` times in 30 s."""
     need("minio")
     (engine := setup.folder / "sleeper.py").write_text(_SLEEPER)
     small = ("--workload", "kb", "--ranks", 1)

@@ -8,22 +8,27 @@ from ckptbench.analysis.summary import median_or_none
 from ckptbench.units import MIB
 
 SMALL_REQUEST_BYTES = MIB
-# A ratio is high if it is over the first with its interval over the second, and level if it is
+# A ratio is high if it is over the first with its interval over the third, and level if it is
 # under the second with its interval under the first.
-_HIGH, _LEVEL = 1.35, 1.2
+_HIGH, _LEVEL, _ABOVE_BIAS = 1.35, 1.2, 1.1
 # Small requests hold the GIL, so one core is a rank's all. Large ones can use all of the host's.
-_BUSY_RANK, _BUSY_HOST, _WORKING_RANK = 0.6, 0.75, 0.4
+_BUSY_RANK, _BUSY_HOST, _WORKING_RANK = 0.5, 0.75, 0.35
 _NEAR_THE_CURVE = 0.6
 _SYNC_OPS = ("fsync", "fsync-dir", "complete", "compose")
 _NOISY = "the rounds differ too much, or lie between two answers"
 
 
 def is_high(ratio: Ratio | None) -> bool:
-    return bool(ratio and ratio.value > _HIGH and ratio.low > _LEVEL)
+    return bool(ratio and ratio.value > _HIGH and ratio.low > _ABOVE_BIAS)
 
 
 def is_level(ratio: Ratio | None) -> bool:
     return bool(ratio and ratio.value < _LEVEL and ratio.high < _HIGH)
+
+
+def is_open(ratio: Ratio | None) -> bool:
+    """Tell whether it was measured, and more rounds could yet make it high or level."""
+    return bool(ratio) and not (is_high(ratio) or is_level(ratio))
 
 
 def judge(evidence: Evidence) -> Finding:
@@ -50,17 +55,22 @@ def _below_the_engine(evidence: Evidence, scaling: Ratio) -> tuple[Limit, str | 
     small = evidence.request_bytes < SMALL_REQUEST_BYTES
     if is_high(scaling):
         return "latency" if small else "per-connection", None
-    if scaling.value > _HIGH:
+    if scaling.value > _LEVEL:
         return "unclear", _NOISY
-    is_working = evidence.rank_cpu > _WORKING_RANK
-    is_busy = evidence.host_cpu > _BUSY_HOST or (small and evidence.rank_cpu > _BUSY_RANK)
-    if is_busy or (is_working and is_high(evidence.client_cost)):
+    lighter, is_working = evidence.client_cost, evidence.rank_cpu > _WORKING_RANK
+    is_busy = small and evidence.rank_cpu > _BUSY_RANK and not is_level(lighter)
+    if is_busy or evidence.host_cpu > _BUSY_HOST or (is_working and is_high(lighter)):
         return "client-cpu", None
-    lighter = evidence.client_cost
-    if not is_level(scaling) or (is_working and lighter and lighter.value > _LEVEL):
+    # A rank that shares its cores with other programs can be the limit while it looks half idle.
+    may_be_cpu = is_working and (lighter.value > _LEVEL if lighter else small)
+    plain = next(point for point in evidence.curve if point.connections == evidence.connections)
+    fewer_will_do = any(
+        4 * point.connections <= plain.connections and _LEVEL * point.mb_s > plain.mb_s
+        for point in evidence.curve
+    )
+    if may_be_cpu or not (is_level(scaling) or fewer_will_do):
         return "unclear", _NOISY
     client = next(rung for rung in evidence.ladder if rung.name == "client")
-    plain = next(point for point in evidence.curve if point.connections == evidence.connections)
     if client.mb_s < _NEAR_THE_CURVE * plain.mb_s:
         return "unclear", (
             "a steady stream of such requests is much faster than the checkpoint, whose time "

@@ -10,6 +10,8 @@ from ckptbench.analysis.rounds import Pairing
 from ckptbench.analysis.schema import CurvePoint, Evidence, Ratio, Rung
 from ckptbench.units import KIB, MIB
 
+FLAT = [CurvePoint(connections=1, mb_s=95), CurvePoint(connections=4, mb_s=100)]
+
 
 def about(value, span=1.05):
     return Ratio(value=value, low=value / span, high=value * span)
@@ -36,6 +38,9 @@ def evidence(client_mb_s=100, **seen):
         ({"scaling": about(3.5)}, "per-connection"),
         ({"scaling": about(3.5), "request_bytes": 4 * KIB}, "latency"),
         ({"request_bytes": 4 * KIB, "rank_cpu": 0.9}, "client-cpu"),
+        ({"request_bytes": 4 * KIB, "rank_cpu": 0.4}, "unclear"),
+        ({"request_bytes": 4 * KIB, "rank_cpu": 0.6, "scaling": about(1.3)}, "unclear"),
+        ({"request_bytes": 4 * KIB, "rank_cpu": 0.6, "client_cost": about(1)}, "total-bandwidth"),
         ({"rank_cpu": 0.9}, "total-bandwidth"),
         ({"host_cpu": 0.9, "rank_cpu": 2}, "client-cpu"),
         ({"rank_cpu": 0.5, "client_cost": about(2)}, "client-cpu"),
@@ -45,6 +50,7 @@ def evidence(client_mb_s=100, **seen):
         ({"engine_cost": about(0.3)}, "unclear"),
         ({"engine_cost": about(1.6, span=2)}, "unclear"),
         ({"scaling": about(1, span=2)}, "unclear"),
+        ({"scaling": about(1, span=2), "curve": FLAT}, "total-bandwidth"),
         ({"scaling": about(1.28)}, "unclear"),
         ({"scaling": None}, "unclear"),
         ({"client_mb_s": 30}, "unclear"),

@@ -90,6 +90,8 @@ class Diagnosis(Struct, kw_only=True):
     ladder_bytes: Count = 0
     trials: Count = 0
     settings_tried: Count = 0
+    is_search_whole: bool = False
+    """False if the time ended the search."""
     time_limit_s: Seconds = 0.0
     notes: list[str] = []
     options: dict[str, str | int | float | bool | list[str]] = {}

@@ -11,10 +11,13 @@ from ckptbench.planning.experiments import Traffic
 from ckptbench.units import KIB, MB
 
 MOST_CONNECTIONS = 256
-_STEP = 4
+_STEP_DOWN = 8
 _LEAST_REQUEST_BYTES = 128 * KIB
-_MOST_FILES = 8192
+# A request costs a client some milliseconds of CPU, which must not become a probe's limit.
+_MOST_REQUESTS_PER_S = 100
+_MOST_FILES, _LEAST_SMALL_WAVES = 8192, 3
 _STILL_GAINING, _AS_FAST = 1.3, 0.85
+_TRACE_UNTIL = 0.4
 
 
 class _Probe(Trial):
@@ -30,9 +33,7 @@ class Curve:
         self._lab, self._client = lab, lab.experiments.start.config.client
         self._request_bytes = self.traffic(start).request_bytes
         self.connections = self.in_flight(start)
-        self._more = min(
-            _STEP * self.connections, max(MOST_CONNECTIONS, 2 * self.connections), 1024
-        )
+        self._more = min(_step_up(self.connections), 1024)
         self._probes: dict[int, list[Trial]] = {}
         self._by_hosts: dict[bool, list[Trial]] = {True: [], False: []}
         """At the starting connections: with one host alone, and with all."""
@@ -46,24 +47,28 @@ class Curve:
         return min(concurrency, self.traffic(settings).requests)
 
     def trace(self) -> None:
-        """Measure the starting connections, and then more and fewer until the curve bends."""
+        """Measure the starting connections, then more until the curve bends, or else fewer."""
         lab, pace = self._lab, 0.0
-        for _ in range(4):  # Each try sizes the next.
+        for _ in range(4):  # Each try sizes the next, and the first also warms the store up.
             probe = self._probe(self.connections, pace)
-            if probe.longer_s > lab.phase_s / 2 or probe.pace < 1.3 * pace:
+            if pace and (probe.longer_s > lab.phase_s / 2 or probe.pace < 1.3 * pace):
                 break
             pace = probe.pace
         self._probes[self.connections] = [probe]
-        self._add(self._more, 2 * probe.pace)
+        self._add(self._more, 1.5 * probe.pace)
         top, below = self._more, self.connections
         with suppress(TrialFailed, UsageError):  # The store, or this host, takes no more.
-            while top < MOST_CONNECTIONS and self._gain(top, below) > _STILL_GAINING:
-                top, below = min(_STEP * top, MOST_CONNECTIONS), top
-                self._add(top, 2 * self._probes[below][-1].pace)
+            while top < MOST_CONNECTIONS and self._is_gaining(top, below):
+                if not lab.has_time_for(1, _TRACE_UNTIL):
+                    break
+                top, below = min(_step_up(top), MOST_CONNECTIONS), top
+                self._add(top, 1.5 * self._probes[below][-1].pace)
         least, above = self.connections, self._more
-        while least > 1 and self._gain(above, least) < 1 / _AS_FAST and lab.has_time_for(1, 0.35):
-            least, above = max(least // _STEP, 1), least
+        while least > 1 and not self._is_gaining(above, least):
+            least, above = max(least // _STEP_DOWN, 1), least
             self._add(least, self._probes[above][-1].pace / 2)
+            if not lab.has_time_for(1, _TRACE_UNTIL):
+                break
 
     def repeat(self) -> None:
         """Measure one more round of the two points that tell the limit."""
@@ -89,7 +94,7 @@ class Curve:
 
     def needed(self, connections: int = MOST_CONNECTIONS) -> int:
         """Find the fewest connections that are about as fast as any up to so many."""
-        levels = sorted({connections, *(n for n in self._probes if n < connections)})
+        levels = sorted({connections, *(2**n for n in range(connections.bit_length()))})
         best = max(map(self.pace_at, levels))
         return next(n for n in levels if self.pace_at(n) >= _AS_FAST * best)
 
@@ -119,9 +124,9 @@ class Curve:
     def _config(self, field: str) -> int:
         return int(getattr(self._lab.experiments.start.config, field))
 
-    def _gain(self, more: int, fewer: int) -> float:
+    def _is_gaining(self, more: int, fewer: int) -> bool:
         rates = ([mean_rate(self._probes[n], phase) for n in (more, fewer)] for phase in PHASES)
-        return max(high / low for high, low in rates)
+        return any(high > _STILL_GAINING * low for high, low in rates)
 
     def _add(self, connections: int, pace: float) -> None:
         probe = self._probe(connections, pace)
@@ -130,9 +135,17 @@ class Curve:
     def _probe(self, connections: int, pace: float, ranks: int | None = None) -> Trial:
         """Every connection gets as many files, which shrink only where one each is too much."""
         lab, ranks = self._lab, ranks or self._lab.experiments.ranks
-        each_bytes = min(pace * lab.phase_s, lab.most_bytes) / ranks / connections
+        seconds = max(lab.phase_s, connections / _MOST_REQUESTS_PER_S)
+        each_bytes = min(pace * seconds, lab.most_bytes) / ranks / connections
         size_bytes = min(max(int(each_bytes), _LEAST_REQUEST_BYTES), self._request_bytes)
-        waves = max(min(round(each_bytes / size_bytes), _MOST_FILES // connections), 1)
+        # The first wave also opens the connections, which costs as much as a small request.
+        least = _LEAST_SMALL_WAVES if pace and size_bytes < _LEAST_REQUEST_BYTES else 1
+        waves = max(min(round(each_bytes / size_bytes), _MOST_FILES // connections), least)
         changes = {"concurrency": connections, "client": self._client, "ranks": ranks}
         plan = lab.experiments.equal_files("probe", changes, waves * connections, size_bytes)
         return _Probe(lab.measure(plan).case)
+
+
+def _step_up(connections: int) -> int:
+    """Many connections make a probe long, so the steps get smaller."""
+    return min(4 * connections, max(2 * connections, 32))

@@ -19,7 +19,8 @@ from ckptbench.units import MIB
 
 PHASES = ("save", "load")
 # A diagnosis is about 50 trials, each with a save, a load and its set-up.
-_PHASES_IN_A_LIMIT, _SHORTEST_S, _LONGEST_S = 150, 0.2, 5.0
+_PHASES_IN_A_LIMIT, _SHORTEST_S, _LONGEST_S = 120, 0.5, 5.0
+_LONGEST_PHASES_IN_A_LIMIT = 40
 _MOST_ITERATIONS = 5
 # Making a rank's data takes longer than moving it to fast storage.
 _MADE_BYTES_PER_S, _LEAST_CAP_BYTES = 512 * MIB, 256 * MIB
@@ -98,7 +99,7 @@ class Lab:
         self._runner, self.clock, self.experiments = runner, clock, experiments
         self.phase_s = min(max(clock.limit_s / _PHASES_IN_A_LIMIT, _SHORTEST_S), _LONGEST_S)
         """How long a trial's save, or its load, is meant to take."""
-        self.longest_s = 6 * self.phase_s
+        self.longest_s = max(clock.limit_s / _LONGEST_PHASES_IN_A_LIMIT, 1.5 * self.phase_s)
         """How long it may take, where a smaller trial would not be fair."""
         self.costs: list[float] = []
         """The share of the time limit that each trial took."""

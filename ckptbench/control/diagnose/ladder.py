@@ -10,7 +10,6 @@ from ckptbench.analysis.rounds import in_turn
 from ckptbench.analysis.schema import Case, Evidence, Rung, Tunables
 from ckptbench.control.diagnose.curve import Curve
 from ckptbench.control.diagnose.lab import Lab, Trial, TrialFailed, mean_rate, ratio_of
-from ckptbench.control.diagnose.settings import spread_over
 from ckptbench.errors import UsageError
 from ckptbench.parts.stores import clients_of
 from ckptbench.parts.strategies import SYNC
@@ -81,19 +80,25 @@ class Ladder:
 
     def _rungs(self) -> dict[str, CasePlan]:
         experiments, start, size_bytes = self._lab.experiments, self._start, self.size_bytes
-        config, curve = experiments.start.config, self._curve
-        alone = dict(start) | {"device": "cpu", "client": self._lightest_client()}
-        if curve.fastest() > curve.connections:
-            alone |= spread_over(curve.fastest(), config, size_bytes / config.ranks)
-        plans = {
-            "storage": experiments.plain("storage", alone, size_bytes),
-            "client": experiments.plain("client", start, size_bytes),
-        }
+        config = experiments.start.config
+        client = experiments.plain("client", start, size_bytes)
+        plans = {"storage": self._storage_alone(client.work.payload_bytes()), "client": client}
         if not config.engine_spec.is_ceiling:
             plans["engine"] = experiments.own("engine", start | {"strategy": SYNC.name}, size_bytes)
         if not config.strategy_spec.blocks:
             plans["strategy"] = experiments.own("strategy", start, size_bytes)
         return plans
+
+    def _storage_alone(self, payload_bytes: int) -> CasePlan:
+        """It gets the lightest client, and a request for each connection that adds to the rate."""
+        experiments, curve = self._lab.experiments, self._curve
+        count = max(curve.fastest(), curve.connections)
+        alone = self._start | {"device": "cpu", "client": self._lightest_client()}
+        alone["concurrency"] = count
+        each_bytes = payload_bytes // experiments.ranks // count
+        if count > curve.connections and each_bytes < curve.traffic(self._start).request_bytes:
+            return experiments.equal_files("storage", alone, count, each_bytes)
+        return experiments.plain("storage", alone, self.size_bytes)
 
     def _lightest_client(self) -> str:
         experiments = self._lab.experiments

@@ -1,14 +1,15 @@
 """The order of a diagnosis: the curve, the ladder, the limit, the search and its confirmation."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ckptbench.analysis.limits import judge, shares_of_a_save
+from ckptbench.analysis.limits import is_open, judge, shares_of_a_save
 from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Result
 from ckptbench.control.diagnose.curve import Curve
 from ckptbench.control.diagnose.lab import PHASES, Clock, Lab, OutOfTime, mean_rate
 from ckptbench.control.diagnose.ladder import Ladder
 from ckptbench.control.diagnose.search import Search
-from ckptbench.control.diagnose.settings import tunables_of, valid_part_bytes
+from ckptbench.control.diagnose.settings import in_framework, tunables_of
 from ckptbench.control.diagnose.sizing import Sizing
 from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
@@ -22,7 +23,8 @@ from ckptbench.units import MB, format_size
 
 # The shares of the time until which the limit gets more rounds: in any case, and while in doubt.
 _EVIDENCE_UNTIL, _DOUBT_UNTIL = 0.3, 0.7
-_LEAST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 3, 8
+_USUAL_ROUNDS, _MOST_ROUNDS, _HOST_ROUNDS = 3, 8, 3
+_TRIALS_OF_A_SEARCH = 6
 
 
 def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result:
@@ -66,61 +68,89 @@ class _Inquiry:
         )
 
     def hold(self) -> None:
-        lab, curve, diagnosis = self._lab, self._curve, self.diagnosis
-        lab.tell("measuring the rate against connections")
-        curve.trace()
-        pace = curve.pace_at(curve.connections)
-        self._make_affordable(pace)
-        lab.tell("sending the same bytes through each layer")
-        ladder = Ladder(lab, curve, self._start, self._sizing.bytes_for([self._start], pace))
-        for number in range(1, _MOST_ROUNDS + 1):
-            ladder.climb()
-            self._conclude(ladder)
-            if number > 1:
-                curve.repeat()
-                self._conclude(ladder)
-            if self._has("total-bandwidth"):
-                curve.compare_hosts()
-                self._conclude(ladder)
-            if number >= _LEAST_ROUNDS and not self._wants_a_round(number):
-                break
+        ladder = self._find_the_limit()
+        lab, diagnosis = self._lab, self.diagnosis
         lab.tell("searching for better settings")
-        search = Search(lab, curve, self._sizing, ladder, self._start)
+        search = Search(lab, self._curve, self._sizing, ladder, self._start)
         try:
             search.climb(is_engine_bound=self._has("engine"))
             search.confirm(diagnosis.findings)
         finally:
             diagnosis.settings_tried = len(search.tried)
-            diagnosis.notes += search.notes
+            diagnosis.is_search_whole = search.is_whole
+            for finding in diagnosis.findings.values():
+                self._spell_out(finding)
+
+    def _find_the_limit(self) -> Ladder:
+        lab, curve = self._lab, self._curve
+        lab.tell("measuring the rate against connections")
+        curve.trace()
+        pace = curve.pace_at(curve.connections)
+        self._scale_down(pace)
+        lab.tell("sending the same bytes through each layer")
+        ladder = Ladder(lab, curve, self._start, self._sizing.bytes_for([self._start], pace))
+        self._climb(ladder)
+        for number in range(2, _MOST_ROUNDS + 1):
+            if not (steps := self._next_round(number)):
+                break
+            for step in steps:
+                step(ladder)
+        for _ in range(_HOST_ROUNDS * self._has("total-bandwidth")):
+            curve.compare_hosts()
+            self._conclude(ladder)
+        return ladder
+
+    def _next_round(self, number: int) -> Sequence[Callable[[Ladder], None]]:
+        """Repeat everything while time is plenty, and after that only what is in doubt."""
+        lab, findings = self._lab, self.diagnosis.findings.values()
+        trials = 2 + len(self.diagnosis.save.evidence.ladder)
+        if number <= _USUAL_ROUNDS and lab.has_time_for(trials, _EVIDENCE_UNTIL):
+            return [self._repeat_curve, self._climb]
+        if number == 2:  # One slow sync could give any answer.
+            is_engine = [each.limit == "engine" for each in findings]
+            return [self._climb] * any(is_engine) + [self._repeat_curve] * (not all(is_engine))
+        # A doubt may take the time of the search only if that would not fit anyway.
+        if not lab.has_time_for(2, _DOUBT_UNTIL) and lab.has_time_for(_TRIALS_OF_A_SEARCH):
+            return []
+        doubts = [each.evidence for each in findings if each.limit == "unclear"]
+        in_curve = any(is_open(each.scaling) for each in doubts)
+        in_ladder = any(is_open(each.engine_cost) or is_open(each.client_cost) for each in doubts)
+        return [self._repeat_curve] * in_curve + [self._climb] * in_ladder
+
+    def _climb(self, ladder: Ladder) -> None:
+        try:
+            ladder.climb()
+        finally:
+            self._conclude(ladder)
+
+    def _repeat_curve(self, ladder: Ladder) -> None:
+        self._curve.repeat()
+        self._conclude(ladder)
 
     def _has(self, limit: str) -> bool:
         return any(each.limit == limit for each in self.diagnosis.findings.values())
 
-    def _wants_a_round(self, done: int) -> bool:
-        trials = 2 + len(self.diagnosis.save.evidence.ladder)
-        if self._has("unclear"):
-            return self._lab.has_time_for(trials, _DOUBT_UNTIL)
-        return done < _USUAL_ROUNDS and self._lab.has_time_for(trials, _EVIDENCE_UNTIL)
-
-    def _make_affordable(self, pace: float) -> None:
-        """Halve the start's parts while a fair trial of them would take too long."""
-        given = self._start
-        while "part_size_bytes" in given and not self._sizing.is_affordable(self._start, pace):
-            half = int(self._start["part_size_bytes"]) // 2
-            smaller = self._start | {
-                "part_size_bytes": valid_part_bytes(half, self._lab.experiments.start.config)
-            }
-            if self._sizing.fair_bytes(smaller) >= self._sizing.fair_bytes(self._start):
-                break
-            self._start = self.diagnosis.start = smaller
+    def _scale_down(self, pace: float) -> None:
+        given = self.diagnosis.start
+        self._start = self._sizing.scaled_down(given, pace)
         if self._start != given:
             now, before = (format_size(int(s["part_size_bytes"])) for s in (self._start, given))
             self.diagnosis.notes.append(
-                f"Parts of {before} take too long for this time limit, so the start had {now}."
+                f"To fit the time limit, parts of {now} stood in for your parts of {before}."
             )
+
+    def _spell_out(self, finding: Finding) -> None:
+        given, config = self.diagnosis.start, self._lab.experiments.start.config
+        if finding.confirmed:
+            finding.settings = self._sizing.scaled_up(finding.settings, self._start, given)
+            finding.in_framework = in_framework(finding.settings, given, config)
+        else:
+            finding.settings = given
 
     def _conclude(self, ladder: Ladder) -> None:
         diagnosis, top = self.diagnosis, ladder.top
+        if not top:
+            return
         diagnosis.save, diagnosis.load = (self._finding(ladder, phase) for phase in PHASES)
         diagnosis.ladder_bytes = top[-1].case.payload_bytes
         diagnosis.shares = shares_of_a_save(ladder.top_case)
@@ -129,5 +159,5 @@ class _Inquiry:
         evidence = self._curve.evidence(phase)
         ladder.add_to(evidence, phase)
         finding = judge(evidence)
-        finding.settings, finding.mb_s = self._start, mean_rate(ladder.top, phase) / MB
+        finding.settings, finding.mb_s = self.diagnosis.start, mean_rate(ladder.top, phase) / MB
         return finding

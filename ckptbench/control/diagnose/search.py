@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import combinations
 
 from ckptbench.analysis.identity import frozen
 from ckptbench.analysis.rounds import in_turn
@@ -17,7 +18,7 @@ from ckptbench.control.diagnose.lab import (
     ratio_of,
 )
 from ckptbench.control.diagnose.ladder import Ladder
-from ckptbench.control.diagnose.settings import in_framework, neighbours, spread_over
+from ckptbench.control.diagnose.settings import neighbours, spread_over
 from ckptbench.control.diagnose.sizing import Sizing
 from ckptbench.errors import UsageError
 from ckptbench.units import MB
@@ -26,7 +27,7 @@ from ckptbench.units import MB
 _WINS, _WINS_AT_ONCE, _NO_WORSE = 1.07, 1.5, 0.95
 # A gain is reported if it is at least this, with its whole interval above the second figure.
 _LEAST_GAIN, _LEAST_LOW = 1.1, 1.03
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 6
+_RESERVED_ROUNDS, _LEAST_ROUNDS, _MOST_ROUNDS = 2, 3, 6
 
 
 class Search:
@@ -39,14 +40,18 @@ class Search:
         self._paces = {frozen(start): ladder.top[-1].pace}
         self._duels: set[frozenset[object]] = set()
         self.tried = {frozen(start)}
-        self.notes: list[str] = []
+        self.is_whole = False
+        """Whether it ended by itself, and not for lack of time."""
+        self._skipped = False
 
     def climb(self, *, is_engine_bound: bool) -> None:
         curve, experiments = self._curve, self._lab.experiments
         if "concurrency" in self._start and curve.fastest() > curve.connections:
             # The curve has shown where more connections stop helping, so the climb starts there.
             rank_bytes = experiments.full_bytes / experiments.ranks
-            leap = self._start | spread_over(curve.fastest(), self._config, rank_bytes)
+            leap = self._start | spread_over(curve.fastest(), self._start, self._config, rank_bytes)
+            if curve.traffic(leap) == curve.traffic(self._start):
+                leap["part_size_bytes"] = self._start["part_size_bytes"]
             gain = curve.pace_at(curve.in_flight(leap)) / curve.pace_at(curve.connections)
             self._paces[frozen(leap)] = self._pace(self._start) * (1 if is_engine_bound else gain)
             self._best = dict.fromkeys(PHASES, leap)
@@ -63,6 +68,7 @@ class Search:
         lab, start = self._lab, self._start
         winners = [each for each in self._holders() if each != start]
         if not winners:
+            self.is_whole = not self._skipped
             return
         lab.tell("confirming the best settings in fresh rounds")
         contenders, sizes = [start, *winners], self._sizes(winners, findings)
@@ -77,7 +83,8 @@ class Search:
                         trials[n].append(trial)
                 if number + 1 >= _LEAST_ROUNDS and self._enter(findings, contenders, trials):
                     break
-        self._enter(findings, contenders, trials)
+        is_settled = self._enter(findings, contenders, trials) and all(trials)
+        self.is_whole = not self._skipped and (is_settled or len(trials[0]) == _MOST_ROUNDS)
 
     def _holders(self) -> list[Tunables]:
         return list({frozen(each): each for each in self._best.values()}.values())
@@ -89,13 +96,13 @@ class Search:
         """Set the holder against its neighbours in one field. Returns whether one took over."""
         phases = [phase for phase in PHASES if self._best[phase] == holder]
         rivals = [r for r in neighbours(field, holder, self._config) if self._is_rival(r, holder)]
-        reserve = _LEAST_ROUNDS * (1 + len(self._holders()))
+        reserve = _RESERVED_ROUNDS * (1 + len(self._holders()))
         if not (phases and rivals):
             return False
         if not self._lab.has_time_for(len(rivals) + 1 + reserve):
-            self.notes = ["The time ran out before the search did; a longer one may find more."]
+            self._skipped = True
             return False
-        self._duels |= {frozenset(map(frozen, (holder, rival))) for rival in rivals}
+        self._duels |= {frozenset(map(frozen, two)) for two in combinations([holder, *rivals], 2)}
         gains = self._duel(holder, rivals, phases)
         before = dict(self._best)
         for phase in phases:
@@ -200,19 +207,14 @@ class Search:
             own, start = trials[contenders.index(best)], trials[0]
             if best == self._start or not (ratio := ratio_of(own, start, phase)):
                 continue
-            if (
-                min(len(own), len(start)) > 1
-                and ratio.value >= _LEAST_GAIN
-                and ratio.low > _LEAST_LOW
-            ):
+            if ratio.value >= _LEAST_GAIN and ratio.low > _LEAST_LOW:
                 side_effect = ratio_of(own, start, other)
                 finding.settings, finding.gain, finding.confirmed = best, ratio.value, ratio
                 finding.mb_s = mean_rate(own, phase) / MB
                 finding.other_phase = side_effect.value if side_effect else None
-                finding.in_framework = in_framework(best, self._start, self._config)
             else:
                 finding.settings, finding.gain, finding.confirmed = self._start, 1.0, None
                 finding.mb_s = mean_rate(start, phase) / MB
-                finding.other_phase, finding.in_framework = None, []
+                finding.other_phase = None
                 is_settled &= ratio.value < _LEAST_GAIN
         return is_settled

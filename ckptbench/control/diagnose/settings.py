@@ -39,10 +39,13 @@ def valid_part_bytes(size_bytes: float, config: Config) -> int:
     return max(min(int(size_bytes), _MOST_PART_BYTES) // MIB * MIB, least_bytes)
 
 
-def spread_over(connections: int, config: Config, rank_bytes: float) -> Tunables:
-    """Pick settings that give so many connections a part each."""
-    part_bytes = min(valid_part_bytes(rank_bytes / connections, config), config.part_size_bytes)
-    return {"concurrency": max(connections, config.concurrency), "part_size_bytes": part_bytes}
+def spread_over(connections: int, start: Tunables, config: Config, rank_bytes: float) -> Tunables:
+    """Change the start so that so many connections get a part each."""
+    part_bytes = valid_part_bytes(rank_bytes / connections, config)
+    return {
+        "concurrency": max(connections, int(start["concurrency"])),
+        "part_size_bytes": min(part_bytes, int(start["part_size_bytes"])),
+    }
 
 
 def in_framework(settings: Tunables, start: Tunables, config: Config) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from ckptbench.analysis.schema import Tunables
 from ckptbench.control.diagnose.curve import Curve
 from ckptbench.control.diagnose.lab import Lab
+from ckptbench.control.diagnose.settings import valid_part_bytes
 
 
 class Sizing:
@@ -23,6 +24,26 @@ class Sizing:
 
     def is_affordable(self, settings: Tunables, pace: float) -> bool:
         return self.fair_bytes(settings) <= min(pace * self._lab.longest_s, self._lab.most_bytes)
+
+    def scaled_down(self, settings: Tunables, pace: float) -> Tunables:
+        """Halve the parts while a fair trial would take too long. As many stay in flight."""
+        config, in_flight = self._lab.experiments.start.config, self._curve.in_flight(settings)
+        while "part_size_bytes" in settings and not self.is_affordable(settings, pace):
+            half_bytes = valid_part_bytes(int(settings["part_size_bytes"]) // 2, config)
+            smaller = settings | {"concurrency": in_flight, "part_size_bytes": half_bytes}
+            if self.fair_bytes(smaller) >= self.fair_bytes(settings):
+                break
+            settings = smaller
+        return settings
+
+    def scaled_up(self, settings: Tunables, start: Tunables, given: Tunables) -> Tunables:
+        """Undo what `scaled_down` did to make `start` of `given`, if as many stay in flight."""
+        undone = {
+            field: given[field] if value == start[field] else value
+            for field, value in settings.items()
+        }
+        is_alike = self._curve.in_flight(undone) == self._curve.in_flight(settings)
+        return undone if is_alike else settings
 
     def bytes_for(self, contenders: Iterable[Tunables], pace: float) -> float:
         """Size one payload for all contenders, in whole waves of requests."""

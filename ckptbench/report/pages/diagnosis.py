@@ -36,13 +36,14 @@ def page(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
 def opening(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
     save, load = diagnosis.save, diagnosis.load
     yield Heading(_headline(save, load))
-    yield from _advice(diagnosis)
     alike = (save.limit, save.cap, save.doubt) == (load.limit, load.cap, load.doubt)
     for phase, finding in diagnosis.findings.items():
         if finding.limit != "unclear":
             yield Line(f"{phase.capitalize()}s: {_evidence(finding)}")
-        if (meaning := _meaning(finding)) and not (alike and phase == "save"):
-            yield Line(meaning)
+        if not (alike and phase == "save"):
+            subject = "It" if alike else f"The {phase}s' limit"
+            yield Line(_meaning(finding, subject))
+    yield from _advice(diagnosis)
     yield from (Line(note, "wary") for note in diagnosis.notes)
     doubts = [text for text in caveats(case_runs([result])[-1:]) if "model's size" not in text]
     if 0 < diagnosis.ladder_bytes < diagnosis.full_bytes:
@@ -126,9 +127,11 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
         yield from (Command(f"  {line}") for line in (flags, *first.in_framework))
     if not gains and diagnosis.settings_tried > 1:
         others = counted(diagnosis.settings_tried - 1, "other setting")
-        yield Line(f"Keep your settings: of {others}, none was clearly faster.")
-    elif not gains and diagnosis.settings_tried and not diagnosis.notes:
+        yield Line(f"Keep your settings: of {others}, none proved faster.")
+    elif not gains and diagnosis.is_search_whole:
         yield Line("No setting of ckptbench's would change how this case moves its bytes.")
+    if not diagnosis.is_search_whole:
+        yield Line("The time ended the search for settings. A longer --time-limit may find more.")
 
 
 def _evidence(finding: Finding) -> str:
@@ -149,14 +152,14 @@ def _evidence(finding: Finding) -> str:
     return f"a rank keeps {seen.rank_cpu:.0%} of a core busy; {scaling}{lighter}."
 
 
-def _meaning(finding: Finding) -> str:
+def _meaning(finding: Finding, subject: str) -> str:
     meanings = {
         "total-bandwidth": f"More connections will not help. {_cap(finding)}",
         "per-connection": "More connections will help, and so will more hosts.",
         "latency": "More requests in flight will help, and so will fewer and larger files.",
-        "client-cpu": "Faster storage will not help, but more cores or hosts will.",
+        "client-cpu": "Faster storage will help little. A lighter client, or more cores, will.",
         "engine": "Faster storage will help little until the engine is faster.",
-        "unclear": f"It is unclear because {finding.doubt}. {_again(finding)}".strip(),
+        "unclear": f"{subject} is unclear because {finding.doubt}. {_again(finding)}".strip(),
     }
     return meanings[finding.limit]
 
