@@ -33,7 +33,7 @@ def known_limits(setup: Setup) -> Iterator[Row]:
     }
     longest_s = 0.0
     for limit, (link, options) in set_ups.items():
-        found = []
+        found, right_runs = [], 0
         for _ in range(setup.rounds):
             with ExitStack() as stack:
                 place = ["--target", setup.folder]
@@ -45,8 +45,11 @@ def known_limits(setup: Setup) -> Iterator[Row]:
             limits = [result["diagnosis"][phase]["limit"] for phase in ("save", "load")]
             found, longest_s = found + limits, max(longest_s, seconds)
             print(f"  {limit}: {limits} in {seconds:.1f} s", file=sys.stderr)
+            right_runs += limits == [limit, limit]
         right, answers = found.count(limit), len(found) - found.count("unclear")
-        yield Row(f"`{limit}` found", "all saves and loads", right, len(found), least=0.9)
+        yield Row(
+            f"`{limit}` found for saves and loads", "all runs", right_runs, setup.rounds, least=0.9
+        )
         yield Row(f"`{limit}` found", "all but `unclear`", right, max(answers, 1), least=1)
     yield Row("the longest diagnosis, s", "its time limit", longest_s, _LIMIT_S, most=1.2)
 

@@ -55,3 +55,11 @@ def test_its_config_and_workload_give_work_that_compares_with_its_history(cli, p
         "cases"
     ]
     assert case["parameters"] == 1608
+
+
+@each("diagnosis")
+def test_a_diagnosis_is_shown_again_and_its_config_file_is_read(cli, path):
+    shutil.copytree(path, cli.folder, dirs_exist_ok=True)
+    assert "are limited by the client's CPU" in cli("report", "result.json").stdout
+    cases = cli("plan", "--config", "tuned.toml", "--json").json["cases"]
+    assert {case["config"]["concurrency"] for case in cases} == {4}

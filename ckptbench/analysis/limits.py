@@ -10,7 +10,7 @@ from ckptbench.units import MIB
 SMALL_REQUEST_BYTES = MIB
 # A ratio is high if it is over the first with its interval over the third, and level if it is
 # under the second with its interval under the first.
-_HIGH, _LEVEL, _ABOVE_BIAS = 1.35, 1.2, 1.1
+_HIGH, _LEVEL, _SURELY = 1.35, 1.2, 1.25
 # Small requests hold the GIL, so one core is a rank's all. Large ones can use all of the host's.
 _BUSY_RANK, _BUSY_HOST, _WORKING_RANK = 0.5, 0.75, 0.35
 _NEAR_THE_CURVE = 0.6
@@ -19,7 +19,7 @@ _NOISY = "the rounds differ too much, or lie between two answers"
 
 
 def is_high(ratio: Ratio | None) -> bool:
-    return bool(ratio and ratio.value > _HIGH and ratio.low > _ABOVE_BIAS)
+    return bool(ratio and ratio.value > _HIGH and ratio.low > _SURELY)
 
 
 def is_level(ratio: Ratio | None) -> bool:

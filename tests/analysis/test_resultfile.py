@@ -3,13 +3,14 @@ import json
 import pytest
 
 import ckptbench
-from ckptbench.report.exports import RESULT_FORMATS
+from ckptbench.report.exports import formats_of
 from ckptbench.report.formats.jsonfile import to_json
 from tests.support.command import ROOT
 from tests.support.results import timed
 
 GOOD = to_json(timed())
-REFERENCE = [*ROOT.glob("results/reference/*.json"), *ROOT.glob("tests/released/*/history/*.json")]
+PLACES = ("results/reference", "tests/released/*/history", "tests/released/*/diagnosis")
+REFERENCE = [path for place in PLACES for path in ROOT.glob(f"{place}/*.json")]
 SMALLEST = {
     "schema_version": 1,
     "run_id": "a",
@@ -61,7 +62,7 @@ def test_a_file_from_another_editor_reads_the_same(tmp_path, encoding):
 def test_the_smallest_result_exports_in_every_format_and_its_summary_is_not_trusted(tmp_path):
     results = opened(tmp_path, json.dumps(SMALLEST).encode())
     assert results[0].cases[0].summary.save_s.median == 2
-    assert all(each.render(results) for each in RESULT_FORMATS)
+    assert all(each.render(results) for each in formats_of("run"))
 
 
 def test_reference_and_released_results_open_whole():

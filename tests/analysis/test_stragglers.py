@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ckptbench.analysis.stragglers import scores, stragglers
-from ckptbench.report.exports import RESULT_FORMATS
+from ckptbench.report.exports import formats_of
 from tests.support.command import TINY
 from tests.support.results import make_case, make_result, on_hosts
 from tests.support.servers import flags
@@ -62,7 +62,7 @@ def test_slow_steps_are_named():
 def test_a_result_of_1024_ranks_stays_small_and_names_its_one_straggler():
     case = case_with(lambda rank, _: 3 if rank == 777 else 1, ranks=1024, hosts=128)
     assert named(case) == [("save", None, [777], None)]
-    sizes = {each.name: len(each.render([make_result(case)])) for each in RESULT_FORMATS}
+    sizes = {each.name: len(each.render([make_result(case)])) for each in formats_of("run")}
     assert sizes["json"] < 4e6 and sizes["html"] < 7e6 and sizes["md"] < 4e3
 
 

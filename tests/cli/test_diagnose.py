@@ -62,7 +62,7 @@ def test_it_tells_a_total_cap_from_one_on_each_connection(cli, s3, link, limit):
 
 
 def test_a_trial_that_outlasts_the_time_is_ended_and_cleaned_up(cli, s3):
-    with behind_link(s3, rate=20e3) as far:
+    with behind_link(s3, connection_rate=1e3) as far:
         found = cli("diagnose", *flags(far), *GB, "--time-limit", "5s", "--json").json
     assert found["diagnosis"]["save"]["limit"] == "unclear" and found["status"] == "ok"
     assert found["diagnosis"]["save"]["doubt"] == "the time ran out" and found["duration_s"] < 100

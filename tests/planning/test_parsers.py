@@ -17,7 +17,7 @@ from ckptbench.planning.config import Config
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import drill_options, parse_request
 from ckptbench.planning.targets import resolve_targets
-from ckptbench.report.exports import RESULT_FORMATS
+from ckptbench.report.exports import formats_of
 from ckptbench.workloads.catalog import load_workload
 from tests.support.results import on_hosts, timed
 
@@ -135,7 +135,7 @@ def test_a_damaged_result_is_refused_or_exports():
             outcomes.add("refused")
         else:
             outcomes.add("read")
-            texts = {f.name: f.render(results) for f in RESULT_FORMATS if f.name != "html"}
+            texts = {f.name: f.render(results) for f in formats_of("run") if f.name != "html"}
             assert len(decode_results(texts["json"], "r")[0].cases) == 1
 
     check()

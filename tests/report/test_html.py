@@ -43,6 +43,7 @@ def test_a_browser_draws_every_chart_of_real_results_offline(tmp_path):
     sections = {re.search("<h2>(.*?)<", part)[1]: part for part in dom.split("<section>")[1:]}
     assert [title for title, part in sections.items() if 'class="trace ' in part] == [
         "Stall, save and load",
+        "Over time",
         "Timeline of ranks",
         "Request latency",
         "Throughput over a sweep",

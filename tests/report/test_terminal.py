@@ -9,7 +9,7 @@ from tests.support.results import make_case, make_result
 
 EXPECTED = """\
 [b]x
-Training waits 100 ms for each save, which is durable after 2 s (500 MB/s). \
+Training waits 100 ms for each save, which is durable after 1 s to 3 s (500 MB/s over all). \
 A load takes 500 ms (2,000 MB/s).
 954 MiB in 4 files, 2 ranks on cuda; ext4 at /, direct I/O
 
@@ -22,7 +22,7 @@ load   500 ms  500 ms  500 ms      2,000      250 ms     500 ms
 
 
 def test_the_answer_comes_before_the_table():
-    console = Console(width=120, color_system=None)
+    console = Console(width=140, color_system=None)
     with console.capture() as captured:
         case = make_case(saves=[1, 2, 3], stalls=[0.1, 0.1, 0.2], id="[b]x", strategy="async")
         for block in to_terminal(measured(make_result(case))):

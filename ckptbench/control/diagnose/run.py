@@ -15,6 +15,7 @@ from ckptbench.control.launching import most_ranks
 from ckptbench.control.observer import Observer
 from ckptbench.control.runner import Runner
 from ckptbench.launch.launcher import Launcher
+from ckptbench.parts.stores import clients_of
 from ckptbench.planning import diagnosis as planning
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.experiments import Experiments
@@ -70,6 +71,12 @@ class _Inquiry:
     def hold(self) -> None:
         ladder = self._find_the_limit()
         lab, diagnosis = self._lab, self.diagnosis
+        if self._has("client-cpu"):
+            diagnosis.notes += [
+                f"{client.name} is a lighter client. Install it, and the search tries it too."
+                for client in clients_of(lab.experiments.start.config.store_kind)
+                if client.is_light and not client.is_installed
+            ]
         lab.tell("searching for better settings")
         search = Search(lab, self._curve, self._sizing, ladder, self._start)
         try:

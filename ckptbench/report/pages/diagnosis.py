@@ -157,7 +157,7 @@ def _meaning(finding: Finding, subject: str) -> str:
         "total-bandwidth": f"More connections will not help. {_cap(finding)}",
         "per-connection": "More connections will help, and so will more hosts.",
         "latency": "More requests in flight will help, and so will fewer and larger files.",
-        "client-cpu": "Faster storage will help little. A lighter client, or more cores, will.",
+        "client-cpu": "Faster storage will help little, but more cores will.",
         "engine": "Faster storage will help little until the engine is faster.",
         "unclear": f"{subject} is unclear because {finding.doubt}. {_again(finding)}".strip(),
     }
