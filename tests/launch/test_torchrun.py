@@ -3,8 +3,12 @@
 import itertools
 import json
 
+import pytest
+
 from tests.support.command import MODEL, ONCE, TINY
 from tests.support.engines import PLAIN, engine_file
+from tests.support.hostlinks import store_behind_links
+from tests.support.servers import flags
 
 _ports = itertools.count(29600)
 
@@ -123,3 +127,14 @@ def test_localhost_on_rank_0_alone_does_not_make_the_job_one_host(cli, hosts):
         ]
     )
     assert [rank["host"] for rank in the_result(cli)["cases"][0]["ranks"]] == ["alpha", "beta"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("cap", "rates"), [("store", (10e6, 0)), ("host", (0, 10e6))])
+def test_a_diagnosis_on_two_hosts_tells_whose_cap_it_is(cli, hosts, cap, rates):
+    with store_behind_links(hosts, *rates) as target:
+        work = ("--workload", "gb", "--size-per-rank", "10MiB", "--concurrency", 2)
+        options = (*flags(target), *work, "--part-size", "5MiB", "--time-limit", "80s")
+        finished(on_hosts(cli, hosts, "diagnose", *options))
+    found = the_result(cli)["diagnosis"]["save"]
+    assert (found["limit"], found["cap"]) == ("total-bandwidth", cap)

@@ -133,17 +133,25 @@ class Curve:
         self._probes.setdefault(connections, []).append(probe)
 
     def _probe(self, connections: int, pace: float, ranks: int | None = None) -> Trial:
-        """Every connection gets as many files, which shrink only where one each is too much."""
-        lab, ranks = self._lab, ranks or self._lab.experiments.ranks
+        ranks = ranks or self._lab.experiments.ranks
+        changes = {"concurrency": connections, "client": self._client, "ranks": ranks}
+        files = self.files_for(connections, pace, ranks)
+        plan = self._lab.experiments.equal_files("probe", changes, *files)
+        return _Probe(self._lab.measure(plan).case)
+
+    def files_for(self, connections: int, pace: float, ranks: int) -> tuple[int, int]:
+        """Give the number and size of a rank's files that keep these connections busy.
+
+        Every connection gets as many files, which shrink only where one each is too much.
+        """
+        lab = self._lab
         seconds = max(lab.phase_s, connections / _MOST_REQUESTS_PER_S)
         each_bytes = min(pace * seconds, lab.most_bytes) / ranks / connections
         size_bytes = min(max(int(each_bytes), _LEAST_REQUEST_BYTES), self._request_bytes)
         # The first wave also opens the connections, which costs as much as a small request.
         least = _LEAST_SMALL_WAVES if pace and size_bytes < _LEAST_REQUEST_BYTES else 1
         waves = max(min(round(each_bytes / size_bytes), _MOST_FILES // connections), least)
-        changes = {"concurrency": connections, "client": self._client, "ranks": ranks}
-        plan = lab.experiments.equal_files("probe", changes, waves * connections, size_bytes)
-        return _Probe(lab.measure(plan).case)
+        return waves * connections, size_bytes
 
 
 def _step_up(connections: int) -> int:

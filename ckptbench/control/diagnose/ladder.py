@@ -97,7 +97,9 @@ class Ladder:
         alone["concurrency"] = count
         each_bytes = payload_bytes // experiments.ranks // count
         if count > curve.connections and each_bytes < curve.traffic(self._start).request_bytes:
-            return experiments.equal_files("storage", alone, count, each_bytes)
+            # So little data would be through before the connections were up to speed.
+            files = curve.files_for(count, curve.pace_at(count), experiments.ranks)
+            return experiments.equal_files("storage", alone, *files)
         return experiments.plain("storage", alone, self.size_bytes)
 
     def _lightest_client(self) -> str:

@@ -133,9 +133,13 @@ class Search:
             )
             for c, s in zip(configs, (rival, holder), strict=True)
         ]
-        if "concurrency" not in rival:
+        if effects[0] == effects[1] or "concurrency" not in rival:
             return effects[0] != effects[1]
-        return effects[0] != effects[1] and self._sizing.is_affordable(rival, self._pace(holder))
+        sizing = self._sizing
+        is_no_larger = sizing.fair_bytes(rival) <= sizing.fair_bytes(holder)
+        fits = is_no_larger or sizing.is_affordable(rival, self._pace(holder))
+        self._skipped |= not fits
+        return fits
 
     def _duel(
         self, holder: Tunables, rivals: list[Tunables], phases: Sequence[str]

@@ -131,7 +131,7 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
     elif not gains and diagnosis.is_search_whole:
         yield Line("No setting of ckptbench's would change how this case moves its bytes.")
     if not diagnosis.is_search_whole:
-        yield Line("The time ended the search for settings. A longer --time-limit may find more.")
+        yield Line("Some settings did not fit the time. A longer --time-limit may find more.")
 
 
 def _evidence(finding: Finding) -> str:
