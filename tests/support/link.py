@@ -36,8 +36,11 @@ class Link:
     def __init__(self, upstream, rate=None, connection_rate=None, delay_s=0.0):
         self._upstream, self._connection_rate, self._delay_s = upstream, connection_rate, delay_s
         self._up, self._down = Pace(rate), Pace(rate)
+        self._relays = set()
 
     async def relay(self, reader, writer):
+        self._relays.add(task := asyncio.current_task())  # The loop holds its tasks only weakly.
+        task.add_done_callback(self._relays.discard)
         with suppress(OSError, asyncio.CancelledError):
             far_reader, far_writer = await asyncio.open_connection(*self._upstream, limit=2**20)
             try:
