@@ -129,7 +129,7 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
         others = counted(diagnosis.settings_tried - 1, "other setting")
         yield Line(f"Keep your settings: of {others}, none proved faster.")
     elif not gains and diagnosis.is_search_whole:
-        yield Line("No setting of ckptbench's would change how this case moves its bytes.")
+        yield Line("Keep your settings: no nearby one changes the requests that this case makes.")
     if not diagnosis.is_search_whole:
         yield Line("Some settings did not fit the time. A longer --time-limit may find more.")
 
