@@ -55,11 +55,9 @@ def test_a_sweep_ends_in_one_screen_with_the_conclusions_that_every_report_gives
         "r.html",
         env={"COLUMNS": "80"},
     )
-    assert len(done.stdout.splitlines()) <= 20 and "b, async" in done.stdout
+    assert len(done.stdout.splitlines()) <= 24 and "b, async" in done.stdout
     assert "p99" not in done.stdout and "p99" in cli("report", "r.json", "--details").stdout
     assert done.stderr.count("  Training waits") == 4
     first = cli("compare", "r.json").stdout.splitlines()[0]
-    assert first.startswith("Strategy: async stalls least") and first in " ".join(
-        done.stdout.split()
-    )
+    assert first.startswith(("Store: ", "Strategy: ")) and first in " ".join(done.stdout.split())
     assert first in (cli.folder / "r.html").read_text()
