@@ -54,10 +54,10 @@ def test_a_checkpoint_that_rots_during_the_run_ends_it_and_stays_as_evidence(cli
 
 @pytest.mark.thorough
 def test_the_fall_of_a_real_link_is_placed_and_both_rates_are_its_own(cli, s3):
-    size = ("--workload", "gb", "--size-per-rank", "15MB", "--strategy", "sync", "--iterations", 10)
-    with behind_link(s3, rate=lambda passed: 60e6 if passed < 190e6 else 15e6) as slowed:
+    size = ("--workload", "gb", "--size-per-rank", "12MB", "--strategy", "sync", "--iterations", 10)
+    with behind_link(s3, rate=lambda passed: 12e6 if passed < 152e6 else 4e6) as slowed:
         cli("run", *flags(slowed), *size, "--phases", "save", "-o", "r.json")
     drop = load_results(cli.folder / "r.json")[0].cases[0].summary.drop
     assert drop.from_step == 7
-    assert (drop.before_mb_s, drop.after_mb_s) == pytest.approx((60, 15), rel=0.15)
-    cli("gate", "r.json", "--budget", "save_max_s<=1s", code=1)
+    assert (drop.before_mb_s, drop.after_mb_s) == pytest.approx((12, 4), rel=0.15)
+    cli("gate", "r.json", "--budget", "save_max_s<=4s", code=1)
