@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ckptbench.parts.engines import NATIVE
 from ckptbench.parts.strategies import SYNC
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
+from ckptbench.planning.config import Config
 from ckptbench.planning.methods import data_files
 from ckptbench.workloads.image import PAGE_BYTES
 from ckptbench.workloads.kinds import Synthetic, Workload
@@ -16,6 +17,11 @@ Changes = Mapping[str, Any]
 PLAIN = {"engine": NATIVE.name, "strategy": SYNC.name}
 """The changes that take the user's engine and strategy out."""
 _OWN_FILES = {"size_per_rank_bytes": None, "whole_job": False}
+
+
+def is_plain(config: Config) -> bool:
+    """Tell whether a case has no engine or strategy to take out."""
+    return config.engine_spec.is_ceiling and config.strategy_spec.blocks
 
 
 class Traffic(NamedTuple):

@@ -92,7 +92,7 @@ class Curve:
         above = min((n for n in paces if n >= connections), default=max(paces))
         return min(paces[below] * connections / below, max(paces[above], paces[below]))
 
-    def needed(self, connections: int = MOST_CONNECTIONS) -> int:
+    def needed(self, connections: int) -> int:
         """Find the fewest connections that are about as fast as any up to so many."""
         levels = sorted({connections, *(2**n for n in range(connections.bit_length()))})
         best = max(map(self.pace_at, levels))

@@ -14,7 +14,7 @@ from ckptbench.control.observer import Observer, Progress
 from ckptbench.control.runner import Runner
 from ckptbench.errors import CkptbenchError, DataError, UsageError
 from ckptbench.planning.cases import CasePlan
-from ckptbench.planning.experiments import Experiments
+from ckptbench.planning.experiments import Experiments, is_plain
 from ckptbench.units import MIB
 
 PHASES = ("save", "load")
@@ -147,9 +147,8 @@ class Lab:
 
     def _scheduled(self, plan: CasePlan, pace: float) -> CasePlan:
         config, fitting = plan.config, int(self.phase_s * pace / max(plan.work.payload_bytes(), 1))
-        is_plain = config.engine_spec.is_ceiling and config.strategy_spec.blocks
         iterations = min(max(fitting, 1), _MOST_ITERATIONS)
-        config = structs.replace(config, iterations=iterations, warmup=int(not is_plain))
+        config = structs.replace(config, iterations=iterations, warmup=int(not is_plain(config)))
         return replace(plan, config=config)
 
     def _most_bytes(self) -> float:

@@ -14,7 +14,7 @@ from ckptbench.errors import UsageError
 from ckptbench.parts.stores import clients_of
 from ckptbench.parts.strategies import SYNC
 from ckptbench.planning.cases import CasePlan
-from ckptbench.planning.experiments import PLAIN
+from ckptbench.planning.experiments import PLAIN, is_plain
 from ckptbench.units import MB
 
 _FIRST_SHARE, _LEAST_GROWTH = 1 / 16, 2
@@ -26,8 +26,7 @@ class Ladder:
         self._pace = curve.pace_at(curve.connections)
         self._small: Trial | None = None
         config = lab.experiments.start.config
-        is_plain = config.engine_spec.is_ceiling and config.strategy_spec.blocks
-        self.size_bytes = size_bytes if is_plain else self._feel_the_way(size_bytes)
+        self.size_bytes = size_bytes if is_plain(config) else self._feel_the_way(size_bytes)
         self._plans = self._rungs()
         self._top = list(self._plans)[-1]
         self._trials: dict[str, list[Trial]] = {name: [] for name in self._plans}
