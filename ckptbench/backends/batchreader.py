@@ -42,44 +42,51 @@ class BatchReader:
 
     def read(self, reads: Sequence[Read]) -> list[Read]:
         """Fill each read's memory. Returns those that failed, or that the kernel did not take."""
-        queue = self._free.get()
-        thread, fds, failed, notes = threading.get_ident(), [], [], []
-        taken: list[tuple[Read, int, int]] = []
+        queue, thread = self._free.get(), threading.get_ident()
+        fds: list[int] = []
+        opened: list[Read] = []
+        failed: list[Read] = []
         self._meter.in_flight[thread] = "read", reads[0][0]
-        start_s, used, folder = time.monotonic(), 0, self._folder
-        pack, requests, address = _REQUEST.pack_into, queue.requests, queue.address
+        start_s, folder = time.monotonic(), self._folder
         try:
-            for read in reads:
-                key, offset, into = read
+            # The system calls come one after another, as in `batchwriter`.
+            for path, read in [(f"{folder}/{read[0]}", read) for read in reads]:
                 try:
-                    fd = os.open(f"{folder}/{key}", _FLAGS)
+                    fds.append(os.open(path, _FLAGS))
+                    opened.append(read)
                 except OSError:
                     failed.append(read)
-                    continue
-                fds.append(fd)
-                skip, tag = offset % _PAGE, len(taken)
-                size = (skip + len(into) + _PAGE - 1) // _PAGE * _PAGE
-                pack(requests, tag * _REQUEST.size, tag, fd, address + used, size, offset - skip)
-                taken.append((read, used + skip, skip))
-                used += size
-            waiting = queue.submit(len(taken))
-            failed += [read for read, _, _ in taken[waiting:]]
-            while waiting:
-                events, end_s = queue.finished(waiting), time.monotonic()
-                for tag, count in events:
-                    read, start, skip = taken[tag]
-                    if count - skip < (size := len(read[2])):
-                        failed.append(read)
-                    else:
-                        read[2][:] = queue.buffer[start : start + size]
-                        notes.append(("read", size, start_s, end_s, thread))
-                waiting -= len(events)
+            return failed + self._fill(queue, opened, fds, start_s)
         finally:
             del self._meter.in_flight[thread]
-            self._meter.record_all(notes)
             for fd in fds:
                 os.close(fd)
             self._free.put(queue)
+
+    def _fill(
+        self, queue: "_Queue", reads: list[Read], fds: list[int], start_s: float
+    ) -> list[Read]:
+        pack, requests, address = _REQUEST.pack_into, queue.requests, queue.address
+        used, places = 0, []
+        for tag, (_, offset, into) in enumerate(reads):
+            skip = offset % _PAGE
+            size = (skip + len(into) + _PAGE - 1) // _PAGE * _PAGE
+            pack(requests, tag * _REQUEST.size, tag, fds[tag], address + used, size, offset - skip)
+            places.append((into, used + skip, skip))
+            used += size
+        waiting, buffer = queue.submit(len(reads)), queue.buffer
+        failed = reads[waiting:]
+        while waiting:
+            events, end_s, sizes = queue.finished(waiting), time.monotonic(), []
+            for tag, count in events:
+                into, start, skip = places[tag]
+                if count - skip < (size := len(into)):
+                    failed.append(reads[tag])
+                else:
+                    into[:] = buffer[start : start + size]
+                    sizes.append(size)
+            self._meter.record_all("read", [start_s] * len(sizes), [end_s] * len(sizes), sizes)
+            waiting -= len(events)
         return failed
 
 

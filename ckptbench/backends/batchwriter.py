@@ -1,65 +1,79 @@
 """Write many small files in three passes: write all, start all on their way, then sync each.
 
-The waits then overlap, and neighbours share their metadata's blocks. Each call is timed in place,
-since `Backend.request` would cost a quarter as much as the call itself.
+The waits then overlap, and neighbours share their metadata's blocks. Between two system calls the
+loops only read the clock. Python runs slowly just after a call, and holds up the other threads.
 """
 
 import os
 import threading
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from ckptbench.backends import posix
-from ckptbench.backends.meter import Note
 
 if TYPE_CHECKING:
     from ckptbench.backends.local import LocalBackend
 
 
-def write_batch(backend: "LocalBackend", files: Iterable[tuple[str, memoryview]]) -> None:
-    meter, thread, fsync = backend.meter, threading.get_ident(), backend.config.fsync
-    opened: deque[tuple[str, int]] = deque()
-    notes: list[Note] = []
-    doing, note, op, key = meter.in_flight, notes.append, "", ""
+def write_batch(backend: "LocalBackend", files: Sequence[tuple[str, memoryview]]) -> None:
+    batch = _Batch(backend, files)
     try:
-        for key, data in files:
-            doing[thread], start_s = ("create", key), monotonic()
-            try:
-                fd = os.open(backend.path(key), posix.CREATE, 0o666)
-                note(("create", 0, start_s, start_s := monotonic(), thread))
-            except OSError:
-                fd, start_s = (
-                    backend.create(key),
-                    monotonic(),
-                )  # It makes folders, or names why not.
-            opened.append((key, fd))
-            doing[thread] = (op := "write"), key
-            posix.write_all(fd, data, 0)
-            note((op, len(data), start_s, monotonic(), thread))
-            meter.ticks, op = meter.ticks + 1, ""
-        for _, fd in opened if fsync else ():
-            posix.start_writeback(fd)
-            meter.ticks += 1
-        while opened:
-            (key, fd), start_s = opened[0], monotonic()
-            if fsync:
-                doing[thread] = (op := "fsync"), key
-                os.fsync(fd)
-                note((op, 0, start_s, start_s := monotonic(), thread))
-            doing[thread] = (op := "close"), key
-            os.close(opened.popleft()[1])
-            note((op, 0, start_s, monotonic(), thread))
-            meter.ticks += 1
+        batch.write()
+        batch.finish()
     except OSError as error:
-        if not op:  # It came from the files' memory, and not from the storage.
-            raise
-        raise backend.failure(op, key, error) from error
+        raise backend.failure(*backend.meter.in_flight[batch.thread], error) from error
     finally:
-        doing.pop(thread, None)
-        meter.record_all(notes)
-        for _, fd in opened:
+        backend.meter.in_flight.pop(batch.thread, None)
+        for fd in batch.fds:
             with suppress(OSError):
                 os.close(fd)
+
+
+class _Batch:
+    def __init__(self, backend: "LocalBackend", files: Sequence[tuple[str, memoryview]]) -> None:
+        self._backend, self._meter, self._files = backend, backend.meter, files
+        self.thread = threading.get_ident()
+        self.fds: list[int] = []
+        """Those that are open."""
+
+    def write(self) -> None:
+        meter, thread, fds, flags = self._meter, self.thread, self.fds, posix.CREATE
+        doing, paths = meter.in_flight, [self._backend.path(key) for key, _ in self._files]
+        times_s = [monotonic()]
+        for path, (key, data) in zip(paths, self._files, strict=True):
+            doing[thread] = "create", key
+            try:
+                fd = os.open(path, flags, 0o666)
+            except OSError:
+                fd = self._backend.open_new(key)
+            times_s.append(monotonic())
+            fds.append(fd)
+            doing[thread] = "write", key
+            if (count := os.pwrite(fd, data, 0)) < len(data):
+                posix.write_all(fd, data[count:], count)
+            times_s.append(monotonic())
+            meter.ticks += 1
+        meter.record_all("create", times_s[0::2], times_s[1::2])
+        meter.record_all("write", times_s[1::2], times_s[2::2], [len(d) for _, d in self._files])
+
+    def finish(self) -> None:
+        meter, thread, fds, fsync = self._meter, self.thread, self.fds, self._backend.config.fsync
+        doing = meter.in_flight
+        if fsync:
+            posix.start_writeback(fds, meter.tick)
+        fds.reverse()
+        times_s = [monotonic()]
+        for key, _ in self._files:
+            if fsync:
+                doing[thread] = "fsync", key
+                os.fsync(fds[-1])
+            times_s.append(monotonic())
+            doing[thread] = "close", key
+            os.close(fds.pop())
+            times_s.append(monotonic())
+            meter.ticks += 1
+        if fsync:
+            meter.record_all("fsync", times_s[0::2], times_s[1::2])
+        meter.record_all("close", times_s[1::2], times_s[2::2])

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import itertools
 import os
 import resource
 import shutil
@@ -105,26 +104,22 @@ class LocalBackend(Backend):
         )
 
     def put(self, key: str, data: memoryview) -> None:
-        self.put_many([(key, data)])
+        fd = self.create(key)
+        try:
+            self.request("write", key, partial(self._write, fd, data), len(data))
+            self.sync(key, fd)
+        except BaseException:
+            with suppress(OSError):
+                os.close(fd)
+            raise
+        self.close(key, fd)
 
     def batch_for(self, size_bytes: int) -> int:
         return self._batch if size_bytes < SMALL_BYTES and self._takes_batches else 1
 
     def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
-        """The files come largest first."""
-        for key, data in (rest := iter(files)):
-            if self.batch_for(len(data)) > 1:
-                return write_batch(self, itertools.chain([(key, data)], rest))
-            fd = self.create(key)
-            try:
-                self.request("write", key, partial(self._write, fd, data), len(data))
-                self.sync(key, fd)
-            except BaseException:
-                with suppress(OSError):
-                    os.close(fd)
-                raise
-            self.close(key, fd)
-        return None
+        batch = list(files)
+        return write_batch(self, batch) if len(batch) > 1 else super().put_many(batch)
 
     @property
     def _takes_batches(self) -> bool:
@@ -266,20 +261,19 @@ class LocalBackend(Backend):
         return os.open(self.path(key), _READ)
 
     def create(self, key: str) -> int:
+        return self.request("create", key, partial(self.open_new, key))
+
+    def open_new(self, key: str) -> int:
         """Open a new file for writing, and make its folders. Returns its descriptor."""
-
-        def open_new() -> int:
-            try:
-                return os.open(self.path(key), posix.CREATE, 0o666)
-            except FileNotFoundError:
-                self._make_below_target(os.path.dirname(key))
-            except OSError:
-                if not (self.kind.may_be_bucket and os.path.isfile(self.path(key))):
-                    raise
-                os.unlink(self.path(key))  # It may forbid an overwrite, and allow a delete.
+        try:
             return os.open(self.path(key), posix.CREATE, 0o666)
-
-        return self.request("create", key, open_new)
+        except FileNotFoundError:
+            self._make_below_target(os.path.dirname(key))
+        except OSError:
+            if not (self.kind.may_be_bucket and os.path.isfile(self.path(key))):
+                raise
+            os.unlink(self.path(key))  # It may forbid an overwrite, and allow a delete.
+        return os.open(self.path(key), posix.CREATE, 0o666)
 
     def sync(self, key: str, fd: int) -> None:
         if self.config.fsync:

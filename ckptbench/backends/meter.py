@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -119,19 +120,22 @@ class Meter:
             with self._lock:
                 self._count(1)
 
-    def record_all(self, notes: Sequence[Note]) -> None:
-        """Note down requests that their caller has timed."""
-        self._notes.extend(notes)
+    def record_all(
+        self, op: str, starts_s: Sequence[float], ends_s: Sequence[float], sizes: Sequence[int] = ()
+    ) -> None:
+        """Note down requests that this thread has timed by itself, one for each end."""
+        thread = repeat(threading.get_ident())
+        self._notes.extend(zip(repeat(op), sizes or repeat(0), starts_s, ends_s, thread))
         self.ticks += 1
-        for op, size_bytes, start_s, end_s, _ in notes:
-            if size_bytes:
-                sums = self._done[op]
-                sums[0] += size_bytes
-                sums[1] += 1
-                sums[2] += end_s - start_s
+        if sizes:
+            size_bytes, seconds = sum(sizes), sum(map(operator.sub, ends_s, starts_s))
+            sums = self._done[op]
+            sums[0] += size_bytes
+            sums[1] += len(sizes)
+            sums[2] += seconds
         if len(self._notes) > _MOST_NOTES:
             with self._lock:
-                self._count(len(notes))
+                self._count(len(ends_s))
 
     def record_retry(self, op: str, size_bytes: int) -> None:
         with self._lock:

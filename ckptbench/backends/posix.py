@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import threading
+from collections.abc import Callable, Iterable
 
 from ckptbench.units import GIB, KIB
 from ckptbench.workloads.image import round_up
@@ -85,9 +86,12 @@ def preallocate(fd: int, size_bytes: int) -> None:
             raise OSError(number, os.strerror(number))
 
 
-def start_writeback(fd: int) -> None:
-    """Start writing a file out, without waiting. It promises nothing: an fsync must follow."""
-    _libc.sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
+def start_writeback(fds: Iterable[int], on_each: Callable[[], None]) -> None:
+    """Start writing files out, without waiting. It promises nothing: an fsync must follow."""
+    start = _libc.sync_file_range
+    for fd in fds:
+        start(fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
+        on_each()
 
 
 def sync_folder(path: str) -> None:

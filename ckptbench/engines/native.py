@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from ckptbench.engines.base import Engine, StepFolder, WrittenFiles, parsing
+from ckptbench.engines.base import Engine, Role, StepFolder, WrittenFiles, parsing
 from ckptbench.engines.reshard import Resharder
 from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
@@ -19,6 +19,11 @@ _TRAINER_FILE = "trainer.json"
 class NativeEngine(Engine):
     trainer_file = _TRAINER_FILE
     _resharder: Resharder | None = None
+
+    def __init__(self, role: Role) -> None:
+        super().__init__(role)
+        self._ranges = [(file_name(f), f.offset, f.size_bytes) for f in self.layout.files]
+        """Each file's name, and its offset and size in an arena."""
 
     def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
         extents = self.extents_to_write(source, folder)
@@ -47,12 +52,12 @@ class NativeEngine(Engine):
         return [_TRAINER_FILE] * self.role.work.has_trainer_state
 
     def extents_to_write(self, source: Arena, folder: StepFolder) -> list[Extent]:
-        return [_extent(file, source, folder) for file in self.layout.written]
+        return _extents(self._ranges[: len(self.layout.written)], source, folder)
 
     def extents_to_read(self, state: State, folder: StepFolder) -> list[Extent]:
         if self._resharder:
             return self._resharder.extents(lambda file: folder.key_of(file_name(file)))
-        return [_extent(file, state.arena, folder) for file in self.layout.files]
+        return _extents(self._ranges, state.arena, folder)
 
     def source_of(self, file: FileImage, shard: Shard) -> str:
         sources = self._resharder.holders(shard) if self._resharder else [file]
@@ -84,5 +89,6 @@ def file_name(file: FileImage) -> str:
     return f"{file.plan.name}.safetensors"
 
 
-def _extent(file: FileImage, arena: Arena, folder: StepFolder) -> Extent:
-    return Extent(folder.key_of(file_name(file)), arena, file.offset, file.size_bytes)
+def _extents(ranges: list[tuple[str, int, int]], arena: Arena, folder: StepFolder) -> list[Extent]:
+    prefix = folder.key_of("")
+    return [Extent(prefix + name, arena, offset, size_bytes) for name, offset, size_bytes in ranges]

@@ -1,10 +1,11 @@
 """Move many files through any backend in parallel, straight from and into callers' memory."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from importlib.metadata import EntryPoint
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from ckptbench.backends.base import BATCH_THREADS, SMALL_BYTES, UNFINISHED, Backend, Read, Upload
@@ -153,21 +154,20 @@ class Store:
         """Group small files for `put_many`, in batches small enough that every thread gets one."""
         start, share = 0, 1
         while start < len(files):
-            most = self.backend.batch_for(files[start].size_bytes)
+            watched = self.meter.before_transfer
+            most = 1 if watched else self.backend.batch_for(files[start].size_bytes)
             if most > 1 and share == 1:
                 share = -(-(len(files) - start) // self.workers.count)
             yield files[start : start + min(most, share)]
             start += min(most, share)
 
     def _put(self, files: list[Extent]) -> None:
-        with closing(self._lent(files)) as lent:
-            self.backend.put_many(lent)
-
-    def _lent(self, files: list[Extent]) -> Generator[tuple[str, memoryview], None, None]:
-        for file in files:
-            self.announce(file.key, writing=True, size_bytes=file.size_bytes)
-            with file.memory.reading(file.start, file.size_bytes) as view:
-                yield file.key, view
+        if len(files) > 1:
+            return self.backend.put_many([(file.key, _lasting_view(file)) for file in files])
+        [(key, memory, start, size_bytes, _)] = files
+        self.announce(key, writing=True, size_bytes=size_bytes)
+        with memory.reading(start, size_bytes) as view:
+            return self.backend.put_many([(key, view)])
 
     def _small_reads(self, extents: Sequence[Extent]) -> tuple[list[Read], Sequence[Extent]]:
         """Pick out the reads that the backend may take many of at once."""
@@ -280,5 +280,14 @@ def _cut(size_bytes: int, part_bytes: int, last_bytes: int) -> Iterator[tuple[in
         yield offset, size_bytes - offset
 
 
+def _lasting_view(extent: Extent) -> memoryview:
+    """Show a small range for as long as it is needed. Memory that is only lent is copied."""
+    _, memory, start, size_bytes, _ = extent
+    if isinstance(memory, PlainMemory):
+        return memory.view[start : start + size_bytes]
+    with memory.reading(start, size_bytes) as view:
+        return memoryview(bytes(view))
+
+
 def _largest_first(extents: Sequence[Extent]) -> list[Extent]:
-    return sorted(extents, key=lambda extent: -extent.size_bytes)
+    return sorted(extents, key=attrgetter("size_bytes"), reverse=True)

@@ -2,6 +2,8 @@ import errno
 import fcntl
 import mmap
 import os
+import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -94,6 +96,46 @@ def test_small_files_are_all_synced_and_closed_even_if_one_fails(local, monkeypa
         with pytest.raises(RejectedError, match="Not a directory"):
             store.write([*files[:9], Extent("0/below", memory, 0, 4), *files[9:]])
     assert not [file for file in psutil.Process().open_files() if local.place in file.path]
+
+
+@pytest.mark.parametrize(("call", "op"), [("pwrite", "write"), ("fsync", "fsync")])
+def test_a_batch_names_the_call_and_the_file_that_failed(local, monkeypatch, call, op):
+    real, memory = getattr(os, call), PlainMemory(memoryview(b"data"))
+
+    def failing(fd, *arguments):
+        if os.readlink(f"/proc/self/fd/{fd}").endswith("/7"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(fd, *arguments)
+
+    monkeypatch.setattr(os, call, failing)
+    with store_at(local, concurrency=1) as store:
+        with pytest.raises(RejectedError, match=f"cannot {op} .*/7: No space"):
+            store.write([Extent(str(number), memory, 0, 4) for number in range(20)])
+        assert not store.meter.in_flight
+    assert not [file for file in psutil.Process().open_files() if local.place in file.path]
+
+
+def test_a_batch_times_each_call_and_outlasts_lent_memory_and_short_writes(local, monkeypatch):
+    buffer, pwrite, fsync = memoryview(bytearray(4)), os.pwrite, os.fsync
+
+    class Lent:
+        def reading(self, start, size):
+            buffer[:] = b"%04d" % start
+            return nullcontext(buffer)
+
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, offset: pwrite(fd, data[:3], offset))
+    monkeypatch.setattr(os, "fsync", lambda fd: (time.sleep(0.02), fsync(fd)))
+    with store_at(local, concurrency=1) as store:
+        store.meter.trace = True
+        store.write([Extent(str(number), Lent(), number, 4) for number in range(9)])
+        assert [store.read_bytes(str(n)) for n in range(9)] == [b"%04d" % n for n in range(9)]
+        spans = [
+            s for s in store.meter.take().spans if s.op in ("create", "write", "fsync", "close")
+        ]
+        assert store.meter.moved().written_bytes == 36
+    in_order = [span.op for span in sorted(spans, key=lambda span: span.start_s)]
+    assert in_order == ["create", "write"] * 9 + ["fsync", "close"] * 9
+    assert all(span.duration_s >= 0.02 for span in spans if span.op == "fsync")
 
 
 def read_pieces(store, pieces):
