@@ -30,6 +30,7 @@ COMPARISONS = {
     "s3": s3.large_object,
     "s3-far": s3.distant_store,
     "s3-kb": s3.small_objects,
+    "obstore-kb": s3.small_objects_with_obstore,
     "endpoints": s3.two_endpoints,
     "connector": frameworks.connector,
     "stream": stream.streamed,

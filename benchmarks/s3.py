@@ -14,6 +14,8 @@ from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
 from tests.support.link import behind_link
 
+_KB = ("--workload", "kb", *ONE_SAVE)
+
 
 def large_object(setup: Setup) -> Iterator[Row]:
     """One 1 GiB object with each client, beside boto3's defaults, s5cmd, obstore and AWS's CRT."""
@@ -68,23 +70,32 @@ def distant_store(setup: Setup) -> Iterator[Row]:
 
 
 def small_objects(setup: Setup) -> Iterator[Row]:
-    """1,000 objects of 4 KiB, beside a bare boto3 thread pool, and obstore at its best."""
+    """1,000 objects of 4 KiB, beside a bare boto3 thread pool."""
     need("minio")
-    # MinIO keeps an object in nested folders, so the peers' keys are as deep as ours.
-    objects = {f"peer/case/step/rank/small-{n:05}": os.urandom(4 * KIB) for n in range(1000)}
-    with servers.s3() as target:
-        ours = partial(rates, *servers.flags(target), "--workload", "kb", *ONE_SAVE)
+    with servers.s3("/dev/shm") as target:
+        pool = {"boto3 pool": partial(peers.boto3_pool, target, _small_objects())}
+        medians = setup.in_turns({OURS: partial(rates, *servers.flags(target), *_KB), **pool})
+    yield from (medians.row("`kb`, S3", figure, pool, least=0.95) for figure in RATES)
+
+
+def small_objects_with_obstore(setup: Setup) -> Iterator[Row]:
+    """The same with `--client obstore`, beside obstore at its best, in three times the rounds."""
+    need("minio")
+    with servers.s3("/dev/shm") as target:
+        ours = partial(rates, *servers.flags(target), *_KB, "--client", "obstore")
         alone = {
-            f"obstore, {count} {name}": partial(drive, target, objects, count)
+            f"obstore, {count} {name}": partial(drive, target, _small_objects(), count)
             for name, drive in (("threads", peers.obstore_pool), ("tasks", peers.obstore_tasks))
             for count in (16, 64)
         }
-        own = {OURS: ours, "ours with obstore": partial(ours, "--client", "obstore")}
-        pool = {"boto3 pool": partial(peers.boto3_pool, target, objects)}
-        medians = setup.in_turns(own | pool | alone)
-    for figure in RATES:
-        yield medians.row("`kb`, S3", figure, pool, least=0.95)
-        yield medians.row("`kb`, S3, obstore", figure, alone, "ours with obstore", least=0.9)
+        # A turn lasts about a second, and two turns of one client differ by 20%.
+        medians = setup.in_turns({OURS: ours, **alone}, 3 * setup.rounds)
+    yield from (medians.row("`kb`, S3, obstore", figure, alone, least=0.9) for figure in RATES)
+
+
+def _small_objects() -> dict[str, bytes]:
+    """MinIO keeps an object in nested folders, so the peers' keys are as deep as ours."""
+    return {f"peer/case/step/rank/small-{n:05}": os.urandom(4 * KIB) for n in range(1000)}
 
 
 def two_endpoints(setup: Setup) -> Iterator[Row]:

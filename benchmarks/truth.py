@@ -15,7 +15,7 @@ _LINK_MB_S, _DELAY_MS, _SLOW_MB_S = 10, 100, 10
 def known_answers(setup: Setup) -> Iterator[Row]:
     """A link of a known rate, a known delay, one slow rank, and the kernel's count of reads."""
     need("minio")
-    with servers.s3() as near:
+    with servers.s3("/dev/shm") as near:  # The link would idle while the server syncs to a disk.
         yield from _rate(setup, near)
         yield _delay(setup, near)
     slowed = ("--ranks", 4, "--strategy", "sync", "--inject", f"slow:rank=2,rate={_SLOW_MB_S}")

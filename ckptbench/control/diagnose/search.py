@@ -55,7 +55,6 @@ class Search:
             gain = curve.pace_at(curve.in_flight(leap)) / curve.pace_at(curve.connections)
             self._paces[frozen(leap)] = self._pace(self._start) * (1 if is_engine_bound else gain)
             self._best = dict.fromkeys(PHASES, leap)
-            self.tried.add(frozen(leap))
         moved = True
         while moved:
             moved = False
