@@ -9,6 +9,7 @@ from msgspec import structs
 
 from benchmarks import s3_peers as peers
 from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates
+from benchmarks.warmmemory import freed_at_upload
 from ckptbench.planning.targets import Target
 from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
@@ -24,7 +25,7 @@ def large_object(setup: Setup) -> Iterator[Row]:
 
     def turn(client: Callable[[Target], Figures]) -> Figures:
         """In memory, or the disk would limit all alike. A new server has no deleted objects."""
-        with servers.s3("/dev/shm") as target:
+        with servers.s3("/dev/shm") as target, freed_at_upload(3 * GIB // 2):
             return client(target)
 
     def ours(client: str, target: Target) -> Figures:
@@ -32,9 +33,7 @@ def large_object(setup: Setup) -> Iterator[Row]:
 
     def peer(client: Callable[..., Figures], **settings: int) -> Callable[[Target], Figures]:
         def after_a_pause(target: Target) -> Figures:
-            # A virtual machine hands freed memory back after 2 s, and the server then pays for
-            # touching it. Our start takes longer than that, so a peer waits as long.
-            time.sleep(4)
+            time.sleep(2)  # The new server settles, as it does during our start.
             return client(target, data, **settings)
 
         return after_a_pause
