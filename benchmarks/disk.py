@@ -1,5 +1,6 @@
 """A folder: ckptbench beside fio, and beside the frameworks."""
 
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,8 @@ from benchmarks import fio
 from benchmarks.delayedmount import delayed_mount as mounted
 from benchmarks.frameworks import bare
 from benchmarks.harness import ONE_RANK, ONE_SAVE, OURS, RATES, Row, Setup, need, rates
+from benchmarks.warmmemory import with_warm_memory
+from ckptbench.units import MIB
 from ckptbench.workloads.catalog import load_workload
 
 _LARGE_SETTINGS = {
@@ -69,8 +72,11 @@ def _small(setup: Setup, folder: Path, place: str, threads: tuple[int, ...]) -> 
     }
     schedule = (*ONE_RANK, "--strategy", "sync") if is_local else ONE_SAVE
     ours = partial(rates, "--target", folder, "--workload", "kb", *schedule, "--keep-data")
-    medians = setup.in_turns({OURS: ours, **peers})
-    yield from (medians.row(f"`kb`, {place}", figure, peers, least=0.9) for figure in RATES)
+    wider = {} if is_local else {"`--concurrency 50`": partial(ours, "--concurrency", 50)}
+    medians = setup.in_turns({OURS: ours, **wider, **peers})
+    for figure in RATES:
+        yield medians.row(f"`kb`, {place}", figure, peers, least=0.9)
+        yield from (medians.row(f"`kb`, {place}, {name}", figure, peers, name) for name in wider)
 
 
 def _medium(setup: Setup, folder: Path, place: str, workload: str, least: float) -> Iterator[Row]:
@@ -80,6 +86,10 @@ def _medium(setup: Setup, folder: Path, place: str, workload: str, least: float)
         for name, settings in _MEDIUM_SETTINGS.items()
     }
     ours = partial(rates, "--target", folder, "--workload", workload, *ONE_SAVE)
-    medians = setup.in_turns({OURS: ours, **peers})
+    turns = {OURS: ours, **peers}
+    if folder != setup.folder:  # The mount's server writes through the page cache.
+        warm = (512 * MIB, lambda: shutil.disk_usage(setup.folder).used)
+        turns = {name: partial(with_warm_memory, turn, *warm) for name, turn in turns.items()}
+    medians = setup.in_turns(turns)
     for figure in RATES:
         yield medians.row(f"`{workload}`, {place}", figure, peers, least=least)

@@ -1,8 +1,13 @@
 """fio, writing a workload's files durably and reading them cold."""
 
+import fcntl
 import json
 import os
+import re
+import shlex
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +41,7 @@ def small_files(
     """Files of 4 KiB, which stay: for a while after a delete, ext4 creates files slowly.
 
     A save is timed from the first thread's start to the last one's end, as ours is. fio's
-    `own_time` is that of its longest thread, and on few cores the threads start far apart.
+    `own_time` is that of its longest thread, and on few cores most threads wait for a core first.
     """
     folder = tempfile.mkdtemp(dir=parent)
     shape = (
@@ -75,5 +80,19 @@ def _rate(jobs: list[dict[str, Any]], way: str) -> float:
 
 
 def _run(folder: str, options: str) -> list[dict[str, Any]]:
-    text = output_of("fio", "--output-format=json", *options.split(), cwd=folder, env=_HUGE_PAGES)
+    """Start the threads together, once each has filled its buffers.
+
+    Left alone on few cores, one may end before another starts, and fio's time is that of one.
+    """
+    threads = sum(map(int, re.findall(r"--numjobs=(\d+)", options))) or 1
+    with tempfile.NamedTemporaryFile() as gate, ThreadPoolExecutor(1) as pool:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        wait = f"--exec_prerun=exec flock --shared 9 9<{shlex.quote(gate.name)}"
+        words = ("fio", "--output-format=json", wait, *options.split())
+        running = pool.submit(output_of, *words, cwd=folder, env=_HUGE_PAGES)
+        waiter = re.compile(rf"-> FLOCK .*:{os.fstat(gate.fileno()).st_ino} ")
+        while not running.done() and len(waiter.findall(Path("/proc/locks").read_text())) < threads:
+            time.sleep(0.02)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        text = running.result()
     return list(json.loads(text[text.index("{") :])["jobs"])

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import psutil
 from msgspec import structs
 
 from benchmarks import s3_peers as peers
 from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates
-from benchmarks.warmmemory import freed_at_upload
+from benchmarks.warmmemory import with_warm_memory
 from ckptbench.planning.targets import Target
 from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
@@ -25,8 +26,8 @@ def large_object(setup: Setup) -> Iterator[Row]:
 
     def turn(client: Callable[[Target], Figures]) -> Figures:
         """In memory, or the disk would limit all alike. A new server has no deleted objects."""
-        with servers.s3("/dev/shm") as target, freed_at_upload(3 * GIB // 2):
-            return client(target)
+        with servers.s3("/dev/shm") as target:
+            return with_warm_memory(partial(client, target), 3 * GIB // 2, _loopback_bytes)
 
     def ours(client: str, target: Target) -> Figures:
         return rates(*servers.flags(target), "--workload", "gb", *ONE_SAVE, "--client", client)
@@ -52,6 +53,10 @@ def large_object(setup: Setup) -> Iterator[Row]:
         best = max(own, key=lambda name: medians.of(name, figure))
         yield medians.row(f"1 GiB, S3, our best client ({best})", figure, tuned, best, least=1)
     yield medians.row("1 GiB, S3", "CPU s/GiB", ["boto3 defaults"], "boto3", most=0.3)
+
+
+def _loopback_bytes() -> int:
+    return int(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
 
 def distant_store(setup: Setup) -> Iterator[Row]:
