@@ -73,7 +73,7 @@ def _small(setup: Setup, folder: Path, place: str, threads: tuple[int, ...]) -> 
     schedule = (*ONE_RANK, "--strategy", "sync") if is_local else ONE_SAVE
     ours = partial(rates, "--target", folder, "--workload", "kb", *schedule, "--keep-data")
     wider = {} if is_local else {"`--concurrency 50`": partial(ours, "--concurrency", 50)}
-    medians = setup.in_turns({OURS: ours, **wider, **peers})
+    medians = setup.in_turns({OURS: ours, **wider, **peers}, _rounds(setup, folder))
     for figure in RATES:
         yield medians.row(f"`kb`, {place}", figure, peers, least=0.9)
         yield from (medians.row(f"`kb`, {place}, {name}", figure, peers, name) for name in wider)
@@ -90,6 +90,11 @@ def _medium(setup: Setup, folder: Path, place: str, workload: str, least: float)
     if folder != setup.folder:  # The mount's server writes through the page cache.
         warm = (512 * MIB, lambda: shutil.disk_usage(setup.folder).used)
         turns = {name: partial(with_warm_memory, turn, *warm) for name, turn in turns.items()}
-    medians = setup.in_turns(turns)
+    medians = setup.in_turns(turns, _rounds(setup, folder))
     for figure in RATES:
         yield medians.row(f"`{workload}`, {place}", figure, peers, least=least)
+
+
+def _rounds(setup: Setup, folder: Path) -> int:
+    """On the local disk a save lasts about 0.1 s, and two of one contender can differ by 2×."""
+    return setup.rounds * (3 if folder == setup.folder else 1)
