@@ -89,7 +89,7 @@ def _run(folder: str, options: str) -> list[dict[str, Any]]:
         fcntl.flock(gate, fcntl.LOCK_EX)
         wait = f"--exec_prerun=exec flock --shared 9 9<{shlex.quote(gate.name)}"
         words = ("fio", "--output-format=json", wait, *options.split())
-        running = pool.submit(output_of, *words, cwd=folder, env=_HUGE_PAGES)
+        running = pool.submit(output_of, *words, cwd=folder, env=_HUGE_PAGES, timeout=120)
         waiter = re.compile(rf"-> FLOCK .*:{os.fstat(gate.fileno()).st_ino} ")
         while not running.done() and len(waiter.findall(Path("/proc/locks").read_text())) < threads:
             time.sleep(0.02)

@@ -91,7 +91,7 @@ class Setup:
         for number in range(rounds or self.rounds):
             start = number % len(names)
             for name in names[start:] + names[:start]:
-                figures = {key: float(f"{n:.5g}") for key, n in contenders[name]().items()}
+                figures = {key: float(f"{n:.5g}") for key, n in _turn(contenders[name]).items()}
                 runs[name].append(figures)
                 print(f"  round {number + 1}, {name}: {figures}", file=sys.stderr)
         self.raw.append(runs)
@@ -101,6 +101,15 @@ class Setup:
         record = {"rows": [asdict(row) for row in rows], "rounds": self.raw}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(record, indent=1) + "\n")
+
+
+def _turn(contender: Contender) -> Figures:
+    """With libaio, fio now and then waits for ever. Such a turn is taken once more."""
+    try:
+        return contender()
+    except subprocess.TimeoutExpired as error:
+        print(f"  {error.cmd[0]} hung, and runs again", file=sys.stderr)
+        return contender()
 
 
 def need(*programs: str) -> None:
