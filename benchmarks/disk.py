@@ -1,6 +1,5 @@
 """A folder: ckptbench beside fio, and beside the frameworks."""
 
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,8 +8,8 @@ from benchmarks import fio
 from benchmarks.delayedmount import delayed_mount as mounted
 from benchmarks.frameworks import bare
 from benchmarks.harness import ONE_RANK, ONE_SAVE, OURS, RATES, Row, Setup, need, rates
-from benchmarks.warmmemory import with_warm_memory
-from ckptbench.units import MIB
+from benchmarks.warmmemory import with_warm_cache
+from ckptbench.units import GIB, MIB
 from ckptbench.workloads.catalog import load_workload
 
 _LARGE_SETTINGS = {
@@ -34,7 +33,9 @@ def large_file(setup: Setup) -> Iterator[Row]:
     peers = {name: partial(fio.large_file, setup.folder, s) for name, s in _LARGE_SETTINGS.items()}
     scripts = {name: partial(bare, name, setup.folder, "gb", 1, 1) for name in ("torch", "dcp")}
     ours = partial(rates, "--target", setup.folder, "--workload", "gb", *ONE_SAVE)
-    medians = setup.in_turns({OURS: ours, **peers, **scripts})
+    medians = setup.in_turns(
+        {OURS: ours, **peers, **with_warm_cache(scripts, 3 * GIB, setup.folder)}
+    )
     for figure in RATES:
         yield medians.row("1 GiB, local", figure, peers, least=0.95)
         yield from (medians.row("1 GiB, local", figure, [name], least=2) for name in scripts)
@@ -88,8 +89,7 @@ def _medium(setup: Setup, folder: Path, place: str, workload: str, least: float)
     ours = partial(rates, "--target", folder, "--workload", workload, *ONE_SAVE)
     turns = {OURS: ours, **peers}
     if folder != setup.folder:  # The mount's server writes through the page cache.
-        warm = (512 * MIB, lambda: shutil.disk_usage(setup.folder).used)
-        turns = {name: partial(with_warm_memory, turn, *warm) for name, turn in turns.items()}
+        turns = with_warm_cache(turns, 512 * MIB, setup.folder)
     medians = setup.in_turns(turns, _rounds(setup, folder))
     for figure in RATES:
         yield medians.row(f"`{workload}`, {place}", figure, peers, least=least)

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import ONE_RANK, OURS, RATES, Figures, Row, Setup, need, output_of, rates
+from benchmarks.warmmemory import with_warm_cache
+from ckptbench.units import GIB
 from tests.support import servers
 
 _MODEL, _SCALE, _SAVES = "llama3-8b", 0.003, 3
@@ -22,7 +24,8 @@ def bare_scripts(setup: Setup) -> Iterator[Row]:
     for engine in ("torch", "dcp"):
         ours = partial(rates, "--target", setup.folder, *_WORK, "--engine", engine)
         script = partial(bare, engine, setup.folder, _MODEL, _SCALE, _SAVES + 1)
-        medians = setup.in_turns({OURS: ours, "a bare script": script})
+        turns = {OURS: ours, "a bare script": script}
+        medians = setup.in_turns(with_warm_cache(turns, 3 * GIB, setup.folder))
         for figure in RATES:
             yield medians.row(
                 f"`{engine}` engine", figure, ["a bare script"], least=0.95, most=1.05

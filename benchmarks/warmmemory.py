@@ -1,16 +1,27 @@
-"""Memory for a server to put a save in, which the machine has not yet handed back to its host.
+"""Memory for a server or the page cache to put a save in, which the machine has not handed back.
 
-A virtual machine hands freed memory back after 2 s. Touching it again can triple a server's
-work, and how much of it a client meets would depend on what ran before.
+A virtual machine hands freed memory back to its host after 2 s. Touching it again can triple a
+save's work, and how much of it a contender meets would depend on what ran before.
 """
 
+import shutil
 import threading
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import Contender, Figures
 from ckptbench.units import MIB
+
+
+def with_warm_cache(
+    turns: dict[str, Contender], size_bytes: int, disk: Path
+) -> dict[str, Contender]:
+    """For turns that write to a folder's disk through the page cache."""
+    warm = (size_bytes, lambda: shutil.disk_usage(disk).used)
+    return {name: partial(with_warm_memory, turn, *warm) for name, turn in turns.items()}
 
 
 def with_warm_memory(turn: Contender, size_bytes: int, count_bytes: Callable[[], int]) -> Figures:
