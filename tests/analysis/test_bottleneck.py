@@ -14,10 +14,29 @@ from tests.support.results import on_hosts, refreshed, timed
     ],
 )
 def test_a_busy_client_is_told_what_to_change(cpu_s, cpus, requests, engine, advice):
-    [case] = on_hosts(timed(1.0, engine=engine), 1).cases
+    messages = warnings_of(cpu_s, cpus, requests, engine=engine)
+    assert [advice in message for message in messages] == [True] * bool(advice)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_named"),
+    [
+        ({"backend": "s3"}, True),
+        ({"backend": "gcs"}, True),
+        ({"backend": "s3", "client": "obstore"}, False),
+        ({"backend": "s3", "engine": "torch"}, False),
+        ({"backend": "local"}, False),
+    ],
+)
+def test_a_lighter_client_is_named_where_it_would_help(settings, is_named):
+    [message] = warnings_of(0.9, 16, 1000, **settings)
+    assert ("--client obstore" in message) == is_named
+
+
+def warnings_of(cpu_s, cpus, requests, **settings):
+    [case] = on_hosts(timed(1.0, **settings), 1).cases
     for info in case.ranks:
         info.cpus = cpus
     for part in (part for save in case.saves for part in save.ranks):
         part.cpu_s, part.requests = cpu_s, requests
-    messages = [w.message for w in refreshed(case).warnings if w.code == "client-bound"]
-    assert [advice in message for message in messages] == [True] * bool(advice)
+    return [w.message for w in refreshed(case).warnings if w.code == "client-bound"]
