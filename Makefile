@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 # Only what is used gets compiled, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-megatron lint benchmark gpu-check schema servers
+.PHONY: demo test test-all test-megatron lint benchmark gpu-check schema servers guest
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
@@ -55,3 +55,13 @@ servers:
 	command -v minio >/dev/null || { \
 		echo "MinIO is missing, and micromamba did not install it: S3 tests fall back to moto."; \
 		test "$$CI" != true || { echo "With CI=true that is a failure."; exit 1; }; }
+
+# Debian's kernel, for the guest that the NFS test boots. It is unpacked here, and not installed.
+guest: .tools/kernel/ready
+
+.tools/kernel/ready: | servers
+	mkdir -p .tools/kernel
+	cd .tools/kernel && \
+		apt-get download -qq $$(apt-cache depends linux-image-amd64 | awk '/Depends/ { print $$2 }') && \
+		dpkg --extract *.deb . && rm *.deb && depmod --basedir . $$(ls lib/modules)
+	touch $@

@@ -34,6 +34,9 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+LONGEST = ("tests/launch", "tests/engines", "tests/test_docs", "tests/backends/test_mounts")
+
+
 def pytest_report_header():
     return f"S3 server: {'MinIO' if shutil.which('minio') else 'moto, as MinIO is not on the PATH'}"
 
@@ -42,7 +45,7 @@ def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with one at the end."""
     items.sort(
         key=lambda item: (
-            not item.nodeid.startswith(("tests/launch", "tests/engines", "tests/test_docs"))
+            not item.nodeid.startswith(LONGEST)
         )
     )
 

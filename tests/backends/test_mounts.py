@@ -6,46 +6,32 @@ import subprocess
 import sys
 
 from tests.support.command import ONCE, ROOT, TINY
+from tests.support.guest import KERNEL, run_in_guest
 from tests.support.needs import program, root
 
-# User-mode Linux brings an NFS server and client that the host's kernel may lack.
+# The guest brings an NFS server and client that the host's kernel may lack.
 GUEST = """\
-#!/bin/sh
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin
-mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t tmpfs run /run
-mkdir -p /run/root/lib /run/export /run/mount /run/nfs
-ln -s /usr/lib/uml/modules /run/root/lib/modules
-modprobe -d /run/root -a nfsd nfsv4
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 NO_COLOR=1
+mkdir /run/export /run/mount
+modprobe -d {kernel} -a nfsd nfsv4
 ip link set lo up
 mount -t tmpfs state /var/lib/nfs; touch /var/lib/nfs/etab; mkdir /var/lib/nfs/v4recovery
 mount -t tmpfs export /run/export; mount -t nfsd nfsd /proc/fs/nfsd
 exportfs -o rw,sync,fsid=0,no_root_squash,no_subtree_check 127.0.0.1:/run/export
 rpc.mountd -N 2 -N 3; rpc.nfsd -N 3 -G 10 4
 mount -t nfs4 127.0.0.1:/ /run/mount && grep /run/mount /proc/mounts && cd {root} &&
-    TMPDIR=/run {suite} --basetemp=/run/mount/tests
-echo o >/proc/sysrq-trigger; sleep 10
+    TMPDIR=/run {suite} -p xdist -p timeout --basetemp=/run/mount/tests | cat
 """
 SUITE = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 SUITE += ["tests/backends/test_contract.py", "-k", "local and not fsspec"]
 
 
 def test_the_contract_holds_on_nfs(tmp_path):
-    root()
     program("rpc.nfsd")
-    script = tmp_path / "init"
-    script.write_text(GUEST.format(root=ROOT, suite=subprocess.list2cmdline(SUITE)))
-    script.chmod(0o755)
-    guest = ["mem=1G", "root=/dev/root", "rootfstype=hostfs", "rootflags=/", "ro", "quiet"]
-    guest += [f"init={script}", f"uml_dir={tmp_path}", "con=null", "con0=null,fd:1"]
-    done = subprocess.run(
-        [program("linux.uml"), *guest],
-        capture_output=True,
-        text=True,
-        timeout=200,
-        start_new_session=True,
-    )
-    assert "/run/mount nfs4" in done.stdout, done.stdout[-3000:]
-    assert re.search(r"^\d+ passed, \d+ deselected in", done.stdout, re.M), done.stdout[-3000:]
+    script = GUEST.format(kernel=KERNEL, root=ROOT, suite=subprocess.list2cmdline(SUITE))
+    said = run_in_guest(script, tmp_path, timeout_s=800)
+    assert "/run/mount nfs4" in said, said[-3000:]
+    assert re.search(r"^\d+ passed, \d+ deselected in", said, re.M), said[-3000:]
 
 
 def test_the_contract_holds_on_fuse_and_a_run_says_what_it_cannot_promise(cli, tmp_path):

@@ -8,17 +8,23 @@ from contextlib import contextmanager
 import pytest
 
 
-def program(name, required_by="REQUIRE_TOOLS"):
+def absent(reason, required_by="REQUIRE_TOOLS"):
     """`.ci/run` installs every tool, and sets the variable that makes a missing one a failure."""
+    if os.environ.get(required_by) == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(name, required_by="REQUIRE_TOOLS"):
     if not shutil.which(name):
-        (pytest.fail if os.environ.get(required_by) == "true" else pytest.skip)(f"needs {name}")
+        absent(f"needs {name}", required_by)
     return shutil.which(name)
 
 
 def root():
     """Namespaces and mounts need it."""
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("REQUIRE_TOOLS") == "true" else pytest.skip)("needs root")
+        absent("needs root")
 
 
 def server(name):
