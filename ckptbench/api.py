@@ -36,6 +36,7 @@ def run(*, check: bool = True, **options: object) -> Result:
     from ckptbench.control.launching import open_launcher
     from ckptbench.control.observer import Observer
     from ckptbench.launch.outsidejob import STARTED_AS
+    from ckptbench.planning.secrets import Secrets
     from ckptbench.report.exports import formats_of, plan_exports, save_partial
 
     table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
@@ -43,12 +44,15 @@ def run(*, check: bool = True, **options: object) -> Result:
     exports = plan_exports(request.invocation.output, formats_of("run"))
 
     class Saving(Observer):
+        def notice(self, message: str) -> None:
+            _log.info("%s", message)
+
         def result_so_far(self, result: Result) -> None:
             save_partial(exports, result)
 
     if request.invocation.launcher in STARTED_AS:
         raise UsageError("only the command joins a job of torchrun's, MPI's or Slurm's")
-    with open_launcher(request, _log.info) as launcher:
+    with open_launcher(request, Secrets.of(request), _log.info) as launcher:
         result = control.run(request, Saving(), launcher)
     for each in exports:
         each.write([result])

@@ -1,6 +1,8 @@
 """The error hierarchy. Each class carries the exit code that it ends a command with."""
 
 import difflib
+import errno
+import os
 import re
 from collections.abc import Callable, Iterable
 
@@ -10,16 +12,19 @@ Notice = Callable[[str], None]
 GATE_EXIT_CODE = 1
 BUG_EXIT_CODE = 5
 
-# torch reports these in words alone, and with no error number.
+_NO_THREADS = (
+    "the host allows no more processes or threads; raise `ulimit -u` or the container's limit"
+)
+_NO_FILES = "the host allows no more open files; raise `ulimit -n`"
 _SHORTAGES = {
-    r"shared memory|</torch_.*No space left": "/dev/shm is full; enlarge it, or free some of it",
-    r"No space left on device": "/dev/shm or the temporary folder is full",
-    r"Resource temporarily unavailable|can't start new thread": (
-        "the host allows no more processes or threads; raise `ulimit -u` or the container's limit"
-    ),
-    r"Too many open files": "the host allows no more open files; raise `ulimit -n`",
-    r"Cannot allocate memory": "the host ran out of memory",
+    errno.EMFILE: _NO_FILES,
+    errno.ENFILE: _NO_FILES,
+    errno.EAGAIN: _NO_THREADS,
+    errno.ENOMEM: "the host ran out of memory",
+    errno.ENOSPC: "/dev/shm or the temporary folder is full",
 }
+# gloo names its own source file, or itself at the start. A user's folder may be called gloo too.
+_GLOO_ERROR = re.compile(r"^Gloo |/gloo/[\w/]+\.(cc|h):\d+|ProcessGroupGloo")
 _CUDA_ERROR = re.compile(r"CUDA (error|out of memory|driver)|cudaError|NCCL error|NVIDIA driver")
 
 
@@ -41,6 +46,8 @@ class StorageError(CkptbenchError):
     exit_code = 3
     reason = ""
     """The cause alone, without the request that met it."""
+    status = 0
+    """That of the HTTP answer, if there was one."""
 
 
 class TransientError(StorageError):
@@ -61,6 +68,16 @@ class RejectedError(StorageError):
 
 class MissingError(StorageError):
     """A file is absent, or ends before the bytes that were asked for."""
+
+
+class CommandError(CkptbenchError):
+    """A command of the user's failed. Its output may hold tokens, and is shown but not stored."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
 
 
 class RankError(CkptbenchError):
@@ -113,10 +130,37 @@ def host_failure(error: BaseException) -> RankError | None:
     """Translate a host's lack of something into one of ours. Any other error gives `None`."""
     if isinstance(error, MemoryError):
         return RankError("it ran out of memory")
-    for sign, cause in _SHORTAGES.items() if isinstance(error, OSError | RuntimeError) else ():
-        if re.search(sign, str(error)):
-            return RankError(f"{cause} ({first_line(error)})")
+    number = _error_number(error)
+    if number not in _SHORTAGES:
+        return None
+    cause = _SHORTAGES[number]
+    if number == errno.ENOSPC and "</torch_" in str(error):
+        cause = "/dev/shm is full; enlarge it, or free some of it"
+    return RankError(f"{cause} ({first_line(error)})")
+
+
+def _error_number(error: BaseException) -> int | None:
+    """Find a system call's error. torch and gloo give it only in words, after any path."""
+    if isinstance(error, OSError):
+        return error.errno
+    if not isinstance(error, RuntimeError):
+        return None
+    text = first_line(error)
+    if text == "can't start new thread":
+        return errno.EAGAIN
+    if text.startswith("unable to allocate shared memory"):  # torch ends it with a stale error.
+        return errno.ENOSPC
+    for number in _SHORTAGES:
+        if re.search(rf"(^|[ (]){os.strerror(number)}( \({number}\)|\))?\.?$", text):
+            return number
     return None
+
+
+def is_caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    """Tell whether an error of this kind lies behind another, however libraries have wrapped it."""
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
@@ -134,7 +178,9 @@ def first_line(error: BaseException) -> str:
 def lost_peer(error: RuntimeError) -> PeerLostError | None:
     """Translate a gloo error into one of ours. Any other error gives `None`."""
     first = first_line(error)
-    return PeerLostError(f"it lost the other ranks: {first}") if "gloo" in first.lower() else None
+    if not _GLOO_ERROR.search(first) or host_failure(error):
+        return None
+    return PeerLostError(f"it lost the other ranks: {first}")
 
 
 def gpu_failure(error: BaseException | None) -> CkptbenchError | None:

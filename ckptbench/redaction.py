@@ -6,6 +6,8 @@ import re
 
 MASK = "***"
 SECRET_NAME = re.compile(r"secret|passw|token|credential|signature|key|sas|auth|connection", re.I)
+# These name a key that a store encrypts with, or count something. They open nothing.
+_HARMLESS_NAME = re.compile(r"\w*kms_?key_?(id|name)|max_pool_connections", re.I)
 
 SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s@]*|[^/\s:]*:[^\s@]*)@(?:[^/\s@]*@)*")
@@ -16,6 +18,20 @@ _BAD_HEADER = re.compile(r"(header value:? )b?['\"].*", re.I)
 # Shorter values would match ordinary words, and no service issues them.
 _MIN_SECRET_LENGTH = 6
 _secrets: set[str] = set()
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Tell whether a storage option may hold a credential, also inside a value that is JSON."""
+    names = name.rpartition(":")[2]
+    if value.lstrip().startswith("{"):
+        names += " " + " ".join(re.findall(r'"([^"]*)"\s*:', value))
+    return bool(SECRET_NAME.search(_HARMLESS_NAME.sub("", names)))
+
+
+def secrets_in_urls(text: str) -> list[str]:
+    """List what `redact_url` masks, each with the `@` after it or the `?` before it."""
+    queries = [match[0].removeprefix(match[1][:-1]) for match in _QUERY.finditer(text)]
+    return [*_USER_INFO.findall(text), *queries]
 
 
 def remember(secret: str) -> None:

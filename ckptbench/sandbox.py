@@ -18,8 +18,8 @@ from msgspec import structs
 
 from ckptbench import host
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.mounts import IN_MEMORY
 from ckptbench.errors import StorageError, UsageError
+from ckptbench.parts.filesystems import IN_MEMORY
 from ckptbench.parts.stores import GCS, S3, StoreKind
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target

@@ -91,6 +91,8 @@ def exact_size(size_bytes: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    if seconds < 0:
+        return f"-{format_duration(-seconds)}"
     for unit, factor, start in (("h", 3600, 7200), ("min", 60, 300), ("s", 1, 0.9995)):
         if seconds >= start:
             value = seconds / factor

@@ -43,11 +43,7 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with one at the end."""
-    items.sort(
-        key=lambda item: (
-            not item.nodeid.startswith(LONGEST)
-        )
-    )
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 @pytest.fixture

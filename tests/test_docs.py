@@ -15,7 +15,7 @@ from ckptbench.parts.engines import ENGINES
 from ckptbench.parts.strategies import STRATEGIES
 from tests.support.command import ONCE, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SCHEMA = ROOT / "docs/result.schema.json"
 
 

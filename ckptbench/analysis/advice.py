@@ -6,18 +6,23 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ckptbench.analysis.axes import labels_of, stores_of
+from ckptbench.analysis.axes import Axes, labels_of, stores_of
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.caveats import caveats
+from ckptbench.analysis.chosen import chosen_fields
 from ckptbench.analysis.cluster import Cluster, Forecast
 from ckptbench.analysis.identity import definition, frozen, surroundings
 from ckptbench.analysis.projection import Projection
-from ckptbench.analysis.rerun import command_for
+from ckptbench.analysis.rerun import on_more_hosts
 from ckptbench.errors import UsageError, unknown_name
+from ckptbench.planning.config import SETTINGS
 
 # A winner must still win with rates this much lower, as two runs differ so much by chance.
 _NOISE = 1.10
-_WITH_SIZE = ("ranks", "hosts", "payload_bytes", "files", "plan")
+# What changes with the size of a test, for which a projection allows.
+_WITH_SIZE = ("ranks", "hosts", "payload_bytes", "files", "plan", "scale", "world_size")
+LEAST_GOODPUT = 0.01
+"""Below this a job gets nowhere, and no store is worth naming."""
 
 
 class Choice(Struct, kw_only=True):
@@ -63,18 +68,23 @@ class Advice(Struct, kw_only=True):
     winner: str | None
     """The best choice, if it beats those of every other store; or with one store, every other."""
     break_even: BreakEven | None
+    confounded: list[str] = []
+    """The settings that differ together with the store, and so rule out a winner."""
     caveats: list[str]
     left_out: dict[str, str]
 
 
 def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
-    families: dict[object, list[CaseRun]] = {}
-    left_out = {}
+    usable, left_out = [], {}
+    has_durable = any(_is_durable(run) and not (run.fault or _lack(run)) for run in runs)
     for name, run in zip(distinct_names(runs), runs, strict=True):
         if cause := run.fault or _lack(run):
             left_out[name] = cause
+        elif has_durable and not _is_durable(run):
+            left_out[name] = "its saves are not durable, so a failure would lose them"
         else:
-            families.setdefault(_family(run), []).append(run)
+            usable.append(run)
+    families = _families(usable)
     if not families:
         causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
         raise UsageError(f"no case has both saves and loads to reckon with{causes}")
@@ -95,7 +105,14 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
         key=lambda pair: (-pair[0].worst.goodput, -pair[0].best.goodput),
     )
     choices = [choice for choice, _ in ranked]
-    comparable = len({choice.checkpoint_size_bytes for choice in choices}) == 1
+    indexes = [projections.index(projection) for _, projection in ranked]
+    axes = Axes(tops)
+    confounded = _confounded(axes, stores, indexes[0])
+    comparable = (
+        len({choice.checkpoint_size_bytes for choice in choices}) == 1
+        and any(choice.best.goodput >= LEAST_GOODPUT for choice in choices)
+        and not confounded
+    )
     wins = comparable and _wins(*ranked[0], choices)
     return Advice(
         gpus=cluster.gpus,
@@ -106,6 +123,7 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
         choices=choices,
         winner=choices[0].name if wins else None,
         break_even=_break_even(ranked) if comparable and not wins else None,
+        confounded=confounded,
         caveats=caveats([run for family in families.values() for run in family]),
         left_out=left_out,
     )
@@ -120,21 +138,42 @@ def _lack(run: CaseRun) -> str | None:
     return None if summary.save_mb_s else "it measured no save"
 
 
-def _family(run: CaseRun) -> object:
-    """Make a key that is the same for runs which differ only in their number of hosts."""
-    case, around = run.case, surroundings(run)
-    work = {k: v for k, v in definition(run).items() if k not in _WITH_SIZE}
-    kept = (
-        "target",
-        "path",
-        "endpoint",
-        "workload",
-        "size_per_rank_bytes",
-        "concurrency",
-        "layout",
-    )
-    swept = case.id.replace(f"-r{case.config.ranks}", "")
-    return frozen(work | {k: around[k] for k in kept}), swept, case.config.ranks / run.hosts
+def _is_durable(run: CaseRun) -> bool:
+    return run.case.storage.durability != "none"
+
+
+def _families(runs: Sequence[CaseRun]) -> dict[object, list[CaseRun]]:
+    """Group the runs that differ only in their number of hosts."""
+    chosen = {field for run in runs for field in chosen_fields(run)}
+    tuned = [name for name in chosen if SETTINGS[name].effect == "tunes"]
+    scales: dict[object, list[float | None]] = {}
+    families: dict[object, list[CaseRun]] = {}
+    for run in runs:
+        config, around = run.case.config, surroundings(run)
+        own = chosen_fields(run)
+        settings = definition(run) | {name: around[name] for name in tuned if name in own}
+        settings |= {"target": config.target, "place": run.place, "workload": config.workload}
+        alike = frozen({k: v for k, v in settings.items() if k not in _WITH_SIZE})
+        key = alike, config.ranks / run.hosts
+        # Two scales at one number of ranks are two cases, and no step in size.
+        seen = scales.setdefault((key, config.ranks), [])
+        if config.scale not in seen:
+            seen.append(config.scale)
+        families.setdefault((key, seen.index(config.scale)), []).append(run)
+    return families
+
+
+def _confounded(axes: Axes, stores: Sequence[str], leader: int) -> list[str]:
+    """Name what else differs, if some store has no case with the leader's other settings."""
+    for store in sorted(set(stores) - {stores[leader]}):
+        differences = (
+            [name for name in axes.differences(leader, index) if name not in _WITH_SIZE]
+            for index, own in enumerate(stores)
+            if own == store
+        )
+        if len(fewest := min(differences, key=len)) > 1:
+            return fewest
+    return []
 
 
 def _limits(cluster: Cluster, stores: list[str]) -> dict[str, float]:
@@ -214,5 +253,5 @@ def _break_even(ranked: Sequence[tuple[Choice, Projection]]) -> BreakEven | None
         low, high = (low, middle) if wins else (middle, high)
     host_rate = own.save_rates[own.top.case.config.ranks] / own.top.hosts
     hosts = max(math.ceil(min(high, own.best[0]) * _NOISE / host_rate), own.top.hosts + 1)
-    command = command_for(own.top, hosts, own.ranks_per_host)
+    command = on_more_hosts(own.top, hosts, own.ranks_per_host)
     return BreakEven(store=choice.store, mb_s=high / 1e6, hosts=hosts, command=command)

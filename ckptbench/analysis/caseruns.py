@@ -6,9 +6,12 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.errors import UsageError
+from ckptbench.units import format_duration, listed
 
 _MOST_LISTED = 12
 
@@ -30,8 +33,9 @@ class CaseRun(NamedTuple):
     @property
     def path(self) -> str:
         """The target's folder or URL."""
-        above, found, _ = self.case.location.rpartition("/ckptbench-")
-        return above if found else self.case.location
+        above, *folders = self.case.location.rsplit("/", 2)
+        is_in_run_folder = len(folders) == 2 and folders[0].startswith("ckptbench-")
+        return above if is_in_run_folder else self.case.location
 
     @property
     def place(self) -> str:
@@ -54,6 +58,29 @@ class CaseRun(NamedTuple):
             None
             if case.loads or (case.saves and not case.config.has_loads)
             else "no load was verified"
+        )
+
+    @property
+    def missed_deadline(self) -> str | None:
+        """Say which saves a preemption cut off. The drill's figures are sound all the same."""
+        steps = [fault.step for fault in self.case.faults if fault.saved_in_time is False]
+        if not steps:
+            return None
+        grace = format_duration(self.case.config.grace_s or 0)
+        return f"no save committed within the notice of {grace}, at step {listed(steps)}"
+
+    @property
+    def lasting(self) -> "CaseRun":
+        """This run without its samples from before a lasting drop, which would hide the rest.
+
+        Cases in turns stay whole, since they are compared round by round.
+        """
+        case, drop = self.case, self.case.summary.drop
+        if not drop or any(save.round > 1 for save in case.saves):
+            return self
+        later = [load for load in case.loads if load.step >= drop.from_step]
+        return CaseRun(
+            self.result, structs.replace(case, saves=case.steady_saves, loads=later or case.loads)
         )
 
     @property

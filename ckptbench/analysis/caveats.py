@@ -6,11 +6,11 @@ from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.units import listed
 
 
-def caveats(runs: Sequence[CaseRun]) -> list[str]:
-    """Each goes on from the word "Measured"."""
+def caveats(runs: Sequence[CaseRun], *, after_drops: bool = False) -> list[str]:
+    """Each goes on from the word "Measured". With `after_drops`, the runs are `lasting` ones."""
     found: dict[str, int] = {}
     for run in runs:
-        for text in _of(run):
+        for text in _of(run, after_drops):
             found[text] = found.get(text, 0) + 1
     return [text + " in some cases" * (count < len(runs)) for text, count in found.items()]
 
@@ -19,15 +19,19 @@ def caveat_line(texts: Sequence[str]) -> str:
     return f"Measured {listed(texts, separator='; ')}."
 
 
-def _of(run: CaseRun) -> list[str]:
+def _of(run: CaseRun, after_drops: bool) -> list[str]:
     config = run.case.config
+    drop = "across a lasting drop in the rate"
+    if after_drops and all(save.round == 1 for save in run.case.saves):
+        drop += " (the later rate is the one that is compared)"
     texts = {
         "against a sandbox, which is no real store": run.sandbox,
         f"at {100 * (config.scale or 1):.3g}% of the model's size": config.scale not in (None, 1),
         f"on a subset of a job of {config.world_size or 0:,} ranks": config.is_subset,
         "on CPUs, so stalls are not a GPU's": config.device == "cpu" and not config.stream,
         "with streamed data, so with no background save": config.stream and run.case.saves,
-        "across a lasting drop in the rate": run.case.summary.drop,
-        "with no load, so nothing is verified": not config.has_loads,
+        drop: run.case.summary.drop,
+        "with no load, so nothing is verified": not (config.has_loads or run.case.loads),
+        "with loads of only some checkpoints": not config.has_loads and run.case.loads,
     }
     return [text for text, applies in texts.items() if applies]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ckptbench.errors import UsageError
 from ckptbench.options.option import Option
 from ckptbench.options.values import DURATION, NUMBER, SIZE, Kind, positive, whole
-from ckptbench.units import parse_rate
+from ckptbench.units import MB, parse_rate
 
 GPU_HOURS_PER_FAILURE = 50_000
 HOURS_A_MONTH = 730
@@ -21,6 +21,23 @@ def _store_limit(text: str) -> tuple[str, float]:
     return name.strip(), bytes_per_s
 
 
+def _with_unit_below(least: float, kind: Kind, bare: str, usual: str) -> Kind:
+    """Refuse a bare number that is too small to mean seconds or bytes."""
+
+    def parse(text: str) -> float:
+        value: float = kind.parse(text)
+        number = text.strip()
+        if value < least and number[-1] in "0123456789.":
+            raise UsageError(
+                f"{number} alone would be {bare}; give its unit, as in {number}{usual}"
+            )
+        return value
+
+    return Kind(kind.metavar, parse)
+
+
+_MTBF = _with_unit_below(1800, positive(DURATION), "seconds", "h")
+_CHECKPOINT_SIZE = _with_unit_below(MB, SIZE, "bytes", "GB")
 _PRICE = positive(Kind("PRICE", lambda text: NUMBER.parse(text.strip().lstrip("$"))))
 
 
@@ -43,7 +60,7 @@ class Cluster(Struct, frozen=True, kw_only=True):
     mtbf_s: Annotated[
         float | None,
         Option(
-            positive(DURATION),
+            _MTBF,
             "The whole job's mean time between failures. Default: 50,000 hours over --gpus.",
         ),
     ] = None
@@ -53,7 +70,8 @@ class Cluster(Struct, frozen=True, kw_only=True):
     checkpoint_size_bytes: Annotated[
         int | None,
         Option(
-            SIZE, "Of the whole job. Default: a model's full size, or else a rank's times --gpus."
+            _CHECKPOINT_SIZE,
+            "Of the whole job. Default: a model's full size, or else a rank's times --gpus.",
         ),
     ] = None
 

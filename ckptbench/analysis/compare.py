@@ -3,26 +3,21 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
-from ckptbench.analysis import student
 from ckptbench.analysis.axes import labels_of
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.caveats import caveats
-from ckptbench.analysis.conclusions import Conclusion, conclude
-from ckptbench.analysis.contrast import UNSEEN_IN_ROUNDS
+from ckptbench.analysis.conclusions import Conclusion, best_case, conclude
+from ckptbench.analysis.contrast import contrast
 from ckptbench.analysis.identity import Settings, definition, frozen, surroundings, varying
 from ckptbench.analysis.metrics import COMPARED, METRICS, Metric
-from ckptbench.analysis.rounds import Pairing, paired_costs
+from ckptbench.analysis.rounds import paired_costs
 from ckptbench.errors import UsageError
 
-CLEAR_LEAD, LEAST_LEAD = 1.25, 1.10
-"""Runs differ by more than their iterations show. Without repeated runs, a lead must be the
-first of these, and the low end of its interval the second."""
-# The standard error of a median, over that of a mean.
-_MEDIAN_ERROR = math.sqrt(math.pi / 2)
+# A wider interval would overflow, and says no more.
+_WIDEST_LOG = 50
 
 
 class Figure(Struct, kw_only=True):
@@ -66,25 +61,10 @@ class Comparison(Struct, kw_only=True):
     """What keeps these figures from being those of a real job."""
 
 
-class _Estimate(NamedTuple):
-    cost: float
-    scale: float
-    """The payload where costs compare by the byte, or else 1."""
-    observations: int
-    variance: float
-    """Of the log of `cost`."""
-    between_runs: bool
-    metric: Metric
-    group: Sequence[CaseRun]
-
-    def paired_with(self, other: "_Estimate") -> Pairing | None:
-        return paired_costs(self.metric, self.group, other.group)
-
-
 def compare(
     runs: Sequence[CaseRun], names: Sequence[str] = (), *, pool: bool = False
 ) -> Comparison:
-    sound = [run for run in runs if not run.fault]
+    sound = [run.lasting for run in runs if not run.fault]
     left_out = {
         n: run.fault for n, run in zip(distinct_names(runs), runs, strict=True) if run.fault
     }
@@ -116,19 +96,17 @@ def compare(
     per_byte = "payload_bytes" in differing
     leads = {}
     for metric in [METRICS[name] for name in names] or COMPARED:
-        estimates = [_estimate(metric, group, per_byte) for group in groups]
-        if names and not any(estimates):
+        figures = [_figure(metric, group, groups[0]) for group in groups]
+        if names and not any(figures):
             raise UsageError(f"--metric {metric.name}: none of these cases measured it")
-        for row, group, estimate in zip(rows, groups, estimates, strict=True):
-            if estimate:
-                row.figures[metric.name] = _figure(metric, group[0], estimate, estimates[0])
-        if any(estimates):
-            measured = {row.name: e for row, e in zip(rows, estimates, strict=True) if e}
-            floor = max(metric.floor_in(group[0].case) for group in groups)
-            leads[metric.name] = _lead(measured, floor)
+        for row, figure in zip(rows, figures, strict=True):
+            if figure:
+                row.figures[metric.name] = figure
+        if any(figures):
+            leads[metric.name] = _lead(metric, groups, rows)
     return Comparison(
         conclusions=conclude(groups, [METRICS[name] for name in leads]),
-        caveats=caveats(sound),
+        caveats=caveats(sound, after_drops=True),
         metrics=list(leads),
         per_byte=per_byte,
         pooled=all(len(group) > 1 for group in groups),
@@ -144,57 +122,30 @@ def _settings(run: CaseRun) -> Settings:
     return definition(run) | surroundings(run) | labels
 
 
-def _estimate(metric: Metric, group: Sequence[CaseRun], per_byte: bool) -> _Estimate | None:
-    case = group[0].case
-    costs = [cost for run in group if (cost := metric.cost(run.case)) is not None]
-    if not costs:
+def _figure(metric: Metric, group: Sequence[CaseRun], first: Sequence[CaseRun]) -> Figure | None:
+    own, base = (
+        [run for run in side if metric.cost(run.case) is not None] for side in (group, first)
+    )
+    if not own:
         return None
-    pooled = len(costs) > 1
-    logs = [math.log(each) for each in (costs if pooled else metric.samples(case))]
-    spread = 1.0 if pooled or metric.unit == "mb_s" else _MEDIAN_ERROR
-    variance = spread**2 * statistics.variance(logs) / len(logs) if len(logs) > 1 else 0.0
-    scale = max(case.payload_bytes, 1) if per_byte and metric.per_byte else 1
-    cost = statistics.geometric_mean(costs) if pooled else costs[0]
-    return _Estimate(cost, scale, len(logs), variance, pooled, metric, group)
-
-
-def _ratio(one: _Estimate, other: _Estimate) -> tuple[float, float | None]:
-    """Divide two costs. Also returns the factor that spans the 95% interval, by Welch's method."""
-    if pairing := one.paired_with(other):
-        paired = pairing.ratio
-        return paired.value * other.scale / one.scale, paired.high / paired.value
-    ratio = (one.cost / one.scale) / (other.cost / other.scale)
-    if min(one.observations, other.observations) < 2:
-        return ratio, None
-    variance = one.variance + other.variance
-    if variance < 1e-18:
-        return ratio, 1.0
-    freedom = variance**2 / sum(each.variance**2 / (each.observations - 1) for each in (one, other))
-    return ratio, math.exp(min(student.critical(0.025, freedom) * math.sqrt(variance), 50))
-
-
-def _figure(metric: Metric, run: CaseRun, own: _Estimate, first: _Estimate | None) -> Figure:
-    figure = Figure(value=metric.value(own.cost, run.case))
-    if first is not None and own is not first:
-        ratio, span = _ratio(first, own) if metric.more_is_better else _ratio(own, first)
-        figure.ratio = ratio
-        if span:
-            figure.low, figure.high = ratio / span, ratio * span
+    cost = statistics.geometric_mean(metric.cost(run.case) or 0 for run in own)
+    figure = Figure(value=metric.value(cost, own[0].case))
+    if group is first or not base or metric.is_margin:
+        return figure
+    found = contrast(metric, own, base)
+    figure.ratio = math.exp(found.gain if metric.more_is_better else -found.gain)
+    is_repeated = len(own) > 1 and len(base) > 1
+    if is_repeated or all(len(metric.samples(side[0].case)) > 1 for side in (own, base)):
+        span = math.exp(min(found.noise(), _WIDEST_LOG))
+        figure.low, figure.high = figure.ratio / span, figure.ratio * span
     return figure
 
 
-def _lead(estimates: dict[str, _Estimate], floor: float) -> Lead | None:
-    """Find the case that is clearly ahead of every other, and not only of the runner-up."""
-    best, *others = sorted(estimates, key=lambda name: estimates[name].cost / estimates[name].scale)
-    leader = estimates[best]
-    for other in (estimates[name] for name in others):
-        ratio, span = _ratio(other, leader)
-        repeated = leader.between_runs and other.between_runs
-        unseen = 0 if repeated else UNSEEN_IN_ROUNDS if leader.paired_with(other) else 1
-        if span is None or ratio <= max(span * LEAST_LEAD**unseen, CLEAR_LEAD**unseen):
-            return None
-        if other.cost * (1 - 1 / ratio) <= floor:
-            return None
-    if not others:
+def _lead(
+    metric: Metric, groups: Sequence[Sequence[CaseRun]], rows: Sequence[ComparedCase]
+) -> Lead | None:
+    best = best_case(groups, metric)
+    if not (best and best.ratio):
         return None
-    return Lead(name=best, over=others[0], factor=_ratio(estimates[others[0]], leader)[0])
+    names: dict[object, str] = {index: row.name for index, row in enumerate(rows)}
+    return Lead(name=names[best.leader], over=names[best.runner_up], factor=best.ratio)

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from ckptbench.analysis.axes import RUN, labels_of, points_of
+from ckptbench.analysis.axes import RUN, Axes, label
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.contrast import LEAST_LEAD, Contrast, contrast, together
-from ckptbench.analysis.identity import Setting, Settings, frozen
+from ckptbench.analysis.identity import Setting, Settings
 from ckptbench.analysis.metrics import Metric
+from ckptbench.analysis.warnings import warning_kind
 
 CASE = "case"
 """The setting of a conclusion on cases that differ in several settings at once."""
@@ -46,41 +47,96 @@ class Conclusion(Struct, kw_only=True):
     per_byte: bool = False
     durable: bool = True
     """Whether the leader's saves are."""
+    cold: bool = True
+    """Whether its loads are known not to have come from the client's memory."""
+    together: list[str] = []
+    """The settings that differ at once, and for which `case` stands."""
+    not_compared: list[Setting] = []
+    """The values of which every case differs from the others in more than this setting."""
 
 
 def conclude(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> list[Conclusion]:
     """Each group is the sound runs of one case."""
-    firsts = [group[0] for group in groups]
-    points = points_of(firsts)
-    found = _for_each_setting(groups, points, metrics)
-    if found or len(groups) < 2:
-        return found
-    return _for_each_setting(groups, [{CASE: text} for text in labels_of(firsts)], metrics)
-
-
-def _for_each_setting(
-    groups: Sequence[Repeats], points: Sequence[Settings], metrics: Sequence[Metric]
-) -> list[Conclusion]:
-    found = []
-    for setting, metric in itertools.product(points[0] if points else (), metrics):
-        strata: dict[object, _Stratum] = {}
-        for group, point in zip(groups, points, strict=True):
-            if all(metric.cost(run.case) is not None for run in group):
-                for where in _strata_of(point, setting, points):
-                    stratum = strata.setdefault(frozen(where), _Stratum(metric, where))
-                    stratum.cases.setdefault(point[setting], []).extend(group)
-        if comparable := [each for each in strata.values() if len(each.cases) > 1]:
-            found.append(_Question(setting, metric, comparable).answer())
+    axes = Axes([group[0] for group in groups])
+    found: list[Conclusion] = []
+    tangles: dict[tuple[str, ...], None] = {}
+    for setting in axes.points[0] if groups else ():
+        if _alike_but_for(axes, [setting]):
+            found += _conclude_on([setting], groups, axes, metrics)
+        elif tangle := _fewest_differences(axes, setting):
+            tangles[tangle] = None
+    for tangle in tangles:
+        found += _conclude_on(tangle, groups, axes, metrics)
     return found
 
 
-def _strata_of(point: Settings, setting: str, points: Sequence[Settings]) -> list[Settings]:
-    """List the other settings of a case. A folder has no client, so it meets every client."""
-    where = {name: value for name, value in point.items() if name not in (setting, RUN)}
-    if where.get("client", "") is not None:
-        return [where]
-    clients = dict.fromkeys(each["client"] for each in points if each["client"])
-    return [where | {"client": client} for client in clients]
+def best_case(groups: Sequence[Repeats], metric: Metric) -> Conclusion | None:
+    """Find the case that is ahead of all others, by the same rule. Its index is the leader."""
+    stratum = _Stratum(metric, {})
+    stratum.cases = {n: [*group] for n, group in enumerate(groups) if _has(group, metric)}
+    return _Question(CASE, metric, [stratum]).answer() if len(stratum.cases) > 1 else None
+
+
+def _conclude_on(
+    settings: Sequence[str], groups: Sequence[Repeats], axes: Axes, metrics: Sequence[Metric]
+) -> Iterator[Conclusion]:
+    """Conclude on one setting, or on several that only differ together."""
+    values = [_value_of(point, settings) for point in axes.points]
+    sets = _alike_but_for(axes, settings)
+    compared = {values[index] for _, members in sets for index in members}
+    for metric in metrics:
+        strata = []
+        for where, members in sets:
+            stratum = _Stratum(metric, where)
+            for index in members:
+                if _has(groups[index], metric):
+                    stratum.cases.setdefault(values[index], []).extend(groups[index])
+            if len(stratum.cases) > 1:
+                strata.append(stratum)
+        if not strata:
+            continue
+        is_tangle = len(settings) > 1
+        answer = _Question(CASE if is_tangle else settings[0], metric, strata).answer()
+        if is_tangle:
+            answer.together = list(settings)
+        elif settings[0] != RUN:
+            answer.not_compared = [v for v in dict.fromkeys(values) if v not in {*compared, None}]
+        yield answer
+
+
+def _has(group: Repeats, metric: Metric) -> bool:
+    return all(metric.cost(run.case) is not None for run in group)
+
+
+def _value_of(point: Settings, settings: Sequence[str]) -> Setting:
+    if len(settings) == 1:
+        return point[settings[0]]
+    return label({name: point[name] for name in settings})
+
+
+def _alike_but_for(axes: Axes, settings: Sequence[str]) -> list[tuple[Settings, list[int]]]:
+    """List the largest sets of cases that differ in these settings alone, with what they share."""
+    others = [name for name in axes.points[0] if name not in (*settings, RUN)]
+    sets: dict[tuple[Setting, ...], list[int]] = {}
+    for index in range(len(axes.points)):
+        for shared in itertools.product(*(axes.stands_for(index, name) for name in others)):
+            sets.setdefault(shared, []).append(index)
+    distinct: dict[frozenset[int], tuple[Setting, ...]] = {}
+    for shared, members in sets.items():
+        if len({_value_of(axes.points[index], settings) for index in members}) > 1:
+            distinct.setdefault(frozenset(members), shared)
+    return [
+        (dict(zip(others, shared, strict=True)), sorted(members))
+        for members, shared in distinct.items()
+        if not any(members < larger for larger in distinct)
+    ]
+
+
+def _fewest_differences(axes: Axes, setting: str) -> tuple[str, ...]:
+    """Find the fewest settings that differ together with this one, itself included."""
+    pairs = itertools.combinations(range(len(axes.points)), 2)
+    differences = (axes.differences(*pair) for pair in pairs)
+    return min((tuple(each) for each in differences if setting in each), key=len, default=())
 
 
 class _Stratum:
@@ -149,7 +205,9 @@ class _Question:
         answer.leader, answer.runner_up = leader, min(rivals, key=lambda value: rivals[value].gain)
         answer.ratio = math.exp(rivals[answer.runner_up].gain)
         answer.where = [each.where for each in ahead] if len(ahead) < len(own) else []
-        answer.durable = all(e.cases[leader][0].case.storage.durability != "none" for e in ahead)
+        cases = [run.case for each in ahead for run in each.cases[leader]]
+        answer.durable = all(case.storage.durability != "none" for case in cases)
+        answer.cold = not any(warning_kind(w.code).warm for case in cases for w in case.warnings)
 
     def _rivals(self, value: Setting, strata: Sequence[_Stratum]) -> dict[Setting, Contrast]:
         """Set a value against each other one, over the strata that hold both."""

@@ -30,10 +30,16 @@ class Contrast(NamedTuple):
     """The share of the least lead that noise outside its error may account for."""
     above_floor: bool
 
+    def noise(self, tries: int = 1) -> float:
+        """Give half the width of the gain's 95% interval.
+
+        `tries` is the number of contrasts among which this one may stand out by chance.
+        """
+        return student.critical(0.025 / tries, round(self.freedom, 1)) * self.error
+
     def is_clear(self, least: float = LEAST_LEAD, tries: int = 1) -> bool:
-        """`tries` is the number of contrasts among which this one may stand out by chance."""
-        noise = student.critical(0.025 / tries, round(self.freedom, 1)) * self.error
-        return self.above_floor and self.gain > max(noise, self.unseen * math.log(least))
+        least_gain = max(self.noise(tries), self.unseen * math.log(least))
+        return self.above_floor and self.gain > least_gain
 
 
 def contrast(metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]) -> Contrast:

@@ -16,6 +16,11 @@ _BUSY_RANK, _BUSY_HOST, _WORKING_RANK = 0.5, 0.75, 0.35
 _NEAR_THE_CURVE = 0.6
 _SYNC_OPS = ("fsync", "fsync-dir", "complete", "compose")
 _NOISY = "the rounds differ too much, or lie between two answers"
+_FIXED_COST = (
+    "the engine's fixed time for each checkpoint hides it, with the data that fits the time limit"
+)
+_SEVERAL_LAYERS = "your case gets much less than the storage alone, and no one layer loses it all"
+RATE_FELL = "the storage's rate fell meanwhile, and the time ran out before it was measured again"
 
 
 def is_high(ratio: Ratio | None) -> bool:
@@ -48,7 +53,15 @@ def _limit(evidence: Evidence) -> tuple[Limit, str | None]:
             return "unclear", _NOISY
     if engine and engine.value < 1 / _HIGH:
         return "unclear", "the engine outruns the plain files that the other experiments move"
-    return _below_the_engine(evidence, evidence.scaling)
+    limit, doubt = _below_the_engine(evidence, evidence.scaling)
+    if limit == "total-bandwidth" and falls_short_of_the_storage(evidence):
+        return "unclear", _FIXED_COST if is_high(engine) else _SEVERAL_LAYERS
+    return limit, doubt
+
+
+def falls_short_of_the_storage(evidence: Evidence) -> bool:
+    """Tell whether the user's own rung is so far below the first that no total cap holds it."""
+    return bool(evidence.ladder) and evidence.ladder[0].mb_s > _HIGH * evidence.ladder[-1].mb_s
 
 
 def _below_the_engine(evidence: Evidence, scaling: Ratio) -> tuple[Limit, str | None]:

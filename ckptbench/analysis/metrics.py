@@ -48,6 +48,8 @@ class Metric:
     colour: str = ""
     is_extreme: bool = False
     """It tells of the worst samples, so a budget holds for each run, and not for their median."""
+    is_margin: bool = False
+    """It is what is left of a preemption's notice. Its cost is what was used of that."""
     exported: tuple[str, str] | None = None
     """Its name and its help text for Prometheus."""
 
@@ -61,6 +63,18 @@ class Metric:
         if not (samples := self.samples(case)):
             return None
         return statistics.fmean(samples) if self.unit == "mb_s" else statistics.median(samples)
+
+    def lasting_cost(self, case: Case) -> float | None:
+        """After a drop, count the saves from then on, or the fast ones would hide them."""
+        cost, drop = self.cost(case), case.summary.drop
+        if cost is None or not drop or self.is_extreme:
+            return cost
+        if self.name == "save_mb_s":
+            return METRICS["steady_save_mb_s"].cost(case)
+        later = [load for load in case.loads if load.step >= drop.from_step]
+        return max(
+            cost, self.cost(structs.replace(case, saves=case.steady_saves, loads=later)) or 0
+        )
 
     def cost_by_round(self, case: Case) -> dict[int, float]:
         """Give each round's cost. It is empty unless each save or each load holds this metric."""
@@ -82,13 +96,17 @@ class Metric:
 
     def value(self, cost: float, case: Case) -> float:
         """Convert a cost into the metric's own unit."""
+        if self.is_margin:
+            return (case.config.grace_s or 0) - cost
         if self.unit == "mb_s":
             return case.payload_bytes / cost / MB
+        if cost <= _TINY:
+            return 0.0
         return 1 / cost if self.unit == "share" else cost
 
     @property
     def more_is_better(self) -> bool:
-        return self.unit in ("mb_s", "share")
+        return self.is_margin or self.unit in ("mb_s", "share")
 
     @property
     def noun(self) -> str:
@@ -115,6 +133,17 @@ def _load_time(name: str, **facts: Any) -> Metric:
 
 def _wall_over_useful(case: Case) -> list[float]:
     return [1 / case.drill.goodput] if case.drill and case.drill.goodput else []
+
+
+def _most_of_a_notice(case: Case) -> list[float]:
+    margins = _of_faults("margin_s", case)
+    return [(case.config.grace_s or 0) - min(margins)] if margins else []
+
+
+def _longest_outage(case: Case) -> list[float]:
+    if case.options is None:  # Release 1.1 did not look for outages.
+        return []
+    return [max((outage.duration_s for outage in case.outages), default=0.0)]
 
 
 def _cpu(samples: str, case: Case) -> list[float]:
@@ -260,6 +289,10 @@ _DECLARED = (
         for name, (samples, facts) in _TAILS.items()
         for tail, share in (("max", 1), ("p95", 0.95))
     ),
+    Metric(
+        "margin_s", "s", _most_of_a_notice, floor=_POLL_FLOOR_S, is_extreme=True, is_margin=True
+    ),
+    Metric("outage_s", "s", _longest_outage, is_extreme=True),
 )
 METRICS = {metric.name: metric for metric in _DECLARED}
 GATED = tuple(metric for metric in _DECLARED if metric.gated)

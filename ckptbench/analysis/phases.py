@@ -24,6 +24,8 @@ def join_phases(results: Sequence[Result]) -> list[Result]:
     for result in results:
         for case in result.cases if result.command == "run" else ():
             own = [run for run in reads if _was_written_by(run.case, case)]
+            taken |= {id(run.case) for run in own if run.result.run_id in result.joined}
+            own = [run for run in own if run.result.run_id not in result.joined]
             own = [run for run in own if _reader(run.case) == _reader(own[0].case)]
             if own:
                 taken |= {id(run.case) for run in own}
@@ -38,13 +40,19 @@ def join_phases(results: Sequence[Result]) -> list[Result]:
 
 
 def _was_written_by(read: Case, write: Case) -> bool:
-    """Other hosts may mount the storage elsewhere. A copy on another kind of storage is apart."""
+    """Tell whether a restore read the very files. A copy says nothing of the store that wrote."""
+    if write.config.has_loads or read.config.seed != write.config.seed:
+        return False
+    if _kind_of_store(read) != _kind_of_store(write):
+        return False
+    if read.folder_id and write.folder_id:  # Other hosts may mount the storage elsewhere.
+        return read.folder_id == write.folder_id
+    endpoints = [set((case.storage.endpoint or "").split(",")) for case in (read, write)]
+    return read.location == write.location and not endpoints[0].isdisjoint(endpoints[1])
 
-    def key(case: Case) -> object:
-        folders = case.location.split("/")[-2:]
-        return case.config.seed, folders, case.config.backend, case.storage.filesystem
 
-    return not write.config.has_loads and key(read) == key(write)
+def _kind_of_store(case: Case) -> tuple[str, str | None]:
+    return case.config.backend, case.storage.filesystem
 
 
 def _reader(case: Case) -> object:
@@ -53,7 +61,6 @@ def _reader(case: Case) -> object:
 
 def _with_loads(result: Result, write: Case, reads: Sequence[CaseRun]) -> Result:
     case = copy.deepcopy(write)
-    case.config = structs.replace(case.config, phases=Config().phases)
     for read in (copy.deepcopy(run.case) for run in reads):
         later = read.started_at and case.started_at and read.started_at - case.started_at
         later_s = max(later.total_seconds(), 0) if later else 0
@@ -65,8 +72,11 @@ def _with_loads(result: Result, write: Case, reads: Sequence[CaseRun]) -> Result
         case.series += read.series
         case.requests = latency.merge([*case.requests, *read.requests])
         case.stragglers += read.stragglers
+        case.outages += read.outages
         if read.exit_code > case.exit_code:
             case.status, case.exit_code, case.error = read.status, read.exit_code, read.error
+    if not case.unread_steps:
+        case.config = structs.replace(case.config, phases=Config().phases)
     case.summary = summarize(case)
     case.warnings = warnings_for(case)
     result = structs.replace(

@@ -8,7 +8,9 @@ from msgspec import structs
 
 from ckptbench.analysis.schema import SCHEMA_VERSION, Case, Result
 from ckptbench.analysis.summary import summarize
+from ckptbench.analysis.warnings import warnings_for
 from ckptbench.errors import UsageError
+from ckptbench.parts.filesystems import durability_of
 from ckptbench.textfile import parse_json
 from ckptbench.units import GIB
 
@@ -68,4 +70,15 @@ def _decode(document: Any, name: str) -> Result:
         raise UsageError(f"{name} is damaged: two of its cases have the same id")
     for case in result.cases:
         case.summary = summarize(case)
+        if case.options is None:
+            _correct_durability(case)
     return result
+
+
+def _correct_durability(case: Case) -> None:
+    """Release 1.1 said `fsync` of every file system of which it knew nothing."""
+    storage = case.storage
+    if storage.durability == "fsync" and storage.filesystem:
+        storage.durability = durability_of(storage.filesystem, storage.mount_options or "")
+        if storage.durability != "fsync":
+            case.warnings = warnings_for(case)

@@ -9,7 +9,8 @@ from ckptbench.analysis.bottleneck import limits
 from ckptbench.analysis.endpoints import slow_endpoints
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.analysis.summary import throttled_s
-from ckptbench.units import format_duration, format_rate, format_size
+from ckptbench.parts.filesystems import ignores_syncs
+from ckptbench.units import counted, format_duration, format_rate, format_size, listed
 
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
@@ -30,6 +31,8 @@ class WarningKind:
     """The storage looks better than it is, which a gate repeats even when it passes."""
     volatile: bool = False
     """No save was durable."""
+    warm: bool = False
+    """Loads may have come from the client's memory."""
     holds_for_trials: bool = True
     """Whether it means anything in the short trials of a diagnosis."""
     doubt: str = ""
@@ -92,7 +95,14 @@ def _no_fsync(case: Case) -> Messages:
 @_warning("not-durable", **_VOLATILE, doubt="saved to memory")
 def _not_durable(case: Case) -> Messages:
     if case.saves and case.config.fsync and case.storage.durability == "none":
-        yield f"{case.storage.filesystem} lives in memory: no save is durable."
+        storage = case.storage
+        if ignores_syncs(storage.filesystem or "", storage.mount_options or ""):
+            yield (
+                "This overlay is mounted volatile, as the root of a throw-away container is, and "
+                "ignores fsync: no save is durable. Give a mounted volume as --target."
+            )
+        else:
+            yield f"This {storage.filesystem} lives in memory: no save is durable."
 
 
 @_warning("durability-unknown")
@@ -168,6 +178,17 @@ def _throttled(case: Case) -> Messages:
         )
 
 
+@_warning("outage", flatters=True, doubt="met an outage of the store, which slowed it")
+def _outage(case: Case) -> Messages:
+    if case.outages:
+        longest = max(case.outages, key=lambda outage: outage.duration_s)
+        yield (
+            f"The store had {counted(len(case.outages), 'outage')}. The longest lasted "
+            f"{format_duration(longest.duration_s)}, from {longest.started_at:%H:%M:%S} UTC. A "
+            "save or load that met one includes the wait; `outage_s` takes a budget."
+        )
+
+
 @_warning("adapted", severity="hint")
 def _adapted(case: Case) -> Messages:
     if case.storage.adaptations:
@@ -175,7 +196,7 @@ def _adapted(case: Case) -> Messages:
         yield f"To suit this {case.storage.filesystem} mount: {changes}."
 
 
-@_warning("cached-read", flatters=True, doubt="may have loaded from memory")
+@_warning("cached-read", flatters=True, warm=True, doubt="may have loaded from memory")
 def _cached_read(case: Case) -> Messages:
     if not case.loads:
         return
@@ -191,7 +212,9 @@ def _cached_read(case: Case) -> Messages:
 
 @_warning("unverified", flatters=True)
 def _unverified(case: Case) -> Messages:
-    if case.saves and not case.config.has_loads:
+    if case.loads and not case.config.has_loads:
+        yield f"Only some checkpoints were read back. Not verified: {listed(case.unread_steps)}."
+    elif case.saves and not case.config.has_loads:
         yield (
             "Nothing was read back, so no byte is verified. For kept checkpoints, "
             "`ckptbench restore LOCATION --all-steps` does that."
@@ -322,6 +345,7 @@ GPU_UNUSABLE = _declare(
 SHARED_TARGET = _declare(
     "shared-target", text="Another run used this target meanwhile, and slows it: {}."
 )
-LEFT_BEHIND = _declare(
-    "left-behind", text="Some data may be left in {}; `ckptbench clean` removes it."
+LEFT_BEHIND = _declare("left-behind", text="Some data may be left in {}")
+DELETES_KEPT = _declare(
+    "deletes-kept", severity="hint", text="The bucket keeps, and bills, what was deleted, as {}."
 )

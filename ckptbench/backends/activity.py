@@ -15,7 +15,7 @@ from ckptbench.units import KIB
 
 _LOOKS_PER_TIMEOUT = 6
 # A process that only logs, or polls its peers, moves less than this.
-_IDLE_BYTES_PER_S = 8 * KIB
+IDLE_BYTES_PER_S = 8 * KIB
 # In the kernel's `tcp_info`: the bytes that the peer has acknowledged, and those received.
 _TCP_BYTES = struct.Struct("120xQQ")
 
@@ -32,11 +32,11 @@ def watching(backend: Backend, folder: str) -> Iterator[None]:
         moved, files = 0, None
         while not over.wait(every_s):
             before, moved = moved, _moved_bytes()
-            if abs(moved - before) > _IDLE_BYTES_PER_S * every_s:
+            if abs(moved - before) > IDLE_BYTES_PER_S * every_s:
                 backend.meter.tick()
                 continue
             with suppress(StorageError):
-                if files != (files := backend.peek(folder)):
+                if files != (files := backend.unmetered().listing(folder)):
                     backend.meter.tick()
             moved = _moved_bytes()
 
@@ -49,7 +49,7 @@ def watching(backend: Backend, folder: str) -> Iterator[None]:
 
 def _moved_bytes() -> int:
     """Count what this process and its children have read and written, by any means."""
-    own, total = psutil.Process(), _socket_bytes()
+    own, total = psutil.Process(), socket_bytes()
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error, AttributeError):  # Not every kernel counts I/O.
             io = process.io_counters()
@@ -59,7 +59,7 @@ def _moved_bytes() -> int:
     return total
 
 
-def _socket_bytes() -> int:
+def socket_bytes() -> int:
     total = 0
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError, struct.error):

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import random
 import secrets
 import sys
 import threading
@@ -14,32 +13,28 @@ from typing import IO, ClassVar, TypeVar
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.retry import Retry
+from ckptbench.backends.versions import Versions
 from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
-    ThrottledError,
     TransientError,
-    UnreachableError,
     UsageError,
     unknown_name,
 )
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
-from ckptbench.redaction import redact
-from ckptbench.units import KIB, format_duration
+from ckptbench.units import KIB
 
 T = TypeVar("T")
 
-ATTEMPTS = 8
 UNFINISHED = ".tmp"
 """Ends the name of the first copy of a file that is being published."""
 SMALL_BYTES = 64 * KIB
 """Below this size, what a request costs matters more than its bytes."""
 BATCH_THREADS = 2
 """So many threads call `get_many`. More would only take the GIL from each other."""
-_FIRST_PAUSE_S = 0.05
-_LONGEST_PAUSE_S = 8.0
 
 
 Read = tuple[str, int, memoryview]
@@ -75,6 +70,8 @@ class Backend(ABC):
     """Whether an upload needs its parts one after another."""
     longer_last_part: ClassVar[bool] = False
     """Whether a small remainder may join the last part. Cloudflare R2 refuses such a file."""
+    versions: Versions | None = None
+    """Set for a store that may keep what is deleted."""
 
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         self.target = target
@@ -82,8 +79,8 @@ class Backend(ABC):
         self.meter = meter
         self.attempts = sys.maxsize
         """The most tries of one request, whatever the store answers."""
-        self.failures = ATTEMPTS
-        """The most tries that fail for another cause than a busy store, which is waited for."""
+        self.failures = sys.maxsize
+        """The most tries that fail for another cause than a busy store."""
         for name in target.options:
             if self.option_names is not None and name not in self.option_names:
                 raise unknown_name(f"{target.backend} storage option", name, self.option_names)
@@ -216,11 +213,20 @@ class Backend(ABC):
         """Set this process up, so that other libraries reach the target as this client does."""
         return
 
-    def peek(self, folder: str) -> dict[str, int]:
-        """List a folder without counting that as a request, or as progress."""
-        unmetered = copy.copy(self)
-        unmetered.meter = Meter()
-        return unmetered.listing(folder)
+    def unmetered(self) -> "Backend":
+        """Copy this backend, for requests that count neither as such nor as progress."""
+        twin = copy.copy(self)
+        twin.meter = Meter()
+        return twin
+
+    def persist(self, op: str, key: str, transfer: Callable[[], None]) -> None:
+        """Repeat a whole transfer of a client that cannot go on where a failure has stopped it."""
+        retry = Retry(self, op, key)
+        while True:
+            try:
+                return transfer()
+            except TransientError as error:
+                retry.pause_or_raise(error, time.monotonic(), 0)
 
     def request(self, op: str, key: str, call: Callable[[], T], size_bytes: int = 0) -> T:
         """Make one timed request. Each attempt has its own clock, and only a success counts."""
@@ -232,7 +238,7 @@ class Backend(ABC):
                 try:
                     answer = call()
                 except Exception as error:
-                    retry = retry or _Retry(self, op, key)
+                    retry = retry or Retry(self, op, key)
                     retry.pause_or_raise(error, start_s, size_bytes)
                 else:
                     meter.record(op, size_bytes, start_s, thread)
@@ -244,53 +250,6 @@ class Backend(ABC):
 
     def url(self, key: str) -> str:
         return self.target.child(key).shown if key else self.target.shown
-
-
-class _Retry:
-    """The failures of one request. It ends that request itself, so no rank is taken for hung."""
-
-    def __init__(self, backend: Backend, op: str, key: str) -> None:
-        self._backend, self._op, self._key = backend, op, key
-        self._first_s = time.monotonic()
-        self._attempts = self._failures = 0
-
-    def pause_or_raise(self, error: Exception, start_s: float, size_bytes: int) -> None:
-        backend, timeout_s = self._backend, self._backend.config.hang_timeout_s
-        failure = error if isinstance(error, StorageError) else backend.classify(error)
-        if failure is None:
-            raise error
-        busy, waited_s = isinstance(failure, ThrottledError), time.monotonic() - self._first_s
-        self._attempts += 1
-        self._failures += not busy
-        if (
-            not isinstance(failure, TransientError)
-            or self._attempts >= backend.attempts
-            or self._failures >= backend.failures
-            or waited_s >= timeout_s * (1 if busy else 0.5)
-        ):
-            raise self._final(failure, waited_s) from error
-        backend.meter.record_retry(self._op, size_bytes)
-        longest_s = min(_LONGEST_PAUSE_S, timeout_s / 4)
-        pause_s = min(_FIRST_PAUSE_S * 2 ** min(self._attempts, 16), longest_s)
-        pause_s *= random.uniform(0.5, 1)
-        if busy:
-            backend.meter.record_throttle(start_s, time.monotonic() + pause_s)
-        time.sleep(pause_s)
-
-    def _final(self, failure: StorageError, waited_s: float) -> StorageError:
-        reason = redact(str(failure))
-        if isinstance(failure, UnreachableError):
-            reason = f"the store is down, or out of reach: {reason}"
-        elif isinstance(failure, ThrottledError) and self._attempts < self._backend.attempts:
-            reason = (
-                f"the store stayed busy for {format_duration(waited_s)} (--hang-timeout): {reason}"
-            )
-        tries = f" ({self._attempts} attempts)" if self._attempts > 1 else ""
-        final = type(failure)(
-            redact(f"cannot {self._op} {self._backend.url(self._key)}: {reason}{tries}")
-        )
-        final.reason = reason
-        return final
 
 
 def too_short(size_needed: int) -> MissingError:

@@ -1,5 +1,6 @@
 """AWS's S3 connector for PyTorch. It moves the payload, and boto3 lists and deletes."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,14 +10,27 @@ from s3torchconnector import S3ClientConfig, S3Exception, S3Writer
 from s3torchconnector._s3client import S3Client
 
 from ckptbench.backends.base import Upload, too_short
+from ckptbench.backends.credentialpipe import CredentialPipe
 from ckptbench.backends.handover import HandedOver
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3 import S3Backend
-from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError
+from ckptbench.backends.statuses import code_in, error_for
+from ckptbench.errors import (
+    MissingError,
+    RejectedError,
+    StorageError,
+    ThrottledError,
+    TransientError,
+    UnreachableError,
+)
 from ckptbench.parts.stores import GBPS_PER_CONNECTION
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.redaction import SECRET_VARIABLES
 from ckptbench.units import MIB
+
+# Its pauses between attempts grow to about ten seconds, and it takes no more attempts than this.
+_USUAL_PAUSE_S, _LEAST_ATTEMPTS, _MOST_ATTEMPTS = 10, 10, 64
 
 
 class ConnectorBackend(S3Backend):
@@ -24,7 +38,11 @@ class ConnectorBackend(S3Backend):
 
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
-        self.share_access()  # It takes credentials from nowhere else.
+        self.credentials = CredentialPipe(self._session)
+        if {"access_key_id", "profile"} & target.options.keys():
+            for name in SECRET_VARIABLES:  # The connector would prefer them to the pipe.
+                os.environ.pop(name, None)
+        attempts = _LEAST_ATTEMPTS + int(config.hang_timeout_s / _USUAL_PAUSE_S)
         style = target.options.get("addressing_style", "path" * (not self.is_on_aws))
         self.connector = _MeteredClient(
             self.bucket_region(),
@@ -33,7 +51,7 @@ class ConnectorBackend(S3Backend):
                 throughput_target_gbps=config.concurrency * GBPS_PER_CONNECTION,
                 part_size=config.part_size_bytes or 8 * MIB,
                 force_path_style=style.lower() == "path",
-                profile=target.options.get("profile"),
+                max_attempts=min(attempts, _MOST_ATTEMPTS),
             ),
         )
         self.connector.backend = self
@@ -42,9 +60,16 @@ class ConnectorBackend(S3Backend):
         self.unfinished: set[_Sending] = set()
 
     def put(self, key: str, data: memoryview) -> None:
-        upload = self.begin(key, len(data))
-        upload.put(0, 0, data)
-        upload.finish()
+        def send() -> None:
+            upload = self.begin(key, len(data))
+            try:
+                upload.put(0, 0, data)
+                upload.finish()
+            except TransientError:
+                upload.abort()
+                raise
+
+        self.persist("put", key, send)
 
     def publish(self, key: str, data: memoryview) -> None:
         """The manifest is ours, and the connector would spend three requests on it."""
@@ -54,6 +79,9 @@ class ConnectorBackend(S3Backend):
         return _Sending(self, key)
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
+        self.persist("get", key, lambda: self._receive(key, offset, into))
+
+    def _receive(self, key: str, offset: int, into: memoryview) -> None:
         done = 0
         for chunk in self.chunks(key, offset, offset + len(into)):
             into[done : done + len(chunk)] = chunk
@@ -107,21 +135,30 @@ class ConnectorBackend(S3Backend):
             raise cause from None
 
     def classify(self, error: Exception) -> StorageError | None:
-        """It has retried already, and tells the cause only in its text."""
+        """Translate its error by the start of the text, since a user's names may come later."""
         if not isinstance(error, S3Exception):
             return super().classify(error)
         text = " ".join(str(error).split())[:400]
-        if re.search("not found|key does not exist|InvalidRange|status: 416", text):
-            return MissingError("not found, or it ends too early")
-        if re.search("Forbidden|credentials|Token", text):
+        cause = text.partition(": ")[2]
+        if answer := re.match(r"Unknown response error: \w+ \{ response_status: (\d{3})", cause):
+            return error_for(int(answer[1]), code_in(str(error)), text)
+        if re.match("The key does not exist|The object was not found", cause):
+            return MissingError("not found")
+        if cause.startswith("Request throttled"):
+            return ThrottledError(text)
+        named = re.match(r"Unknown CRT error: CRT error \d+: [\w-]+: (\w+)", cause)
+        code = named[1] if named else ""
+        if re.match("Forbidden|No signing credentials", cause) or "TOKEN" in code:
             return RejectedError(f"the store refused the credentials ({text})")
-        if "REQUEST_HAS_COMPLETED" in text:
+        if code.endswith("REQUEST_HAS_COMPLETED"):
             return StorageError(
                 "an earlier part failed, and the connector keeps no cause; --client boto3 names "
                 "it, such as refused credentials"
             )
-        if re.search("AWS_IO_(SOCKET|DNS)", text):
+        if code.startswith(("AWS_IO_SOCKET", "AWS_IO_DNS")):
             return UnreachableError(f"the store is down, or out of reach: {text}")
+        if code.startswith(("AWS_ERROR_HTTP_", "AWS_IO_RETRY", "AWS_IO_MAX_RETRIES")):
+            return TransientError(text)
         return StorageError(text)
 
 
@@ -129,6 +166,10 @@ class _MeteredClient(S3Client):  # type: ignore[misc]
     """The connector's own streams all pass through these two calls."""
 
     backend: ConnectorBackend
+
+    def _client_builder(self) -> Any:
+        with self.backend.credentials.as_default_profile():
+            return super()._client_builder()
 
     def put_object(self, bucket: str, key: str, storage_class: str | None = None) -> Any:
         return S3Writer(_Sending(self.backend, self.backend.key_at(key), announces=True))

@@ -1,7 +1,9 @@
 """Any file system that fsspec knows, with that library's own defaults and retries."""
 
+import copy
+import errno
+import io
 import json
-import os
 import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +15,15 @@ import fsspec
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload, too_short
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import MissingError, RejectedError, StorageError, UsageError
+from ckptbench.backends.s3versions import Objects, S3Versions
+from ckptbench.errors import (
+    MissingError,
+    RejectedError,
+    StorageError,
+    ThrottledError,
+    UnreachableError,
+    UsageError,
+)
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_NAME, redact
@@ -23,6 +33,8 @@ T = TypeVar("T")
 # They have no folders, and a write is durable once it is acknowledged.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci"}
 _BUGS = (AssertionError, AttributeError, NameError)
+# The base classes of a lost connection, in Python, aiohttp and botocore.
+_NO_ANSWER = {"ConnectionError", "TimeoutError", "ClientConnectionError", "HTTPClientError"}
 
 
 class FsspecBackend(Backend):
@@ -45,6 +57,21 @@ class FsspecBackend(Backend):
         except Exception as error:
             raise UsageError(redact(f"fsspec cannot open {target.shown}: {error}")) from error
         self._root = str(root).rstrip("/")
+        if self._protocol in ("s3", "s3a"):
+            prefix = f"{self._root}/".partition("/")[2]
+            self.versions = S3Versions(self, prefix, self._call_s3, self._delete_versions)
+
+    def _call_s3(self, method: str, **arguments: str) -> Any:
+        bucket = self._root.partition("/")[0]
+        if method == "get_object":  # s3fs would give a body that only its own loop can read.
+            path = f"{bucket}/{arguments['Key']}?versionId={arguments['VersionId']}"
+            aware = type(self.fs)(**self._options | {"version_aware": True})
+            return {"Body": io.BytesIO(aware.cat_file(path))}
+        return self.fs.call_s3(method, Bucket=bucket, **arguments)
+
+    def _delete_versions(self, objects: Objects) -> None:
+        for each in objects:
+            self.request("delete", "", partial(self._call_s3, "delete_object", **each))
 
     def path(self, key: str) -> str:
         assert not key.startswith("/") and ".." not in key.split("/"), key
@@ -55,7 +82,9 @@ class FsspecBackend(Backend):
         for protocol in [protocols] if isinstance(protocols, str) else protocols:
             fsspec.config.conf.setdefault(protocol, {}).update(self._options)
         if self.target.endpoint_url:
-            os.environ["AWS_ENDPOINT_URL"] = self.target.endpoint_url
+            from ckptbench.backends.awsvariables import share_endpoint
+
+            share_endpoint(self.target.endpoint_url)
 
     def make_subfolder(self, folder: str) -> None:
         if not self._flat:
@@ -149,28 +178,41 @@ class FsspecBackend(Backend):
                 self.request("delete", folder, partial(self.fs.rmdir, self.path(folder)))
 
     def abort_uploads(self, folder: str) -> int:
+        return self.abort_uploads_at(f"{self.path(folder)}/")
+
+    def abort_uploads_at(self, path: str) -> int:
+        """Abort the uploads of one file, or of all below a path that ends in a slash."""
         if self._protocol not in ("s3", "s3a"):
             return 0
-        bucket, _, prefix = f"{self.path(folder)}/".partition("/")
-        found = self.request("list", folder, partial(self.fs.list_multipart_uploads, bucket))
-        uploads = [upload for upload in found if upload["Key"].startswith(prefix)]
+        bucket, _, key = path.partition("/")
+        found = self.request("list", "", partial(self.fs.list_multipart_uploads, bucket))
+        if key.endswith("/") or not key:
+            uploads = [upload for upload in found if upload["Key"].startswith(key)]
+        else:
+            uploads = [upload for upload in found if upload["Key"] == key]
         for upload in uploads:
             named = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
             with suppress(MissingError):
                 self.request(
-                    "abort", folder, partial(self.fs.call_s3, "abort_multipart_upload", **named)
+                    "abort", "", partial(self.fs.call_s3, "abort_multipart_upload", **named)
                 )
         return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
-        """Translate any file system's error. None is worth a retry, as fsspec has tried again."""
+        """Translate any file system's error. fsspec has tried again, but only for some seconds."""
         if isinstance(error, _BUGS):
             return None
         if isinstance(error, FileNotFoundError):
             return MissingError("not found")
         if isinstance(error, TypeError):
             return RejectedError(f"{error}; is a --storage-option misspelt?")
+        if _NO_ANSWER & {kind.__name__ for kind in type(error).__mro__}:
+            return UnreachableError(str(error) or type(error).__name__)
+        if self._flat and isinstance(error, OSError) and error.errno == errno.EBUSY:
+            return ThrottledError(str(error))
+        lacking = isinstance(error, OSError) and error.errno == errno.ENOSYS
         refused = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+        refused = refused or lacking
         return (RejectedError if refused else StorageError)(str(error) or type(error).__name__)
 
     def in_folder(self, key: str, write: Callable[[], T]) -> T:
@@ -192,12 +234,15 @@ class FsspecBackend(Backend):
 class _OpenFile(Upload):
     def __init__(self, backend: FsspecBackend, key: str, file: Any) -> None:
         self._backend, self._key, self._file = backend, key, file
+        # To write a part again would add it twice, so after a failure the whole file starts again.
+        self._once = copy.copy(backend)
+        self._once.attempts = 1
 
     def put(self, index: int, offset: int, data: memoryview) -> None:
-        self._backend.request("put", self._key, partial(self._file.write, data), len(data))
+        self._once.request("put", self._key, partial(self._file.write, data), len(data))
 
     def finish(self) -> Sequence[str]:
-        self._backend.request("complete", self._key, self._file.close)
+        self._once.request("complete", self._key, self._file.close)
         return ()
 
     def abort(self) -> None:
@@ -206,6 +251,7 @@ class _OpenFile(Upload):
         with suppress(Exception):
             self._file.closed = True  # Or its finaliser would commit what it has.
         self._backend.delete([self._key])
+        self._backend.abort_uploads_at(self._backend.path(self._key))
 
 
 def _nested(options: dict[str, str]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import http.client
 import itertools
 import os
 import re
+import ssl
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,15 +20,17 @@ import urllib3.exceptions
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.gcsclient import Session, client_on
+from ckptbench.backends.gcsversions import GcsVersions
 from ckptbench.backends.httpbodies import fill_from
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.statuses import error_for
 from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
-    ThrottledError,
     TransientError,
     UnreachableError,
+    is_caused_by,
 )
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -51,6 +54,7 @@ class GcsBackend(Backend):
         self._compose_deletes: bool | None = None
         # Retries are ours, so that they are counted.
         self._once = {"retry": None, "timeout": self.timeouts_s}
+        self.versions = GcsVersions(self, self._send)
 
     def blob(self, key: str) -> Any:
         kms_key_name = self.target.options.get("kms_key_name")
@@ -100,7 +104,7 @@ class GcsBackend(Backend):
             if not deleting or self.size(key) != size_bytes:
                 raise
         except RejectedError as error:
-            if not deleting or "HTTP 400" not in error.reason:
+            if not deleting or error.status != 400:
                 raise
             self._compose(key, sources, deleting=False)
             self._compose_deletes = False
@@ -125,7 +129,8 @@ class GcsBackend(Backend):
         try:
             self.put(key, data)
         except RejectedError as error:
-            if _RAPID_WORDS.search(error.reason) or self._is_rapid():
+            services_words = error.reason.replace(self._prefix + key, "")
+            if (error.status == 400 and _RAPID_WORDS.search(services_words)) or self._is_rapid():
                 raise RejectedError(
                     f"'{self._bucket.name}' is a Rapid (zonal) bucket, which has no compose and "
                     "takes no ordinary upload; mount it with gcsfuse and give that folder, or use "
@@ -168,7 +173,7 @@ class GcsBackend(Backend):
         unreached = isinstance(error.__cause__, auth_errors.TransportError)
         if isinstance(error, auth_errors.RefreshError) and not (error.retryable or unreached):
             return RejectedError(f"the credentials were refused ({error})")
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        if is_caused_by(error, ssl.SSLCertVerificationError):
             return RejectedError(f"{error}; name a private CA in --storage-option ca_bundle=FILE")
         broken_link = (
             requests.RequestException,
@@ -280,11 +285,4 @@ def _in_order(keys: dict[int, str]) -> list[str]:
 
 
 def _for_status(status: int, message: str) -> StorageError:
-    reason = f"HTTP {status}: {message}"
-    if status in (404, 416):
-        return MissingError("not found" if status == 404 else "the file ends too early")
-    if status == 401:
-        return RejectedError(f"the store refused the credentials ({reason})")
-    if status in (429, 503):
-        return ThrottledError(reason)
-    return TransientError(reason) if status in (408, 500, 502, 504) else RejectedError(reason)
+    return error_for(status, "", "not found" if status == 404 else f"HTTP {status}: {message}")

@@ -58,6 +58,22 @@ class Moved(NamedTuple):
         return self.written_bytes + self.read_bytes
 
 
+class OutageClock:
+    """Carries the age of a failing request to the next heartbeat."""
+
+    def __init__(self) -> None:
+        self._since_s: float | None = None
+
+    def note(self, since_s: float) -> None:
+        """Note a failure of a request that has been failing since then."""
+        self._since_s = min(since_s, self._since_s or since_s)
+
+    def take_s(self) -> float:
+        """Give the age of the oldest request that has failed since the last call, or else 0."""
+        since_s, self._since_s = self._since_s, None
+        return 0.0 if since_s is None else time.monotonic() - since_s
+
+
 class Meter:
     """Shared by a rank's threads."""
 
@@ -68,6 +84,7 @@ class Meter:
         """Called with the key, whether it is a write, and its size, before payload moves."""
         self.after_request: Callable[[str, str], None] | None = None
         self.on_throttle: Callable[[], None] | None = None
+        self.outage = OutageClock()
         self.trace = False
         self.via: dict[int, str] = {}
         """The address that each thread's request goes to, where a store has several."""

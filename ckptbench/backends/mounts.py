@@ -1,11 +1,15 @@
 """What a mount's type tells of it."""
 
+import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ckptbench import host
+from ckptbench.parts.filesystems import IN_MEMORY, OVERLAY, durability_of, ignores_syncs
 
-IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+_RAM_DISK = re.compile(r"/dev/z?ram\d+")
 # These accept O_DIRECT, or an eviction, and may serve a read from memory all the same.
 _OWN_CACHE = (*IN_MEMORY, "zfs", "9p", "virtiofs", "gpfs", "hostfs")
 _ON_OWN_DISK = ("ext4", "ext3", "xfs", "btrfs", "f2fs")
@@ -44,12 +48,33 @@ class MountKind(NamedTuple):
         return self.mount.filesystem in _ON_OWN_DISK
 
     @property
+    def is_local(self) -> bool:
+        """Whether no network is known to lie between this host and the storage."""
+        return self.is_on_own_disk or self.mount.filesystem in (*IN_MEMORY, OVERLAY, "zfs")
+
+    @property
     def has_own_cache(self) -> bool:
+        if self.mount.filesystem == OVERLAY and (below := self._below()):
+            return below.has_own_cache
         return self.is_fuse or self.mount.filesystem in _OWN_CACHE
 
     @property
     def durability(self) -> str:
         """Say what an fsync means here, as `StorageInfo.durability` does."""
-        if self.mount.filesystem in IN_MEMORY:
+        _, filesystem, options, source = self.mount
+        if _RAM_DISK.fullmatch(source) or ignores_syncs(filesystem, options):
             return "none"
-        return "unknown" if self.is_fuse else "fsync"
+        own, below = durability_of(filesystem, options), self._below()
+        return below.durability if below and (own == "fsync" or filesystem == OVERLAY) else own
+
+    def _below(self) -> "MountKind | None":
+        """Find the mount that an overlay or a loop device writes to. A container cannot see it."""
+        path = ""
+        if upper := re.search(r"\bupperdir=(/[^,]*)", self.mount.options):
+            path = upper[1]
+        elif self.mount.source.startswith("/dev/loop"):
+            with suppress(OSError):
+                device = Path("/sys/block", os.path.basename(self.mount.source))
+                path = (device / "loop/backing_file").read_text().strip()
+        below = MountKind.of(path) if os.path.exists(path) else None
+        return below if below != self else None

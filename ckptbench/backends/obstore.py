@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -11,20 +12,20 @@ from typing import Any
 import numpy as np
 import obstore
 from google.auth.credentials import AnonymousCredentials
-from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import GCSStore, S3Store
 
-from ckptbench.backends.base import ATTEMPTS, Backend, Upload, too_short
+from ckptbench.backends.base import Backend, Upload, too_short
 from ckptbench.backends.gcs import GcsBackend
 from ckptbench.backends.handover import HandedOver
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3 import S3Backend
 from ckptbench.backends.spreading import Endpoints
+from ckptbench.backends.statuses import code_in, error_for
 from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
-    ThrottledError,
     TransientError,
     UnreachableError,
 )
@@ -37,6 +38,17 @@ _NO_RETRIES: Any = {"max_retries": 0}  # Those of single requests are ours, so t
 # obstore asks for credentials again five minutes before they expire.
 _ASK_AGAIN = timedelta(minutes=6)
 _STREAM_FROM_BYTES = 256 * KIB
+# How long an upload waits for its endpoint, where it could start again at another.
+_FAIL_OVER_AFTER_S = 2.0
+_STATUS = re.compile(
+    r"Error performing \w+ http\S+ in [^-]+- Server returned non-2xx status code: (\d+)"
+)
+# obstore ends most texts with Rust's dump of the error, in which these have lines of their own.
+_NO_ANSWER = re.compile(r"^\s*(kind: (Connect|Timeout)|source: TimedOut),$", re.M)
+_ENDS_EARLY = re.compile(
+    r"^\s*(source: )?(UnexpectedRange|StartTooLarge|InvalidRangeRequest) \{$", re.M
+)
+_BAD_CERTIFICATE = re.compile(r"^\s*(error: )?InvalidCertificate\($", re.M)
 
 
 class ObstoreS3Backend(S3Backend):
@@ -48,14 +60,10 @@ class ObstoreS3Backend(S3Backend):
         super().__init__(target, config, meter)
         self._region, urls = self.bucket_region(), self._endpoints.clients
         self._stores = Endpoints({url: self._store_at(url, _NO_RETRIES) for url in urls}, meter)
-        timeout = timedelta(seconds=config.hang_timeout_s)
-        patient = {"max_retries": 4 * ATTEMPTS, "retry_timeout": timeout / 2}
-        patient["backoff"] = {
-            "init_backoff": timedelta(seconds=0.1),
-            "max_backoff": min(timedelta(seconds=8), timeout / 4),
-            "base": 2,
-        }
-        self._uploaders = {url: self._store_at(url, patient) for url in urls}
+        self._patient_stores = self._stores_that_retry(config.hang_timeout_s)
+        self._hasty_stores = self._patient_stores
+        if len(urls) > 1:
+            self._hasty_stores = self._stores_that_retry(_FAIL_OVER_AFTER_S)
         storage_class = target.options.get("storage_class")
         self._attributes = {"Storage-Class": storage_class} if storage_class else None
 
@@ -75,10 +83,40 @@ class ObstoreS3Backend(S3Backend):
         self.request("get", key, receive, len(into))
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
-        return self.begin_with(key, size_bytes or 0, self.config.concurrency)
+        """Begin the upload of a stream. That cannot start again, so it waits for its endpoint."""
+        return _Multipart(self, self._patient_stores, key, size_bytes or 0, self.config.concurrency)
 
     def begin_with(self, key: str, size_bytes: int, connections: int) -> Upload:
-        return _Multipart(self, key, size_bytes, connections)
+        return _Multipart(self, self._hasty_stores, key, size_bytes, connections)
+
+    def take_endpoint(self, key: str, lane: int) -> str:
+        """Take an endpoint for a whole upload. Of several, take one that answers."""
+
+        def take() -> str:
+            url = self._stores.take(lane)
+            try:
+                with suppress(FileNotFoundError):
+                    obstore.head(self._stores.clients[url], self._prefix + key)
+            except Exception:
+                self._stores.give_back(url, failed=True)
+                raise
+            return url
+
+        if len(self._stores.clients) == 1:
+            return self._stores.take(lane)
+        return self.request("head", key, take)
+
+    def _stores_that_retry(self, for_s: float) -> dict[str, S3Store]:
+        retries = {
+            "max_retries": 1_000_000,
+            "retry_timeout": timedelta(seconds=for_s),
+            "backoff": {
+                "init_backoff": timedelta(seconds=0.1),
+                "max_backoff": timedelta(seconds=min(2, for_s / 4)),
+                "base": 2,
+            },
+        }
+        return {url: self._store_at(url, retries) for url in self._endpoints.clients}
 
     def size(self, key: str) -> int:
         def head() -> int:
@@ -135,14 +173,20 @@ class _Multipart(Upload):
     """obstore has no call for one part. It takes them in order, and sends them in parallel."""
 
     def __init__(
-        self, backend: ObstoreS3Backend, key: str, size_bytes: int, connections: int
+        self,
+        backend: ObstoreS3Backend,
+        stores: dict[str, S3Store],
+        key: str,
+        size_bytes: int,
+        connections: int,
     ) -> None:
         self._backend, self._key = backend, key
         self._transfer = HandedOver(backend, "put", key)
-        self._url: str | None = backend._stores.take(self._transfer.lane)
+        with self._transfer.translating():
+            self._url: str | None = backend.take_endpoint(key, self._transfer.lane)
         least_bytes = round_up(size_bytes // backend.max_parts + 1, MIB)
         self._file = obstore.open_writer(
-            backend._uploaders[self._url],
+            stores[self._url],
             backend._prefix + key,
             attributes=backend._attributes,
             buffer_size=max(backend.config.part_size_bytes or 16 * MIB, least_bytes),
@@ -172,7 +216,7 @@ class _Multipart(Upload):
         self._transfer.end(done=done)
         if url := self._url:
             self._url = None
-            self._backend._stores.give_back(url)
+            self._backend._stores.give_back(url, failed=not done)
 
 
 class ObstoreGcsBackend(GcsBackend):
@@ -245,24 +289,20 @@ def _receive(store: Any, path: str, offset: int, into: memoryview, meter: Meter)
 
 
 def _classify(error: Exception) -> StorageError | None:
-    """obstore tells an answer's status and code only in its text."""
+    """Translate obstore's error. Its text names the user's paths, so no word of it may decide."""
     if isinstance(error, FileNotFoundError) and not error.errno:
         return MissingError("not found")
     if not isinstance(error, BaseError) and type(error) is not OSError:
         return None
-    text = " ".join(str(error).partition("Debug source")[0].split())[:400]
-    status = re.search(r"status code: (\d{3})", str(error))
-    number = int(status[1]) if status else 0
-    is_refusal = number in (401, 403) or "Token" in text
-    if number == 416 or "range" in text.lower():
-        return MissingError("the file ends too early")
-    if isinstance(error, PermissionDeniedError | UnauthenticatedError) or is_refusal:
+    message, _, dump = str(error).partition("\n\nDebug source:\n")
+    text = " ".join(message.split())[:400]
+    status = _STATUS.search(message)
+    if isinstance(error, PermissionDeniedError) or (status and status[1] == "403"):
         return RejectedError(f"the store refused the credentials ({text})")
-    if number in (429, 503):
-        return ThrottledError(text)
-    if number and number not in (408, 500, 502, 504) and "RequestTimeout" not in text:
-        return RejectedError(text)
-    if "InvalidCertificate" in str(error):
+    if status:
+        return error_for(int(status[1]), code_in(message[status.end() :]), text)
+    if _ENDS_EARLY.search(dump):
+        return MissingError("the file ends too early")
+    if _BAD_CERTIFICATE.search(dump):
         return RejectedError(f"{text}; name a private CA in --storage-option ca_bundle=FILE")
-    lost = re.search(r"ConnectError|TimedOut", str(error))
-    return (UnreachableError if lost else TransientError)(text)
+    return UnreachableError(text) if _NO_ANSWER.search(dump) else TransientError(text)

@@ -1,6 +1,7 @@
 """S3 and compatible stores, on boto3: multipart uploads from memory and ranged reads into it."""
 
 import re
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,19 +12,22 @@ import botocore.parsers
 import urllib3.exceptions
 
 from ckptbench.analysis.schema import StorageInfo
+from ckptbench.backends.awsvariables import share_access
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.httpbodies import SocketBody, fill_from
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.s3client import SESSION_OPTIONS, new_client, new_session, share_access
+from ckptbench.backends.s3client import SESSION_OPTIONS, new_client, new_session
+from ckptbench.backends.s3versions import Objects, S3Versions
 from ckptbench.backends.spreading import Endpoints
+from ckptbench.backends.statuses import error_for
 from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
-    ThrottledError,
     TransientError,
     UnreachableError,
     UsageError,
+    is_caused_by,
 )
 from ckptbench.options.values import FLAG
 from ckptbench.planning.config import Config
@@ -33,15 +37,6 @@ from ckptbench.units import KIB
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
-_BUSY_CODES = ("SlowDown", "ServiceUnavailable", "ThrottlingException", "KMS.ThrottlingException")
-_TRANSIENT_CODES = (
-    "RequestTimeout",
-    "InternalError",
-    "OperationAborted",
-    "IncompleteBody",
-    "ConditionalRequestConflict",
-)
-_BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
 _WRITE_OPTIONS = {
     "sse": "ServerSideEncryption",
     "sse_kms_key_id": "SSEKMSKeyId",
@@ -78,6 +73,7 @@ class S3Backend(Backend):
             raise UsageError(redact(f"cannot set up the S3 client: {error}")) from error
         clients = {client.meta.endpoint_url: client for client in (self._client, *others)}
         self._endpoints = Endpoints(clients, meter)
+        self.versions = S3Versions(self, self._prefix, self.call, self._delete_objects)
 
     def call(self, method: str, key: str | None = None, **arguments: object) -> Any:
         if key is not None:
@@ -175,14 +171,16 @@ class S3Backend(Backend):
         )
 
     def delete(self, keys: Sequence[str]) -> None:
+        self._delete_objects([{"Key": self._prefix + key} for key in keys])
+
+    def _delete_objects(self, objects: Objects) -> None:
         def send() -> None:
-            objects = [{"Key": self._prefix + key} for key in keys]
             answer = self.call("delete_objects", Delete={"Objects": objects, "Quiet": True})
             for error in answer.get("Errors", ()):
                 if error.get("Code") != "NoSuchKey":
                     raise self._classify_answer({"Error": error | {"Message": error.get("Key")}})
 
-        self.request("delete", keys[0], send)
+        self.request("delete", objects[0]["Key"].removeprefix(self._prefix), send)
 
     def abort_uploads(self, folder: str) -> int:
         prefix = self._folder_prefix(folder)
@@ -200,7 +198,7 @@ class S3Backend(Backend):
             return self._classify_answer(error.response)
         if isinstance(error, boto_errors.NoCredentialsError):
             return RejectedError("no credentials were found; set AWS_PROFILE or AWS_ACCESS_KEY_ID")
-        if isinstance(error, boto_errors.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        if is_caused_by(error, ssl.SSLCertVerificationError):
             return RejectedError(f"{error}; name a private CA in AWS_CA_BUNDLE")
         broken_link = (
             boto_errors.ConnectionError,
@@ -222,15 +220,7 @@ class S3Backend(Backend):
         reason = f"{code}: {response.get('Error', {}).get('Message', '')}".rstrip(": .")
         if code == "NoSuchBucket":
             return RejectedError(f"the bucket '{self._common['Bucket']}' does not exist")
-        if code in _BAD_CREDENTIALS:
-            return RejectedError(f"the store refused the credentials ({reason})")
-        if status in (404, 416):
-            return MissingError("the file ends too early" if status == 416 else reason)
-        if code in _BUSY_CODES or status in (429, 503):
-            return ThrottledError(reason)
-        if code in _TRANSIENT_CODES or status in (408, 500, 502, 504):
-            return TransientError(reason)
-        return RejectedError(reason)
+        return error_for(status, code, reason)
 
     def _folder_prefix(self, folder: str) -> str:
         return f"{self._prefix}{folder}/" if folder else self._prefix

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from typing import Any
 
 import boto3
@@ -23,15 +24,7 @@ SESSION_OPTIONS = {
     "region": "region_name",
     "profile": "profile_name",
 }
-_VARIABLES = {
-    "endpoint_url": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
-    "access_key_id": ("AWS_ACCESS_KEY_ID",),
-    "secret_access_key": ("AWS_SECRET_ACCESS_KEY",),
-    "session_token": ("AWS_SESSION_TOKEN",),
-    "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
-    "profile": ("AWS_PROFILE",),
-    "ca_bundle": ("AWS_CA_BUNDLE",),
-}
+_AWS_REGION = re.compile(r"[a-z]{2}(-[a-z]+)+-\d")
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # S3 Express takes no MD5.
 
 
@@ -43,10 +36,13 @@ def new_session(target: Target) -> Any:
     # All ranks of a host ask its metadata service at once, and by default get one try.
     tries = "metadata_service_num_attempts"
     core.set_config_variable(tries, max(core.get_config_variable(tries), 3))
-    return boto3.Session(
-        botocore_session=core,
-        **{name: options[o].strip() for o, name in SESSION_OPTIONS.items() if o in options},
-    )
+    given = {name: options[o].strip() for o, name in SESSION_OPTIONS.items() if o in options}
+    # A role's credentials come from the session's region, and AWS has none called "auto".
+    if not _AWS_REGION.fullmatch(given.get("region_name", "")):
+        given.pop("region_name", None)
+    session = boto3.Session(botocore_session=core, **given)
+    session.get_credentials()  # Later, it would take the region of the last client.
+    return session
 
 
 def new_client(session: Any, backend: Backend, endpoint_url: str | None) -> Any:
@@ -59,6 +55,7 @@ def new_client(session: Any, backend: Backend, endpoint_url: str | None) -> Any:
     client = session.client(
         "s3",
         endpoint_url=endpoint_url,
+        region_name=options.get("region", "").strip() or None,
         verify=options.get("ca_bundle"),
         config=botocore.config.Config(
             max_pool_connections=backend.config.concurrency + 2,
@@ -81,16 +78,6 @@ def new_client(session: Any, backend: Backend, endpoint_url: str | None) -> Any:
     if not backend.target.bucket_and_prefix()[0].endswith(_DIRECTORY_BUCKETS):
         client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
     return client
-
-
-def share_access(target: Target) -> None:
-    """Put a target's address and credentials where every AWS library looks for them."""
-    given = target.options | {"endpoint_url": target.endpoint_url or ""}
-    if "access_key_id" in given or "profile" in given:
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-            os.environ.pop(name, None)
-    for option, names in _VARIABLES.items():
-        os.environ.update(dict.fromkeys(names if given.get(option) else (), given.get(option, "")))
 
 
 def _add_content_md5(params: dict[str, Any], **_: object) -> None:

@@ -1,7 +1,10 @@
 """Find a kept checkpoint from what a user typed."""
 
+from typing import NamedTuple
+
 from msgspec import structs
 
+from ckptbench.checkpoints.kept import implied_by, lost, read_kept
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_of
 from ckptbench.errors import DataError, Notice, UsageError
@@ -23,47 +26,77 @@ def case_folder(location: Target, step: int | None) -> tuple[Target, int | None]
     return above, named
 
 
+class Found(NamedTuple):
+    folder: str
+    """The case's, within the store."""
+    manifests: list[Manifest]
+    """Oldest first."""
+    lost_steps: list[int]
+    """Those that were asked for too, and that are gone."""
+
+
 def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> tuple[str, Manifest]:
+    """Find one step, or the newest. If that one is lost, no older one stands in for it."""
     folder = _only_case(store)
-    checkpoints = Checkpoints(store, folder)
-    steps = checkpoints.steps()
+    checkpoints, place = Checkpoints(store, folder), store.backend.url(folder)
+    present, kept = checkpoints.steps(), read_kept(store, folder) or []
+    steps = sorted({*present, *kept})
     if wanted is not None and wanted not in steps:
         held = ", ".join(map(str, steps[-_MOST_LISTED:]))
-        raise UsageError(f"{store.backend.url(folder)} has no step {wanted}; the newest are {held}")
+        raise UsageError(f"{place} has no step {wanted}; the newest are {held}")
     for step in reversed(steps) if wanted is None else [wanted]:
         if checkpoints.is_committed(step):
+            if wanted is None and (gone := sorted({*kept} - {*present})):
+                notice(str(lost(place, gone)))
             return folder, checkpoints.manifest(step)
-        notice(_torn(step))
+        if step in kept:
+            raise lost(place, [step])
+        notice(_passed_over(step))
     raise DataError(f"{checkpoints.url(wanted or steps[-1])}/{MANIFEST} is missing")
 
 
-def find_all(store: Store, first: int | None, notice: Notice) -> tuple[str, list[Manifest]]:
-    """Find every committed checkpoint from a step on, oldest first."""
-    folder, anchor = find_checkpoint(store, first, lambda _: None)
-    checkpoints, manifests = Checkpoints(store, folder), []
-    for step in (step for step in checkpoints.steps() if step >= (first or 0)):
-        if not checkpoints.is_committed(step):
-            notice(_torn(step))
-            continue
+def find_all(store: Store, first: int | None, notice: Notice) -> Found:
+    """Find every checkpoint from a step on, and those that should be there too."""
+    folder = _only_case(store)
+    checkpoints, kept = Checkpoints(store, folder), read_kept(store, folder)
+    present = [step for step in checkpoints.steps() if step >= (first or 0)]
+    manifests: list[Manifest] = []
+    for step in filter(checkpoints.is_committed, present):
         manifest = checkpoints.manifest(step)
-        if (manifest.config.seed, manifest.work) != (anchor.config.seed, anchor.work):
+        oldest = manifests[0] if manifests else manifest
+        if (manifest.config.seed, manifest.work) != (oldest.config.seed, oldest.work):
             raise DataError(
-                f"{checkpoints.url(step)} belongs to another run than step {anchor.step}"
+                f"{checkpoints.url(step)} belongs to another run than step {oldest.step}"
             )
-        manifests.append(structs.replace(manifest, work=anchor.work))
-    return folder, manifests
+        manifests.append(structs.replace(manifest, work=oldest.work))  # One plan in memory.
+
+    if kept is None:
+        kept = implied_by(manifests[-1], manifests[0].step) if manifests else []
+    committed = {manifest.step for manifest in manifests}
+    gone = [step for step in kept if step >= (first or 0) and step not in committed]
+    if not manifests:
+        if gone:
+            raise lost(store.backend.url(folder), gone)
+        find_checkpoint(store, first, notice)  # It raises, and says what there is.
+    for step in sorted({*present} - committed - {*gone}):
+        notice(_passed_over(step))
+    return Found(folder, manifests, gone)
 
 
-def _torn(step: int) -> str:
-    return f"step {step} is passed over: it has no {MANIFEST}, so it never committed"
+def _passed_over(step: int) -> str:
+    return f"step {step} is passed over: it has no {MANIFEST}, so it is no checkpoint"
 
 
 def _only_case(store: Store) -> str:
     """Find the case in a location: the location itself, or the only one in a run's folder."""
+
+    def is_case(folder: str) -> bool:
+        return bool(Checkpoints(store, folder).steps() or read_kept(store, folder))
+
     backend = store.backend
-    if Checkpoints(store).steps():
+    if is_case(""):
         return ""
-    cases = [name for name in backend.folders("")[:1000] if Checkpoints(store, name).steps()]
+    cases = list(filter(is_case, backend.folders("")[:1000]))
     if not cases:
         raise UsageError(
             f"there is no checkpoint in {backend.url('')}; give a case's location, which "

@@ -3,13 +3,15 @@
 import os
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 import psutil
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ckptbench import host
+from ckptbench.backends.versions import OldVersion
 from ckptbench.transfer.store import Store
 from ckptbench.units import MIB
 
@@ -73,7 +75,19 @@ def write_marker(store: Store, marker: Marker) -> None:
 
 def read_marker(store: Store, folder: str) -> Marker | None:
     """Read a folder's marker. `None` if it has none, or one that was copied from another."""
-    for data in store.read_published(f"{folder}/{MARKER}", MIB):
+    return _decode(store.read_published(f"{folder}/{MARKER}", MIB), folder)
+
+
+def read_deleted_marker(store: Store, folder: str, old: Iterable[OldVersion]) -> Marker | None:
+    """Read the marker of a run that has ended, and of which a bucket keeps only old versions."""
+    versions, key = store.backend.versions, f"{folder}/{MARKER}"
+    copies = [each for each in old if each.key == key and 0 < each.size_bytes <= MIB]
+    marker = _decode(map(versions.read, copies), folder) if versions else None
+    return marker and structs.replace(marker, ended=True)
+
+
+def _decode(copies: Iterable[bytes], folder: str) -> Marker | None:
+    for data in copies:
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             marker = msgspec.json.decode(data, type=Marker)
             return marker if folder == RUN_PREFIX + marker.run_id else None

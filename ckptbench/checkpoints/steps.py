@@ -103,6 +103,7 @@ class Checkpoints:
         folder = self.folder(step)
         self._backend.retract(f"{folder}/{MANIFEST}")
         self._store.delete(list(self._backend.listing(folder)))
+        self._store.purge(folder)
         self._backend.prune(folder)
 
     def set_aside(self, step: int) -> str:

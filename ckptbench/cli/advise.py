@@ -1,7 +1,5 @@
 """`ckptbench advise`."""
 
-import re
-
 from ckptbench.analysis import advice
 from ckptbench.analysis.caseruns import pick, refuse_sandbox
 from ckptbench.analysis.cluster import Cluster
@@ -38,8 +36,6 @@ def advise(places: list[str], raw: Raw) -> int:
     request = parse_request(raw, _OPTIONS)
     if "gpus" not in request.settings:
         raise UsageError("give the size of the job, such as --gpus 1024")
-    if re.fullmatch(r"[\d.]+", typed := str(raw.get("mtbf_s", "")).strip()):
-        console.note(f"--mtbf {typed} is taken as seconds; for hours write {typed}h")
     presenter = Presenter(request.invocation, (*page_formats(page), _ONE_PAGE), places)
     runs = pick(
         join_phases(read_results(places, request, console.note)), request.settings.get("case", ())

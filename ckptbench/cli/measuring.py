@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ckptbench.analysis.rerun import restore_command
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.cli import console
 from ckptbench.cli.progress import ProgressView
@@ -15,6 +16,7 @@ from ckptbench.errors import DataError, UsageError, exit_code_of, message_of
 from ckptbench.launch.joined import follow
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.request import Invocation, Request
+from ckptbench.planning.secrets import Secrets
 from ckptbench.redaction import redact
 from ckptbench.report import phrases
 from ckptbench.report.exports import (
@@ -41,16 +43,16 @@ Measure = Callable[[Request, Observer, Launcher], Result]
 def measure_and_report(command: list[str], request: Request, measure: Measure) -> int:
     if sys.platform != "linux":
         raise UsageError("measuring needs Linux; saved results can be read anywhere")
-    join = outside_job(command, request)
+    join, secrets = outside_job(command, request), Secrets.of(request, command)
     if join and join.place.rank:
-        finish = follow(join, request.invocation.launch_timeout_s)
+        finish = follow(join, secrets, request.invocation.launch_timeout_s)
         if (
             finish.exit_code
             and os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID")) == "0"
         ):
             console.error(finish.error or "the job failed; rank 0 tells why")
         return finish.exit_code
-    with open_launcher(request, console.note, join) as launcher:
+    with open_launcher(request, secrets, console.note, join) as launcher:
         try:
             code, error = _lead(command[0], request, measure, launcher)
         except BaseException as failure:
@@ -133,6 +135,8 @@ def _tell_places(result: Result, saved: list[_Export]) -> None:
         if case.kept and result.command != "restore":
             evidence = case.exit_code == DataError.exit_code
             console.tell("kept as evidence" if evidence else "kept", shlex.quote(case.location))
+            if not (evidence or case.drill):
+                console.tell("to read it again", restore_command(case))
     for export in saved:
         console.tell("saved", str(export.path))
 

@@ -52,13 +52,10 @@ def _facts(case: CasePreview) -> list[Block]:
 
 
 def _traffic(case: CasePreview) -> str:
-    config = case.config
-    if config.duration_s:
-        return f"as much as the storage takes in {format_duration(config.duration_s * case.rounds)}"
-    size_bytes = case.payload_bytes * case.rounds
-    written = format_size(size_bytes * (config.warmup + config.iterations))
-    read = format_size(size_bytes * config.iterations * config.has_loads)
-    return f"{written} written, {read} read"
+    if not (traffic := case.traffic):
+        span = format_duration((case.config.duration_s or 0) * case.rounds)
+        return f"as much as the storage takes in {span}"
+    return f"{format_size(traffic.written_bytes)} written, {format_size(traffic.read_bytes)} read"
 
 
 COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))

@@ -11,6 +11,7 @@ from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.control.observer import Observer
 from ckptbench.errors import exit_code_of, message_of
+from ckptbench.launch.fleet import RankFailure
 from ckptbench.planning.request import Request
 from ckptbench.redaction import redact
 
@@ -40,6 +41,8 @@ def failing(case: Case, observer: Observer) -> Iterator[None]:
         yield
     except Exception as error:
         record_failure(case, error)
+        if isinstance(error, RankFailure) and error.output:
+            observer.notice(f"the command that failed printed:\n{error.output}")
     except KeyboardInterrupt as error:
         record_failure(case, error)
         raise

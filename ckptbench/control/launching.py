@@ -12,6 +12,8 @@ from ckptbench.launch.outsidejob import find_membership
 from ckptbench.launch.wire import Join
 from ckptbench.options.option import option_name
 from ckptbench.planning.request import Request
+from ckptbench.planning.secrets import Secrets
+from ckptbench.redaction import MASK, is_secret, redact_url
 
 _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
 
@@ -23,10 +25,17 @@ def outside_job(command: list[str], request: Request) -> Join | None:
         place := find_membership(launcher_name(request), timeout_s=invocation.launch_timeout_s)
     ) is None:
         return None
-    shared = {name: getattr(invocation, name) for name in ("target", "storage_option", "between")}
+    shared = {
+        "target": invocation.target,
+        "storage_option": [
+            (name, MASK if is_secret(name, value) else value)
+            for name, value in invocation.storage_option
+        ],
+        "between": bool(invocation.between),
+    }
     options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}
     digests = {
-        name: hashlib.sha256(repr(value).encode()).hexdigest()[:12]  # Some are secrets.
+        name: hashlib.sha256(redact_url(repr(value)).encode()).hexdigest()[:12]
         for name, value in (options | {"the command": command}).items()
     }
     return Join(place, digests)
@@ -43,17 +52,17 @@ def launcher_name(request: Request) -> str:
 
 
 def open_launcher(
-    request: Request, notice: Callable[[str], None], join: Join | None = None
+    request: Request, secrets: Secrets, notice: Callable[[str], None], join: Join | None = None
 ) -> Launcher:
     if join:
-        return JoinedLauncher(join, request.invocation.launch_timeout_s)
+        return JoinedLauncher(join, secrets, request.invocation.launch_timeout_s, notice)
     if launcher_name(request) != "ray":
-        return LocalLauncher()
+        return LocalLauncher(secrets)
     if not find_spec("ray"):
         raise UsageError("--launcher ray needs: pip install 'ckptbench[ray]'")
     from ckptbench.launch.raycluster import RayLauncher
 
-    return RayLauncher(request, notice)
+    return RayLauncher(request, secrets, notice)
 
 
 def most_ranks(request: Request) -> int | None:

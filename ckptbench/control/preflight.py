@@ -6,13 +6,15 @@ from pathlib import Path
 
 from ckptbench import host
 from ckptbench.analysis.schema import Host
-from ckptbench.errors import UsageError
+from ckptbench.errors import Notice, UsageError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity
 from ckptbench.planning.config import Config
+from ckptbench.planning.leftovers import StayingData
 from ckptbench.planning.needs import Needs
-from ckptbench.planning.request import Request
+from ckptbench.planning.request import Invocation, Request
+from ckptbench.runfolders.runfolder import RunFolder
 from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size, listed
 
@@ -95,6 +97,18 @@ def check_space(needs: Needs, free_bytes: int | None, place: str) -> None:
             f"{counted(needs.checkpoints, 'checkpoint')}, and {format_size(max(free_bytes, 0))} is "
             "free; lower --keep-last, --iterations or --size-per-rank"
         )
+
+
+def check_leftovers(
+    leftovers: StayingData, folder: RunFolder, invocation: Invocation, notice: Notice
+) -> None:
+    outlook = (
+        f"{leftovers} would stay in {folder.target.shown} after its deletion, and be billed, as "
+        f"{folder.keeps_deleted}"
+    )
+    if leftovers.needs_consent and not invocation.allow_leftovers:
+        raise UsageError(f"{outlook}. Use another bucket, or accept that with --allow-leftovers")
+    notice(outlook)
 
 
 def check_staging(config: Config, needs: Needs, fleet: Fleet) -> None:

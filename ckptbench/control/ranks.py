@@ -17,6 +17,7 @@ from ckptbench.parts.stores import entry_of
 from ckptbench.planning.cases import CasePlan
 from ckptbench.planning.config import Config
 from ckptbench.planning.methods import data_files
+from ckptbench.planning.repeat import target_options
 
 RANK_ENTRY = "ckptbench.measure.rank:main"
 
@@ -25,6 +26,7 @@ def new_case(plan: CasePlan) -> Case:
     return Case(
         id=plan.id,
         config=plan.config,
+        options=target_options(plan.target) | plan.chosen,
         payload_bytes=plan.work.payload_bytes(),
         files=data_files(plan.config, plan.work) or 0,
         parameters=plan.work.parameters(),
@@ -63,7 +65,7 @@ def run_ranks(
     apart = own.hosts if own and not config.keep_data else ()
     fleet.run(
         entry,
-        msgspec.json.encode(job),
+        msgspec.json.encode(job.rewritten(fleet.secrets.conceal)),
         ranks=config.ranks,
         preload=modules_to_preload(entry, config),
         hang_timeout_s=config.hang_timeout_s,

@@ -6,6 +6,7 @@ from ckptbench.analysis import endpoints, latency
 from ckptbench.analysis.schema import Case
 from ckptbench.checkpoints.steps import damaged, step_folder
 from ckptbench.control.observer import Observer
+from ckptbench.control.outages import OutageRecorder
 from ckptbench.control.pulse import Pulse
 from ckptbench.control.series import SeriesRecorder
 from ckptbench.launch.wire import Heartbeat
@@ -19,10 +20,12 @@ class Recording:
     def __init__(self, case: Case, job: Job, observer: Observer) -> None:
         self._case, self._job, self._observer = case, job, observer
         self._pulse, self._series = Pulse(observer), SeriesRecorder(case)
+        self._outages = OutageRecorder(case, observer.notice)
 
     def hear(self, beat: Heartbeat) -> None:
         self._pulse.hear(beat)
         self._series.hear(beat)
+        self._outages.hear(beat)
 
     def add(self, sample: Sample) -> None:
         """Add a save or a load. Raises if the load was wrong."""

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
-from ckptbench.checkpoints.finding import case_folder, find_all, find_checkpoint
+from ckptbench.checkpoints.finding import Found, case_folder, find_all, find_checkpoint
+from ckptbench.checkpoints.kept import folder_id, lost
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.control import preflight
@@ -23,9 +24,10 @@ from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, Config
 from ckptbench.planning.enginecode import EngineChoice, choose_reader
 from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import needs_of
+from ckptbench.planning.repeat import reach_options, schedule_options, setting_options
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
-from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import Store
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.model import ModelWork
@@ -39,7 +41,11 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
     runner = Runner("restore", request, observer, launcher)
     with runner, leader_store(location, Config(**timeout)) as store:
         with refusing(location):
-            folder, manifests = unless_stalled(store, lambda: _find(store, step, request, observer))
+            folder, manifests, lost_steps = unless_stalled(
+                store, lambda: _find(store, step, request, observer)
+            )
+            storage = unless_stalled(store, store.backend.describe)
+        be_patient(store)
         manifest, steps = manifests[-1], [each.step for each in manifests]
         engine = choose_reader(manifest.config.engine, request.settings.get("engine"))
         location = location.child(folder) if folder else location
@@ -50,7 +56,9 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
         runner.expected_cases = len(plans)
         for plan in plans:
             with runner.running(plan, plan.config.iterations * len(steps)) as case:
-                case.location, case.kept = location.shown, True
+                case.location, case.kept, case.storage = location.shown, True, storage
+                case.options = (case.options or {}) | reach_options(location, storage.endpoint)
+                case.folder_id = unless_stalled(store, lambda: folder_id(store, folder))
                 case.files = data_files(manifest.config, manifest.work) or len(manifest.files)
                 needs = needs_of(plan.config, plan.work, saves=False)
                 preflight.check_hosts(plan.config, needs, runner.fleet)
@@ -59,16 +67,16 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
                 saved = None if plan.work == manifest.work else manifest.work
                 job = runner.job(plan, location, restore_steps=steps, saved=saved, shift=1)
                 runner.execute(case, job)
+                if lost_steps:
+                    raise lost(location.shown, lost_steps)
     return runner.result
 
 
-def _find(
-    store: Store, step: int | None, request: Request, observer: Observer
-) -> tuple[str, list[Manifest]]:
+def _find(store: Store, step: int | None, request: Request, observer: Observer) -> Found:
     if request.settings.get("all_steps"):
         return find_all(store, step, observer.notice)
     folder, manifest = find_checkpoint(store, step, observer.notice)
-    return folder, [manifest]
+    return Found(folder, [manifest], lost_steps=[])
 
 
 def _plan(
@@ -93,7 +101,9 @@ def _plan(
         config = structs.replace(config, whole_job=isinstance(work, SharedOutWork))
         config = _for_loading(structs.replace(config, staging_dir=None), location, work)
         name = case_id(config, swept)
-        plans.setdefault(name, CasePlan(name, config, location, work, engine.code))
+        chosen = setting_options(point) | schedule_options(request.invocation)
+        named = structs.replace(location, name=config.target)
+        plans.setdefault(name, CasePlan(name, config, named, work, engine.code, chosen=chosen))
     return list(plans.values())
 
 

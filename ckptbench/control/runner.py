@@ -3,6 +3,7 @@
 `run`, `restore`, `drill` and `diagnose` are its callers.
 """
 
+import math
 import shutil
 import time
 from collections import Counter
@@ -31,6 +32,7 @@ from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.measure.job import Job, OwnFolders
 from ckptbench.planning.cases import Capacity, CasePlan
+from ckptbench.planning.leftovers import StayingData
 from ckptbench.planning.needs import Needs, needs_of, over_rounds
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
@@ -51,6 +53,8 @@ class Runner:
         self.observer, self.launcher, self._request = observer, launcher, request
         self.expected_cases = 1
         """How many measurements the progress counts up to."""
+        self.deadline_s = math.inf
+        """On the monotonic clock, when its targets stop waiting for the storage."""
         self._started_cases = 0
         self._hand_over_s = time.monotonic() + _HAND_OVER_EVERY_S
         self._unused_gpus: str | None = None
@@ -60,6 +64,7 @@ class Runner:
         """The hosts that see another folder than the leader does."""
         self._kept_bytes: Counter[str | None] = Counter()
         """By mount, what the admitted cases will leave there."""
+        self._told_of_leftovers: set[RunFolder] = set()
 
     def __enter__(self) -> Self:
         for context in (recording(self.result), self._targets, self._agents):
@@ -114,6 +119,7 @@ class Runner:
         for plan in plans:
             try:
                 self.admit(plan)
+                self.admit_leftovers([each for each in plans if each.target == plan.target])
                 admitted.append(plan)
             except CkptbenchError as error:
                 refused.append(self._case_of(plan))
@@ -122,6 +128,15 @@ class Runner:
             self.observer.case_ended(case)
         self.expected_cases = len(admitted)
         return admitted
+
+    def admit_leftovers(self, plans: Sequence[CasePlan]) -> None:
+        """Say how much these cases leave on a target that keeps deleted data. Refuse too much."""
+        folder, invocation = self.open_target(plans[0]), self._request.invocation
+        if not folder.keeps_deleted or folder in self._told_of_leftovers:
+            return
+        if leftovers := StayingData(plans, invocation.rounds):
+            preflight.check_leftovers(leftovers, folder, invocation, self.observer.notice)
+            self._told_of_leftovers.add(folder)
 
     def measure(self, plan: CasePlan) -> Case:
         """Save and load an admitted case, and clean up. To measure it again adds to its samples."""
@@ -205,7 +220,9 @@ class Runner:
                 return folder
         run_id = (adopt or self.result.run_id).removeprefix(RUN_PREFIX)
         return self._targets.enter_context(
-            RunFolder(target, plan.config, run_id, notice, adopt=bool(adopt))
+            RunFolder(
+                target, plan.config, run_id, notice, adopt=bool(adopt), deadline_s=self.deadline_s
+            )
         )
 
     def _prove_shared(self, plan: CasePlan, folder: RunFolder) -> None:
@@ -233,6 +250,6 @@ class Runner:
 
 def _going_on(job: Job, case: Case) -> Job:
     """Make a job the next round of a case, whose kept checkpoints retention still counts."""
-    last, keep = case.saves[-1], case.config.keep_last
-    retained = [save.step for save in case.saves[-keep:]] if case.kept and keep else []
+    last = case.saves[-1]
+    retained = [save.step for save in case.retained_saves] if case.kept else []
     return structs.replace(job, first_step=last.step + 1, round=last.round + 1, retained=retained)

@@ -8,6 +8,7 @@ from ckptbench.errors import UsageError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.measure.job import HostFinding, Probe
 from ckptbench.planning.config import Config
+from ckptbench.planning.secrets import rewritten
 from ckptbench.planning.targets import Target
 from ckptbench.units import listed
 
@@ -23,7 +24,8 @@ def prove_shared(
     if folder.sandbox or config.sandbox:
         raise UsageError("a sandbox serves only this host; give --target")
     exchange = secrets.token_hex(8) if may_write and not config.node_local else None
-    probe = Probe(config, folder, key, exchange, fleet.hosts_of(fleet.size))
+    concealed = rewritten(folder, fleet.secrets.conceal)
+    probe = Probe(config, concealed, key, exchange, fleet.hosts_of(fleet.size))
     answers: list[bytes] = []
     fleet.run(
         _PROBE_ENTRY,

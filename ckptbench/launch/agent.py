@@ -25,6 +25,7 @@ from ckptbench.launch import network
 from ckptbench.launch.gpuprobe import ASK_WITHOUT_CUDA
 from ckptbench.launch.leftovers import Leftovers
 from ckptbench.launch.link import Link
+from ckptbench.launch.local import inherited_secrets
 from ckptbench.launch.survey import survey
 from ckptbench.launch.wire import (
     Channel,
@@ -39,6 +40,8 @@ from ckptbench.launch.wire import (
     Start,
     tail_of,
 )
+from ckptbench.planning.secrets import Secrets
+from ckptbench.redaction import redact, remember
 
 _POLL_S = 0.05
 # A rank that is stuck in the kernel, on a dead mount, cannot be waited for.
@@ -46,8 +49,14 @@ _REAP_TIMEOUT_S = 10
 
 
 class Agent:
-    def __init__(self, leader: Channel, *, shared: bool) -> None:
-        self._leader, self._shared = leader, shared
+    def __init__(
+        self, leader: Channel, secrets: Secrets, *, shared: bool, has_console: bool
+    ) -> None:
+        """It `has_console` if the user sees its standard error, as under an outside launcher."""
+        self._leader, self._secrets, self._shared = leader, secrets, shared
+        self._console_fd = os.dup(2) if has_console else None
+        for secret in secrets.whole:
+            remember(secret)
         self._ranks: dict[int, tuple[RankPlacement, Channel]] = {}
         self._listener = socket.socket()
         self._data = ""
@@ -92,7 +101,8 @@ class Agent:
                     pass
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 self._ranks.pop(pid)[1].close()
-                self._leader.send(Exited(seat.rank, status, tail_of(self._log) if status else ""))
+                log = redact(tail_of(self._log)) if status else ""
+                self._leader.send(Exited(seat.rank, status, log))
         if self._leader not in readable:
             return True
         lines = self._leader.receive()
@@ -173,7 +183,8 @@ class Agent:
             {name.upper(): str(getattr(seat, name)) for name in seat.__struct_fields__}
         )
         os.environ.update(MASTER_ADDR=order.master_address, MASTER_PORT=str(order.master_port))
-        link = Link(channel, seat, self._listener.detach() if seat.rank == 0 else None)
+        listen_fd = self._listener.detach() if seat.rank == 0 else None
+        link = Link(channel, seat, listen_fd, self._secrets, self._console_fd)
         self._listener.close()
         try:
             link.start_heartbeat(order.heartbeat_s)
@@ -221,7 +232,8 @@ def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]
 
 def serve_host(fd: str, *, shared: bool = False) -> NoReturn:
     """Be the agent of this host, for the parent at the other end of a socket."""
-    Agent(Channel(socket.socket(fileno=int(fd))), shared=shared).serve()
+    leader = Channel(socket.socket(fileno=int(fd)))
+    Agent(leader, inherited_secrets(), shared=shared, has_console=False).serve()
     os._exit(0)
 
 

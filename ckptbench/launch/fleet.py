@@ -19,6 +19,7 @@ from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError
 from ckptbench.launch import wire
 from ckptbench.launch.watch import Watch
 from ckptbench.launch.wire import Channel, RankPlacement
+from ckptbench.planning.secrets import Secrets
 
 _POLL_S = 0.1
 _HEARTBEAT_S = 0.5
@@ -35,7 +36,7 @@ class RankFailure(RankError):
 
     def __init__(self, failed: wire.Failed, name: str) -> None:
         super().__init__(f"rank {name}: {failed.message}")
-        self.exit_code = failed.exit_code
+        self.exit_code, self.output = failed.exit_code, failed.output
         self.add_note(f"\nOn rank {failed.rank}:\n{failed.traceback}")
 
 
@@ -59,8 +60,8 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, launcher: str, nodes: list[Node]) -> None:
-        self._launcher, self.nodes = launcher, nodes
+    def __init__(self, launcher: str, nodes: list[Node], secrets: Secrets) -> None:
+        self._launcher, self.nodes, self.secrets = launcher, nodes, secrets
         self._selector = selectors.DefaultSelector()
         self._decoder = msgspec.json.Decoder(wire.Event)
         self.is_local, self.size = launcher == "local", len(nodes)

@@ -14,9 +14,11 @@ import msgspec
 
 from ckptbench.errors import RankError
 from ckptbench.launch.agent import Agent
+from ckptbench.launch.local import inherited_secrets
 from ckptbench.launch.network import LOOPBACK, keep_alive
 from ckptbench.launch.outsidejob import JobMember
 from ckptbench.launch.wire import Channel, Finish, Join, Signalled
+from ckptbench.planning.secrets import Secrets
 from ckptbench.units import format_duration
 
 _KEY = "ckptbench/leader"
@@ -24,10 +26,15 @@ _RETRY_S = 0.2
 _WELCOME_S = 30
 
 
-def follow(join: Join, timeout_s: float, leader_port: int | None = None) -> Finish:
+def follow(
+    join: Join, secrets: Secrets, timeout_s: float, leader_port: int | None = None
+) -> Finish:
     """Join the leader and serve it. Rank 0's agent tells the others its port, through torchrun."""
     channel = _connect(join, timeout_s, leader_port)
-    agent = Agent(channel, shared=join.place.rank == 0 and not join.place.one_host)
+    is_first = join.place.rank == 0
+    agent = Agent(
+        channel, secrets, shared=is_first and not join.place.one_host, has_console=not is_first
+    )
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.post(Signalled(number)))
     return agent.serve() or Finish(RankError.exit_code, "rank 0, which leads the job, has gone")
@@ -35,7 +42,7 @@ def follow(join: Join, timeout_s: float, leader_port: int | None = None) -> Fini
 
 def follow_parent(argument: str) -> None:
     join, timeout_s, port = msgspec.json.decode(argument, type=tuple[Join, float, int])
-    follow(join, timeout_s, port)
+    follow(join, inherited_secrets(), timeout_s, port)
     os._exit(0)
 
 
@@ -82,4 +89,4 @@ def _greet(connection: socket.socket, join: Join) -> Channel:
             keep_alive(connection)
             return channel
     connection.close()
-    raise ConnectionError("something else answers there")
+    raise ConnectionError("what answers there is another job, or has other options")

@@ -14,26 +14,31 @@ from typing import Self
 import msgspec
 
 from ckptbench import host
-from ckptbench.errors import CkptbenchError, RankError, UsageError, host_failure
+from ckptbench.errors import CkptbenchError, Notice, RankError, UsageError, host_failure
 from ckptbench.launch import network
 from ckptbench.launch.fleet import Fleet, Node
 from ckptbench.launch.launcher import Launcher
 from ckptbench.launch.local import ONE_THREAD, AgentProcess
 from ckptbench.launch.wire import Channel, Finish, Join
+from ckptbench.planning.secrets import Secrets
 from ckptbench.units import format_duration, listed
 
 _FOLLOWER = "ckptbench.launch.follower"
 
 
-def follow(join: Join, timeout_s: float) -> Finish:
+def follow(join: Join, secrets: Secrets, timeout_s: float) -> Finish:
     """Serve the leader until it ends the job. This process becomes an agent, and loads torch."""
     os.environ.update(ONE_THREAD)
-    finish: Finish = pkgutil.resolve_name(f"{_FOLLOWER}:follow")(join, timeout_s)
+    finish: Finish = pkgutil.resolve_name(f"{_FOLLOWER}:follow")(join, secrets, timeout_s)
     return finish
 
 
 class JoinedLauncher(Launcher):
-    def __init__(self, join: Join, timeout_s: float) -> None:
+    def __init__(self, join: Join, secrets: Secrets, timeout_s: float, notice: Notice) -> None:
+        super().__init__(secrets)
+        self._notice = notice
+        self._dropped: list[str] = []
+        """Why each process was turned away that asked to join."""
         self._own, self._place, self._timeout_s = join, join.place, timeout_s
         self.size = self._place.size
         self.restarts_left, self.restarted = self._place.restarts_left, self._place.restartable
@@ -51,7 +56,7 @@ class JoinedLauncher(Launcher):
                 f"cannot listen on port {port}: {error.strerror}; set MASTER_PORT"
             ) from None
         argument = msgspec.json.encode((self._own, self._timeout_s, listener.getsockname()[1]))
-        self._agent = AgentProcess(f"{_FOLLOWER}:follow_parent", argument.decode())
+        self._agent = AgentProcess(f"{_FOLLOWER}:follow_parent", argument.decode(), self.secrets)
         threading.Thread(target=self._gather, args=(listener,), daemon=True).start()
         return self
 
@@ -63,7 +68,7 @@ class JoinedLauncher(Launcher):
         self._gathered.result()
         if self._fleet is None:
             self._check_options()
-            self._fleet = Fleet(self._place.launcher, self._nodes())
+            self._fleet = Fleet(self._place.launcher, self._nodes(), self.secrets)
         yield self._fleet
 
     def job_names(self) -> set[str]:
@@ -117,35 +122,52 @@ class JoinedLauncher(Launcher):
         if time.monotonic() > deadline:
             missing = [rank for rank in range(self._place.size) if rank not in self._joined]
             span = format_duration(self._timeout_s)
-            return f"these ranks did not join in {span} (--launch-timeout): {listed(missing)}"
+            dropped = f"; turned away: {listed(self._dropped, 3, '; ')}" if self._dropped else ""
+            return (
+                f"these ranks did not join in {span} (--launch-timeout): {listed(missing)}{dropped}"
+            )
         return None
 
     def _admit(self, channel: Channel, lines: list[bytes] | None) -> None:
-        """Welcome a process of this job. Drop any other, such as a port scanner."""
+        """Welcome a process of this job. Drop any other, and send it nothing."""
         with suppress(msgspec.DecodeError, OSError):
             join = msgspec.json.decode((lines or [b""])[0], type=Join)
-            ours = (join.place.job, join.place.size) == (self._place.job, self._place.size)
-            if (
-                ours
-                and 0 <= join.place.rank < self._place.size
-                and join.place.rank not in self._joined
-            ):
+            objection = self._objection(join)
+            if objection is None:
                 network.keep_alive(channel.connection)
                 channel.send_line(b"")
                 self._joined[join.place.rank] = join, channel
                 return
+            if objection not in self._dropped:  # It asks again and again.
+                self._dropped.append(objection)
+                self._notice(f"a process was turned away, and the wait goes on: {objection}")
         channel.close()
 
+    def _objection(self, join: Join) -> str | None:
+        """Say what shows that a process belongs to another job, if anything does."""
+        theirs, ours = join.place, self._place
+        who = f"rank {theirs.rank} on {theirs.host_name}"
+        if (theirs.job, theirs.size) != (ours.job, ours.size) or not 0 <= theirs.rank < ours.size:
+            return f"{who} belongs to another job"
+        # Where jobs have no id, only their options tell two of them apart.
+        if not ours.is_identified and (difference := self._difference(join)):
+            return difference
+        return f"{who} is not the first of that rank" if theirs.rank in self._joined else None
+
     def _check_options(self) -> None:
-        ours = self._own.options
-        for rank, (join, _) in sorted(self._joined.items()):
-            names = [n for n in ours | join.options if ours.get(n) != join.options.get(n)]
-            if names:
-                there, here = (each.place.node.rpartition("/")[0] for each in (join, self._own))
-                raise UsageError(
-                    f"rank {rank} on {there} has other options than rank 0 on {here}: "
-                    f"{listed(names)}"
-                )
+        for _, (join, _) in sorted(self._joined.items()):
+            if difference := self._difference(join):
+                raise UsageError(difference)
+
+    def _difference(self, join: Join) -> str | None:
+        ours, theirs = self._own.options, join.options
+        names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        if not names:
+            return None
+        return (
+            f"rank {join.place.rank} on {join.place.host_name} has other options than rank 0 on "
+            f"{self._place.host_name}: {listed(names)}"
+        )
 
     def _nodes(self) -> list[Node]:
         """Describe the agents, each by the address that its traffic with the leader takes."""

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Self
 
 from ckptbench.launch.fleet import Fleet
+from ckptbench.planning.secrets import Secrets
 
 
 class Launcher(ABC):
@@ -16,6 +17,10 @@ class Launcher(ABC):
     """Above zero, an exit with an error makes the outside launcher start the command again."""
     restarted = False
     """Whether it may have done so."""
+
+    def __init__(self, secrets: Secrets | None = None) -> None:
+        self.secrets = secrets or Secrets()
+        """Those of the command, which every agent gets by another way than the leader's orders."""
 
     def __enter__(self) -> Self:
         return self

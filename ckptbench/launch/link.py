@@ -12,15 +12,24 @@ from typing import NoReturn
 from msgspec import Raw
 
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import PeerLostError, exit_code_of, gpu_failure, message_of
+from ckptbench.errors import CommandError, PeerLostError, exit_code_of, gpu_failure, message_of
 from ckptbench.launch.watch import START_ALLOWANCE_S
 from ckptbench.launch.wire import Channel, Failed, Heartbeat, RankPlacement, Report, encode
+from ckptbench.planning.secrets import Secrets
 from ckptbench.redaction import redact
 
 
 class Link:
-    def __init__(self, channel: Channel, seat: RankPlacement, listen_fd: int | None = None) -> None:
-        self.seat = seat
+    def __init__(
+        self,
+        channel: Channel,
+        seat: RankPlacement,
+        listen_fd: int | None,
+        secrets: Secrets,
+        console_fd: int | None,
+    ) -> None:
+        """With `console_fd`, a command's output is shown there, and stays on this host."""
+        self.seat, self.secrets, self._console_fd = seat, secrets, console_fd
         self.listen_fd = listen_fd
         """Rank 0's socket for the group's rendezvous."""
         self.meter = Meter()
@@ -63,6 +72,11 @@ class Link:
     def fail(self, error: BaseException) -> NoReturn:
         """Tell the leader, and wait to be killed: to exit would make the peers fail too."""
         ours = gpu_failure(error) or error
+        output = redact(error.output) if isinstance(error, CommandError) else ""
+        if output and self._console_fd is not None:
+            with suppress(OSError):
+                os.write(self._console_fd, f"{output}\n".encode())
+            output = ""
         self._channel.send(
             Failed(
                 rank=self.seat.rank,
@@ -70,6 +84,7 @@ class Link:
                 exit_code=exit_code_of(ours),
                 traceback=redact("".join(traceback.format_exception(error))),
                 secondary=isinstance(error, PeerLostError),
+                output=output,
             )
         )
         while True:
@@ -89,9 +104,9 @@ class Link:
         request = " ".join(next(iter(self.meter.in_flight.copy().values()), ()))
         resting, moved = time.monotonic() < self._resting_until_s, self.meter.moved()
         state = self.seat.rank, self.meter.ticks, doing, request, resting
-        self._channel.send(
-            Heartbeat(*state, moved, max(moved.size_bytes - self._before_bytes, 0), self._due_bytes)
-        )
+        done_bytes = max(moved.size_bytes - self._before_bytes, 0)
+        failing_s = self.meter.outage.take_s()
+        self._channel.send(Heartbeat(*state, moved, done_bytes, self._due_bytes, failing_s))
 
     def beat(self, every_s: float) -> None:
         with suppress(OSError):

@@ -9,10 +9,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
+import msgspec
+
 from ckptbench.launch.fleet import Fleet, Node
 from ckptbench.launch.launcher import Launcher
 from ckptbench.launch.network import LOOPBACK
 from ckptbench.launch.wire import Channel, tail_of
+from ckptbench.planning.secrets import Secrets
 
 _BOOT = """\
 import pkgutil, sys
@@ -25,12 +28,26 @@ pkgutil.resolve_name(entry)(argument)
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
+_SECRETS = "CKPTBENCH_AGENT_SECRETS"
+
+
+def inherited_secrets() -> Secrets:
+    """In an agent: take what its parent has passed on. Other users could read an argument."""
+    return msgspec.json.decode(os.environ.pop(_SECRETS, "{}"), type=Secrets)
+
+
 class AgentProcess:
     """Calls `entry` with one argument, in a child that has this process's packages."""
 
     def __init__(
-        self, entry: str, argument: str, fds: tuple[int, ...] = (), env: Mapping[str, str] = {}
+        self,
+        entry: str,
+        argument: str,
+        secrets: Secrets,
+        fds: tuple[int, ...] = (),
+        env: Mapping[str, str] = {},
     ) -> None:
+        env = {**env, _SECRETS: msgspec.json.encode(secrets).decode()}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = self._start(entry, argument, fds, {**ONE_THREAD, **env}, self._log)
 
@@ -57,22 +74,22 @@ class AgentProcess:
         self._log.close()
 
 
-def start_agent(*, shared: bool = False) -> tuple[AgentProcess, socket.socket]:
+def start_agent(secrets: Secrets, *, shared: bool = False) -> tuple[AgentProcess, socket.socket]:
     """Start an agent on this host. With `shared`, other hosts can reach its rank 0."""
     ours, theirs = socket.socketpair()
     entry = f"ckptbench.launch.agent:serve_{'cluster' if shared else 'host'}"
     env = {} if shared else {"GLOO_SOCKET_IFNAME": "lo"}
     with theirs:
-        return AgentProcess(entry, str(theirs.fileno()), (theirs.fileno(),), env), ours
+        return AgentProcess(entry, str(theirs.fileno()), secrets, (theirs.fileno(),), env), ours
 
 
 class LocalLauncher(Launcher):
     @contextmanager
     def fleet(self, ranks: int | None = None) -> Iterator[Fleet]:
         """Start the agent, and return while it loads torch."""
-        agent, connection = start_agent()
+        agent, connection = start_agent(self.secrets)
         try:
-            yield Fleet("local", [Node(Channel(connection), LOOPBACK, log=agent.log)])
+            yield Fleet("local", [Node(Channel(connection), LOOPBACK, log=agent.log)], self.secrets)
         finally:
             connection.close()
             agent.close()

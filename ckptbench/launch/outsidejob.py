@@ -61,6 +61,15 @@ class JobMember(Struct, frozen=True, kw_only=True):
     restarts_left: int = 0
     restartable: bool = False
 
+    @property
+    def host_name(self) -> str:
+        return self.node.rpartition("/")[0]
+
+    @property
+    def is_identified(self) -> bool:
+        """Whether its job has an id, or a store of its own. "none" is torchrun's default id."""
+        return self.has_store or self.job not in ("", "none")
+
 
 def find_membership(
     wanted: str, env: Mapping[str, str] = os.environ, timeout_s: float = 300

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+import msgspec
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -20,8 +21,10 @@ from ckptbench.launch.fleet import Fleet, Node
 from ckptbench.launch.launcher import Launcher
 from ckptbench.launch.local import start_agent
 from ckptbench.launch.network import LOOPBACK
+from ckptbench.launch.sealing import Seal
 from ckptbench.launch.wire import Channel
 from ckptbench.planning.request import Request
+from ckptbench.planning.secrets import Secrets
 from ckptbench.units import format_duration
 
 _CHUNK_BYTES = 1 << 20
@@ -35,8 +38,15 @@ class AgentActor:
     def where(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
-    def start(self, shared: bool) -> None:
-        self._agent, self._connection = start_agent(shared=shared)
+    def public_key(self) -> bytes:
+        self._seal = Seal()
+        return self._seal.public_key
+
+    def start(self, shared: bool, leaders_key: bytes, sealed_secrets: bytes) -> None:
+        """Start the agent. No node has seen the command, so its secrets come encrypted."""
+        plain = self._seal.shared_with(leaders_key).decrypt(sealed_secrets)
+        secrets = msgspec.json.decode(plain, type=Secrets)
+        self._agent, self._connection = start_agent(secrets, shared=shared)
 
     def send(self, data: bytes) -> None:
         self._connection.sendall(data)
@@ -48,7 +58,8 @@ class AgentActor:
 
 
 class RayLauncher(Launcher):
-    def __init__(self, request: Request, notice: Callable[[str], None]) -> None:
+    def __init__(self, request: Request, secrets: Secrets, notice: Callable[[str], None]) -> None:
+        super().__init__(secrets)
         self._given, self._notice = request.invocation, notice
         self._on_cpu = request.settings.get("device") == "cpu"
         self._group: Any = None
@@ -100,7 +111,7 @@ class RayLauncher(Launcher):
         ]
         relay = _Relay()
         try:
-            yield Fleet("ray", self._start(actors, relay))
+            yield Fleet("ray", self._start(actors, relay), self.secrets)
         finally:
             relay.close()
             for actor in actors:
@@ -141,7 +152,13 @@ class RayLauncher(Launcher):
         try:
             places = ray.get([actor.where.remote() for actor in actors], timeout=timeout_s)
             shared = len({address for _, address in places}) > 1
-            ray.get([actor.start.remote(shared) for actor in actors], timeout=timeout_s)
+            keys = ray.get([actor.public_key.remote() for actor in actors], timeout=timeout_s)
+            seal, plain = Seal(), msgspec.json.encode(self.secrets)
+            starts = [
+                actor.start.remote(shared, seal.public_key, seal.shared_with(key).encrypt(plain))
+                for actor, key in zip(actors, keys, strict=True)
+            ]
+            ray.get(starts, timeout=timeout_s)
         except ray.exceptions.RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise RankError(

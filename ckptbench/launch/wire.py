@@ -70,7 +70,7 @@ class Join(Message):
 
     place: JobMember
     options: dict[str, str]
-    """A digest of each."""
+    """A digest of each, from which its secrets are left out."""
 
 
 class Signalled(Message):
@@ -102,6 +102,8 @@ class Heartbeat(Message):
     done_bytes: int = 0
     due_bytes: int = 0
     """Both of its latest save or load."""
+    failing_s: float = 0.0
+    """How long the store has been failing a request that failed since the last heartbeat."""
 
 
 class Report(Message):
@@ -116,6 +118,8 @@ class Failed(Message):
     traceback: str
     secondary: bool
     """It only lost a peer, so the cause lies elsewhere."""
+    output: str = ""
+    """Of a command of the user's."""
 
 
 class Exited(Message):

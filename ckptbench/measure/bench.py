@@ -76,7 +76,7 @@ class Bench:
 
     def connect(self, location: Target) -> Store:
         store = open_store(location, self.config, self.link.meter)
-        store.backend.share_access()
+        store.share_access()
         store.connect()
         return store
 

@@ -4,12 +4,10 @@ import subprocess
 import tempfile
 from typing import Any
 
-from ckptbench.errors import StorageError
+from ckptbench.errors import CommandError
 from ckptbench.launch.wire import tail_of
 from ckptbench.measure.bench import Bench
 from ckptbench.units import format_duration
-
-_MOST_QUOTED = 300
 
 
 def run_between(bench: Bench) -> None:
@@ -31,8 +29,9 @@ def _run(command: str, timeout_s: float) -> None:
         try:
             code = subprocess.run(command, shell=True, timeout=timeout_s, **streams).returncode
         except subprocess.TimeoutExpired:
-            span = format_duration(timeout_s)
-            raise StorageError(f"--between did not end in {span} (--hang-timeout)") from None
-        if code:
-            said = " ".join(tail_of(log.fileno()).split())[-_MOST_QUOTED:]
-            raise StorageError(f"--between exited with code {code}: {said}".rstrip(": "))
+            failure = f"did not end in {format_duration(timeout_s)} (--hang-timeout)"
+        else:
+            if code == 0:
+                return
+            failure = f"exited with code {code}"
+        raise CommandError(f"--between {failure}", output=tail_of(log.fileno()))

@@ -16,7 +16,7 @@ from ckptbench.measure.trainer import Pace, Trainer
 
 
 def main(link: Link, payload: bytes) -> None:
-    job = msgspec.json.decode(payload, type=Job)
+    job = msgspec.json.decode(payload, type=Job).rewritten(link.secrets.reveal)
     _Attempt(Bench(link, job)).run()
 
 
@@ -57,7 +57,7 @@ class _Attempt:
         source = bench.connect(bench.job.source) if bench.job.source else None
         if not self._loader.load(step, source):
             bench.link.await_end()  # The leader stops the ranks, and picks another checkpoint.
-        bench.store.backend.share_access()
+        bench.store.share_access()
         self._state.adopt(step)
         self._saver.committer.trim()
 

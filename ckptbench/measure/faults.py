@@ -68,7 +68,11 @@ class Faults:
         """Our own writes pause after the first. An engine's own I/O only shows on storage."""
         bench = self._bench
         if self._config.engine_spec.owns_io and bench.state.step >= (bench.job.crash_at or 0):
-            return any(bench.store.backend.peek(step_folder(bench.job.crash_at or 0)).values())
+            return any(
+                bench.store.backend.unmetered()
+                .listing(step_folder(bench.job.crash_at or 0))
+                .values()
+            )
         return any(op == PAUSED for op, _ in bench.link.meter.in_flight.copy().values())
 
     def _crash(self) -> NoReturn:

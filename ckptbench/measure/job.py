@@ -2,13 +2,15 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ckptbench.analysis.schema import EndpointUse, Load, RankInfo, Requests, Save, StorageInfo
 from ckptbench.parts.stores import NOWHERE
 from ckptbench.planning.config import Config
 from ckptbench.planning.enginecode import EngineCode
+from ckptbench.planning.secrets import rewritten
 from ckptbench.planning.targets import Target
 from ckptbench.workloads.kinds import AnyWork
 
@@ -52,6 +54,15 @@ class Job(Struct, frozen=True, kw_only=True):
     retained: list[int] = []
     """The committed steps in `location`."""
     crash_at: int | None = None
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Job":
+        """Conceal its secrets for the way to the ranks, or reveal them there."""
+        return structs.replace(
+            self,
+            location=rewritten(self.location, rewrite),
+            source=self.source and rewritten(self.source, rewrite),
+            between=self.between and rewrite(self.between),
+        )
 
     @property
     def calibrating(self) -> bool:

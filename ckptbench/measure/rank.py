@@ -17,7 +17,7 @@ from ckptbench.measure.trainer import Trainer
 
 
 def main(link: Link, payload: bytes) -> None:
-    job = msgspec.json.decode(payload, type=Job)
+    job = msgspec.json.decode(payload, type=Job).rewritten(link.secrets.reveal)
     bench = Bench(link, job)
     if job.config.duration_s:
         _endure(bench, job.config.duration_s)

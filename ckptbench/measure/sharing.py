@@ -10,6 +10,7 @@ from ckptbench.engines.group import RankGroup
 from ckptbench.errors import MissingError, StorageError, UsageError
 from ckptbench.launch.link import Link
 from ckptbench.measure.job import HostFinding, Probe
+from ckptbench.planning.secrets import rewritten
 from ckptbench.transfer.store import open_store
 
 # An NFS client may take a moment to see what another has just made.
@@ -18,6 +19,7 @@ _VISIBLE_WITHIN_S = 3
 
 def main(link: Link, payload: bytes) -> None:
     probe = msgspec.json.decode(payload, type=Probe)
+    probe.folder = rewritten(probe.folder, link.secrets.reveal)
     with link.starting("meeting the other ranks"):
         group = RankGroup.join(link.listen_fd)
     host, hosts = probe.hosts[group.rank], max(probe.hosts) + 1

@@ -11,7 +11,7 @@ from ckptbench.errors import UsageError, unknown_name
 from ckptbench.options.values import FLAG, SIZE, Kind
 from ckptbench.redaction import redact
 
-Effect = Literal["defines", "tunes", "none"]
+Effect = Literal["defines", "tunes", "samples", "none"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Option:
     group: str | None = None
     effect: Effect = "tunes"
     """Two cases compare only if they agree in each option that `defines` the work. A difference in
-    one that `tunes` it is shown. One with `none`, such as a store's address, is passed over."""
+    one that `tunes` it is shown, and rules out a winner for any other setting. One that only sets
+    which `samples` are kept is shown too. One with `none`, such as an address, is passed over."""
     of_reader: bool = False
     """Whether `restore` takes it from the command, and not from the checkpoint."""
 

@@ -1,5 +1,6 @@
 """Expand a request into cases: one for each point of the sweep, with every default resolved."""
 
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -7,7 +8,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, SETTINGS, Config
 from ckptbench.planning.enginecode import EngineCode, choose_engines
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
+from ckptbench.planning.repeat import Options, schedule_options, setting_options
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
 from ckptbench.planning.tuning import default_concurrency, part_size_bytes
@@ -54,6 +56,8 @@ class CasePlan:
     reading: str | None = None
     workload: Workload | None = None
     """Unless the work comes from a manifest."""
+    chosen: Options = dataclasses.field(default_factory=dict)
+    """The options that the user gave for it. Its other settings follow from these."""
 
     @property
     def full_size(self) -> FullSize | None:
@@ -109,7 +113,7 @@ class Planner:
     """Checks a request at once. Its cases follow when the hosts' capacity is known."""
 
     def __init__(self, request: Request, *, drill: bool = False) -> None:
-        self._targets = resolve_targets(request)
+        self._targets, self._request = resolve_targets(request), request
         given: dict[str, Any] = {
             "strategy": DEFAULT_STRATEGIES,
             "workload": ("mixed",),
@@ -161,6 +165,7 @@ class Planner:
                     engine.code,
                     workload.reading(point["workload"], work),
                     workload,
+                    self._chosen(point, workload),
                 )
         if not cases:
             raise UsageError(next(iter(skipped)))
@@ -175,7 +180,20 @@ class Planner:
         point, target = self._points[0] | dict(changes), self._targets[0]
         engine = self._engines.get(point["engine"]) or choose_engines([NATIVE.name])[NATIVE.name]
         config, work = _resolve(point | {"engine": engine.name}, target, workload, capacity)
-        return CasePlan(name, config, target, work, engine.code, workload=workload)
+        chosen = self._chosen(point, workload, changes)
+        return CasePlan(name, config, target, work, engine.code, None, workload, chosen)
+
+    def _chosen(
+        self, point: Mapping[str, Any], workload: Workload, changed: Collection[str] = ()
+    ) -> Options:
+        """Write down what the user gave, and the strategy, which by default is a sweep."""
+        fields = {*self._request.settings, *changed, "strategy"}
+        given = {
+            field: value
+            for field, value in point.items()
+            if field in fields and value is not None and _applies(field, point, workload)
+        }
+        return setting_options(given) | schedule_options(self._request.invocation)
 
 
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:

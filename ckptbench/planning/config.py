@@ -231,7 +231,10 @@ class Config(_OfEngines, frozen=True, kw_only=True):
     ] = None
 
     iterations: Annotated[
-        int, _Schedule(whole(1, 100_000), "Measured saves, and as many loads. Default: 5.")
+        int,
+        _Schedule(
+            whole(1, 100_000), "Measured saves, and as many loads. Default: 5.", effect="samples"
+        ),
     ] = 5
     duration_s: Annotated[
         float | None,
@@ -241,7 +244,9 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         str,
         _Schedule(PHASES, "save,load (default), or save to read nothing.", effect="defines"),
     ] = "save,load"
-    warmup: Annotated[int, _Schedule(whole(0, 1000), "Unmeasured saves. Default: 1.")] = 1
+    warmup: Annotated[
+        int, _Schedule(whole(0, 1000), "Unmeasured saves. Default: 1.", effect="samples")
+    ] = 1
     interval_s: Annotated[
         float | None,
         _Schedule(
@@ -306,7 +311,11 @@ class Config(_OfEngines, frozen=True, kw_only=True):
     trace: Annotated[
         bool,
         Option(
-            FLAG, "Keep single requests, for -o FILE.trace.json.", group="Output", of_reader=True
+            FLAG,
+            "Keep single requests, for -o FILE.trace.json.",
+            group="Output",
+            effect="samples",
+            of_reader=True,
         ),
     ] = False
     inject: Annotated[

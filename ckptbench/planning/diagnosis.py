@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
 from ckptbench.parts.strategies import SYNC
 from ckptbench.planning.cases import sweep
+from ckptbench.planning.repeat import Options, schedule_options, setting_options, without_gaps
 from ckptbench.planning.request import Request
-from ckptbench.redaction import SECRET_NAME, redact, redact_url
-from ckptbench.units import exact_size
 
 _TIME_LIMIT_S = 300.0
 _SCHEDULE = (
@@ -45,28 +43,9 @@ def ignored_in_diagnosis(request: Request) -> Iterator[str]:
         yield f"the experiments choose their own schedule, and ignore --{', --'.join(names)}"
 
 
-def options_to_keep(request: Request) -> dict[str, Any]:
-    """Write the options down for a config file. It holds no secret, and no command."""
-    invocation = request.invocation
-    options = {
-        option_name(field): _plain(field, value)
-        for field, value in request.settings.items()
-        if field != "time_limit_s"
-    }
-    places = {
-        "target": [redact_url(place) for place in invocation.target],
-        "storage-option": [
-            redact(f"{key}={value}")
-            for key, value in invocation.storage_option
-            if not SECRET_NAME.search(key)
-        ],
-    }
-    return {name: values for name, values in places.items() if values} | options
-
-
-def _plain(field: str, value: Any) -> Any:
-    if isinstance(value, tuple):
-        return _plain(field, value[0]) if len(value) == 1 else list(map(str, value))
-    if field.endswith("_bytes"):
-        return exact_size(value)
-    return value if isinstance(value, int | float) else redact(str(value))
+def options_to_keep(request: Request, of_target: Options) -> Options:
+    """Write the options down for a config file, with the strategy that a diagnosis defaults to."""
+    settings = {"strategy": SYNC.name, **request.settings}
+    settings.pop("time_limit_s", None)
+    own = setting_options(settings) | schedule_options(request.invocation)
+    return without_gaps(of_target | own)

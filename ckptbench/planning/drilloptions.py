@@ -45,5 +45,5 @@ class DrillOptions(Struct, frozen=True, kw_only=True):
     ] = None
     max_restarts: Annotated[
         int | None,
-        _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.", effect="tunes"),
+        _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.", effect="samples"),
     ] = None

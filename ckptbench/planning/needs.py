@@ -67,6 +67,29 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     )
 
 
+class Traffic(Struct, frozen=True, kw_only=True):
+    """The payload that a case moves, over all its ranks and rounds."""
+
+    written_bytes: int
+    read_bytes: int
+    """Every replica reads its own copy."""
+    deleted_bytes: int
+
+
+def traffic_of(config: Config, work: Work, rounds: int) -> Traffic | None:
+    """Add up a case's traffic. Under `--duration` only the storage's speed decides it."""
+    if config.duration_s:
+        return None
+    saves = (config.warmup + config.iterations) * rounds
+    loads = config.iterations * rounds if config.has_loads else 0
+    kept = min(saves, config.keep_last or saves) if config.keep_data else 0
+    return Traffic(
+        written_bytes=saves * work.payload_bytes(),
+        read_bytes=loads * work.loaded_bytes(),
+        deleted_bytes=(saves - kept) * work.payload_bytes(),
+    )
+
+
 def over_rounds(needs: Needs, config: Config, rounds: int) -> Needs:
     """Each round removes its checkpoints, unless they are to be kept."""
     if not config.keep_data or rounds == 1:

@@ -62,6 +62,10 @@ class Invocation(Struct, frozen=True, kw_only=True):
             repeat=True,
         ),
     ] = ()
+    allow_leftovers: Annotated[
+        bool,
+        _Storage(FLAG, "Make a long or large run on a bucket that keeps, and bills, deleted data."),
+    ] = False
     launcher: Annotated[
         str,
         _Cluster(

@@ -19,7 +19,7 @@ from ckptbench.parts.stores import (
     store_kind,
 )
 from ckptbench.planning.request import Request
-from ckptbench.redaction import SECRET_NAME, redact_url, remember
+from ckptbench.redaction import is_secret, redact_url, remember
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*(?:::[\w+.-]+)*)://(.*)", re.S)
 _NAMED = re.compile(r"(\w[\w .-]*)=(.*)", re.S)
@@ -59,7 +59,7 @@ class Target(Struct, frozen=True, kw_only=True):
 
     def remember_secrets(self) -> None:
         for key, value in self.options.items():
-            if SECRET_NAME.search(key):
+            if is_secret(key, value):
                 remember(value)
         for url in (self.place, self.endpoint_url or "", *self.endpoint_urls):
             if password := re.search(r"://[^/:]*:(.+)@", url):

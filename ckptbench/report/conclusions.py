@@ -30,16 +30,33 @@ def opening(comparison: Comparison) -> Iterator[Block]:
 
 def sentences(conclusions: Sequence[Conclusion]) -> list[str]:
     """Write one for each setting. Those with a leader come first."""
-    by_setting: dict[str, list[Conclusion]] = {}
-    for each in sorted(conclusions, key=lambda each: each.metric not in _FIRST):
-        by_setting.setdefault(each.setting, []).append(each)
-    order = list(dict.fromkeys(each.setting for each in conclusions))
-    order.sort(key=lambda name: not any(c.ratio or c.parts or c.behind for c in by_setting[name]))
-    return [_sentence(name, by_setting[name]) for name in order]
+    questions: dict[tuple[str, ...], list[Conclusion]] = {}
+    for each in conclusions:
+        questions.setdefault((each.setting, *each.together), []).append(each)
+    answers = [sorted(own, key=lambda c: c.metric not in _FIRST) for own in questions.values()]
+    answers.sort(key=lambda own: not any(c.ratio or c.parts or c.behind or c.together for c in own))
+    return [_sentence(own[0].setting, own) for own in answers]
+
+
+def nouns_of(settings: Sequence[str]) -> str:
+    return _joined([_NOUNS.get(name, setting_name(name)) for name in settings], "and")
+
+
+def _subject(conclusion: Conclusion) -> str:
+    setting = conclusion.setting
+    if conclusion.together:
+        return (
+            f"The cases differ in several settings at once ({nouns_of(conclusion.together)}), so "
+            "none of those has a winner of its own. Taken together"
+        )
+    noun = nouns_of([setting]).capitalize()
+    if not conclusion.not_compared:
+        return noun
+    names = listed([_name(setting, value) for value in conclusion.not_compared])
+    return f"{noun} (without {names}, where other settings differ too)"
 
 
 def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
-    noun = _NOUNS.get(setting, setting_name(setting))
     saves = next((each for each in conclusions if each.metric == "save_s"), None)
     told = [each for each in conclusions if not _only_repeats(each, saves)]
     claims: dict[Setting, list[Conclusion]] = {}
@@ -53,11 +70,10 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
         clauses.append(f"no clear difference in {_nouns(level, 'or')}")
     endings = {
         ", byte for byte": any(each.per_byte and (each.ratio or each.parts) for each in told),
-        ". They differ in several settings at once": setting == CASE,
         ". No setting differs, so a lead is noise or a change in the storage": setting == RUN,
     }
     ending = "".join(text for text, applies in endings.items() if applies)
-    return f"{noun.capitalize()}: {'; '.join(clauses)}{ending}."
+    return f"{_subject(conclusions[0])}: {'; '.join(clauses)}{ending}."
 
 
 def _only_repeats(each: Conclusion, saves: Conclusion | None) -> bool:
@@ -78,8 +94,13 @@ def _lead(setting: str, won: list[Conclusion]) -> str:
         praise = METRICS[each.metric].praise or f"has the best {each.metric}"
         claims.append(f"{praise}{where} ({times(each.ratio or 1)}{ahead})")
         rival = each.runner_up
-    volatile = ", but its saves are not durable" * (not all(each.durable for each in won))
-    return f"{_name(setting, won[0].leader)} {' and '.join(claims)}{volatile}"
+    doubts = []
+    if not all(each.durable for each in won):
+        doubts.append("its saves are not durable")
+    if any(each.metric.startswith("load") and not each.cold for each in won):
+        doubts.append("its loads may come from memory")
+    but = f", but {' and '.join(doubts)}" if doubts else ""
+    return f"{_name(setting, won[0].leader)} {' and '.join(claims)}{but}"
 
 
 def _changing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
@@ -110,9 +131,13 @@ def _places(points: list[Settings]) -> str:
 
 
 def _name(setting: str, value: Setting) -> str:
-    return str(value) if setting == CASE else word(setting, value)
+    return f"[{value}]" if setting == CASE else word(setting, value)
 
 
 def _nouns(conclusions: list[Conclusion], joiner: str) -> str:
-    *others, last = (METRICS[each.metric].noun for each in conclusions)
+    return _joined([METRICS[each.metric].noun for each in conclusions], joiner)
+
+
+def _joined(words: Sequence[str], joiner: str) -> str:
+    *others, last = words
     return f"{', '.join(others)} {joiner} {last}" if others else last

@@ -10,6 +10,7 @@ from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size, listed
 
 _MOST_NAMED = 3
+_WHEN_SAVED = {"none": "written", "unknown": "confirmed"}
 
 
 def answer(case: Case) -> str:
@@ -48,7 +49,7 @@ def _timings(case: Case) -> str:
             f"{duration(drop.after_s)} and {format_size(drop.after_bytes)}."
         )
     if summary.stall_s and summary.save_s:
-        durable = "written" if case.storage.durability == "none" else "durable"
+        durable = _WHEN_SAVED.get(case.storage.durability, "durable")
         saves = _time_and_rate(summary.save_s, summary.save_mb_s)
         if case.config.strategy_spec.blocks:
             parts.append(f"Training waits until each save is {durable}, which takes {saves}.")

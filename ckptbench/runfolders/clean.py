@@ -1,19 +1,27 @@
 """`clean`: find the folders that runs left on a target, and remove those that nobody wants."""
 
 import os
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
 
-from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX, Marker, read_marker
-from ckptbench.errors import Notice, UsageError
+from ckptbench.checkpoints.marker import (
+    MARKER,
+    RUN_PREFIX,
+    Marker,
+    read_deleted_marker,
+    read_marker,
+)
+from ckptbench.errors import MissingError, Notice, RejectedError, UsageError
 from ckptbench.parts.stores import LOCAL
 from ckptbench.planning.cases import staging_folder
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.runfolders.removal import abort_uploads, remove_folder
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
-from ckptbench.transfer.store import Store, open_store
+from ckptbench.transfer.store import Store
+from ckptbench.units import format_size
 
 
 class LeftRun(Struct, kw_only=True):
@@ -23,6 +31,7 @@ class LeftRun(Struct, kw_only=True):
     state: Literal["live", "kept", "abandoned"]
     files: int
     size_bytes: int
+    """Both count the old versions too, in a bucket that keeps them."""
     removable: bool
     removed: bool = False
 
@@ -33,21 +42,33 @@ def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> li
         raise UsageError(f"{target.place} is not a folder")
     above, name = target.parent()
     if name.startswith(RUN_PREFIX) and not above.place.endswith(":/"):
-        with open_store(above, Config()) as store, refusing(target):
-            if unless_stalled(store, lambda: read_marker(store, name)):
+        with leader_store(above, Config()) as store, refusing(target):
+            if unless_stalled(store, lambda: _marker_of(store, name)):
                 return _sweep(store, [name], notice, kept_too=kept_too, delete=delete)
     with leader_store(target, Config()) as store:
         with refusing(target):
-            folders = unless_stalled(store, lambda: store.backend.folders(""))
-        folders = [folder for folder in folders if folder.startswith(RUN_PREFIX)]
+            folders = unless_stalled(store, lambda: _run_folders(store))
         return _sweep(store, folders, notice, kept_too=kept_too, delete=delete)
+
+
+def _run_folders(store: Store) -> list[str]:
+    folders = set(store.backend.folders(""))
+    if store.backend.versions:
+        with suppress(RejectedError, MissingError):
+            folders.update(store.backend.versions.folders())
+    return sorted(folder for folder in folders if folder.startswith(RUN_PREFIX))
+
+
+def _marker_of(store: Store, folder: str) -> Marker | None:
+    marker = read_marker(store, folder)
+    return marker or read_deleted_marker(store, folder, store.old_versions(folder))
 
 
 def _sweep(
     store: Store, folders: list[str], notice: Notice, *, kept_too: bool, delete: bool
 ) -> list[LeftRun]:
     def visit(folder: str) -> list[LeftRun]:
-        if (marker := read_marker(store, folder)) is None:
+        if (marker := _marker_of(store, folder)) is None:
             return []
         run = _inspect(store, folder, marker, kept_too=kept_too)
         # A path from storage is trusted only as far as the folder there has its own marker.
@@ -61,6 +82,11 @@ def _sweep(
         if run.removable and delete:
             abort_uploads(store.backend, folder, notice)
             remove_folder(store, folder)
+            if left_bytes := sum(each.size_bytes for each in store.old_versions(folder)):
+                raise RejectedError(
+                    f"{format_size(left_bytes)} stays in {run.location} as old versions, which "
+                    "the store refuses to delete"
+                )
             run.removed = True
         return [run, *staged]
 
@@ -73,13 +99,14 @@ def _folder(place: str) -> Target:
 
 
 def _inspect(store: Store, folder: str, marker: Marker, *, kept_too: bool) -> LeftRun:
-    live, listing = marker.live, store.backend.listing(folder)
+    old_sizes = [each.size_bytes for each in store.old_versions(folder) if each.size_bytes]
+    live, sizes = marker.live, [*store.backend.listing(folder).values(), *old_sizes]
     return LeftRun(
         run_id=marker.run_id,
         location=store.backend.url(folder),
         host=marker.host,
         state="live" if live else "kept" if marker.keep else "abandoned",
-        files=len(listing),
-        size_bytes=sum(listing.values()),
+        files=len(sizes),
+        size_bytes=sum(sizes),
         removable=not live and (kept_too or not marker.keep),
     )

@@ -23,8 +23,11 @@ def remove_folder(store: Store, folder: str) -> None:
         manifests = {key for key in keys if key.endswith(f"/{MANIFEST}")}
         store.workers.run(partial(backend.retract, key) for key in manifests)
         store.delete([key for key in keys if key not in manifests])
+    store.purge(folder, sparing=marker)
     if marker in listing:
         backend.delete([marker])
+    if "/" not in folder:  # Only a run's folder has a marker.
+        store.purge(folder)
     backend.prune(folder)
 
 

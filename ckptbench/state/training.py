@@ -36,7 +36,10 @@ class SmallTransformer:
             with torch.autocast(self._device.type, enabled=on_gpu):
                 logits = self._model(self._tokens)
                 loss = nn.functional.cross_entropy(logits.flatten(0, 1), self._labels.flatten())
-            loss.backward()
+            # On a GPU, autograd's own threads would do this, and their CPU time would be charged
+            # to the save in flight. Only the calling thread's is known to be the trainer's.
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
         self._finish()
 
     def update(self) -> None:

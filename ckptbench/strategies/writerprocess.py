@@ -56,7 +56,7 @@ class WriterProcess:
             orders.recv()  # The rank has sized the memory.
             snapshot = HostBlock(role.snapshot_bytes, meter.tick, self.memory_fd)
             store = open_store(location, role.config, meter)
-            store.backend.share_access()
+            store.share_access()
             if role.config.engine_spec.is_collective:
                 RankGroup.join(name="writers")
             engine = open_engine(role)

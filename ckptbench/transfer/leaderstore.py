@@ -1,5 +1,7 @@
 """The leader's own use of storage, which gives up early and never hangs on a dead mount."""
 
+import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +21,8 @@ from ckptbench.units import format_duration
 T = TypeVar("T")
 # The leader's requests are not measured, and a user is waiting to hear what is wrong.
 _FIRST_ATTEMPTS = 4
+# Enough to outlast GCS's and R2's limit of one change to an object each second.
+_LAST_ATTEMPTS = 6
 
 
 def leader_store(target: Target, config: Config) -> Store:
@@ -26,6 +30,11 @@ def leader_store(target: Target, config: Config) -> Store:
     store = open_store(target, structs.replace(config, client=None))
     store.backend.failures = _FIRST_ATTEMPTS
     return store
+
+
+def be_patient(store: Store, *, wanted: bool = True) -> None:
+    """Have a store that is known to work ride an outage out, as the ranks do, or stop that."""
+    store.backend.failures = sys.maxsize if wanted else _LAST_ATTEMPTS
 
 
 @contextmanager
@@ -37,8 +46,11 @@ def refusing(target: Target) -> Iterator[None]:
         raise UsageError(f"{target.shown} cannot be used: {error.reason or error}") from error
 
 
-def unless_stalled(store: Store, call: Callable[[], T]) -> T:
-    """Give up on a call once its store has made no progress for the hang timeout."""
+def unless_stalled(store: Store, call: Callable[[], T], deadline_s: float = math.inf) -> T:
+    """Give up on a call once its store has made no progress for the hang timeout.
+
+    `deadline_s`, on the monotonic clock, ends the wait in any case.
+    """
     future: Future[T] = Future()
 
     def work() -> None:
@@ -53,6 +65,8 @@ def unless_stalled(store: Store, call: Callable[[], T]) -> T:
     while not wait([future], 0.1).done:
         if stopping.is_overdue():
             raise StorageError("the command was told to stop")
+        if time.monotonic() > deadline_s:
+            raise StorageError("the time limit has passed")
         if store.meter.ticks != ticks:
             ticks, moved_s = store.meter.ticks, time.monotonic()
         elif time.monotonic() - moved_s > timeout_s:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -27,7 +28,8 @@ def serve_meter(line: Connection, meter: Meter) -> None:
             line.send(os.getpid())
             while True:
                 tally = meter.take() if line.recv() else None
-                line.send((meter.ticks, meter.in_flight.copy(), meter.moved(), tally))
+                failing_s = meter.outage.take_s()
+                line.send((meter.ticks, meter.in_flight.copy(), meter.moved(), failing_s, tally))
         os._exit(1)
 
     threading.Thread(target=serve, name="meter", daemon=True).start()
@@ -54,9 +56,11 @@ class RemoteMeter:
     def _ask(self, *, take: bool) -> None:
         try:
             self._line.send(take)
-            ticks, in_flight, self._meter.elsewhere, tally = self._line.recv()
+            ticks, in_flight, self._meter.elsewhere, failing_s, tally = self._line.recv()
         except (EOFError, OSError):
             raise writer_died() from None
+        if failing_s:
+            self._meter.outage.note(time.monotonic() - failing_s)
         if ticks != self._ticks:
             self._ticks = ticks
             self._meter.tick()

@@ -10,8 +10,16 @@ from typing import NamedTuple, Protocol
 
 from ckptbench.backends.base import BATCH_THREADS, SMALL_BYTES, UNFINISHED, Backend, Read, Upload
 from ckptbench.backends.local import LocalBackend
+from ckptbench.backends.lookout import look_out
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError, UsageError
+from ckptbench.backends.versions import OldVersion
+from ckptbench.errors import (
+    MissingError,
+    RejectedError,
+    StorageError,
+    UnreachableError,
+    UsageError,
+)
 from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for, entry_of
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -61,16 +69,29 @@ class Store:
         self.workers = Workers(backend.config.concurrency)
         self.buffers = Buffers()
         self.part_bytes = backend.config.part_size_bytes or 16 * MIB
+        self._may_purge = True
+        self._closed = threading.Event()
+        self.client = client_for(backend.target.kind, backend.config.client)
 
     def __enter__(self) -> "Store":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed.set()
         self.workers.close()
 
     def connect(self) -> None:
         self.workers.on_each(self.backend.connect)
+        if self.client.retries_itself:
+            threading.Thread(
+                target=look_out, args=(self.backend, self._closed), daemon=True
+            ).start()
         self.meter.take()
+
+    def share_access(self) -> None:
+        """Let a user's own engine reach the target. The built-in ones go through this store."""
+        if self.backend.config.engine_spec.is_opaque:
+            self.backend.share_access()
 
     def part_bytes_for(self, size_bytes: int) -> int:
         """Pick a file's part size: the configured one, or more if it would have too many parts."""
@@ -145,6 +166,31 @@ class Store:
             partial(self.backend.delete, keys[start : start + batch])
             for start in range(0, len(keys), batch)
         )
+
+    def old_versions(self, folder: str) -> list[OldVersion]:
+        """List what a bucket keeps of a folder's deleted files, as far as it tells."""
+        if self.backend.versions:
+            with suppress(RejectedError, MissingError):
+                return self.backend.versions.listing(folder)
+        return []
+
+    def purge(self, folder: str, sparing: str = "") -> None:
+        """Delete the old versions in a folder of ours. A store that refuses is not asked again."""
+        versions = self.backend.versions
+        if not (versions and self._may_purge):
+            return
+        try:
+            found = [each for each in versions.listing(folder) if each.key != sparing]
+            batch = versions.delete_batch
+            # Without its delete marker, a file that still has a version would be back.
+            for are_markers in (False, True):
+                due = [each for each in found if each.is_delete_marker == are_markers]
+                self.workers.run(
+                    partial(versions.delete, due[start : start + batch])
+                    for start in range(0, len(due), batch)
+                )
+        except (RejectedError, MissingError):
+            self._may_purge = False
 
     def announce(self, key: str, *, writing: bool, size_bytes: int) -> None:
         if self.meter.before_transfer:
@@ -236,7 +282,17 @@ class _PartedFile:
                 for task in tasks:
                     task()
 
-        return [in_order] if around or self._store.backend.ordered_parts else tasks
+        def afresh() -> None:
+            if self._upload:
+                self._upload.abort()
+            self._upload, self._begun, self._left = None, False, len(self._parts)
+            in_order()
+
+        backend = self._store.backend
+        if self._store.client.retries_itself:
+            # We cannot repeat one part of its upload, but we can repeat the file.
+            return [partial(backend.persist, "put", self._file.key, afresh)]
+        return [in_order] if around or backend.ordered_parts else tasks
 
     def abort(self) -> None:
         if self._upload:

@@ -82,6 +82,11 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
         elements = sum(sum(sizes.values()) for parts in self._written() for _, sizes in parts)
         return 2 * elements + 12 * self._optimizer_elements * self.ranks
 
+    def loaded_bytes(self) -> int:
+        stages = [sum(sum(sizes.values()) for _, sizes in self._parts(n)) for n in range(self.pp)]
+        elements = sum(stages[rank // self.tp % self.pp] for rank in range(self.ranks))
+        return 2 * elements + 12 * self._optimizer_elements * self.ranks
+
     def file_count(self) -> int:
         return self.ranks + sum(1 if self.zero == 3 else len(parts) for parts in self._written())
 

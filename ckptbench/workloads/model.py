@@ -67,6 +67,17 @@ class ModelWork(Work, frozen=True, kw_only=True, tag="model"):
         files = (tensors for files in _divide(self).values() for tensors in files.values())
         return sum(tensor.size_bytes for tensors in files for tensor in tensors)
 
+    def loaded_bytes(self) -> int:
+        if self.is_subset:
+            files = (file for rank in range(self.ranks) for file in self.files_of(rank))
+            return sum(file.payload_bytes for file in files)
+        return sum(
+            mesh.copies * tensor.size_bytes
+            for mesh, files in _divide(self).items()
+            for tensors in files.values()
+            for tensor in tensors
+        )
+
     def file_count(self) -> int:
         if self.is_subset:
             return _subset_totals(self)[1]

@@ -119,6 +119,10 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
     def payload_bytes(self) -> int:
         raise NotImplementedError
 
+    def loaded_bytes(self) -> int:
+        """Add up what all ranks load, so that a replicated tensor counts for each replica."""
+        return self.payload_bytes()
+
     def file_count(self) -> int:
         raise NotImplementedError
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
+from ckptbench.errors import UsageError
 from ckptbench.workloads.filesizes import FileSizesWork
 from ckptbench.workloads.mlperf import MlperfWork
 from ckptbench.workloads.model import ModelWork
-from ckptbench.workloads.shards import FilePlan, Work
+from ckptbench.workloads.shards import MAX_FILES_PER_RANK, FilePlan, Work
 from ckptbench.workloads.synthetic import SyntheticWork
 
 JobWork = SyntheticWork | ModelWork | MlperfWork | FileSizesWork
@@ -20,7 +21,13 @@ class SharedOutWork(Work, frozen=True, kw_only=True, tag="shared-out"):
 
     @classmethod
     def of(cls, work: "JobWork | SharedOutWork", ranks: int) -> "SharedOutWork":
-        return cls(ranks=ranks, whole=work.whole if isinstance(work, SharedOutWork) else work)
+        whole = work.whole if isinstance(work, SharedOutWork) else work
+        if whole.file_count() > MAX_FILES_PER_RANK * ranks:
+            raise UsageError(
+                f"the whole job's {whole.file_count():,} files are past the limit of "
+                f"{MAX_FILES_PER_RANK:,} for each of the {ranks:,} ranks that share them out"
+            )
+        return cls(ranks=ranks, whole=whole)
 
     @property
     def job(self) -> Work:

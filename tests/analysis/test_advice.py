@@ -11,7 +11,8 @@ from ckptbench.analysis.cluster import Cluster, forecast, goodput
 from ckptbench.analysis.scaling import rate_bounds
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
-from tests.support.results import on_hosts, refreshed, timed
+from ckptbench.report.pages.advice import recommendation
+from tests.support.results import on_hosts, refreshed, timed, write
 
 DAY_S = 86_400
 
@@ -173,3 +174,17 @@ def test_a_tie_of_strategies_and_noise_in_a_snapshot_hide_no_stores_lead():
     for result in results:
         result.cases[0].location = f"/{result.cases[0].config.target}"
     assert advise(case_runs(results), Cluster(gpus=2)).winner.startswith("a-")
+
+
+@pytest.mark.parametrize("option", [("--mtbf", "24"), ("--checkpoint-size", "500")], ids=str)
+def test_a_bare_number_that_is_too_small_to_be_meant_is_refused(cli, option):
+    write(cli.folder / "r.json", timed())
+    assert "give its unit" in cli("advise", "r.json", "--gpus", 8, *option, code=2).errors[0]
+    cli("advise", "r.json", "--gpus", 8, option[0], "86400000")
+
+
+def test_no_store_leads_where_the_job_gets_nowhere():
+    runs = case_runs([sized("fast", 1, 1.0), sized("slow", 1, 8.0)])
+    advice = advise(runs, Cluster(gpus=64, mtbf_s=24))
+    assert (advice.winner, advice.break_even) == (None, None)
+    assert recommendation(advice).startswith("No winner: with a failure every 24 s")

@@ -7,14 +7,21 @@ import pytest
 
 from ckptbench.analysis.limits import judge
 from ckptbench.analysis.rounds import Pairing
-from ckptbench.analysis.schema import CurvePoint, Evidence, Ratio, Rung
+from ckptbench.analysis.schema import CurvePoint, Diagnosis, Evidence, Ratio, Rung
+from ckptbench.report.pages.diagnosis import opening
 from ckptbench.units import KIB, MIB
+from tests.support.results import make_result
 
 FLAT = [CurvePoint(connections=1, mb_s=95), CurvePoint(connections=4, mb_s=100)]
 
 
 def about(value, span=1.05):
     return Ratio(value=value, low=value / span, high=value * span)
+
+
+def ladder(*rates):
+    names = ("storage", "client", "strategy")
+    return [Rung(name=name, what="", mb_s=mb_s) for name, mb_s in zip(names, rates, strict=True)]
 
 
 def evidence(client_mb_s=100, **seen):
@@ -54,6 +61,16 @@ def evidence(client_mb_s=100, **seen):
         ({"scaling": about(1.28)}, "unclear"),
         ({"scaling": None}, "unclear"),
         ({"client_mb_s": 30}, "unclear"),
+        ({"ladder": ladder(100, 95, 90)}, "total-bandwidth"),
+        ({"ladder": ladder(100, 65, 50), "engine_cost": about(1.3)}, "unclear"),
+        (
+            {
+                "ladder": ladder(100, 98, 40),
+                "engine_cost": about(2.5),
+                "engine_cost_at_full_size": 1,
+            },
+            "unclear",
+        ),
     ],
 )
 def test_the_evidence_names_the_limit(seen, limit):
@@ -77,3 +94,11 @@ def test_noise_makes_it_unclear_and_seldom_wrong(scaling, right, noise, least_ri
         found.append(judge(evidence(scaling=Pairing.of(*rates).ratio)).limit)
     assert found.count(right) >= least_right * 1000
     assert found.count(right) + found.count("unclear") >= 990
+
+
+def test_a_disk_is_not_said_to_have_a_link():
+    finding = judge(evidence(path="disk"))
+    said = " ".join(
+        block.text for block in opening(make_result(), Diagnosis(save=finding, load=finding))
+    )
+    assert "The cap is the disk's" in said and "link" not in said and "connection" not in said

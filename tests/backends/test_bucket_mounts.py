@@ -56,6 +56,7 @@ def test_a_manifest_that_was_cut_off_never_committed_and_clean_removes_the_run(c
     manifest = (
         mountpoint.below / location.relative_to(mountpoint.path) / "step-000002/manifest.json"
     )
+    next(location.parent.glob(".kept-*")).unlink()  # The crash would have come before that list.
     manifest.rename(f"{manifest}.tmp")
     manifest.write_text('{"format_')
     wait_until(lambda: (location / "step-000002/manifest.json").stat().st_size < 20)

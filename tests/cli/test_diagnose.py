@@ -4,6 +4,7 @@ How often it is right, and how fast, is measured in `benchmarks/diagnosis.py`.
 """
 
 import json
+import threading
 import tomllib
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 from tests.support.command import ONCE, TINY
 from tests.support.engines import PLAIN, engine_file
 from tests.support.link import behind_link
+from tests.support.needs import thorough
+from tests.support.proxy import proxied
 from tests.support.servers import contents, flags, open_uploads, reach
 
 GB = ("--workload", "gb", "--ranks", 1, "--device", "cpu")
@@ -67,6 +70,39 @@ def test_a_trial_that_outlasts_the_time_is_ended_and_cleaned_up(cli, s3):
     assert found["diagnosis"]["save"]["limit"] == "unclear" and found["status"] == "ok"
     assert found["diagnosis"]["save"]["doubt"] == "the time ran out" and found["duration_s"] < 100
     assert contents(s3) == {} and open_uploads(s3) == []
+
+
+@pytest.mark.parametrize("credit_mb", [25, thorough(60), thorough(150)])
+def test_more_connections_are_not_promised_once_the_burst_credit_is_spent(cli, s3, credit_mb):
+    def total(passed_bytes):
+        return 1e9 if passed_bytes < credit_mb * 1e6 else 6e6
+
+    with behind_link(s3, rate=total, connection_rate=10e6) as far:
+        options = (*flags(far), *GB, "--concurrency", 1, "--time-limit", "25s", "--json")
+        found = cli("diagnose", *options).json["diagnosis"]
+    for finding in (found["save"], found["load"]):
+        assert finding["limit"] in ("total-bandwidth", "unclear") and not finding["confirmed"]
+        assert all(point["mb_s"] < 9 for point in finding["evidence"]["curve"])
+
+
+def test_one_number_of_requests_is_called_yours(cli):
+    options = (*TINY, "--ranks", 1, "--concurrency", 32, "--time-limit", "20s")
+    said = cli("diagnose", *options).stdout
+    assert "with your settings (1 in flight)" in said and "\n1 (yours)" in said
+    assert "no more are in flight with --concurrency 32" in said
+
+
+def test_a_clean_up_that_the_store_holds_up_is_given_up_with_its_command(cli, s3):
+    answering = threading.Event()
+
+    def rule(request):
+        if "?delete" in request.url and b"step-" in request.body:
+            answering.wait(200)
+
+    with proxied(s3, rule) as proxy:
+        done = cli("diagnose", *flags(proxy.target), *TINY, "--time-limit", "5s")
+        answering.set()
+    assert "the time limit has passed" in done.stderr and "ckptbench clean" in done.stderr
 
 
 def test_wrong_data_ends_it_with_no_advice(cli):

@@ -44,9 +44,12 @@ def test_the_command_between_runs_once_untimed_and_is_stored_nowhere(cli):
     assert "flush.log" not in manifest + done.stdout
 
 
-def test_a_failure_of_that_command_fails_the_run(cli):
-    done = cli("run", *SYNC, *ONCE, "--between", "echo no such cache >&2; exit 7", code=3)
-    assert done.errors[0].endswith("--between exited with code 7: no such cache")
+def test_a_failure_of_that_command_fails_the_run_and_its_output_is_only_shown(cli):
+    command = "echo denied for token $((6000 * 7000)) >&2; exit 7"
+    done = cli("run", *SYNC, *ONCE, "--between", command, "-o", "r.json", code=3)
+    assert done.errors[0].endswith("--between exited with code 7")
+    assert "token 42000000" in done.stderr
+    assert "token 42000000" not in (cli.folder / "r.json").read_text()
 
 
 def test_the_manuals_acceptance_test_passes_and_fails_by_its_contract(cli):

@@ -35,3 +35,35 @@ def test_light_commands_import_nothing_heavy(cli, arguments):
     imported = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
     assert "typer" in imported
     assert not {"torch", "pandas", "boto3", "numpy", "google.cloud.storage"} & set(imported)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        ("--workload", "llama-tiny", "--scale", 0.01, "--layout", "ddp", "--ranks", 8),
+        ("--workload", "llama-tiny", "--scale", 0.01, "--tp", 2, "--replicas", 2, "--ranks", 4),
+        ("--workload", "llama-tiny", "--scale", 0.01, "--world-size", 8, "--replicas", 4),
+        ("--workload", "mlperf-8b", "--scale", 1e-5, "--ranks", 2),
+    ],
+    ids=["ddp", "hybrid", "subset", "mlperf"],
+)
+def test_the_planned_reads_are_those_that_a_server_counts(cli, s3, work):
+    served = []
+
+    def count(request):
+        if request.method == "GET" and ".safetensors" in request.url:
+            served.append(len((answer := request.forward()).body))
+            return answer
+        return None
+
+    with proxied(s3, count) as proxy:
+        options = (*flags(proxy.target), *work, "--iterations", 2, "--strategy", "sync")
+        [case] = cli("plan", *options, "--json").json["cases"]
+        cli("run", *options)
+    assert case["traffic"]["read_bytes"] == pytest.approx(sum(served), rel=0.15)
+
+
+@pytest.mark.parametrize("command", ["plan", "run"])
+def test_a_whole_job_past_the_limit_on_files_is_refused_at_once(cli, command):
+    options = ("--workload", "kb", "--stream", "--whole-job", "--world-size", 100_000, "--ranks", 2)
+    assert "100,000,000 files are past the limit" in cli(command, *options, code=2).errors[0]

@@ -38,7 +38,6 @@ def test_compare_and_advise_answer_first(cli):
     assert advice.stdout.startswith("Choose nfs (native, sync): save every 21.9 min")
     assert "nfs (ceiling)" in advice.stdout and "fails once in 24 h" in advice.stdout
     assert advice.stdout.splitlines()[1].startswith("Measured against a sandbox")
-    assert "taken as seconds" in cli("advise", "a.json", "--gpus", 2, "--mtbf", 24).stderr
 
 
 def test_a_sweep_ends_in_one_screen_with_the_conclusions_that_every_report_gives(cli):

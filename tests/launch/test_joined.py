@@ -5,6 +5,8 @@ import socket
 
 from ckptbench.sandbox import free_port
 from tests.support.command import ONCE, TINY, wait_until
+from tests.support.servers import reach
+from tests.support.tap import tapped
 
 ENDLESS = ("run", *TINY, "--iterations", 100_000, "--keep-last", 1, "--json")
 
@@ -39,6 +41,31 @@ def test_a_stranger_is_dropped_and_a_missing_rank_is_named(cli):
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert stranger.recv(1) == b""
     assert first.finish(3).errors[0].endswith("1") and "did not join" in first.errors[0]
+
+
+def test_a_rank_of_another_job_is_turned_away_and_the_job_goes_on(cli):
+    ours, second = job()
+    command = ("run", *TINY, *ONCE, "--json")
+    first = cli.start(*command, env=ours)
+    stranger = cli.start("run", "--workload", "kb", "--launch-timeout", 5, env=second)
+    first.wait_for("a process was turned away")
+    assert "another job" in stranger.finish(3).errors[0]
+    cli(*command, env=second)
+    assert first.finish().json["status"] == "ok" and first.stderr.count("turned away") == 1
+
+
+def test_no_secret_crosses_a_connection_to_another_host(cli, s3):
+    """The second rank reaches the first through a relay, which keeps all that passes."""
+    ours, theirs = job()
+    place = ("--target", s3.place, *reach(s3), "--between", "echo said-$((6*7)); exit 1 # hunter22")
+    command = ("run", *place, *TINY, *ONCE, "--strategy", "sync")
+    first = cli.start(*command, env=ours)
+    with tapped(int(ours["MASTER_PORT"])) as (port, traffic):
+        second = cli(*command, env=theirs | {"MASTER_PORT": str(port)}, code=3)
+    assert "save 1:" in first.finish(3).stderr and "said-42" in first.stderr + second.stderr
+    assert s3.place.encode() in traffic
+    for secret in (s3.options["secret_access_key"], s3.options["access_key_id"], "hunter22"):
+        assert secret.encode() not in traffic
 
 
 def test_another_version_is_refused(cli):

@@ -3,6 +3,7 @@
 import os
 import secrets
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -73,3 +74,23 @@ def test_an_unshared_path_and_a_lack_of_room_are_refused(cli, on_ray, unshared):
     assert "alpha and on beta" in done.errors[0]
     done = on_ray(cli, "run", *TINY, "--ranks", 5, "--launch-timeout", 6, code=2)
     assert "Ray found no room" in done.errors[0] and "waiting up to 6 s" in done.stderr
+
+
+def test_secrets_reach_the_actors_and_never_cross_the_cable_in_clear(cli, on_ray, hosts):
+    sniffer = (
+        "import socket, sys; tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0x0300); "
+        "tap.bind(('eth0', 0)); print(flush=True)\n"
+        "with open(sys.argv[1], 'wb', 0) as out:\n"
+        "    while True: out.write(tap.recv(2**16))"
+    )
+    command = [*hosts[1].enter[:4], sys.executable, "-c", sniffer, cli.folder / "traffic"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tap:
+        tap.stdout.readline()
+        between = ("--between", f"echo hunter22 >> {cli.folder}/ran")
+        try:
+            on_ray(cli, "run", *TINY, *ONCE, "--strategy", "sync", "--ranks-per-node", 1, *between)
+        finally:
+            tap.kill()
+    traffic = (cli.folder / "traffic").read_bytes()
+    assert (cli.folder / "ran").read_text().split() == ["hunter22"] * 2
+    assert b"ckptbench.measure.rank" in traffic and b"hunter22" not in traffic

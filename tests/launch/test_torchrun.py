@@ -26,9 +26,9 @@ def torchrun(cli, hosts, *arguments, each=1, restarts=0, dynamic=False):
     return start(0, hosts[0]), start(1, hosts[1])
 
 
-def on_hosts(cli, hosts, *arguments, second=()):
+def on_hosts(cli, hosts, *arguments, second=(), env=()):
     """With torchrun's variables alone, for what does not depend on torchrun itself."""
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": str(next(_ports))}
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "alpha", "MASTER_PORT": str(next(_ports))} | dict(env)
     return [
         cli.start(*arguments, *more, env=job | {"RANK": str(rank)}, host=hosts[rank])
         for rank, more in enumerate(((), second))
@@ -92,7 +92,8 @@ def test_an_unshared_path_is_refused_unless_it_is_asked_for(cli, hosts, unshared
 
 
 def test_hosts_with_other_options_are_refused(cli, hosts):
-    first, _ = finished(on_hosts(cli, hosts, "run", *TINY, second=("--no-fsync",)), 2)
+    job = {"TORCHELASTIC_RUN_ID": "ours"}
+    first, _ = finished(on_hosts(cli, hosts, "run", *TINY, second=("--no-fsync",), env=job), 2)
     assert "rank 1 on beta has other options than rank 0 on alpha: --fsync" in first.errors[0]
 
 

@@ -42,3 +42,16 @@ def test_a_snapshot_that_ends_after_the_state_has_changed_fails_verification(cli
     options = (*TINY, *ONCE, "--strategy", "async-overlap")
     done = cli("run", *options, module=SPOILT, env={"SLOWED": "late"}, code=4)
     assert "differs at byte" in done.stderr
+
+
+def test_the_backward_pass_stays_on_the_trainers_thread():
+    """On a GPU autograd would hand it to a thread of its own, whose time the save would get."""
+    import torch
+
+    from ckptbench.state.training import SmallTransformer
+
+    model, may_hand_over = SmallTransformer(None), []
+    weight = next(model._model.parameters())
+    weight.register_hook(lambda _: may_hand_over.append(torch._C._is_multithreading_enabled()))
+    model.forward_and_backward(1)
+    assert may_hand_over == [False]

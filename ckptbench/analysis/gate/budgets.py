@@ -6,12 +6,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from msgspec import structs
-
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.gate.verdicts import Check
-from ckptbench.analysis.metrics import METRICS, Metric, metric_name
-from ckptbench.analysis.schema import Case
+from ckptbench.analysis.metrics import METRICS, metric_name
 from ckptbench.errors import UsageError
 from ckptbench.options.values import NUMBER, Kind
 from ckptbench.units import MB, parse_duration, parse_rate, parse_share, parse_size
@@ -37,7 +34,7 @@ class Budget(NamedTuple):
     def check(self, runs: Sequence[CaseRun]) -> Check | None:
         """Hold one case's runs against the limit. `None` if they lack the metric."""
         metric, case = METRICS[self.metric], runs[0].case
-        costs = [cost for run in runs if (cost := _lasting_cost(metric, run.case)) is not None]
+        costs = [cost for run in runs if (cost := metric.lasting_cost(run.case)) is not None]
         if not costs:
             return None
         value = metric.value(max(costs) if metric.is_extreme else statistics.median(costs), case)
@@ -52,17 +49,6 @@ class Budget(NamedTuple):
             candidate_runs=len(costs),
             reason=self.text,
         )
-
-
-def _lasting_cost(metric: Metric, case: Case) -> float | None:
-    """After a drop, a budget holds the saves from then on, or the fast ones would hide them."""
-    cost = metric.cost(case)
-    if cost is None or not case.summary.drop or metric.is_extreme:
-        return cost
-    if metric.name == "save_mb_s":
-        return METRICS["steady_save_mb_s"].cost(case)
-    later = [load for load in case.loads if load.step >= case.summary.drop.from_step]
-    return max(cost, metric.cost(structs.replace(case, saves=case.steady_saves, loads=later)) or 0)
 
 
 def _parse(typed: str) -> Budget:

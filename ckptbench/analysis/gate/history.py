@@ -11,7 +11,7 @@ from ckptbench.analysis.schema import Result
 def unfit(result: Result) -> str | None:
     """Say why a result may not enter a history, if it may not."""
     runs = case_runs([result])
-    if result.status != "ok" or not runs or any(run.fault for run in runs):
+    if result.status != "ok" or not runs or any(run.fault or run.missed_deadline for run in runs):
         return "it failed"
     return "it had faults injected" if any(run.injected for run in runs) else None
 

@@ -91,10 +91,10 @@ def _labels(groups: Sequence[Repeats]) -> list[str | None]:
 
 def _faults(candidates: Sequence[Result], runs: Sequence[CaseRun]) -> Iterator[Check]:
     for run, name in zip(runs, distinct_names(runs), strict=True):
-        if run.fault:
+        if reason := run.fault or run.missed_deadline:
             label = None if name == run.case.id else name
             yield Check(
-                case=run.case.id, label=label, against="run", verdict="failed", reason=run.fault
+                case=run.case.id, label=label, against="run", verdict="failed", reason=reason
             )
     for result in candidates:
         explained = any(run.fault for run in runs if run.result is result)
@@ -104,8 +104,9 @@ def _faults(candidates: Sequence[Result], runs: Sequence[CaseRun]) -> Iterator[C
 
 
 def _unverified(runs: Sequence[CaseRun]) -> Iterator[Check]:
-    for run in (run for run in runs if not run.fault and not run.case.loads):
-        reason = "its saves were never read back, which --strict does not allow"
+    for run in (run for run in runs if not run.fault and not run.case.config.has_loads):
+        which = "some of its saves" if run.case.loads else "its saves"
+        reason = f"{which} were never read back, which --strict does not allow"
         yield Check(case=run.case.id, against="run", verdict="failed", reason=reason)
 
 
@@ -185,7 +186,7 @@ def _trials(
     case = group[-1].case
     for metric in [METRICS[name] for name in rules.metric] or GATED:
         before, after = (
-            [cost for run in runs if (cost := metric.cost(run.case)) is not None]
+            [cost for run in runs if (cost := metric.lasting_cost(run.case)) is not None]
             for runs in (baseline, group)
         )
         if before and after:

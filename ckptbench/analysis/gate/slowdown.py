@@ -114,15 +114,16 @@ def _direction(trial: Trial, before: float, after: float, margin: float) -> Verd
 
 def _check(trial: Trial, before: float, after: float, verdict: Verdict, margin: float) -> Check:
     metric = trial.metric
+    baseline, candidate = metric.value(before, trial.case), metric.value(after, trial.case)
     return Check(
         case=trial.case.id,
         label=trial.label,
         metric=metric.name,
         against=trial.against,
         verdict=verdict,
-        baseline=metric.value(before, trial.case),
-        candidate=metric.value(after, trial.case),
-        change=(before / after if metric.more_is_better else after / before) - 1,
+        baseline=baseline,
+        candidate=candidate,
+        change=candidate / baseline - 1 if baseline > 0 else None,
         detectable=max(margin, metric.floor_in(trial.case) / before),
         baseline_runs=len(trial.before),
         candidate_runs=len(trial.after),

@@ -41,6 +41,7 @@ from ckptbench.analysis.schema.result import (
 from ckptbench.analysis.schema.samples import (
     EndpointUse,
     Load,
+    Outage,
     RankLoad,
     RankSample,
     RankSave,
@@ -76,6 +77,7 @@ __all__ = [
     "Load",
     "Moment",
     "Offset",
+    "Outage",
     "RankInfo",
     "RankLoad",
     "RankSample",

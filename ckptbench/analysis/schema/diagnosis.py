@@ -54,6 +54,8 @@ class Evidence(Struct, kw_only=True):
     host_cpu: float = 0.0
     """The share of its host's cores that the ranks kept busy there."""
     hosts: Count = 1
+    path: Literal["disk", "network"] = "network"
+    """What lies between a rank and the storage."""
     hosts_gain: Ratio | None = None
     """The rate of all hosts over that of one."""
 

@@ -10,8 +10,9 @@ from ckptbench.analysis.schema.diagnosis import Diagnosis
 from ckptbench.analysis.schema.drill import Drill, Fault
 from ckptbench.analysis.schema.environment import Environment, RankInfo, StorageInfo
 from ckptbench.analysis.schema.figures import Ceiling, Score, Straggler, Summary
-from ckptbench.analysis.schema.samples import EndpointUse, Load, Requests, Save, Slice
+from ckptbench.analysis.schema.samples import EndpointUse, Load, Outage, Requests, Save, Slice
 from ckptbench.planning.config import Config
+from ckptbench.planning.repeat import Options
 from ckptbench.workloads.fullsize import FullSize
 
 SCHEMA_VERSION = 1
@@ -32,9 +33,13 @@ class Case(Struct, kw_only=True):
     error: str | None = None
     traceback: str | None = None
     config: Config
+    options: Options | None = None
+    """What the user chose, from which the rest of `config` followed. Release 1.1 stored none."""
     started_at: Moment | None = None
     location: str = ""
     kept: bool = False
+    folder_id: str | None = None
+    """Tells a kept folder from its copies, wherever its file system is mounted."""
     payload_bytes: Count
     files: Count = 0
     parameters: Count | None = None
@@ -51,6 +56,7 @@ class Case(Struct, kw_only=True):
     requests: list[Requests] = []
     endpoints: list[EndpointUse] = []
     series: list[Slice] = []
+    outages: list[Outage] = []
     scores: list[Score] = []
     stragglers: list[Straggler] = []
     ceiling: Ceiling | None = None
@@ -71,6 +77,17 @@ class Case(Struct, kw_only=True):
     @property
     def verified_loads(self) -> list[Load]:
         return [load for load in self.loads if load.verified]
+
+    @property
+    def retained_saves(self) -> list[Save]:
+        """The saves that retention has left."""
+        return self.saves[-self.config.keep_last :] if self.config.keep_last else self.saves
+
+    @property
+    def unread_steps(self) -> list[int]:
+        """The measured checkpoints that retention has left, and that no load has verified."""
+        read = {load.step for load in self.verified_loads}
+        return [s.step for s in self.retained_saves if not s.warmup and s.step not in read]
 
     @property
     def steady_saves(self) -> list[Save]:

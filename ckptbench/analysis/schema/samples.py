@@ -124,6 +124,13 @@ class Load(Timed, kw_only=True):
     ranks: list[RankLoad] = []
 
 
+class Outage(Struct, kw_only=True):
+    """A stretch of time in which the store kept failing some request, to within about a second."""
+
+    started_at: Moment
+    duration_s: Seconds
+
+
 class Slice(Struct, kw_only=True):
     """What all ranks together moved in a stretch of time."""
 

@@ -5,10 +5,18 @@ from contextlib import suppress
 
 from ckptbench.analysis.rounds import in_turn
 from ckptbench.analysis.schema import CurvePoint, Evidence, Tunables
-from ckptbench.control.diagnose.lab import PHASES, Lab, Trial, TrialFailed, mean_rate, ratio_of
-from ckptbench.errors import UsageError
+from ckptbench.control.diagnose.lab import (
+    PHASES,
+    Lab,
+    OutOfTime,
+    Trial,
+    TrialFailed,
+    mean_rate,
+    ratio_of,
+)
+from ckptbench.errors import CkptbenchError, UsageError
 from ckptbench.planning.experiments import Traffic
-from ckptbench.units import KIB, MB
+from ckptbench.units import KIB, MB, format_speed
 
 MOST_CONNECTIONS = 256
 _STEP_DOWN = 8
@@ -18,6 +26,14 @@ _MOST_REQUESTS_PER_S = 100
 _MOST_FILES, _LEAST_SMALL_WAVES = 8192, 3
 _STILL_GAINING, _AS_FAST = 1.3, 0.85
 _TRACE_UNTIL = 0.4
+
+
+# A probe that is this much slower than its like before it, twice running, shows another period.
+FALL = 1.6
+
+
+class RateFell(CkptbenchError):
+    """The storage has become slower, so that the trials until now tell nothing of it."""
 
 
 class _Probe(Trial):
@@ -37,6 +53,7 @@ class Curve:
         self._probes: dict[int, list[Trial]] = {}
         self._by_hosts: dict[bool, list[Trial]] = {True: [], False: []}
         """At the starting connections: with one host alone, and with all."""
+        self._last_probe = -1
 
     def traffic(self, settings: Tunables) -> Traffic:
         part_bytes = settings.get("part_size_bytes", self._config("part_size_bytes"))
@@ -71,9 +88,34 @@ class Curve:
                 break
 
     def repeat(self) -> None:
-        """Measure one more round of the two points that tell the limit."""
-        for connections in in_turn([self.connections, self._more], len(self._probes[self._more])):
-            self._add(connections, self._probes[connections][-1].pace)
+        """Measure one more round of the two points that tell the limit. Raises `RateFell`.
+
+        The one with more connections comes last, since a new cap on the total hits it first.
+        """
+        for connections in (self.connections, self._more):
+            self._add_again(connections)
+
+    def check_rate(self) -> None:
+        """Raise `RateFell` unless the storage is still as fast as when the curve was measured."""
+        self._add_again(self._more)
+        self._probes[self._more].pop()
+
+    @property
+    def check_cost(self) -> float:
+        """The share of the time limit that `check_rate` takes, if the rate has not fallen."""
+        return self._lab.costs[self._last_probe]
+
+    def _add_again(self, connections: int) -> None:
+        earlier = self._probes[connections]
+        probe = self._probe(connections, earlier[-1].pace)
+        if fall := _fall(earlier, probe):
+            with suppress(OutOfTime):  # One slow probe may be chance. With no time, it stands.
+                probe = self._probe(connections, probe.pace)
+                fall = _fall(earlier, probe)
+        if fall:
+            raise RateFell(f"With {connections} requests in flight, {fall}")
+        earlier.append(probe)
+        self._last_probe = len(self._lab.costs) - 1
 
     def compare_hosts(self) -> None:
         """Measure one round of a single host beside all, if the ranks allow that."""
@@ -118,6 +160,7 @@ class Curve:
             ],
             scaling=ratio_of(more, own, phase),
             hosts=len(set(self._lab.hosts)),
+            path="disk" if self._lab.is_on_own_disk else "network",
             hosts_gain=ratio_of(self._by_hosts[False], self._by_hosts[True], phase),
         )
 
@@ -152,6 +195,14 @@ class Curve:
         least = _LEAST_SMALL_WAVES if pace and size_bytes < _LEAST_REQUEST_BYTES else 1
         waves = max(min(round(each_bytes / size_bytes), _MOST_FILES // connections), least)
         return waves * connections, size_bytes
+
+
+def _fall(earlier: list[Trial], probe: Trial) -> str | None:
+    for phase in PHASES:
+        before, now = mean_rate(earlier, phase), probe.rate(phase)
+        if before > FALL * now:
+            return f"{phase}s fell from {format_speed(before)} to {format_speed(now)}"
+    return None
 
 
 def _step_up(connections: int) -> int:

@@ -1,5 +1,6 @@
 """Run one trial after another on the runner, against the clock."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from ckptbench.control.runner import Runner
 from ckptbench.errors import CkptbenchError, DataError, UsageError
 from ckptbench.planning.cases import CasePlan
 from ckptbench.planning.experiments import Experiments, is_plain
-from ckptbench.units import MIB
+from ckptbench.planning.leftovers import MOST_UNASKED_BYTES, StayingData
+from ckptbench.units import MIB, format_size
 
 PHASES = ("save", "load")
 # A diagnosis is about 50 trials, each with a save, a load and its set-up.
@@ -24,6 +26,12 @@ _LONGEST_PHASES_IN_A_LIMIT = 40
 _MOST_ITERATIONS = 5
 # Making a rank's data takes longer than moving it to fast storage.
 _MADE_BYTES_PER_S, _LEAST_CAP_BYTES = 512 * MIB, 256 * MIB
+
+
+# Cleaning up gets this many times its longest so far, and at most this share of the time limit.
+_CLEAN_UP_FACTOR, _MOST_FOR_CLEAN_UP = 2, 0.3
+# Left data is billed, so a clean-up that is still going gets this much longer.
+_OVERTIME_S = 10
 
 
 class OutOfTime(CkptbenchError):
@@ -41,6 +49,18 @@ class Clock(Observer):
 
     def __init__(self, shown: Observer, limit_s: float) -> None:
         self.shown, self.limit_s, self._start_s = shown, limit_s, time.monotonic()
+        self.last_moment_s = self._start_s + limit_s + _OVERTIME_S
+        """On the monotonic clock, when even the clean-up is given up."""
+        self.for_clean_up = self.for_last_check = 0.0
+        """The shares of the time limit that no other trial may take."""
+
+    @property
+    def is_up(self) -> bool:
+        return self.spent > self.usable
+
+    @property
+    def usable(self) -> float:
+        return 1 - self.for_clean_up - self.for_last_check
 
     @property
     def spent(self) -> float:
@@ -48,7 +68,7 @@ class Clock(Observer):
         return (time.monotonic() - self._start_s) / self.limit_s
 
     def progressed(self, progress: Progress) -> None:
-        if self.spent > 1:
+        if self.is_up:
             raise OutOfTime
 
     def notice(self, message: str) -> None:
@@ -104,16 +124,36 @@ class Lab:
         self.costs: list[float] = []
         """The share of the time limit that each trial took."""
         start = experiments.start
-        self.in_order = runner.open_target(start).store.in_order
+        self._folder = runner.open_target(start)
+        self.in_order, mount = self._folder.store.in_order, self._folder.store.file_system
+        self.is_on_own_disk = bool(mount and mount.kind.is_local)
+        self._reserve_clean_up()
+        self._writable_bytes = math.inf
         self.hosts = runner.fleet.hosts_of(start.config.ranks)
         self.most_bytes = self._most_bytes()
 
     def tell(self, message: str) -> None:
         self.clock.shown.event(message)
 
+    def limit_leftovers(self, *, is_allowed: bool) -> None:
+        """Say that the target keeps what the trials write, and bound that unless it is allowed."""
+        bound = ""
+        if not is_allowed:
+            self._writable_bytes = MOST_UNASKED_BYTES
+            bound = f"; they end at {format_size(MOST_UNASKED_BYTES)} without --allow-leftovers"
+        self.clock.notice(
+            f"all that the trials write stays in {self._folder.target.shown}, and is billed, as "
+            f"{self._folder.keeps_deleted}{bound}"
+        )
+
     def has_time_for(self, trials: int, until: float = 1.0) -> bool:
         """Tell whether so many more trials would end before this share of the time limit."""
-        return self.clock.spent + trials * statistics.fmean(self.costs[-6:] or [0]) < until
+        end = self.clock.spent + trials * statistics.fmean(self.costs[-6:] or [0])
+        return end < until * self.clock.usable
+
+    def forget_trials(self) -> None:
+        """Take the trials so far out of the result."""
+        self._runner.result.cases.clear()
 
     def is_on_one_host(self, ranks: int) -> bool:
         return len(set(self._runner.fleet.hosts_of(ranks))) == 1
@@ -123,27 +163,37 @@ class Lab:
 
         With `keep` its case stays in the result, and gains a round with each trial.
         """
-        if (before := self.clock.spent) > 1:
+        if self.clock.is_up:
             raise OutOfTime
+        before = self.clock.spent
         plan, cases = self._scheduled(plan, pace), self._runner.result.cases
         self._runner.admit(plan)
+        self._writable_bytes -= StayingData([plan], rounds=1).size_bytes
+        if self._writable_bytes < 0:
+            raise OutOfTime
         earlier = {case.id: case for case in cases}.get(plan.id)
         whole = earlier and structs.replace(earlier, saves=earlier.saves[:], loads=earlier.loads[:])
         case = self._runner.measure(plan)
+        was_up = self.clock.is_up
         self.costs.append(self.clock.spent - before)
+        self._reserve_clean_up()
         if case.exit_code == DataError.exit_code:
             raise DataError(case.error)
         if case.status != "ok" or not keep:
             index = cases.index(case)
             cases[index : index + 1] = [whole] if whole else []
         if case.status != "ok":
-            raise OutOfTime if self.clock.spent > 1 else TrialFailed(case)
+            raise OutOfTime if was_up else TrialFailed(case)
         number = case.saves[-1].round
         own: dict[str, Any] = {
             field: [each for each in getattr(case, field) if each.round == number]
             for field in ("saves", "loads")
         }
         return Trial(structs.replace(case, **own))
+
+    def _reserve_clean_up(self) -> None:
+        share = _CLEAN_UP_FACTOR * self._folder.longest_wait_s / self.clock.limit_s
+        self.clock.for_clean_up = min(share, _MOST_FOR_CLEAN_UP)
 
     def _scheduled(self, plan: CasePlan, pace: float) -> CasePlan:
         config, fitting = plan.config, int(self.phase_s * pace / max(plan.work.payload_bytes(), 1))

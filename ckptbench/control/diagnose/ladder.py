@@ -63,7 +63,7 @@ class Ladder:
         if not (client := trials["client"]):
             return
         evidence.ladder = [
-            Rung(name=name, what=_what(name, plan), mb_s=mean_rate(trials[name], phase) / MB)
+            Rung(name=name, what=self._what(name), mb_s=mean_rate(trials[name], phase) / MB)
             for name, plan in plans.items()
             if trials[name]
         ]
@@ -139,10 +139,10 @@ class Ladder:
         plain_s = copies * full_bytes / mean_rate(self._trials["client"], phase)
         return (seconds + per_byte_s * (full_bytes - size_bytes)) / plain_s
 
-
-def _what(rung: str, plan: CasePlan) -> str:
-    config = plan.config
-    if rung in ("engine", "strategy"):
-        return f"{config.engine}, {config.strategy}"
-    client = "" if config.store_kind.is_file_system else f"{config.client}, "
-    return f"{client}concurrency {config.concurrency}"
+    def _what(self, rung: str) -> str:
+        config = self._plans[rung].config
+        if rung in ("engine", "strategy"):
+            return f"{config.engine}, {config.strategy}"
+        client = "" if config.store_kind.is_file_system else f"{config.client}, "
+        count = self._curve.connections if rung == "client" else config.concurrency
+        return f"{client}{count} in flight"

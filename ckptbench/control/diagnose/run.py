@@ -1,11 +1,16 @@
 """The order of a diagnosis: the curve, the ladder, the limit, the search and its confirmation."""
 
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ckptbench.analysis.limits import is_open, judge, shares_of_a_save
+from ckptbench.analysis.limits import (
+    RATE_FELL,
+    falls_short_of_the_storage,
+    is_open,
+    judge,
+    shares_of_a_save,
+)
 from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Result
-from ckptbench.control.diagnose.curve import Curve
+from ckptbench.control.diagnose.curve import FALL, Curve, RateFell
 from ckptbench.control.diagnose.lab import PHASES, Clock, Lab, OutOfTime, mean_rate
 from ckptbench.control.diagnose.ladder import Ladder
 from ckptbench.control.diagnose.search import Search
@@ -20,12 +25,14 @@ from ckptbench.planning import diagnosis as planning
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.experiments import Experiments
 from ckptbench.planning.request import Request
-from ckptbench.units import MB, format_size
+from ckptbench.units import MB, counted, format_size
 
 # The shares of the time until which the limit gets more rounds: in any case, and while in doubt.
 _EVIDENCE_UNTIL, _DOUBT_UNTIL = 0.3, 0.7
 _USUAL_ROUNDS, _MOST_ROUNDS, _HOST_ROUNDS = 3, 8, 3
 _TRIALS_OF_A_SEARCH = 6
+# The last check of the rate gets this many times what it takes where the rate has not fallen.
+_LAST_CHECK_FACTOR = 2
 
 
 def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result:
@@ -39,16 +46,47 @@ def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result
     for notice in (*draft.notices, *planning.ignored_in_diagnosis(request)):
         observer.notice(notice)
     with Runner("diagnose", one_case, clock, launcher) as runner:
+        runner.deadline_s = clock.last_moment_s
         runner.start_fleet(most_ranks(request))
-        runner.open_target(draft.cases[0])
+        folder = runner.open_target(draft.cases[0])
         lab = Lab(runner, clock, Experiments(planner, runner.capacity()))
-        inquiry = _Inquiry(lab)
-        with suppress(OutOfTime):
-            inquiry.hold()
-        inquiry.diagnosis.options = planning.options_to_keep(request)
-        inquiry.diagnosis.trials = len(lab.costs)
-        runner.result.diagnosis = inquiry.diagnosis
+        if folder.keeps_deleted:
+            lab.limit_leftovers(is_allowed=request.invocation.allow_leftovers)
+        diagnosis = _of_the_last_period(lab)
+        diagnosis.options = planning.options_to_keep(request, folder.options)
+        diagnosis.trials = len(lab.costs)
+        runner.result.diagnosis = diagnosis
     return runner.result
+
+
+def _of_the_last_period(lab: Lab) -> Diagnosis:
+    """Start again whenever the storage becomes slower, as it does when burst credit ends."""
+    fall = None
+    while True:
+        inquiry = _Inquiry(lab)
+        try:
+            with suppress(OutOfTime):
+                inquiry.hold()
+            break
+        except RateFell as error:
+            fall, lab.clock.for_last_check = error, 0
+            lab.tell(f"starting again. {error}")
+            lab.forget_trials()
+    diagnosis = inquiry.diagnosis
+    if fall:
+        diagnosis.notes.append(
+            f"{fall} during the diagnosis, as when a cache fills or burst credit ends. Nothing "
+            "from before that is used."
+        )
+        for finding in diagnosis.findings.values():
+            if not finding.evidence.ladder:
+                finding.doubt = RATE_FELL
+    return diagnosis
+
+
+def _doubts_the_ladder(evidence: Evidence) -> bool:
+    is_unsettled = is_open(evidence.engine_cost) or is_open(evidence.client_cost)
+    return is_unsettled or falls_short_of_the_storage(evidence)
 
 
 class _Inquiry:
@@ -69,7 +107,28 @@ class _Inquiry:
         )
 
     def hold(self) -> None:
+        """Find the limit and search, and then make sure that both were of one period."""
+        clock = self._lab.clock
         ladder = self._find_the_limit()
+        # A fall leaves a total cap as it is, and may overturn any other answer.
+        findings = self.diagnosis.findings.values()
+        if all(each.limit in ("total-bandwidth", "unclear") for each in findings):
+            return self._search(ladder)
+        clock.for_last_check = _LAST_CHECK_FACTOR * self._curve.check_cost
+        if clock.is_up:
+            return None
+        with suppress(OutOfTime):
+            self._search(ladder)
+        clock.for_last_check = 0
+        had_time = clock.usable - clock.spent > FALL * self._curve.check_cost
+        try:
+            return self._curve.check_rate()
+        except OutOfTime:
+            if had_time:
+                raise RateFell("The storage became much slower") from None
+            raise
+
+    def _search(self, ladder: Ladder) -> None:
         lab, diagnosis = self._lab, self.diagnosis
         if self._has("client-cpu"):
             diagnosis.notes += [
@@ -96,43 +155,47 @@ class _Inquiry:
         self._scale_down(pace)
         lab.tell("sending the same bytes through each layer")
         ladder = Ladder(lab, curve, self._start, self._sizing.bytes_for([self._start], pace))
-        self._climb(ladder)
+        self._note_idle_threads()
+        self._measure_round(ladder, with_ladder=True)
         for number in range(2, _MOST_ROUNDS + 1):
-            if not (steps := self._next_round(number)):
+            if (with_ladder := self._next_round(number)) is None:
                 break
-            for step in steps:
-                step(ladder)
+            self._measure_round(ladder, with_ladder=with_ladder)
         for _ in range(_HOST_ROUNDS * self._has("total-bandwidth")):
             curve.compare_hosts()
             self._conclude(ladder)
         return ladder
 
-    def _next_round(self, number: int) -> Sequence[Callable[[Ladder], None]]:
-        """Repeat everything while time is plenty, and after that only what is in doubt."""
+    def _next_round(self, number: int) -> bool | None:
+        """Tell whether the next round needs the ladder. `None` means that no round follows."""
         lab, findings = self._lab, self.diagnosis.findings.values()
         trials = 2 + len(self.diagnosis.save.evidence.ladder)
         if number <= _USUAL_ROUNDS and lab.has_time_for(trials, _EVIDENCE_UNTIL):
-            return [self._repeat_curve, self._climb]
-        if number == 2:  # One slow sync could give any answer.
-            is_engine = [each.limit == "engine" for each in findings]
-            return [self._climb] * any(is_engine) + [self._repeat_curve] * (not all(is_engine))
-        # A doubt may take the time of the search only if that would not fit anyway.
+            return True
+        if number == 2 and self._has("engine"):  # One slow sync could have given that answer.
+            return True
+        # If too little time is left for a search, spend it on the unclear limit.
         if not lab.has_time_for(2, _DOUBT_UNTIL) and lab.has_time_for(_TRIALS_OF_A_SEARCH):
-            return []
+            return None
         doubts = [each.evidence for each in findings if each.limit == "unclear"]
-        in_curve = any(is_open(each.scaling) for each in doubts)
-        in_ladder = any(is_open(each.engine_cost) or is_open(each.client_cost) for each in doubts)
-        return [self._repeat_curve] * in_curve + [self._climb] * in_ladder
+        if any(map(_doubts_the_ladder, doubts)):
+            return True
+        return False if any(is_open(each.scaling) for each in doubts) else None
 
-    def _climb(self, ladder: Ladder) -> None:
-        try:
+    def _measure_round(self, ladder: Ladder, *, with_ladder: bool) -> None:
+        """Conclude only after the curve's probes, which show that the rate has not fallen."""
+        if with_ladder:
             ladder.climb()
-        finally:
-            self._conclude(ladder)
-
-    def _repeat_curve(self, ladder: Ladder) -> None:
         self._curve.repeat()
         self._conclude(ladder)
+
+    def _note_idle_threads(self) -> None:
+        config, in_flight = self._lab.experiments.start.config, self._curve.connections
+        if "concurrency" in self._start and in_flight < config.concurrency:
+            self.diagnosis.notes.append(
+                f"A rank's checkpoint has only {counted(in_flight, 'request')}, so no more are in "
+                f"flight with --concurrency {config.concurrency}."
+            )
 
     def _has(self, limit: str) -> bool:
         return any(each.limit == limit for each in self.diagnosis.findings.values())

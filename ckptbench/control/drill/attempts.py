@@ -33,6 +33,9 @@ class Attempts:
         self.drill = case.drill = case.drill or Drill()
         key = f"{folder.name}/{job.location.parent()[1]}"
         self._recovery = Recovery(folder.store, key, observer.notice)
+        self._recovery.expect(max(folder.kept_before, default=0))
+        if case.saves and not self.drill.corrupt:  # An outside launcher has restarted the command.
+            self._recovery.expect(case.saves[-1].step)
         self._milestone = ""
         self._grace: Grace | None = None
         self._timeline.resume_clock()
@@ -135,6 +138,8 @@ class Attempts:
             waiting = [fault for fault in drill.faults if fault.resumed_from_step is None]
             if report.load and waiting:
                 waiting[-1].load_s = report.load.load_s
+            if report.save:
+                self._recovery.expect(report.save.step)
             recording.add(report)
 
     def _reach(self, milestone: str, step: int) -> None:

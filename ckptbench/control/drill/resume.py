@@ -1,6 +1,5 @@
 """`--resume`: go on with a kept drill in its place, or start a new one from a kept checkpoint."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,9 +19,9 @@ from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, swe
 from ckptbench.planning.config import Config
 from ckptbench.planning.drill import asks_for_fault, scheduled
 from ckptbench.planning.enginecode import choose_reader
+from ckptbench.planning.repeat import Options, command, only_reach, setting_options
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate, resolve_targets
-from ckptbench.redaction import SECRET_NAME
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.workloads.shape import SHAPING_FIELDS
 
@@ -52,19 +51,14 @@ class Resumed:
         return replace(setup, plan=replace(setup.plan, config=setup.journal.config))
 
 
-def resume_command(job: Job) -> str:
-    """Write the command that goes on with a drill. The user fills in each secret's value."""
-    location, config, code = job.location, job.config, job.engine_code
-    words = ["ckptbench", "drill", "--resume", location.shown]
-    if code:
-        words += ["--engine", code.file or config.engine]
-    if not location.kind.schemes:
-        words += ["--backend", location.backend]
-    if config.endpoint_url:
-        words += ["--endpoint-url", config.endpoint_url]
-    for name, value in location.options.items():
-        words += ["--storage-option", f"{name}={'...' if SECRET_NAME.search(name) else value}"]
-    return shlex.join(words)
+def resume_command(job: Job, of_target: Options) -> str:
+    """Write the command that goes on with a drill. Its journal holds the other settings."""
+    options = only_reach(of_target)
+    if code := job.engine_code:
+        options["engine"] = code.file or job.config.engine
+    if job.config.staging_dir:
+        options["staging-dir"] = job.config.staging_dir
+    return command(["ckptbench", "drill", "--resume", job.location.shown], options)
 
 
 def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) -> Setup:
@@ -123,4 +117,5 @@ def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> S
     journal.config = config = scheduled(on_target(config, named, journal.work))
     if journal.source and journal.source.step > (config.steps or 0):
         raise UsageError(f"--from-step {journal.source.step} is past --steps {config.steps}")
-    return Setup(CasePlan(case_id(config, []), config, named, journal.work, engine.code), journal)
+    name, chosen = case_id(config, []), setting_options(given)
+    return Setup(CasePlan(name, config, named, journal.work, engine.code, chosen=chosen), journal)

@@ -50,6 +50,7 @@ class _Leader:
         plan, journal, runner = setup.plan, setup.journal, self._runner
         folder = self._folder = runner.open_target(plan, adopt=setup.run_folder)
         runner.admit(plan, prove=not runner.result.cases)
+        runner.admit_leftovers([plan])
         source = journal.source and locate(journal.source.location, self._request)
         journal.result = runner.result if self._launcher.restarted else None
         attempts = None
@@ -75,7 +76,7 @@ class _Leader:
                 folder.spare = True
                 attempts.survey()
                 if not config.sandbox:
-                    drill.resume_command = resume_command(job)
+                    drill.resume_command = resume_command(job, folder.options)
                 raise RankError(
                     f"{error}; after {counted(drill.restarts, 'restart')} none is left"
                 ) from error

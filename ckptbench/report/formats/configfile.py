@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from ckptbench.analysis.schema import Result, Tunables
 from ckptbench.errors import UsageError
-from ckptbench.options.option import option_name
 from ckptbench.planning.config import READER_FIELDS
-from ckptbench.units import exact_size
+from ckptbench.planning.repeat import command, only_reach, setting_options
 
 _NO_WORSE = 0.95
 _HEADER = "# The best settings that `ckptbench diagnose` confirmed. Credentials are left out."
@@ -23,8 +22,8 @@ def to_config(results: Sequence[Result]) -> str:
     best = load if not save.confirmed and (load.other_phase or 0) >= _NO_WORSE else save
     for_loads = {field: value for field, value in load.settings.items() if field in READER_FIELDS}
     sections: dict[str, Mapping[str, object]] = {
-        "run": diagnosis.options | _named(best.settings),
-        "restore": _named(for_loads),
+        "run": diagnosis.options | setting_options(best.settings),
+        "restore": only_reach(diagnosis.options) | setting_options(for_loads),
     }
     lines = [_HEADER]
     for section, options in sections.items():
@@ -34,22 +33,8 @@ def to_config(results: Sequence[Result]) -> str:
 
 
 def flags_for(settings: Tunables, start: Tunables) -> str:
-    changed = _named(
-        {field: value for field, value in settings.items() if value != start.get(field)}
-    )
-    return " ".join(
-        f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
-        for name, value in changed.items()
-    )
-
-
-def _named(settings: Tunables) -> Tunables:
-    return {
-        option_name(field): exact_size(value)
-        if field.endswith("_bytes") and isinstance(value, int)
-        else value
-        for field, value in settings.items()
-    }
+    changed = {field: value for field, value in settings.items() if value != start.get(field)}
+    return command([], setting_options(changed))
 
 
 def _key(name: str) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ckptbench.analysis.advice import Advice, Choice
+from ckptbench.analysis.advice import LEAST_GOODPUT, Advice, Choice
 from ckptbench.analysis.caveats import caveat_line
 from ckptbench.analysis.cluster import GPU_HOURS_PER_FAILURE, Forecast
 from ckptbench.analysis.warnings import WARNINGS, warning_kind
+from ckptbench.report.conclusions import nouns_of
 from ckptbench.report.document import Block, Command, Heading, Line, Table
 from ckptbench.report.figures import duration
 from ckptbench.units import MB, counted, format_rate, format_size, format_speed, listed
@@ -28,6 +29,16 @@ def page(advice: Advice) -> Iterator[Block]:
 
 def recommendation(advice: Advice) -> str:
     first, even = advice.choices[0], advice.break_even
+    if all(choice.best.goodput < LEAST_GOODPUT for choice in advice.choices):
+        return (
+            f"No winner: with a failure every {duration(advice.mtbf_s)} (--mtbf), the job keeps "
+            f"under {LEAST_GOODPUT:.0%} of its training, whichever case it takes."
+        )
+    if advice.confounded:
+        return (
+            f"No winner: the cases differ in several settings at once "
+            f"({nouns_of(advice.confounded)}). Measure the stores with the same settings."
+        )
     if advice.winner or len(advice.choices) == 1:
         has_rival = any(each.store != first.store for each in advice.choices)
         plan = f"save every {_span(duration, first, 'interval_s')}"

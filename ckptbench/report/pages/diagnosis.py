@@ -93,16 +93,19 @@ def _headline(save: Finding, load: Finding) -> str:
         f" ({rate(each.evidence.ladder[-1].mb_s)} MB/s)" if each.evidence.ladder else ""
         for each in (save, load)
     ]
+    limits = _LIMITS
+    if save.evidence.path == "disk":
+        limits = _LIMITS | {"per-connection": "the speed of each request"}
     if save.limit == load.limit:
         both = f"aves{rates[0]} and loads{rates[1]}"
         known = save.limit in _LIMITS
         return (
-            f"S{both} are limited by {_LIMITS[save.limit]}."
+            f"S{both} are limited by {limits[save.limit]}."
             if known
             else f"What limits s{both} is unclear."
         )
     return " ".join(
-        f"{name}{speed} are limited by {_LIMITS[each.limit]}."
+        f"{name}{speed} are limited by {limits[each.limit]}."
         if each.limit in _LIMITS
         else f"What limits {name.lower()}{speed} is unclear."
         for name, speed, each in zip(("Saves", "Loads"), rates, (save, load), strict=True)
@@ -146,6 +149,11 @@ def _evidence(finding: Finding) -> str:
         f"{seen.more_connections:,} requests in flight give {_ratio(seen.scaling)} the rate of "
         f"{seen.connections:,}"
     )
+    if is_high(seen.engine_cost):
+        scaling += (
+            f". Plain files move {_ratio(seen.engine_cost)} as fast as your engine does here, but "
+            "that is a fixed time, which weighs little at the checkpoint's full size"
+        )
     if finding.limit != "client-cpu":
         return f"{scaling}."
     lighter = f", and a lighter client gives {_ratio(seen.client_cost)}" * is_high(seen.client_cost)
@@ -161,11 +169,14 @@ def _meaning(finding: Finding, subject: str) -> str:
         "engine": "Faster storage will help little until the engine is faster.",
         "unclear": f"{subject} is unclear because {finding.doubt}. {_again(finding)}".strip(),
     }
-    return meanings[finding.limit]
+    meaning = meanings[finding.limit]
+    if finding.evidence.path == "disk":
+        meaning = meaning.replace("connections", "requests in flight")
+    return meaning
 
 
 def _again(finding: Finding) -> str:
-    is_times = any(word in (finding.doubt or "") for word in ("time ran", "rounds"))
+    is_times = any(word in (finding.doubt or "") for word in ("time ran", "time limit", "rounds"))
     return "A longer --time-limit may tell." * is_times
 
 
@@ -174,6 +185,8 @@ def _cap(finding: Finding) -> str:
     small = " With files this small it may be a cap on requests." * (
         seen.request_bytes < SMALL_REQUEST_BYTES
     )
+    if seen.path == "disk":
+        return f"The cap is the disk's, so a faster disk will help, or several.{small}"
     if not seen.hosts_gain:
         return (
             f"The cap may be this host's link or the store's: only several hosts can tell.{small}"

@@ -1,0 +1,62 @@
+"""Hand boto3's credentials to AWS's connector, which by itself finds only some kinds of them.
+
+The connector gets a profile whose `credential_process` reads one line from a pipe. So roles and
+SSO work as in boto3, they are renewed in a long run, and no key is written to a disk.
+"""
+
+import json
+import os
+import shlex
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+_PROFILE = "ckptbench-pipe"
+# boto3 renews credentials at the latest this long before they expire.
+_SURELY_VALID = timedelta(minutes=10)
+
+
+class CredentialPipe:
+    def __init__(self, session: Any) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="credentials-")
+        pipe, self._config = (Path(self._folder.name, name) for name in ("pipe", "config"))
+        os.mkfifo(pipe, 0o600)
+        command = shlex.join(["head", "-n", "1", str(pipe)])
+        self._config.write_text(f"[profile {_PROFILE}]\ncredential_process = {command}\n")
+        threading.Thread(target=_serve, args=(pipe, session), daemon=True).start()
+
+    @contextmanager
+    def as_default_profile(self) -> Iterator[None]:
+        """Inside this, a client that is made finds the pipe in its default chain.
+
+        That chain remembers an answer. A profile given by name would be asked for each request.
+        """
+        ours = {"AWS_CONFIG_FILE": str(self._config), "AWS_PROFILE": _PROFILE}
+        before = {name: os.environ[name] for name in ours if name in os.environ}
+        os.environ.update(ours)
+        try:
+            yield
+        finally:
+            for name in ours:
+                del os.environ[name]
+            os.environ.update(before)
+
+
+def _serve(pipe: Path, session: Any) -> None:
+    while pipe.is_fifo():
+        # A failure leaves the line empty, and the connector then fails for lack of credentials.
+        with suppress(Exception), open(os.open(pipe, os.O_WRONLY), "w") as reader:
+            print(_line(session), file=reader)
+
+
+def _line(session: Any) -> str:
+    keys = session.get_credentials().get_frozen_credentials()
+    answer = {"Version": 1, "AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key}
+    if keys.token:
+        answer["SessionToken"] = keys.token
+        answer["Expiration"] = f"{datetime.now(UTC) + _SURELY_VALID:%Y-%m-%dT%H:%M:%SZ}"
+    return json.dumps(answer)
