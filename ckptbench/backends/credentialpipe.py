@@ -6,6 +6,7 @@ SSO work as in boto3, they are renewed in a long run, and no key is written to a
 
 import json
 import os
+import select
 import shlex
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from typing import Any
 _PROFILE = "ckptbench-pipe"
 # boto3 renews credentials at the latest this long before they expire.
 _SURELY_VALID = timedelta(minutes=10)
+_READ_WITHIN_MS = 1000
 
 
 class CredentialPipe:
@@ -31,10 +33,7 @@ class CredentialPipe:
 
     @contextmanager
     def as_default_profile(self) -> Iterator[None]:
-        """Inside this, a client that is made finds the pipe in its default chain.
-
-        That chain remembers an answer. A profile given by name would be asked for each request.
-        """
+        """Inside this, a client that is made finds the pipe in its default chain."""
         ours = {"AWS_CONFIG_FILE": str(self._config), "AWS_PROFILE": _PROFILE}
         before = {name: os.environ[name] for name in ours if name in os.environ}
         os.environ.update(ours)
@@ -50,7 +49,10 @@ def _serve(pipe: Path, session: Any) -> None:
     while pipe.is_fifo():
         # A failure leaves the line empty, and the connector then fails for lack of credentials.
         with suppress(Exception), open(os.open(pipe, os.O_WRONLY), "w") as reader:
-            print(_line(session), file=reader)
+            print(_line(session), file=reader, flush=True)
+            hang_up = select.poll()  # To open the pipe again now would answer this reader twice.
+            hang_up.register(reader, select.POLLERR)
+            hang_up.poll(_READ_WITHIN_MS)
 
 
 def _line(session: Any) -> str:

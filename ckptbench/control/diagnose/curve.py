@@ -16,7 +16,7 @@ from ckptbench.control.diagnose.lab import (
 )
 from ckptbench.errors import CkptbenchError, UsageError
 from ckptbench.planning.experiments import Traffic
-from ckptbench.units import KIB, MB, format_speed
+from ckptbench.units import KIB, MB, counted, format_speed
 
 MOST_CONNECTIONS = 256
 _STEP_DOWN = 8
@@ -113,7 +113,7 @@ class Curve:
                 probe = self._probe(connections, probe.pace)
                 fall = _fall(earlier, probe)
         if fall:
-            raise RateFell(f"With {connections} requests in flight, {fall}")
+            raise RateFell(f"With {counted(connections, 'request')} in flight, {fall}")
         earlier.append(probe)
         self._last_probe = len(self._lab.costs) - 1
 
