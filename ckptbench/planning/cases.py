@@ -131,7 +131,8 @@ class Planner:
         self._points, self._swept = sweep(given, len(self._targets))
         as_model = any(field in given for field in MODEL_FIELDS if field != "scale")
         self._workloads = {
-            typed: load_workload(typed, as_model=as_model) for typed in given["workload"]
+            typed: load_workload(typed, as_model=as_model, read_as=given.get("read_as"))
+            for typed in given["workload"]
         }
         self._engines = choose_engines(given["engine"])
         self._notices = list(

@@ -141,6 +141,14 @@ class Config(_OfEngines, frozen=True, kw_only=True):
         int | None,
         _Workload(SIZE, "Reach this payload by resizing the largest files.", sweep=True),
     ] = None
+    read_as: Annotated[
+        str | None,
+        _Workload(
+            choice("newest", "whole"),
+            "Take a folder's newest checkpoint, or the whole folder as one. Default: by its files.",
+            effect="none",
+        ),
+    ] = None
     data: Annotated[
         str,
         _Workload(

@@ -12,6 +12,7 @@ from msgspec import Struct
 from ckptbench.errors import UsageError, unknown_name
 from ckptbench.textfile import read_text, read_toml
 from ckptbench.workloads import existing
+from ckptbench.workloads.configs import ModelConfig
 from ckptbench.workloads.dcp_metadata import METADATA
 from ckptbench.workloads.dlio import read_dlio
 from ckptbench.workloads.existing import SAFETENSORS
@@ -35,7 +36,7 @@ def preset_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def load_workload(typed: str, *, as_model: bool = False) -> Workload:
+def load_workload(typed: str, *, as_model: bool = False, read_as: str | None = None) -> Workload:
     """Load a preset or a path. A preset wins over a file of its name; `./name` is the file."""
     preset = preset_files().get(typed.lower().replace("_", "-"))
     path = preset or Path(os.path.expanduser(typed))
@@ -45,7 +46,9 @@ def load_workload(typed: str, *, as_model: bool = False) -> Workload:
         raise unknown_name("workload", typed, preset_files())
     try:
         absolute = Path(os.path.abspath(path))
-        return (read_folder if path.is_dir() else _from_file)(absolute, as_model=as_model)
+        if path.is_dir():
+            return read_folder(absolute, as_model=as_model, read_as=read_as)
+        return _from_file(absolute, as_model=as_model)
     except UsageError as error:
         raise UsageError(str(error) if path.name in str(error) else f"{path}: {error}") from None
     except OSError as error:
@@ -62,8 +65,7 @@ def _from_file(path: Path, *, as_model: bool) -> Workload:
         origin = Origin("weights, by their headers", sum(file.stat().st_size for file in files))
         return Model(path.parent.name if indexed else stem, "", tensors, "none", origin=origin)
     if name.endswith(".json"):
-        origin = Origin("a model, from its config alone")
-        return Model(stem, "", arrange(existing.model_tensors(path)), origin=origin)
+        return ModelConfig(path).model(stem, Origin("a model, from its config alone"))
     if name == METADATA:
         return read_folder(path.parent, as_model=as_model)
     if name.endswith((".yaml", ".yml")):

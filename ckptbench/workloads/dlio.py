@@ -1,6 +1,7 @@
 """Read a checkpoint workload of DLIO's or MLPerf Storage's, from its YAML file."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +11,10 @@ from msgspec import Meta, Struct, structs
 from ckptbench.errors import UsageError, first_line, unknown_name
 from ckptbench.textfile import read_text
 from ckptbench.units import listed
-from ckptbench.workloads.kinds import FileSizes, Mlperf, Origin, Workload
-from ckptbench.workloads.mlperf import MlperfWork
+from ckptbench.workloads.kinds import AnyWork, FileSizes, Mlperf, Origin, Workload
+from ckptbench.workloads.mlperf import MlperfWork, mlperf_work
 from ckptbench.workloads.parallel import stage_of_block
+from ckptbench.workloads.shape import Shape
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK, MAX_RANKS
 from ckptbench.workloads.tables import Positive
 
@@ -39,13 +41,50 @@ class _Parallelism(Struct):
 class _Model(Struct):
     type: str = ""
     num_layers: Annotated[int, Meta(le=10_000)] = -1
+    model_size_bytes: Size = 0
     model_size: Size = 0
+    """The older name of `model_size_bytes`."""
     model_datatype: str = "fp16"
     optimizer_datatype: str = "fp32"
     layer_parameters: list[Size] = []
     optimization_groups: list[Size] = []
     transformer: _Transformer = msgspec.field(default_factory=_Transformer)
     parallelism: _Parallelism = msgspec.field(default_factory=_Parallelism)
+
+    @property
+    def own_state_bytes(self) -> int:
+        """The size of one more file for each writer, which a transformer does not have."""
+        return 0 if self.type == "transformer" else self.model_size_bytes or self.model_size
+
+    @property
+    def replica_ranks(self) -> int:
+        return self.parallelism.tensor * self.parallelism.pipeline
+
+
+@dataclass(frozen=True)
+class _DlioFiles(Workload):
+    """Settings that MLPerf's own models do not have."""
+
+    model: _Model
+
+    fields = ("scale",)
+
+    def resolve(self, shape: Shape) -> AnyWork:
+        one = self.model.replica_ranks
+        world = max(shape.ranks, one * max(self.model.parallelism.data, 1))
+        if world % one:
+            raise UsageError(f"{world} ranks are no multiple of the {one} that hold one replica")
+        files = [(size, rank) for size, rank in _files(self.model, world // one) if size]
+        if not 0 < len(files) <= MAX_FILES_PER_RANK:
+            raise UsageError(
+                "its model gives no checkpoint: it needs num_layers or model_size_bytes"
+            )
+        sizes, writers = zip(*files, strict=True)
+        return FileSizes(self.name, "", sizes, writers).resolve(shape)
+
+    def default_ranks(self, shape: Shape) -> int:
+        one, replicas = self.model.replica_ranks, self.model.parallelism.data
+        return one * max(replicas if replicas > 0 else shape.ranks // one, 1)
 
 
 def read_dlio(path: Path, presets: Iterable[MlperfWork]) -> Workload:
@@ -56,24 +95,19 @@ def read_dlio(path: Path, presets: Iterable[MlperfWork]) -> Workload:
     except msgspec.ValidationError as error:
         raise UsageError(str(error).replace("`$.", "`model.")) from None
     used = {"model": msgspec.to_builtins(model)}
-    ignored = listed(list(_unused(document, used)), 20) or "no key"
+    ignored = listed(list(_unused(document, used)), 20)
     split, dp = model.parallelism, max(model.parallelism.data, 1)
     if split.tensor * split.pipeline * dp > MAX_RANKS:
         raise UsageError(f"it is past the limit of {MAX_RANKS:,} ranks")
-    read_as = f"a DLIO checkpoint, ignoring {ignored}"
-    if split.data < 1:
+    read_as = f"a DLIO checkpoint, ignoring {ignored}" if ignored else "a DLIO checkpoint"
+    if split.data < 1 and split.zero_stage:
         read_as += "; it names no data-parallel size, so --ranks decides that"
     if _is_mlperfs_kind(model):
         work = _work(model, dp)
         same = (each for each in presets if structs.replace(each, ranks=work.ranks, dp=dp) == work)
         usual = next((each.ranks for each in same if split.data < 1), None)
         return Mlperf(path.stem, "", work, usual, origin=Origin(read_as))
-    files = [(size, rank) for size, rank in _files(model, dp) if size]
-    if not 0 < len(files) <= MAX_FILES_PER_RANK:
-        raise UsageError("its model gives no checkpoint: it needs num_layers or model_size")
-    read_as = read_as.replace("so --ranks decides that", "so one replica is assumed")
-    sizes, writers = zip(*files, strict=True)
-    return FileSizes(path.stem, "", sizes, writers, origin=Origin(read_as))
+    return _DlioFiles(path.stem, "", model, origin=Origin(read_as))
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -104,18 +138,12 @@ def _is_mlperfs_kind(model: _Model) -> bool:
     split = model.parallelism
     by_shape = model.num_layers > 0 and not (model.layer_parameters or model.optimization_groups)
     items = _item_bytes(model.model_datatype), _item_bytes(model.optimizer_datatype)
-    grouped = split.zero_stage == 3 or (split.zero_stage > 0 and split.pipeline > 1)
-    return by_shape and items == (2, 4) and grouped and not _has_own_state(model)
-
-
-def _has_own_state(model: _Model) -> bool:
-    return model.type != "transformer" and model.model_size > 0
+    return by_shape and items == (2, 4) and split.zero_stage > 0 and not model.own_state_bytes
 
 
 def _work(model: _Model, dp: int) -> MlperfWork:
     sizes, split = model.transformer, model.parallelism
-    return MlperfWork(
-        ranks=split.tensor * split.pipeline * dp,
+    return mlperf_work(
         hidden=sizes.hidden_size,
         ffn=sizes.ffn_hidden_size,
         layers=model.num_layers,
@@ -130,7 +158,7 @@ def _work(model: _Model, dp: int) -> MlperfWork:
 
 
 def _files(model: _Model, dp: int) -> Iterator[tuple[int, int]]:
-    """Yield each file's size and writer, for the settings that MLPerf's own models do not have."""
+    """Yield each file's size and writer."""
     split, layers = model.parallelism, max(model.num_layers, 0)
     dp = dp if split.zero_stage else 1  # Without ZeRO only the first replica writes.
     work = _work(model, dp) if layers else None
@@ -148,7 +176,7 @@ def _files(model: _Model, dp: int) -> Iterator[tuple[int, int]]:
             weights = [sum(weights)]
         if split.zero_stage == 3 or rank < split.tensor * split.pipeline:
             yield from ((size, rank) for size in weights)
-        yield from ((optimizer, rank), (model.model_size * _has_own_state(model), rank))
+        yield from ((optimizer, rank), (model.own_state_bytes, rank))
 
 
 def _item_bytes(datatype: str) -> int:

@@ -18,7 +18,6 @@ from ckptbench.textfile import parse_json, read_text
 from ckptbench.units import GIB, format_size
 from ckptbench.workloads import dcp_metadata
 from ckptbench.workloads.dtypes import DTYPES, dtype_name
-from ckptbench.workloads.shards import MAX_FILES_PER_RANK
 from ckptbench.workloads.tensors import Named
 
 SAFETENSORS = ".safetensors"
@@ -36,15 +35,12 @@ _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|running_(mean|var)$|i
 
 def model_tensors(config: Path) -> list[Named]:
     """List a config's tensors. Another process builds the model, as that needs torch."""
-    document = parse_json(read_text(config), "it")
-    if not isinstance(document, dict) or "model_type" not in document:
-        raise UsageError("it has no model_type, so it is no Hugging Face config.json")
     if not find_spec("transformers"):
         raise UsageError("a Hugging Face model needs transformers: pip install 'ckptbench[hf]'")
     try:
         done = subprocess.run(
             [sys.executable, "-c", _BOOT, *sys.path],
-            input=json.dumps(document),
+            input=json.dumps(parse_json(read_text(config), "it")),
             capture_output=True,
             text=True,
             timeout=_BUILD_TIMEOUT_S,
@@ -90,22 +86,6 @@ def dcp_tensors(folder: Path) -> list[Named]:
         raise UsageError(f"its {path.name} is past the limit of {format_size(GIB)}")
     entries = dcp_metadata.tensors_in(path.read_bytes(), dtype_name)
     return [_checked(Named(*entry, trained=False)) for entry in entries]
-
-
-def file_sizes(folder: Path) -> dict[Path, int]:
-    """Size a folder's files. Links count, as a Hugging Face cache is made of them."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    sizes: dict[Path, int] = {}
-    for above, folders, names in os.walk(folder, onerror=fail):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(above, name) for name in sorted(names))
-        sizes |= {path: path.stat().st_size for path in paths if path.is_file()}
-        if len(sizes) > MAX_FILES_PER_RANK:
-            raise UsageError(f"it is past the limit of {MAX_FILES_PER_RANK:,} files")
-    return sizes
 
 
 def _header(path: Path) -> list[Named]:

@@ -81,6 +81,10 @@ class Synthetic(Workload):
 class Model(Workload):
     tensors: tuple[Tensor, ...]
     optimizer: str = "adam"
+    usual_ranks: int | None = None
+    """How many ranks wrote it."""
+    assumed_dtype: str | None = None
+    """The type of its weights, where nothing gave one."""
 
     fields = MODEL_FIELDS
 
@@ -99,12 +103,19 @@ class Model(Workload):
         if shape.world_size:
             return min(shape.ranks, shape.world_size)
         multiple = math.prod(degrees(shape).values())
-        return max(shape.ranks // multiple, 1) * multiple
+        return max((self.usual_ranks or shape.ranks) // multiple, 1) * multiple
 
     def _assumed(self, work: AnyWork) -> str:
-        if isinstance(work, ModelWork) and work.optimizer == "adam":
-            return "Adam's state is assumed (--optimizer none leaves it out); "
-        return "no optimizer state is added; "
+        job = work.job
+        assert isinstance(job, ModelWork)
+        dtype = ""
+        if any(each.trained and each.dtype == self.assumed_dtype for each in job.tensors):
+            dtype = (
+                f"it names no type, so {self.assumed_dtype} is assumed (--dtype gives another); "
+            )
+        if job.optimizer == "adam":
+            return f"{dtype}Adam's state is assumed (--optimizer none leaves it out); "
+        return f"{dtype}no optimizer state is added; "
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
     @classmethod
     def parse(cls, table: object) -> "MlperfWork":
         values = structs.asdict(read_table(table, _Table))
-        return cls(ranks=values["tp"] * values["pp"] * values["dp"], **values)
+        return mlperf_work(**values)
 
     def __post_init__(self) -> None:
         if self.zero not in (1, 3) or not self.pp <= self.layers <= 10_000:
@@ -69,7 +69,7 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
             part: tuple(_flat(f"rank{writer}.{part}.{n}", "bfloat16", e) for n, e in sizes.items())
             for part, sizes in self._parts(rank // self.tp % self.pp)
         }
-        if self.zero == 3:
+        if self._has_one_model_file:
             parts = {"model": tuple(shard for shards in parts.values() for shard in shards)}
         states = ("master", "exp_avg", "exp_avg_sq")
         optimizer = (_flat(f"rank{rank}.{n}", "float32", self._optimizer_elements) for n in states)
@@ -88,7 +88,8 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
         return 2 * elements + 12 * self._optimizer_elements * self.ranks
 
     def file_count(self) -> int:
-        return self.ranks + sum(1 if self.zero == 3 else len(parts) for parts in self._written())
+        model_files = (1 if self._has_one_model_file else len(parts) for parts in self._written())
+        return self.ranks + sum(model_files)
 
     def heaviest_ranks(self) -> list[int]:
         return [rank for rank in {0, (self.pp - 1) * self.tp} if rank < self.ranks]
@@ -118,6 +119,10 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
             yield "head", {"weight": split(h * self.vocabulary)}
 
     @property
+    def _has_one_model_file(self) -> bool:
+        return self.zero == 3
+
+    @property
     def _qkv(self) -> int:
         return self.hidden * (self.hidden + 2 * (self.hidden // self.heads) * self.kv_heads)
 
@@ -133,6 +138,28 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
 
     def _scaled(self, elements: int) -> int:
         return elements if self.scale == 1 else max(1, round(elements * self.scale))
+
+
+class Zero1Work(MlperfWork, frozen=True, kw_only=True, tag="mlperf-zero1"):
+    """As in DLIO, only the first replica reads the model's files.
+
+    Kept checkpoints whose plan is an `MlperfWork` with `zero` 1 have every replica read them.
+    """
+
+    def files_of(self, rank: int) -> list[FilePlan]:
+        return [file for file in super().files_of(rank) if file.writer == rank]
+
+    def loaded_bytes(self) -> int:
+        return self.payload_bytes()
+
+    @property
+    def _has_one_model_file(self) -> bool:
+        return self.pp == 1
+
+
+def mlperf_work(**sizes: int) -> MlperfWork:
+    kind = MlperfWork if sizes["zero"] == 3 else Zero1Work
+    return kind(ranks=sizes["tp"] * sizes["pp"] * sizes["dp"], **sizes)
 
 
 def _flat(name: str, dtype: str, elements: int) -> Shard:

@@ -6,12 +6,12 @@ from msgspec import structs
 
 from ckptbench.errors import UsageError
 from ckptbench.workloads.filesizes import FileSizesWork
-from ckptbench.workloads.mlperf import MlperfWork
+from ckptbench.workloads.mlperf import MlperfWork, Zero1Work
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK, FilePlan, Work
 from ckptbench.workloads.synthetic import SyntheticWork
 
-JobWork = SyntheticWork | ModelWork | MlperfWork | FileSizesWork
+JobWork = SyntheticWork | ModelWork | MlperfWork | Zero1Work | FileSizesWork
 
 
 class SharedOutWork(Work, frozen=True, kw_only=True, tag="shared-out"):

@@ -17,7 +17,14 @@ FIRST, LAST = -1, -2
 _BLOCK = re.compile(r"(.*?)(?:^|\.)(\d{1,9})(?:\.|$)")
 _EXPERT = re.compile(r"experts\.(?:\w+\.)?(\d{1,9})\.")
 _EMBEDDING = re.compile(r"embed|wte|wpe|shared\.weight")
-_SPLIT_BY_COLUMN = re.compile(r"\.(o_proj|out_proj|down_proj|w2|wo|fc2|o|dense_4h_to_h)\.weight$")
+_SPLIT_BY_COLUMN = re.compile(
+    r"\.(o_proj|out_proj|down_proj|w2|wo|fc2|o|dense_4h_to_h)\.weight$|experts\.\d+\.(down_proj|w2)$"
+)
+# Megatron stacks all layers in one tensor, and transformers and torchtitan a layer's experts.
+_STACKED_LAYERS = re.compile(r"(?:^|\.)layers\.(?!\d)")
+_STACKED_EXPERTS = re.compile(
+    r"(?:^|\.)experts\.(?!(?:\w+\.)?\d)|(?<=moe)\.(?=(?:in|out)put_linear\.)"
+)
 _ROUTER = re.compile(r"\.(gate|router)\.weight$")
 
 
@@ -49,8 +56,7 @@ def arrange(named: Sequence[Named]) -> tuple[Tensor, ...]:
     """Place tensors by the names that transformers usually give them."""
     if not any(math.prod(each.shape) for each in named):
         raise UsageError("it holds no tensor")
-    if len(named) > MAX_TENSORS:
-        raise UsageError(f"it is past the limit of {MAX_TENSORS:,} tensors")
+    named = _unstacked(_unstacked(named, _STACKED_LAYERS, "layers"), _STACKED_EXPERTS, "experts")
     stacks: dict[str, int] = {}
     places = [
         (stacks.setdefault(match[1], len(stacks)), int(match[2])) if match else None
@@ -66,6 +72,41 @@ def arrange(named: Sequence[Named]) -> tuple[Tensor, ...]:
         )
         for each, place in zip(named, places, strict=True)
     )
+
+
+def _unstacked(named: Sequence[Named], pattern: re.Pattern[str], word: str) -> list[Named]:
+    """Give each layer or expert its own tensors, where one tensor holds them all.
+
+    Split along its first dimension, such a stack would land on as few ranks as it has members.
+    """
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    prefixes = [_before_the_end(pattern, each.name) if each.shape else None for each in named]
+    for each, prefix in zip(named, prefixes, strict=True):
+        if prefix:
+            shapes.setdefault(prefix, []).append(each.shape)
+    counts = {prefix: own[0][0] for prefix, own in shapes.items() if _is_a_stack(own)}
+    if sum(counts.get(prefix or "", 1) for prefix in prefixes) > MAX_TENSORS:
+        raise UsageError(f"it is past the limit of {MAX_TENSORS:,} tensors")
+    single: list[Named] = []
+    for each, prefix in zip(named, prefixes, strict=True):
+        if prefix not in counts:
+            single.append(each)
+            continue
+        start, rest = prefix.removesuffix(f"{word}."), each.name.removeprefix(prefix)
+        for number in range(counts[prefix]):
+            single.append(
+                each._replace(name=f"{start}{word}.{number}.{rest}", shape=each.shape[1:])
+            )
+    return single
+
+
+def _before_the_end(pattern: re.Pattern[str], name: str) -> str | None:
+    match = pattern.search(name)
+    return name[: match.end()] if match else None
+
+
+def _is_a_stack(shapes: Sequence[tuple[int, ...]]) -> bool:
+    return len({shape[0] for shape in shapes}) == 1 and max(map(len, shapes)) > 2
 
 
 def _tp_dim(tensor: Named) -> int | None:

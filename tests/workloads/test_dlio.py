@@ -12,7 +12,7 @@ SMALL = {"num_layers": 2, "transformer": dict(zip(KEYS, (8, 16, 2, 2, 10), stric
 PARAMETERS = 2 * 10 * 8 + 8 + 2 * (16 + 8 * 24 + 64 + 3 * 16 * 8)
 
 
-def read(tmp_path, model):
+def read(tmp_path, model, ranks=None):
     document = {
         "model": {"name": "x", **model},
         "framework": "pytorch",
@@ -20,7 +20,7 @@ def read(tmp_path, model):
     }
     (path := tmp_path / "work.YAML").write_text("\ufeff" + yaml.dump(document), newline="\r\n")
     workload = load_workload(str(path))
-    work = workload.resolve(Shape(ranks=workload.default_ranks(Shape())))
+    work = workload.resolve(Shape(ranks=ranks or workload.default_ranks(Shape())))
     return work, workload.reading(path, work)
 
 
@@ -53,6 +53,7 @@ def test_mlperfs_files_give_its_published_bytes(tmp_path, sizes, layers, split, 
         (SMALL | {"model_datatype": "fp32"}, 16 * PARAMETERS + 12 * 40, 2),
         (SMALL | {"parallelism": {"data": 2, "zero_stage": 2}}, 14 * PARAMETERS + 24 * 40, 3),
         ({"model_size": 5000}, 5000, 1),
+        ({"model_size_bytes": 5000}, 5000, 1),
         (
             {"num_layers": 4, "layer_parameters": [100, 20], "optimization_groups": [7]}
             | {"parallelism": {"tensor": 2, "pipeline": 2, "zero_stage": 1}},
@@ -77,3 +78,17 @@ def test_other_settings_give_dlios_files(tmp_path, model, size_bytes, files):
 def test_a_mistake_is_named(tmp_path, model, words):
     with pytest.raises(UsageError, match=words):
         read(tmp_path, model)
+
+
+@pytest.mark.parametrize(("datatype", "item_bytes"), [("fp16", 2), ("fp32", 4)])
+def test_the_ranks_give_the_data_parallel_size(tmp_path, datatype, item_bytes):
+    model = SMALL | {"model_datatype": datatype, "parallelism": {"zero_stage": 1}}
+    work, _ = read(tmp_path, model, ranks=8)
+    assert work.payload_bytes() == (item_bytes + 12) * PARAMETERS + 8 * 12 * 40
+    assert [len(work.files_of(rank)) for rank in range(8)] == [2] + [1] * 7
+
+
+def test_under_zero_1_only_the_first_replica_reads_the_model():
+    work = load_workload("mlperf-405b").resolve(Shape(ranks=512))
+    read_bytes = sum(file.payload_bytes for rank in range(512) for file in work.files_of(rank))
+    assert read_bytes == work.loaded_bytes() == work.payload_bytes() == 5_682_508_791_808

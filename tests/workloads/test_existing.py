@@ -76,6 +76,46 @@ def test_a_llama_config_gives_the_presets_own_tensors(tmp_path):
     assert work_of(tmp_path).tensors == work_of("llama3-8b").tensors
 
 
+@pytest.mark.parametrize("split", [{}, {"tp": 2, "ep": 8}])
+def test_a_config_with_experts_loads_its_ranks_as_the_preset_does(tmp_path, split):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    sizes |= {"num_key_value_heads": 8, "num_local_experts": 8, "vocab_size": 32000}
+    config = {"model_type": "mixtral", "dtype": "bfloat16", **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    works = [work_of(each, ranks=64, **split) for each in (tmp_path, "mixtral-8x7b")]
+    held = [sum(file.payload_bytes for file in work.files_of(0)) for work in works]
+    assert works[0].parameters() == 46_702_792_704 and held[0] == held[1]
+
+
+def test_layers_that_megatron_stacks_are_told_apart(tmp_path):
+    stacked = {"decoder.layers.mlp.experts.experts.linear_fc1.weight": torch.ones(3, 2, 8, 4)}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(stacked | {"decoder.layers.norm.weight": torch.ones(3, 4)}, checkpoint_id=tmp_path)
+    work = work_of(tmp_path, ranks=6, pp=3, ep=2)
+    assert (work.blocks, work.experts, work.payload_bytes()) == (3, 2, 4 * (192 + 12))
+
+
+@pytest.mark.parametrize(
+    ("more", "dtype"),
+    [({}, "float32"), ({"quantization_config": {"quant_method": "mxfp4"}}, "bfloat16")],
+)
+def test_a_type_that_the_config_does_not_name_is_named_as_assumed(tmp_path, more, dtype):
+    (path := tmp_path / "c.json").write_text(json.dumps({"model_type": "gpt2", **more}))
+    workload = load_workload(str(path))
+    work = workload.resolve(Shape())
+    assert {tensor.dtype for tensor in work.tensors} == {dtype}
+    assert f"{dtype} is assumed (--dtype" in workload.reading("c.json", work)
+
+
+def test_a_dcp_folder_runs_on_as_many_ranks_as_wrote_it(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(TENSORS, checkpoint_id=tmp_path / "run" / "step-5")
+    for rank in range(1, 16):
+        (tmp_path / "run" / "step-5" / f"__{rank}_0.distcp").write_bytes(b"x")
+    for path in ("run", "run/step-5", "run/step-5/.metadata"):
+        assert load_workload(str(tmp_path / path)).default_ranks(Shape()) == 16
+
+
 @pytest.mark.skipif("true" not in map(os.getenv, ("CI", "USE_HUB")), reason="downloads a model")
 def test_a_real_model_with_tied_weights_plans_to_its_true_size_and_runs(cli):
     from huggingface_hub import hf_hub_download

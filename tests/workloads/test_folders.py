@@ -10,8 +10,8 @@ from ckptbench.errors import UsageError
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.workloads import existing
-from ckptbench.workloads.filenames import writers_of
 from ckptbench.workloads.tensors import Named
+from ckptbench.workloads.writers import writers_of
 from tests.support.command import ONCE
 
 CONFIG = {"config.json": json.dumps({"model_type": "known"})}
@@ -128,6 +128,27 @@ def test_a_training_checkpoint_keeps_its_skew_and_restores(cli):
             [3, 0, 5, 7],
         ),
         (["a.bin", "shard-00001-of-00002.bin"], []),
+        (["rank1.pt", "rank2.pt", "rank3.pt"], [0, 1, 2]),
+        (["__1_0.distcp", "__2_0.distcp"], [1, 2]),
+        (["lora_rank_16/a.pt", "lora_rank_8/a.pt", "optimizer.pt"], [0, 0, 0]),
+        (
+            ["tp_rank_01_pp_rank_001/a", "tp_rank_00_pp_rank_001/a", "tp_rank_00_pp_rank_000/a"],
+            [2, 1, 0],
+        ),
+        (
+            [
+                f"layer_0{layer}-model_0{part}-model_states.pt"
+                for layer in range(4)
+                for part in (0, 1)
+            ]
+            + [f"mp_rank_0{rank}_model_states.pt" for rank in range(4)],
+            [0, 1, 0, 1, 2, 3, 2, 3, 0, 1, 2, 3],
+        ),
+        (
+            [f"layer_0_expert_{expert}_mp_rank_00_model_states.pt" for expert in range(4)]
+            + [f"expp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(2)],
+            [0, 0, 1, 1, 0, 1],
+        ),
     ],
 )
 def test_a_file_named_for_a_rank_goes_to_that_rank(names, writers):

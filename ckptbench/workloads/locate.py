@@ -1,0 +1,237 @@
+"""Find the one checkpoint in a folder that may hold several steps, runs or copies."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckptbench.errors import UsageError
+from ckptbench.textfile import read_text
+from ckptbench.units import format_size, listed
+from ckptbench.workloads import filenames
+from ckptbench.workloads.dcp_metadata import METADATA
+from ckptbench.workloads.listing import Entry, are_close, files_of
+from ckptbench.workloads.numbering import numbers_in, series_of
+from ckptbench.workloads.steps import Step, newest_whole, pointed_at, series_among
+
+NEWEST, WHOLE = "newest", "whole"
+"""The values of `--read-as`."""
+PIPELINE_INDEX = "model_index.json"
+
+_WORDS = re.compile(r"[a-z]+")
+_ROLES = re.compile(
+    r"model|weights|optim|ema\b|actor|critic|policy|value|reward|\bref|encoder|decoder|"
+    r"generator|discriminator|teacher|student|rank|shard|stage|node|host|worker"
+)
+# Copies of a save, in the order in which they give way.
+_COPIES = [
+    re.compile(pattern, re.I)
+    for pattern in (
+        r"(?<![a-z])(best|old|bak|backup|prev|previous)(?![a-z])",
+        r"-v\d+(\.|$)",
+        r"(?<![a-z])final(?![a-z])",
+        r"(?<![a-z])(last|latest)(?![a-z])",
+    )
+]
+_DEEPSPEED = re.compile(r"_states\.pt$")
+
+
+@dataclass(frozen=True)
+class Found:
+    root: Path
+    files: dict[str, int]
+    """Sizes by path within `root`."""
+    how: str = ""
+    """The way from the user's folder to it, as the start of a sentence that ends in "is "."""
+    left_out: tuple[Path, ...] = ()
+    """What else holds data, other steps apart."""
+    among_steps: bool = False
+
+
+def find_checkpoint(path: Path, read_as: str | None) -> Found:
+    folder = Entry(path)
+    return _whole(folder) if read_as == WHOLE else _find(folder, read_as)
+
+
+def _find(folder: Entry, read_as: str | None) -> Found:
+    if {"snapshots", "blobs"} <= folder.children.keys():
+        return _in_hub_cache(folder, read_as)
+    entries = [each for each in folder.children.values() if not each.linked_sibling()]
+    holders = [each for each in entries if each.holds_state]
+    if _is_one_checkpoint(folder, holders):
+        return _whole(folder)
+    candidates = holders or [each for each in entries if each.is_folder and each.size_bytes]
+    if found := _among_steps(folder, candidates, read_as):
+        return found
+    kept = _without_copies(holders)
+    copies = [each for each in holders if each not in kept]
+    if len(kept) == 1 and kept[0].is_folder and not _has_an_index(folder):
+        return _leaving_out(_find(kept[0], read_as), copies)
+    return _leaving_out(_among_runs(folder, kept, copies, read_as), copies)
+
+
+def _whole(folder: Entry, without: Sequence[Entry] = ()) -> Found:
+    entries = [each for each in folder.children.values() if each not in without]
+    links = [each for each in entries if each.is_folder and each.path.is_symlink()]
+    files = files_of(each for each in entries if each not in links)
+    elsewhere = tuple(each.path for each in links if not each.linked_sibling())
+    return Found(folder.path, files, left_out=elsewhere)
+
+
+def _leaving_out(found: Found, entries: Sequence[Entry]) -> Found:
+    return replace(found, left_out=(*found.left_out, *(each.path for each in entries)))
+
+
+def _is_one_checkpoint(folder: Entry, holders: Sequence[Entry]) -> bool:
+    """Tell by what only a checkpoint's own folder has, whatever else is in it."""
+    if {METADATA, PIPELINE_INDEX} & folder.children.keys():
+        return not any(numbers_in(e.name).clock is not None and e.is_folder for e in holders)
+    files = [each.name for each in holders if not each.is_folder]
+    series = Counter(map(series_of, files))
+
+    def belongs_to_this_save(name: str) -> bool:
+        """`optimizer.pt` and `rng_state_3.pth` do, but `optimizer_300.pt` may be one of many."""
+        numbers = numbers_in(name)
+        is_one_of_many = numbers.step and series[series_of(name)] > 1 and "_state" not in name
+        return numbers.clock is None and not is_one_of_many
+
+    return any(map(belongs_to_this_save, filter(filenames.is_training_state, files)))
+
+
+def _has_an_index(folder: Entry) -> bool:
+    return any(name.lower().endswith(".index.json") for name in folder.children)
+
+
+def _in_hub_cache(folder: Entry, read_as: str | None) -> Found:
+    snapshots = folder.children["snapshots"].children
+    names = [name for name, each in snapshots.items() if each.is_folder]
+    with suppress(UsageError):
+        if (main := read_text(folder.path / "refs" / "main").strip()) in names:
+            names = [main]
+    if not names:
+        raise UsageError("it is a Hugging Face cache with no snapshot")
+    if len(names) > 1:
+        raise UsageError(
+            f"it is a Hugging Face cache with the snapshots {listed(names, 3)}, and no refs/main "
+            f"to choose by; give one, such as {snapshots[names[0]].path}"
+        )
+    found = _find(snapshots[names[0]], read_as)
+    return replace(found, how=f"a Hugging Face cache. Its snapshot {names[0][:12]} is {found.how}")
+
+
+def _among_steps(folder: Entry, entries: Sequence[Entry], read_as: str | None) -> Found | None:
+    steps, is_sure = series_among(entries)
+    if pointed := pointed_at(folder, entries, steps):
+        pointer, step = pointed
+        which = f"The one that {pointer} names"
+    elif not steps or (not is_sure and _has_an_index(folder)):
+        return None
+    elif not is_sure and read_as != NEWEST:
+        raise _two_readings(steps, "steps", "--read-as newest")
+    else:
+        place = newest_whole(folder, steps)
+        step, which = steps[place], "Its newest"
+        if place < len(steps) - 1:
+            which = f"{steps[-1][0].name} looks unfinished. The newest whole one"
+    others = [e for e in entries if e not in step and not any(e in each for each in steps)]
+    if len(steps) < 2 and others and _is_beside_its_step(step, others):
+        return None
+    kept = _without_copies(step)
+    is_one_folder = len(kept) == 1 and kept[0].is_folder
+    found = _find(kept[0], read_as) if is_one_folder else Found(folder.path, files_of(kept))
+    if len(steps) > 1:
+        named = listed([each.name for each in kept], 2)
+        how = f"a folder of several steps ({len(steps):,}). {which}, {named}, is {found.how}"
+        found = replace(found, how=how)
+    copies = [each for each in step if each not in kept]
+    return _leaving_out(replace(found, among_steps=True), [*copies, *others])
+
+
+def _is_beside_its_step(step: Step, others: Sequence[Entry]) -> bool:
+    """Tell whether a folder's only step is just a part of what the same save wrote."""
+    if not step[0].is_folder:
+        return not all(any(copy.search(each.name) for copy in _COPIES) for each in others)
+    # Trainer and others put the weights beside DeepSpeed's folder.
+    is_deepspeeds = all(_DEEPSPEED.search(name) for name in step[0].files)
+    return is_deepspeeds and not any(each.is_folder for each in others)
+
+
+def _without_copies(entries: Sequence[Entry]) -> list[Entry]:
+    """Drop those such as `best.pt`, where another of their size remains."""
+    kept = list(entries)
+    for copy in _COPIES:
+        for entry in [each for each in kept if copy.search(each.name)]:
+            rest = [each for each in kept if each is not entry]
+            if any(
+                each.is_folder == entry.is_folder
+                and are_close(each.size_bytes, entry.size_bytes)
+                and not _are_parts(each, entry)
+                for each in rest
+            ):
+                kept = rest
+    return kept
+
+
+def _are_parts(one: Entry, other: Entry) -> bool:
+    """Tell whether two names differ only in a number such as a rank's."""
+    same_numbers = numbers_in(one.name) == numbers_in(other.name)
+    return same_numbers and series_of(one.name) == series_of(other.name)
+
+
+def _among_runs(
+    folder: Entry, entries: Sequence[Entry], copies: Sequence[Entry], read_as: str | None
+) -> Found:
+    """Read a folder with no steps of its own. Its entries are runs, or one checkpoint's parts."""
+    is_a_step = numbers_in(folder.name).clock == 0
+    inner = {each: _find(each, read_as) for each in entries if each.is_folder}
+    runs = [each for each, found in inner.items() if found.among_steps]
+    if runs and all(map(_has_a_role, runs)) and len(runs) > 1:
+        return _newest_of_each(folder, {each: inner[each] for each in runs}, copies)
+    if len(runs) == 1 and not is_a_step:
+        return _leaving_out(inner[runs[0]], [each for each in entries if each not in runs])
+    wholes = [
+        e for e in entries if not _has_a_role(e) and (e.is_folder or e.name.endswith(".ckpt"))
+    ]
+    rivals = runs if len(runs) > 1 else _first_alike(wholes)
+    if not rivals or is_a_step:
+        return _whole(folder, copies)
+    if read_as != NEWEST:
+        raise _two_readings([[e] for e in rivals], "checkpoints", f"--workload {rivals[-1].path}")
+    newest = max(rivals, key=lambda each: each.path.stat().st_mtime_ns)
+    found = inner.get(newest) or Found(folder.path, files_of([newest]))
+    how = f"a folder of several checkpoints. The last to change, {newest.name}, is {found.how}"
+    return _leaving_out(replace(found, how=how), [e for e in entries if e is not newest])
+
+
+def _has_a_role(entry: Entry) -> bool:
+    return bool(_ROLES.search(" ".join(_WORDS.findall(entry.name.lower()))))
+
+
+def _first_alike(entries: Sequence[Entry]) -> list[Entry]:
+    tensors = [each for each in entries if each.holds_tensors]
+    pairs = itertools.pairwise(sorted(tensors, key=lambda each: each.size_bytes))
+    return next(([one, other] for one, other in pairs if one.is_like(other)), [])
+
+
+def _newest_of_each(folder: Entry, parts: dict[Entry, Found], copies: Sequence[Entry]) -> Found:
+    """Join the newest steps of folders such as `model/` and `optimizer/`."""
+    files = _whole(folder, [*copies, *parts]).files
+    for found in parts.values():
+        above = found.root.relative_to(folder.path)
+        files |= {str(above / name): size for name, size in found.files.items()}
+    names = listed([each.name for each in parts], 3)
+    how = f"a folder with steps in {names}. The newest of each, together, is "
+    return Found(folder.path, files, how, among_steps=True)
+
+
+def _two_readings(steps: Sequence[Step], plural: str, to_take_one: str) -> UsageError:
+    names = listed([step[0].name for step in steps], 3)
+    sizes = [sum(files_of(step).values()) for step in steps]
+    return UsageError(
+        f"{names} may be {len(steps):,} {plural}, the last of {format_size(sizes[-1])}, or the "
+        f"parts of one checkpoint of {format_size(sum(sizes))}. Give {to_take_one} for the first "
+        "reading, or --read-as whole for the second"
+    )

@@ -1,0 +1,117 @@
+"""Sort a folder's entries into the steps of a job, and pick the step that it would resume from."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ckptbench.errors import UsageError
+from ckptbench.textfile import read_text
+from ckptbench.workloads.listing import ALIKE, Entry, are_close, files_of
+from ckptbench.workloads.numbering import numbers_in, series_of
+
+Step = list[Entry]
+"""The files or folders that one save wrote."""
+
+_POINTER = re.compile(r"latest|last_checkpoint$|last(\.|$)", re.I)
+_POINTER_BYTES = 4096
+_UNFINISHED = re.compile(r"(^|[-_.])(te?mp|unfinished|incomplete|partial)([-_.]|$)", re.I)
+_WRITTEN_LAST = (".metadata", "metadata.json", "trainer_state.json")
+
+
+class Series(NamedTuple):
+    steps: list[Step]
+    """Oldest first."""
+    is_sure: bool = True
+    """Otherwise they could as well be the parts of one checkpoint."""
+
+
+def series_among(entries: Sequence[Entry]) -> Series:
+    """Find the steps by the words before their numbers, or else by their being alike."""
+    numbers = {entry: numbers_in(entry.name) for entry in entries}
+    clock = min((each.clock for each in numbers.values() if each.clock is not None), default=None)
+    if clock is None:
+        return _unnamed_series([entry for entry in entries if entry.holds_tensors])
+    members = [entry for entry in entries if numbers[entry].clock == clock]
+    steps = _by_step(members)
+    counts = [numbers[step[0]].step for step in steps]
+    could_be_ranks = (
+        numbers[members[0]].only_numbers_saves
+        and not any(entry.is_folder for entry in members)
+        and len(steps) > 1
+        and counts == [(rank,) for rank in range(len(steps))]
+    )
+    return Series(steps, is_sure=not could_be_ranks)
+
+
+def _unnamed_series(entries: Sequence[Entry]) -> Series:
+    """Find entries that differ only in their numbers, and hold like files."""
+    alike: dict[str, list[Entry]] = {}
+    for entry in entries:
+        alike.setdefault(series_of(entry.name), []).append(entry)
+    members: list[Entry] = []
+    for group in alike.values():
+        if len(group) > 1 and all(numbers_in(entry.name).has_metric for entry in group):
+            by_age = sorted(group, key=lambda entry: entry.path.stat().st_mtime_ns)
+            return Series([[entry] for entry in by_age])
+        newest = [step[0] for step in _by_step(group)[-3:]]
+        if any(map(Entry.is_like, newest, newest[1:])):
+            members += group
+    steps = _by_step(members)
+    last = [numbers_in(step[0].name).step[-1] for step in steps]
+    # Ranks and shards are numbered without gaps, and so are epochs.
+    return Series(steps, is_sure=len(steps) < 2 or not set(last) >= {min(last) + 1, max(last) - 1})
+
+
+def _by_step(entries: Sequence[Entry]) -> list[Step]:
+    steps: dict[tuple[int, ...], Step] = {}
+    for entry in entries:
+        steps.setdefault(numbers_in(entry.name).step, []).append(entry)
+    return [steps[count] for count in sorted(steps)]
+
+
+def pointed_at(
+    folder: Entry, entries: Sequence[Entry], steps: list[Step]
+) -> tuple[str, Step] | None:
+    """Find the step that a link or a small file such as `latest` names, and that file's name."""
+    for pointer in folder.children.values():
+        if not (_POINTER.match(pointer.name) and (named := _named_by(pointer))):
+            continue
+        for step in steps + [[entry] for entry in entries]:
+            counts = {str(count) for count in numbers_in(step[0].name).step[-1:]}
+            if named in counts or any(entry.name == named for entry in step):
+                return pointer.name, step
+    return None
+
+
+def _named_by(pointer: Entry) -> str | None:
+    if (sibling := pointer.linked_sibling()) or pointer.is_folder:
+        return sibling
+    with suppress(UsageError):
+        if pointer.own_bytes <= _POINTER_BYTES:
+            return PurePath(read_text(pointer.path).strip()).name
+    return None
+
+
+def newest_whole(folder: Entry, steps: list[Step]) -> int:
+    """Find the place of the newest step that does not look cut off."""
+    place = len(steps) - 1
+    while place and _looks_cut_off(folder, steps[place], steps[place - 1]):
+        place -= 1
+    return place
+
+
+def _looks_cut_off(folder: Entry, step: Step, before: Step) -> bool:
+    names = [entry.name for entry in step]
+    markers = [f"{name.removesuffix('.ckpt')}-unfinished" for name in names]  # NeMo's.
+    if any(map(_UNFINISHED.search, names)) or any(name in folder.children for name in markers):
+        return True
+    files, earlier = files_of(step), files_of(before)
+    if are_close(sum(files.values()), sum(earlier.values())):
+        return _commit_files(files) < _commit_files(earlier) or len(step) < len(before) * ALIKE
+    return sum(files.values()) < sum(earlier.values())
+
+
+def _commit_files(files: dict[str, int]) -> int:
+    return sum(PurePath(name).name in _WRITTEN_LAST for name in files)
