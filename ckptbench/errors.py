@@ -58,6 +58,10 @@ class ThrottledError(TransientError):
     """The store answered that it is too busy, as a fresh bucket does for minutes."""
 
 
+class UnavailableError(ThrottledError):
+    """A 503 that does not ask to slow down. A balancer with no server behind it answers so too."""
+
+
 class UnreachableError(TransientError):
     """The store gave no answer."""
 

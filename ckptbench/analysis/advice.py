@@ -152,6 +152,7 @@ def _families(runs: Sequence[CaseRun]) -> dict[object, list[CaseRun]]:
         config, around = run.case.config, surroundings(run)
         own = chosen_fields(run)
         settings = definition(run) | {name: around[name] for name in tuned if name in own}
+        settings |= {name: around[name] for name in ("storage_option", "between")}
         settings |= {"target": config.target, "place": run.place, "workload": config.workload}
         alike = frozen({k: v for k, v in settings.items() if k not in _WITH_SIZE})
         key = alike, config.ranks / run.hosts

@@ -70,7 +70,7 @@ class Axes:
             concerned = [n for n in range(len(values)) if self._applies(n, name, values)]
             if any(name in self._chosen[n] for n in concerned):
                 return len({values[n] for n in concerned}) > 1
-        elif name in _MAIN or (name != "backend" and _defines_the_work(name)):
+        elif name in (*_MAIN, "between") or (name != "backend" and _defines_the_work(name)):
             return True
         # Anything else counts only if the axes so far do not account for it.
         causes = ["ranks"] if name == "hosts" else list(self._columns)

@@ -1,16 +1,19 @@
 """What defines a case's work, and what merely surrounds it."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.planning.config import SETTINGS
+from ckptbench.planning.repeat import LEFT_OUT
 from ckptbench.units import listed
 
 Setting = str | float | bool | None
 Settings = dict[str, Setting]
 
+_REACH = re.compile(r"endpoint|region|profile|project|credentials|access_key|anon|ca_bundle")
 _DEFINING = [field for field, option in SETTINGS.items() if option.effect == "defines"]
 _IMMATERIAL = ["sandbox", *(field for field, option in SETTINGS.items() if option.effect == "none")]
 
@@ -49,6 +52,8 @@ def surroundings(run: CaseRun) -> Settings:
             "path": None if run.sandbox else run.path,
             "endpoint": None if run.sandbox else case.storage.endpoint,
             "mount_options": case.storage.mount_options,
+            "storage_option": _tuning_storage_options(run),
+            "between": "between" in (case.options or {}),
             "launcher": environment.launcher,
             "host": _joined([host.name for host in hosts]),
             "cpu": _joined([f"{host.cpus:g} × {host.cpu}" for host in hosts]),
@@ -57,6 +62,14 @@ def surroundings(run: CaseRun) -> Settings:
         }
         | environment.versions
     )
+
+
+def _tuning_storage_options(run: CaseRun) -> str | None:
+    """Join those such as a storage class, without those that only say how to reach the store."""
+    given = (run.case.options or {}).get("storage-option")
+    pairs = [each.partition("=") for each in given] if isinstance(given, list) else []
+    named = {key.rpartition(":")[2]: value for key, _, value in pairs if value != LEFT_OUT}
+    return ", ".join(f"{k}={v}" for k, v in sorted(named.items()) if not _REACH.search(k)) or None
 
 
 def frozen(settings: Mapping[str, Setting]) -> tuple[tuple[str, Setting], ...]:

@@ -32,7 +32,8 @@ def restore_command(case: Case) -> str:
     """Write the command that loads all that a case has kept, as that case would load it."""
     given = case.options or {}
     options = only_reach(given) | {"all-steps": True}
-    options |= {name: given[name] for name in map(option_name, READER_FIELDS) if name in given}
+    of_loads = (*map(option_name, READER_FIELDS), "between")
+    options |= {name: given[name] for name in of_loads if name in given}
     if case.config.engine_spec.is_opaque:
         options["engine"] = given.get("engine", case.config.engine)
     return command(["ckptbench", "restore", case.location], options)

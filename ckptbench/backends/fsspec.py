@@ -16,11 +16,13 @@ from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload, too_short
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3versions import Objects, S3Versions
+from ckptbench.backends.statuses import error_for
 from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
     ThrottledError,
+    TransientError,
     UnreachableError,
     UsageError,
 )
@@ -208,6 +210,8 @@ class FsspecBackend(Backend):
             return RejectedError(f"{error}; is a --storage-option misspelt?")
         if _NO_ANSWER & {kind.__name__ for kind in type(error).__mro__}:
             return UnreachableError(str(error) or type(error).__name__)
+        if isinstance(answered := _answer_behind(error), TransientError):
+            return answered
         if self._flat and isinstance(error, OSError) and error.errno == errno.EBUSY:
             return ThrottledError(str(error))
         lacking = isinstance(error, OSError) and error.errno == errno.ENOSYS
@@ -229,6 +233,16 @@ class FsspecBackend(Backend):
             return self.request("list", folder, call)
         except MissingError:
             return []
+
+
+def _answer_behind(error: Exception) -> StorageError | None:
+    """Find the HTTP answer that s3fs, through botocore, or gcsfs has made an error of."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if isinstance(response, dict) and "ResponseMetadata" in response:
+        status = response["ResponseMetadata"].get("HTTPStatusCode", 0)
+        return error_for(status, response.get("Error", {}).get("Code", ""), str(error))
+    status = getattr(error, "code", None)
+    return error_for(status, "", str(error)) if isinstance(status, int) else None
 
 
 class _OpenFile(Upload):

@@ -4,7 +4,13 @@ import random
 import time
 from typing import TYPE_CHECKING
 
-from ckptbench.errors import StorageError, ThrottledError, TransientError, UnreachableError
+from ckptbench.errors import (
+    StorageError,
+    ThrottledError,
+    TransientError,
+    UnavailableError,
+    UnreachableError,
+)
 from ckptbench.redaction import redact
 from ckptbench.units import format_duration
 
@@ -50,7 +56,7 @@ class Retry:
         pause_s *= random.uniform(0.5, 1)
         if is_busy:
             backend.meter.record_throttle(start_s, time.monotonic() + pause_s)
-        else:
+        if not is_busy or isinstance(failure, UnavailableError):
             backend.meter.outage.note(since_s)
         time.sleep(pause_s)
 

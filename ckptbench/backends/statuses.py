@@ -11,6 +11,7 @@ from ckptbench.errors import (
     StorageError,
     ThrottledError,
     TransientError,
+    UnavailableError,
 )
 
 _BUSY_CODES = ("SlowDown", "ServiceUnavailable", "ThrottlingException", "KMS.ThrottlingException")
@@ -22,6 +23,8 @@ _TRANSIENT_CODES = (
     "ConditionalRequestConflict",
 )
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
+# Not implemented, another version of HTTP, and full. Any other server error may pass.
+_LASTING = (501, 505, 507)
 
 
 def error_for(status: int, code: str, reason: str) -> StorageError:
@@ -33,9 +36,11 @@ def error_for(status: int, code: str, reason: str) -> StorageError:
         error = MissingError("the file ends too early")
     elif status == 404:
         error = MissingError(reason)
-    elif code in _BUSY_CODES or status in (429, 503):
+    elif code in _BUSY_CODES or status == 429:
         error = ThrottledError(reason)
-    elif code in _TRANSIENT_CODES or status in (408, 500, 502, 504):
+    elif status == 503:
+        error = UnavailableError(reason)
+    elif code in _TRANSIENT_CODES or status == 408 or (status >= 500 and status not in _LASTING):
         error = TransientError(reason)
     else:
         error = RejectedError(reason)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from ckptbench.checkpoints.kept import implied_by, lost, read_kept
+from ckptbench.checkpoints.kept import cases_with_a_list, implied_by, lost, read_kept
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_of
 from ckptbench.errors import DataError, Notice, UsageError
@@ -35,7 +35,7 @@ class Found(NamedTuple):
     """Those that were asked for too, and that are gone."""
 
 
-def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> tuple[str, Manifest]:
+def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> Found:
     """Find one step, or the newest. If that one is lost, no older one stands in for it."""
     folder = _only_case(store)
     checkpoints, place = Checkpoints(store, folder), store.backend.url(folder)
@@ -46,9 +46,8 @@ def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> tuple[s
         raise UsageError(f"{place} has no step {wanted}; the newest are {held}")
     for step in reversed(steps) if wanted is None else [wanted]:
         if checkpoints.is_committed(step):
-            if wanted is None and (gone := sorted({*kept} - {*present})):
-                notice(str(lost(place, gone)))
-            return folder, checkpoints.manifest(step)
+            gone = sorted({*kept} - {*present, step}) if wanted is None else []
+            return Found(folder, [checkpoints.manifest(step)], gone)
         if step in kept:
             raise lost(place, [step])
         notice(_passed_over(step))
@@ -96,7 +95,7 @@ def _only_case(store: Store) -> str:
     backend = store.backend
     if is_case(""):
         return ""
-    cases = list(filter(is_case, backend.folders("")[:1000]))
+    cases = sorted({*filter(is_case, backend.folders("")[:1000]), *cases_with_a_list(store)})
     if not cases:
         raise UsageError(
             f"there is no checkpoint in {backend.url('')}; give a case's location, which "

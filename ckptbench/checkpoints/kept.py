@@ -4,6 +4,7 @@ The list lies in the run's folder, so that a case's folder holds nothing but its
 """
 
 import os
+import re
 from contextlib import suppress
 
 import msgspec
@@ -16,6 +17,8 @@ from ckptbench.errors import DataError, MissingError, RejectedError
 from ckptbench.transfer.leaderstore import leader_store
 from ckptbench.transfer.store import Store
 from ckptbench.units import GIB, listed
+
+_LIST = re.compile(r"\.kept-([^/]+)\.json")
 
 
 class _Kept(Struct, kw_only=True):
@@ -49,6 +52,13 @@ def read_kept(store: Store, folder: str) -> list[int] | None:
     if copies:
         raise DataError(f"{store.backend.url(_key(folder))} is damaged")
     return None
+
+
+def cases_with_a_list(store: Store) -> list[str]:
+    """Name the cases that have kept steps, if the store is opened at a run's folder."""
+    if not store.backend.target.parent()[1].startswith(RUN_PREFIX):
+        return []
+    return [match[1] for key in store.backend.listing("") if (match := _LIST.fullmatch(key))]
 
 
 def implied_by(newest: Manifest, oldest_step: int) -> list[int]:

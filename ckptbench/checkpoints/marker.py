@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 
 from ckptbench import host
 from ckptbench.backends.versions import OldVersion
+from ckptbench.errors import RejectedError
 from ckptbench.transfer.store import Store
 from ckptbench.units import MIB
 
@@ -82,8 +83,10 @@ def read_deleted_marker(store: Store, folder: str, old: Iterable[OldVersion]) ->
     """Read the marker of a run that has ended, and of which a bucket keeps only old versions."""
     versions, key = store.backend.versions, f"{folder}/{MARKER}"
     copies = [each for each in old if each.key == key and 0 < each.size_bytes <= MIB]
-    marker = _decode(map(versions.read, copies), folder) if versions else None
-    return marker and structs.replace(marker, ended=True)
+    with suppress(RejectedError):
+        marker = _decode(map(versions.read, copies), folder) if versions else None
+        return marker and structs.replace(marker, ended=True, keep=False)
+    return None
 
 
 def _decode(copies: Iterable[bytes], folder: str) -> Marker | None:

@@ -32,6 +32,7 @@ def outside_job(command: list[str], request: Request) -> Join | None:
             for name, value in invocation.storage_option
         ],
         "between": bool(invocation.between),
+        "rounds": invocation.rounds,
     }
     options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}
     digests = {

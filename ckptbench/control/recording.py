@@ -3,10 +3,10 @@
 from msgspec import structs
 
 from ckptbench.analysis import endpoints, latency
+from ckptbench.analysis.outages import OutageRecorder
 from ckptbench.analysis.schema import Case
 from ckptbench.checkpoints.steps import damaged, step_folder
 from ckptbench.control.observer import Observer
-from ckptbench.control.outages import OutageRecorder
 from ckptbench.control.pulse import Pulse
 from ckptbench.control.series import SeriesRecorder
 from ckptbench.launch.wire import Heartbeat
@@ -25,7 +25,7 @@ class Recording:
     def hear(self, beat: Heartbeat) -> None:
         self._pulse.hear(beat)
         self._series.hear(beat)
-        self._outages.hear(beat)
+        self._outages.note(beat.failing_s)
 
     def add(self, sample: Sample) -> None:
         """Add a save or a load. Raises if the load was wrong."""

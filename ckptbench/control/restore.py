@@ -73,10 +73,8 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
 
 
 def _find(store: Store, step: int | None, request: Request, observer: Observer) -> Found:
-    if request.settings.get("all_steps"):
-        return find_all(store, step, observer.notice)
-    folder, manifest = find_checkpoint(store, step, observer.notice)
-    return Found(folder, [manifest], lost_steps=[])
+    find = find_all if request.settings.get("all_steps") else find_checkpoint
+    return find(store, step, observer.notice)
 
 
 def _plan(

@@ -155,7 +155,10 @@ class Runner:
                     calibrate(case, job, self.fleet)
         finally:
             self.observer.result_so_far(self.result)
+        outages = len(case.outages)
         folder.settle(plan.folder)
+        if len(case.outages) > outages:
+            sum_up(case)
         return case
 
     def execute(self, case: Case, job: Job) -> None:

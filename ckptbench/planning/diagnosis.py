@@ -7,7 +7,7 @@ from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
 from ckptbench.parts.strategies import SYNC
 from ckptbench.planning.cases import sweep
-from ckptbench.planning.repeat import Options, schedule_options, setting_options, without_gaps
+from ckptbench.planning.repeat import Options, schedule_options, setting_options
 from ckptbench.planning.request import Request
 
 _TIME_LIMIT_S = 300.0
@@ -48,4 +48,4 @@ def options_to_keep(request: Request, of_target: Options) -> Options:
     settings = {"strategy": SYNC.name, **request.settings}
     settings.pop("time_limit_s", None)
     own = setting_options(settings) | schedule_options(request.invocation)
-    return without_gaps(of_target | own)
+    return of_target | own

@@ -21,7 +21,7 @@ from ckptbench.planning.targets import Target
 from ckptbench.runfolders.removal import abort_uploads, remove_folder
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import Store
-from ckptbench.units import format_size
+from ckptbench.units import format_size, listed
 
 
 class LeftRun(Struct, kw_only=True):
@@ -67,6 +67,8 @@ def _marker_of(store: Store, folder: str) -> Marker | None:
 def _sweep(
     store: Store, folders: list[str], notice: Notice, *, kept_too: bool, delete: bool
 ) -> list[LeftRun]:
+    staying: dict[str, int] = {}
+
     def visit(folder: str) -> list[LeftRun]:
         if (marker := _marker_of(store, folder)) is None:
             return []
@@ -82,15 +84,20 @@ def _sweep(
         if run.removable and delete:
             abort_uploads(store.backend, folder, notice)
             remove_folder(store, folder)
-            if left_bytes := sum(each.size_bytes for each in store.old_versions(folder)):
-                raise RejectedError(
-                    f"{format_size(left_bytes)} stays in {run.location} as old versions, which "
-                    "the store refuses to delete"
-                )
             run.removed = True
+        elif delete and not marker.live:
+            store.purge(folder)  # What retention deleted is no part of what a run has kept.
+        is_purged = delete and not marker.live
+        if is_purged and (left := sum(each.size_bytes for each in store.old_versions(folder))):
+            staying[run.location] = left
         return [run, *staged]
 
     runs = unless_stalled(store, lambda: [run for folder in folders for run in visit(folder)])
+    if staying:
+        raise RejectedError(
+            f"{format_size(sum(staying.values()))} stays in {listed(list(staying), 3)} as old "
+            "versions, which the store refuses to delete; all else is removed"
+        )
     return list({run.location: run for run in runs}.values())
 
 

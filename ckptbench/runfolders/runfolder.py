@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
+from ckptbench.analysis.outages import OutageRecorder
 from ckptbench.analysis.schema import Case, StorageInfo
 from ckptbench.analysis.warnings import DELETES_KEPT, LEFT_BEHIND, SHARED_TARGET, add_warning
 from ckptbench.checkpoints.kept import folder_id, forget_kept, read_kept, write_kept
@@ -62,6 +63,9 @@ class RunFolder:
         self.keeps_deleted: str | None = None
         """Why the data that we delete here stays, if it does."""
         self.kept_before: list[int] = []
+        self.lost_before: list[int] = []
+        """Those of `kept_before` that were gone when the case began."""
+        self._note_outage: Callable[[float], None] | None = None
         """The steps that an earlier command kept in the folder of the last case."""
         self.longest_wait_s = 0.0
         """The longest that setting up or cleaning up has taken so far."""
@@ -134,10 +138,11 @@ class RunFolder:
         self._unsettled[folder] = case
         self._gave_up = False
         be_patient(self.store, wanted=not self._has_failed)
+        self._note_outage = OutageRecorder(case, self._notice).note
         self._wait_for(lambda: self.store.backend.make_folder(key))
+        self.kept_before, self.lost_before = [], []
         if self.adopted or case.kept:
-            self.kept_before = self._wait_for(lambda: read_kept(self.store, key) or [])
-            self._wait_for(lambda: forget_kept(self.store, key))
+            self._wait_for(lambda: self._take_over_kept(key))
         if (staging := case.config.staging_dir) and staging not in self.marker.staging_dirs:
             self.marker.staging_dirs.append(staging)
             self._wait_for(self._write_marker)
@@ -155,6 +160,17 @@ class RunFolder:
         if self._gave_up or not self._try(lambda: self._settle(f"{self.name}/{folder}", case)):
             add_warning(case, LEFT_BEHIND, f"{case.location}. This removes it: {self._clean}")
         del self._unsettled[folder]
+        self._note_outage = None
+
+    def _take_over_kept(self, key: str) -> None:
+        """Read the list of kept steps, and cut it down to those that retention cannot remove."""
+        self.kept_before = read_kept(self.store, key) or []
+        is_committed = Checkpoints(self.store, key).is_committed
+        self.lost_before = [step for step in self.kept_before if not is_committed(step)]
+        if self.lost_before:
+            write_kept(self.store, key, self.lost_before)
+        else:
+            forget_kept(self.store, key)
 
     def _create(self) -> None:
         backend = self.store.backend
@@ -213,7 +229,7 @@ class RunFolder:
             case.kept = evidence or self.spare or bool(steps)
             self._holds_data |= case.kept
             if steps:
-                write_kept(self.store, key, steps)
+                write_kept(self.store, key, sorted({*steps, *self.lost_before}))
                 case.folder_id = folder_id(self.store, key)
         if not case.kept:
             remove_folder(self.store, key)
@@ -255,7 +271,7 @@ class RunFolder:
     def _wait_for(self, call: Callable[[], T]) -> T:
         start_s = time.monotonic()
         try:
-            return unless_stalled(self.store, call, self._deadline_s)
+            return unless_stalled(self.store, call, self._deadline_s, self._note_outage)
         finally:
             self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - start_s)
 

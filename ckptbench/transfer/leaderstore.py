@@ -46,11 +46,18 @@ def refusing(target: Target) -> Iterator[None]:
         raise UsageError(f"{target.shown} cannot be used: {error.reason or error}") from error
 
 
-def unless_stalled(store: Store, call: Callable[[], T], deadline_s: float = math.inf) -> T:
+def unless_stalled(
+    store: Store,
+    call: Callable[[], T],
+    deadline_s: float = math.inf,
+    on_failing: Callable[[float], None] | None = None,
+) -> T:
     """Give up on a call once its store has made no progress for the hang timeout.
 
-    `deadline_s`, on the monotonic clock, ends the wait in any case.
+    `deadline_s`, on the monotonic clock, ends the wait in any case. `on_failing` hears for how
+    long its requests have been failing.
     """
+    store.meter.outage.take_s()  # What failed before this call is over.
     future: Future[T] = Future()
 
     def work() -> None:
@@ -63,6 +70,8 @@ def unless_stalled(store: Store, call: Callable[[], T], deadline_s: float = math
     timeout_s = store.backend.config.hang_timeout_s
     ticks, moved_s = store.meter.ticks, time.monotonic()
     while not wait([future], 0.1).done:
+        if on_failing:
+            on_failing(store.meter.outage.take_s())
         if stopping.is_overdue():
             raise StorageError("the command was told to stop")
         if time.monotonic() > deadline_s:

@@ -3,6 +3,7 @@
 import pytest
 
 from ckptbench.analysis.advice import advise
+from ckptbench.analysis.axes import labels_of
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.cluster import Cluster
 from ckptbench.analysis.compare import compare
@@ -75,7 +76,7 @@ def test_what_followed_from_the_store_or_does_not_apply_hides_no_winner(
 
 def test_a_store_that_was_measured_otherwise_is_named_as_left_out():
     results = [
-        planned(2, target="a=s3://a"),
+        planned(2, target="a=s3://a", strategy="sync"),
         planned(4, target="b=s3://b"),
         planned(1, target="c=s3://c", concurrency=64),
     ]
@@ -139,3 +140,19 @@ def test_real_runs_remember_what_was_chosen(cli, s3):
     for command in (("compare",), ("advise", "--gpus", 2)):
         said = cli(*command, "good.json", "bad.json").stdout
         assert "several settings at once (store and concurrency)" in said and "Choose" not in said
+
+
+def test_a_command_between_the_phases_on_one_store_alone_confounds():
+    good = planned(2, target="good=s3://good", strategy="sync")
+    bad = planned(1, target="bad=s3://bad", strategy="sync")
+    assert store_leaders(good, bad) == {"bad"}
+    good.cases[0].options["between"] = "..."
+    assert store_leaders(good, bad) == set()
+
+
+def test_a_storage_option_tells_two_cases_of_one_store_apart():
+    plain = planned(2, target="a=s3://a", strategy="sync")
+    cold = planned(
+        1, target="a=s3://a", strategy="sync", storage_option=["storage_class=GLACIER_IR"]
+    )
+    assert labels_of(case_runs([plain, cold]))[1] == "storage-option storage_class=GLACIER_IR"

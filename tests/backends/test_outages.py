@@ -12,6 +12,7 @@ from ckptbench.units import MIB
 from tests.support.command import TINY, wait_until
 from tests.support.needs import thorough
 from tests.support.outage import Cable
+from tests.support.proxy import Answer, proxied
 from tests.support.servers import (
     contents,
     flags,
@@ -56,6 +57,34 @@ def test_an_outage_of_15_seconds_is_ridden_out_and_reported(cli, s3, gcs, client
     assert "the store fails its requests" in running.stderr and contents(store) == {}
     cli("gate", "r.json", "--budget", "outage_s<=2s", code=1)
     assert "The store had" in cli("gate", "r.json", "--budget", "outage_s<=5min").stdout
+
+
+@pytest.mark.parametrize(
+    ("status", "starts_at", "client"),
+    [
+        (503, "step-000002", "boto3"),
+        (522, "step-000002", "boto3"),
+        (502, "?delete", "boto3"),
+        thorough(502, "step-000002", "fsspec"),
+    ],
+)
+def test_a_gateway_with_no_server_is_an_outage(cli, s3, status, starts_at, client):
+    """The last delete is the leader's, when no rank is left to notice."""
+    began, lasts_s = [], 25 if client == "fsspec" else 4
+
+    def rule(request):
+        if not began and starts_at in request.url and (status != 502 or seen_a_save(request)):
+            began.append(time.monotonic())
+        return Answer(status) if began and time.monotonic() < began[0] + lasts_s else None
+
+    def seen_a_save(request):
+        return b"step-" in request.body or "step-" in request.url
+
+    with proxied(s3, rule) as proxy:
+        place = flags(through_fsspec(proxy.target) if client == "fsspec" else proxy.target)
+        cli("run", *place, *TINY, "--strategy", "sync", "--iterations", 2, "-o", "r.json")
+    assert "The store had" in cli("gate", "r.json", "--budget", "outage_s<=1s", code=1).stdout
+    assert contents(s3) == {}
 
 
 def test_an_outage_that_outlasts_the_hang_timeout_names_the_store(cli, s3):

@@ -86,3 +86,24 @@ def test_a_drill_whose_newest_checkpoint_is_gone_says_so_and_exits_4(cli):
     shutil.rmtree(f"{location}/step-000004")
     [case] = cli("drill", "--resume", location, "--json", code=4).json["cases"]
     assert "step 4 was committed and kept" in case["error"] and case["drill"]["first_step"] == 2
+
+
+def test_a_restore_of_the_newest_step_fails_for_older_ones_that_are_lost(cli):
+    location = written(cli)
+    shutil.rmtree(f"{location}/step-000002")
+    [case] = cli("restore", location, "--json", code=4).json["cases"]
+    assert "step 2 was" in case["error"] and [load["step"] for load in case["loads"]] == [4]
+
+
+def test_a_case_whose_whole_folder_is_gone_is_lost(cli):
+    shutil.rmtree(location := Path(written(cli)))
+    assert "data was lost" in cli("restore", location.parent, "--all-steps", code=4).errors[0]
+
+
+def test_a_resumed_drill_reports_older_losses_and_does_not_erase_them(cli):
+    schedule = ("--steps", 6, "--save-every", 2, "--keep-data")
+    location = cli("drill", *TINY, *schedule, "--json").json["cases"][0]["location"]
+    shutil.rmtree(f"{location}/step-000002")
+    again = cli("drill", "--resume", location, "--steps", 8, "--keep-data", code=4)
+    assert "step 2 was" in again.errors[0]
+    assert "step 2 was" in cli("restore", location, "--all-steps", code=4).errors[0]

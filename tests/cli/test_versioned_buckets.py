@@ -11,7 +11,7 @@ from msgspec import structs
 
 from tests.support.command import ONCE, TINY
 from tests.support.proxy import Answer, proxied, s3_error
-from tests.support.servers import flags, reach, through_fsspec, with_options
+from tests.support.servers import contents, flags, reach, through_fsspec, with_options
 
 pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs MinIO's policies")
 SYNC = (*TINY, "--strategy", "sync")
@@ -89,6 +89,22 @@ def test_without_the_right_a_run_says_what_stays_and_clean_finds_it_later(cli, v
 
     [run] = cli("clean", versioned.place, *reach(versioned), "--yes", "--json").json["runs"]
     assert run["removed"] and run["size_bytes"] > 2 * 2**20 and held(versioned) == THEIRS
+
+
+def test_clean_goes_on_past_versions_that_it_may_not_delete(cli, versioned):
+    limited = without_version_deletes(versioned)
+    for kept in ((), ("--keep-data",)):
+        cli("run", *flags(limited), *SYNC, *ONCE, *kept)
+    cli("clean", versioned.place, *reach(limited), "--all", "--yes", code=3)
+    assert contents(versioned) == {}
+
+
+def test_clean_frees_what_retention_left_of_a_kept_run(cli, versioned):
+    options = ("--iterations", 3, "--keep-last", 1, "--keep-data", "--json")
+    done = cli("run", *flags(without_version_deletes(versioned)), *SYNC, *options)
+    cli("clean", versioned.place, *reach(versioned), "--yes")
+    assert len(held(versioned)) == len(THEIRS) + len(contents(versioned))
+    cli("restore", done.json["cases"][0]["location"], *reach(versioned))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import structs
 
 from ckptbench.analysis.schema import Case, Drill, Fault
+from ckptbench.checkpoints.kept import lost
 from ckptbench.control.drill.journal import Journal, write_journal
 from ckptbench.control.drill.preemption import Grace, settle
 from ckptbench.control.drill.recovery import Recovery
@@ -33,9 +34,12 @@ class Attempts:
         self.drill = case.drill = case.drill or Drill()
         key = f"{folder.name}/{job.location.parent()[1]}"
         self._recovery = Recovery(folder.store, key, observer.notice)
-        self._recovery.expect(max(folder.kept_before, default=0))
+        newest_kept = max(folder.kept_before, default=0)
+        self._recovery.expect(newest_kept)
         if case.saves and not self.drill.corrupt:  # An outside launcher has restarted the command.
             self._recovery.expect(case.saves[-1].step)
+        if older := [step for step in folder.lost_before if step != newest_kept]:
+            self.drill.corrupt.append(str(lost(job.location.shown, older)))
         self._milestone = ""
         self._grace: Grace | None = None
         self._timeline.resume_clock()

@@ -82,7 +82,7 @@ def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) ->
 
 def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Journal:
     with leader_store(location, Config()) as store, refusing(location):
-        inside, manifest = unless_stalled(
+        inside, [manifest], _ = unless_stalled(
             store, lambda: find_checkpoint(store, step, observer.notice)
         )
         unless_stalled(store, lambda: Checkpoints(store, inside).audit(manifest))

@@ -1,15 +1,15 @@
 """A diagnosis's best settings, as a config file and as flags."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ckptbench.analysis.schema import Result, Tunables
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import READER_FIELDS
-from ckptbench.planning.repeat import command, only_reach, setting_options
+from ckptbench.planning.repeat import Options, command, only_reach, setting_options, without_gaps
 
 _NO_WORSE = 0.95
-_HEADER = "# The best settings that `ckptbench diagnose` confirmed. Credentials are left out."
+_HEADER = "# The best settings that `ckptbench diagnose` confirmed."
 
 
 def to_config(results: Sequence[Result]) -> str:
@@ -21,14 +21,18 @@ def to_config(results: Sequence[Result]) -> str:
     save, load = diagnosis.save, diagnosis.load
     best = load if not save.confirmed and (load.other_phase or 0) >= _NO_WORSE else save
     for_loads = {field: value for field, value in load.settings.items() if field in READER_FIELDS}
-    sections: dict[str, Mapping[str, object]] = {
+    between = {name: value for name, value in diagnosis.options.items() if name == "between"}
+    sections: dict[str, Options] = {
         "run": diagnosis.options | setting_options(best.settings),
-        "restore": only_reach(diagnosis.options) | setting_options(for_loads),
+        "restore": only_reach(diagnosis.options) | between | setting_options(for_loads),
     }
     lines = [_HEADER]
     for section, options in sections.items():
         lines += ["", f"[{section}]"] * bool(options)
-        lines += [f"{_key(name)} = {_value(value)}" for name, value in options.items()]
+        whole = without_gaps(options)
+        lines += [f"{_key(name)} = {_value(value)}" for name, value in whole.items()]
+        if gaps := {name: value for name, value in options.items() if value != whole.get(name)}:
+            lines.append(f"# No secret is stored, so add to the command: {command([], gaps)!r}")
     return "\n".join(lines) + "\n"
 
 
