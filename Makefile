@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 # Only what is used gets compiled, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-megatron lint benchmark gpu-check schema servers guest
+.PHONY: demo test test-all test-megatron test-torch lint benchmark gpu-check schema servers guest
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
@@ -23,6 +23,20 @@ test-megatron: servers
 	.venv-megatron/bin/pip install --quiet '.[safetensors]' 'megatron-core==0.21.*' \
 		'nvidia-resiliency-ext>=0.7.1' hypothesis pytest pytest-timeout pytest-xdist
 	.venv-megatron/bin/pytest tests/engines tests/state/test_cuda.py -k 'megatron or odd_divisions'
+
+# The oldest torch and the newest, each in an environment of several GB that has torch first.
+test-torch: test-torch-oldest test-torch-newest
+test-torch-oldest: TORCH = 'torch==2.1.0'
+test-torch-oldest: BESIDE = 'numpy<2'
+test-torch-newest: TORCH = --upgrade torch
+test-torch-%: VENV = .venv-torch-$*
+test-torch-%:
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(TORCH)
+	$(VENV)/bin/pip freeze | grep '^torch==' | tee $(VENV)/torch.txt
+	$(VENV)/bin/pip install --quiet '.[safetensors]' $(BESIDE) hypothesis pytest pytest-timeout pytest-xdist
+	$(VENV)/bin/pip freeze | grep '^torch==' | cmp - $(VENV)/torch.txt
+	$(VENV)/bin/pytest -n 2 tests/test_torch_releases.py
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -4,160 +4,21 @@ It needs no network, server or cloud SDK. An installed ckptbench is preferred to
 """
 
 import argparse
-import json
+import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from benchmarks import gpu
-from benchmarks.harness import COMMAND, Lacking, Setup
-from ckptbench.parts.engines import ENGINES
-from ckptbench.units import GIB, MIB, format_duration
+from benchmarks.harness import COMMAND
 
 _ROOT = Path(__file__).parents[1]
-_TOTAL_S, _COMMAND_S, _BENCHMARK_S = 460, 120, 150
-_MODEL = ("--workload", "llama-tiny", "--hang-timeout", 45)
-_SHORT = ("--iterations", 2, "--keep-last", 2)
-_OWN_ENGINE = """
-import torch.distributed.checkpoint as dcp
-
-DTENSORS = True
-
-def save(state, folder):
-    dcp.save(state, checkpoint_id=folder)
-
-def load(state, folder):
-    dcp.load(state, checkpoint_id=folder)
-"""
-
-
-class Line(NamedTuple):
-    check: str
-    verdict: str
-    detail: str
-
-
-class Checks:
-    def __init__(self, device: str, output: Path, target: Path) -> None:
-        self._device, self._output, self._target = device, output, target
-        self._end_s = time.monotonic() + _TOTAL_S
-        self._on_cpu = device == "cpu"
-        # A CPU only keeps the list working, so it gets less data.
-        self._work = (*_MODEL, "--target", target, *("--scale", 0.01) * self._on_cpu)
-
-    def lines(self) -> Iterator[Line]:
-        """A GPU host with several GPUs gives two ranks one each, and so NCCL where it is wanted."""
-        (self._target / "own_engine.py").write_text(_OWN_ENGINE)
-        engines = {name: spec.strategies for name, spec in ENGINES.items()}
-        for name, strategies in (*engines.items(), ("own_engine.py", engines["native"][:2])):
-            extra = name in ENGINES and ENGINES[name].extra
-            if extra and not find_spec(extra[0]):
-                yield Line(name, "skipped", "it is not installed")
-                continue
-            sweep = ("--engine", name, "--strategy", ",".join(each.name for each in strategies))
-            ranks = 2 if self._on_cpu or _gpu_count() > 1 else 1
-            options = (*self._work, *_SHORT, *sweep, "--ranks", ranks)
-            yield from self._check(name.removesuffix(".py"), "run", *options)[0]
-        yield from self._shared_gpu_and_reshard()
-        sweep = ("--strategy", "sync,async,async-overlap", "--compute", "train", "--ranks", 1)
-        yield from self._check("train", "run", *self._work, *_SHORT, *sweep)[0]
-        drill = ("--steps", 6, "--save-every", 2, "--crash-at", 5, "--strategy", "async")
-        yield from self._check("drill", "drill", *self._work, *drill, "--ranks", 2)[0]
-        yield from self._benchmark()
-
-    def _shared_gpu_and_reshard(self) -> Iterator[Line]:
-        one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        sweep = ("--engine", "native,dcp", "--strategy", "async", "--ranks", 2, "--keep-data")
-        options = (*self._work, *_SHORT, *sweep)
-        lines, cases = self._check("shared-gpu", "run", *options, CUDA_VISIBLE_DEVICES=one_gpu)
-        yield from lines
-        for case in cases:
-            name = f"reshard-{case['config']['engine']}"
-            if case["status"] == "ok":
-                yield from self._check(name, "restore", case["location"], "--ranks", 3, "--tp", 3)[
-                    0
-                ]
-            else:
-                yield Line(name, "not run", "its checkpoint was not saved")
-
-    def _check(self, name: str, *arguments: object, **env: str) -> tuple[list[Line], list[Any]]:
-        """Run one command, and keep its result and its output. Returns a line for each case."""
-        print(name, file=sys.stderr)
-        result, log = self._output / f"{name}.json", self._output / f"{name}.log"
-        command = [*COMMAND, *map(str, arguments), "--device", self._device, "-v", "-o", result]
-        allowed_s = min(_COMMAND_S, self._end_s - _BENCHMARK_S / 2 - time.monotonic())
-        if allowed_s <= 0:
-            return [Line(name, "not run", "the time was up")], []
-        with log.open("w") as output:
-            running = subprocess.Popen(
-                command, cwd=self._target, env=os.environ | env, stdout=output, stderr=output
-            )
-            try:
-                running.wait(allowed_s)
-            except subprocess.TimeoutExpired:
-                running.terminate()
-                running.wait()
-        cases = json.loads(result.read_text())["cases"] if result.exists() else []
-        lines = [_line_of(name, case) for case in cases]
-        said = log.read_text().splitlines()
-        lines += [Line(name, "skipped", text) for text in said if "skipping " in text]
-        if running.returncode and all(line.verdict != "FAILED" for line in lines):
-            errors = [text for text in said if text.startswith("error: ")] or said or [""]
-            lines.append(Line(name, "FAILED", errors[-1]))
-        return lines, cases
-
-    def _benchmark(self) -> Iterator[Line]:
-        print("benchmark", file=sys.stderr)
-        left_s = self._end_s - time.monotonic()
-        setup = Setup(self._target, 1 if self._on_cpu or left_s < _BENCHMARK_S else 3)
-        size_bytes = 64 * MIB if self._on_cpu else GIB
-        try:
-            rows = _within(left_s, lambda: list(gpu.snapshots(setup, self._device, size_bytes)))
-        except (Lacking, RuntimeError, TimeoutError) as error:
-            last_words = str(error).strip().rpartition("\n")[2]
-            yield Line("benchmark", "FAILED", "it needs " * isinstance(error, Lacking) + last_words)
-            return
-        setup.keep(rows, self._output / "benchmarks/gpu.json")
-        for row in rows:
-            verdict = "ran" if self._on_cpu else "ok" if row.met else "MISSED"
-            target = f"≥ {row.least}" if row.least else f"≤ {row.most}"
-            detail = f"{row.ratio:.2f}× {row.beside} (a GPU's target: {target})"
-            yield Line(f"benchmark: {row.work.replace('`', '')}", verdict, detail)
-
-
-def _line_of(name: str, case: dict[str, Any]) -> Line:
-    engine, strategy = case["config"]["engine"].removesuffix(".py"), case["config"]["strategy"]
-    check = f"{name}: {strategy}" if engine in name else f"{name}: {engine}, {strategy}"
-    if case["status"] != "ok":
-        return Line(check, "FAILED", case["error"].partition("\n")[0])
-    times = ((phase, case["summary"][f"{phase}_s"]) for phase in ("stall", "save", "load"))
-    figures = (f"{phase} {format_duration(each['median'])}" for phase, each in times if each)
-    return Line(check, "ok", ", ".join(figures))
-
-
-def _gpu_count() -> int:
-    import torch
-
-    return torch.cuda.device_count()
-
-
-def _within(seconds: float, call: Callable[[], Any]) -> Any:
-    def give_up(*_: object) -> None:
-        raise TimeoutError("the time was up")
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(max(int(seconds), 1))
-    try:
-        return call()
-    finally:
-        signal.alarm(0)
+_NEEDED = ("msgspec", "numpy", "psutil", "rich", "torch", "typer")
+_CHECK_WIDTH = 40
 
 
 def main() -> int:
@@ -167,26 +28,44 @@ def main() -> int:
     parser.add_argument(
         "--output", type=Path, default=f"results/gpu-check-{time.strftime('%F-%H%M%S')}"
     )
-    arguments, start_s = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
+    if missing := [name for name in _NEEDED if not find_spec(name)]:
+        parser.exit(2, f"error: this needs: {sys.executable} -m pip install {' '.join(missing)}\n")
     output = arguments.output.absolute()
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="ckptbench-gpu-check-", dir=arguments.folder) as target:
-        target_path, home = Path(target).absolute(), os.getcwd()
-        os.chdir(target_path)  # So that `python -m ckptbench` does not find the checkout first.
+        has_failed = _check(arguments.device, output, Path(target).absolute())
+    print(f"The results and logs are in {arguments.output}")
+    return int(has_failed)
+
+
+def _check(device: str, output: Path, target: Path) -> bool:
+    """Write each row as it comes, so that none is lost if this is cut off."""
+    from benchmarks.gpu_checks import Checks
+    from ckptbench.units import format_duration
+
+    verdicts: Counter[str] = Counter()
+    start_s = time.monotonic()
+    # In the target, `python -m ckptbench` does not find the checkout first.
+    with contextlib.chdir(target), (output / "table.txt").open("w") as table:
+
+        def write(text: str) -> None:
+            for file in (table, sys.stdout):
+                print(text, file=file, flush=True)
+
         if subprocess.run([*COMMAND, "--version"], capture_output=True).returncode:
             paths = filter(None, (str(_ROOT), os.environ.get("PYTHONPATH")))
             os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-        lines = list(Checks(arguments.device, output, target_path).lines())
-        os.chdir(home)
-    bad = sum(line.verdict in ("FAILED", "MISSED", "not run") for line in lines)
-    width = max(len(line.check) for line in lines)
-    table = [f"{line.check:{width}}  {line.verdict:7}  {line.detail}" for line in lines]
-    outcome = f"{bad} of {len(lines)} checks did not pass" if bad else "No check failed"
-    span = format_duration(time.monotonic() - start_s)
-    text = "\n".join([*table, "", f"{outcome} on {arguments.device}, in {span}.", ""])
-    (output / "table.txt").write_text(text)
-    print(f"{text}The results and logs are in {arguments.output}")
-    return int(bad > 0)
+        for line in Checks(device, output, target).lines():
+            verdicts[line.verdict] += 1
+            write(f"{line.check:{_CHECK_WIDTH}}  {line.verdict:7}  {line.detail}")
+        bad = verdicts["FAILED"] + verdicts["MISSED"]
+        outcome = f"{bad} of {verdicts.total()} checks did not pass" if bad else "No check failed"
+        not_run = f" {verdicts['not run']} did not run." if verdicts["not run"] else ""
+        write(
+            f"\n{outcome} on {device}, in {format_duration(time.monotonic() - start_s)}.{not_run}"
+        )
+    return bad > 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Run contenders in turns, and compare their medians."""
 
 import json
+import math
 import random
 import shutil
 import statistics
@@ -23,6 +24,8 @@ ONCE = ("--iterations", 1, "--warmup", 0)
 ONE_RANK = ("--ranks", 1, "--device", "cpu")
 # One save and one load with no warm-up, as each peer gets.
 ONE_SAVE = (*ONE_RANK, "--strategy", "sync", *ONCE)
+_STUDENT = {3: 4.303, 4: 3.182}
+"""Student's t for an interval of 95%, by the number of rounds."""
 
 
 class Lacking(Exception):
@@ -71,6 +74,11 @@ class Medians:
         pairs, draw, ratios = [(a[figure], b[figure]) for a, b in rounds], random.Random(0), []
         if len(pairs) < 3:
             return None
+        if len(pairs) in _STUDENT:  # A bootstrap of so few never leaves their range.
+            logs = [math.log(own / theirs) for own, theirs in pairs]
+            half = _STUDENT[len(logs)] * statistics.stdev(logs) / math.sqrt(len(logs))
+            low, high = (math.exp(statistics.mean(logs) + way * half) for way in (-1, 1))
+            return round(low, 3), round(high, 3)
         for _ in range(2000):
             own, theirs = zip(*draw.choices(pairs, k=len(pairs)), strict=True)
             ratios.append(statistics.median(own) / statistics.median(theirs))
@@ -90,10 +98,15 @@ class Setup:
         runs: Runs = {name: [] for name in names}
         for number in range(rounds or self.rounds):
             start = number % len(names)
-            for name in names[start:] + names[:start]:
-                figures = {key: float(f"{n:.5g}") for key, n in _turn(contenders[name]).items()}
-                runs[name].append(figures)
-                print(f"  round {number + 1}, {name}: {figures}", file=sys.stderr)
+            try:
+                turns = {name: _turn(contenders[name]) for name in names[start:] + names[:start]}
+            except TimeoutError:
+                if not number:
+                    raise
+                break  # The whole rounds so far still count.
+            for name, figures in turns.items():
+                runs[name].append({key: float(f"{n:.5g}") for key, n in figures.items()})
+                print(f"  round {number + 1}, {name}: {runs[name][-1]}", file=sys.stderr)
         self.raw.append(runs)
         return Medians(runs)
 

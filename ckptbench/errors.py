@@ -4,6 +4,7 @@ import difflib
 import errno
 import os
 import re
+import signal
 from collections.abc import Callable, Iterable
 
 Notice = Callable[[str], None]
@@ -197,3 +198,16 @@ def gpu_failure(error: BaseException | None) -> CkptbenchError | None:
         "its GPU ran out of memory; lower --scale or --size-per-rank, put fewer ranks on a GPU, or "
         f"end what else uses it. {' '.join(re.split(r'(?<=[.]) ', first)[:3])}"
     )
+
+
+def cause_of_death(status: int) -> str:
+    """Say how a process ended. A negative status is the number of a signal."""
+    if status >= 0:
+        return f"it exited with code {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    name = names.get(-status, f"signal {-status}")
+    hint = {
+        "SIGKILL": " (by a person, a scheduler or a lack of memory)",
+        "SIGBUS": " (/dev/shm may be full, or a mapped file has shrunk)",
+    }.get(name, "")
+    return f"it was killed by {name}{hint}"

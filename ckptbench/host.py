@@ -19,6 +19,9 @@ _PR_SET_NAME = 15
 _MFD_CLOEXEC = 1
 _NVIDIA, _PCI_DISPLAY = "0x10de", "0x03"
 
+UNREADABLE = (OSError, psutil.Error, AttributeError, LookupError, ValueError, RuntimeError)
+"""What psutil raises where a kernel such as gVisor lacks a fact, or words it otherwise."""
+
 
 class Mount(NamedTuple):
     point: str
@@ -91,15 +94,16 @@ def cpu_s(pid: int) -> float:
     try:
         times = psutil.Process(pid).cpu_times()
         own_s = time.clock_gettime(~pid << 3 | 2)  # As `clock_getcpuclockid` makes it.
-    except (OSError, psutil.Error):
+    except UNREADABLE:
         return 0.0
     return own_s + times.children_user + times.children_system
 
 
-def device_read_bytes() -> int:
+def device_read_bytes() -> int | None:
     """Count the bytes that the kernel has fetched from block devices for this process."""
-    process = psutil.Process()
-    return process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
+    with suppress(*UNREADABLE):
+        return psutil.Process().io_counters().read_bytes
+    return None
 
 
 def shared_memory_bytes() -> int:

@@ -11,6 +11,7 @@ from msgspec import structs
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.errors import UsageError
+from ckptbench.names import composed
 from ckptbench.units import format_duration, listed
 
 _MOST_LISTED = 12
@@ -102,10 +103,10 @@ def case_runs(results: Iterable[Result]) -> list[CaseRun]:
 
 def matches(case_id: str, patterns: Sequence[str]) -> bool:
     """Match an id against globs, or whole words of it: `sync` does not match `async`."""
-    name = case_id.lower()
+    name = composed(case_id).lower()
     return not patterns or any(
         fnmatchcase(name, pattern) or f"-{pattern}-" in f"-{name}-"
-        for pattern in map(str.lower, patterns)
+        for pattern in (composed(each).lower() for each in patterns)
     )
 
 

@@ -339,6 +339,11 @@ NARROW_STRIPES = _declare(
     doubt="used only a few of Lustre's storage targets",
     text="Lustre's striping {}. `lfs setstripe -c -1` on the target's folder uses all of them.",
 )
+ONE_FILE = _declare(
+    "one-file",
+    doubt="wrote few files, on a file system that is much faster with several",
+    text="This is not the storage's ceiling: in a short trial, {}. `--workload mb` writes many.",
+)
 GPU_UNUSABLE = _declare(
     "gpu-unusable", severity="alarm", text="This ran on the CPU, as no GPU could be used: {}."
 )

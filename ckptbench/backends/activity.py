@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from ckptbench import host
 from ckptbench.backends.base import Backend
 from ckptbench.errors import StorageError
 from ckptbench.units import KIB
@@ -51,10 +52,10 @@ def _moved_bytes() -> int:
     """Count what this process and its children have read and written, by any means."""
     own, total = psutil.Process(), socket_bytes()
     for process in (own, *own.children(recursive=True)):
-        with suppress(psutil.Error, AttributeError):  # Not every kernel counts I/O.
+        with suppress(*host.UNREADABLE):
             io = process.io_counters()
             total += io.read_chars + io.write_chars + io.read_bytes + io.write_bytes
-    with suppress(OSError), open("/proc/thread-self/io") as counters:
+    with suppress(*host.UNREADABLE), open("/proc/thread-self/io") as counters:
         return total - int(counters.readline().split()[1])  # This thread's reads of /proc.
     return total
 

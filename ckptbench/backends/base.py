@@ -65,7 +65,9 @@ class Backend(ABC):
     option_names: ClassVar[tuple[str, ...] | None] = ()
     """The valid storage options, or `None` for any."""
     max_parts: ClassVar[int] = 10_000
-    delete_batch: ClassVar[int] = 1
+    delete_batch: int = 1
+    may_list_late: bool = False
+    """Whether a file that is written may be missing from listings for a while."""
     ordered_parts: bool = False
     """Whether an upload needs its parts one after another."""
     longer_last_part: ClassVar[bool] = False

@@ -43,14 +43,13 @@ class ConnectorBackend(S3Backend):
             for name in SECRET_VARIABLES:  # The connector would prefer them to the pipe.
                 os.environ.pop(name, None)
         attempts = _LEAST_ATTEMPTS + int(config.hang_timeout_s / _USUAL_PAUSE_S)
-        style = target.options.get("addressing_style", "path" * (not self.is_on_aws))
         self.connector = _MeteredClient(
             self.bucket_region(),
             endpoint=None if self.is_on_aws else self._client.meta.endpoint_url,
             s3client_config=S3ClientConfig(
                 throughput_target_gbps=config.concurrency * GBPS_PER_CONNECTION,
                 part_size=config.part_size_bytes or 8 * MIB,
-                force_path_style=style.lower() == "path",
+                force_path_style=not self.wants_virtual_hosts,
                 max_attempts=min(attempts, _MOST_ATTEMPTS),
             ),
         )
@@ -168,8 +167,18 @@ class _MeteredClient(S3Client):  # type: ignore[misc]
     backend: ConnectorBackend
 
     def _client_builder(self) -> Any:
-        with self.backend.credentials.as_default_profile():
+        """The connector takes a private CA only from OpenSSL's variable."""
+        ours = self.backend.credentials.variables
+        if ca_bundle := self.backend.ca_bundle:
+            ours["SSL_CERT_FILE"] = ca_bundle
+        before = {name: os.environ[name] for name in ours if name in os.environ}
+        os.environ.update(ours)
+        try:
             return super()._client_builder()
+        finally:
+            for name in ours:
+                del os.environ[name]
+            os.environ.update(before)
 
     def put_object(self, bucket: str, key: str, storage_class: str | None = None) -> Any:
         return S3Writer(_Sending(self.backend, self.backend.key_at(key), announces=True))

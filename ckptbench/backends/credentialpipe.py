@@ -10,8 +10,7 @@ import select
 import shlex
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -31,18 +30,10 @@ class CredentialPipe:
         self._config.write_text(f"[profile {_PROFILE}]\ncredential_process = {command}\n")
         threading.Thread(target=_serve, args=(pipe, session), daemon=True).start()
 
-    @contextmanager
-    def as_default_profile(self) -> Iterator[None]:
-        """Inside this, a client that is made finds the pipe in its default chain."""
-        ours = {"AWS_CONFIG_FILE": str(self._config), "AWS_PROFILE": _PROFILE}
-        before = {name: os.environ[name] for name in ours if name in os.environ}
-        os.environ.update(ours)
-        try:
-            yield
-        finally:
-            for name in ours:
-                del os.environ[name]
-            os.environ.update(before)
+    @property
+    def variables(self) -> dict[str, str]:
+        """With these set, a client that is made finds the pipe in its default chain."""
+        return {"AWS_CONFIG_FILE": str(self._config), "AWS_PROFILE": _PROFILE}
 
 
 def _serve(pipe: Path, session: Any) -> None:

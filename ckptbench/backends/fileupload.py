@@ -18,7 +18,7 @@ class FileUpload(Upload):
 
     def __init__(self, backend: "LocalBackend", key: str, size_bytes: int | None) -> None:
         self._backend, self._key = backend, key
-        self._fd: int | None = backend.create(key)
+        self._fd: int | None = backend.create(key, direct=not backend.ordered_parts)
         self._tails: list[tuple[int, bytes]] = []
         try:
             self._direct = self._call("allocate", self._prepare, size_bytes)
@@ -32,9 +32,8 @@ class FileUpload(Upload):
     def finish(self) -> Sequence[str]:
         assert self._fd is not None
         for offset, tail in self._tails:
-            self._backend.set_direct(self._fd, False)
             self._call(
-                "write", self._backend.write_all, memoryview(tail), offset, size_bytes=len(tail)
+                "write", self._backend.write_tail, memoryview(tail), offset, size_bytes=len(tail)
             )
         self._backend.sync(self._key, self._fd)
         self._close()
@@ -59,7 +58,7 @@ class FileUpload(Upload):
             return False
         if size_bytes:
             posix.preallocate(fd, size_bytes)
-        return self._backend.set_direct(fd, True)
+        return posix.is_direct(fd)
 
     def _write(self, fd: int, data: memoryview, offset: int) -> None:
         bulk = len(data) - len(data) % mmap.PAGESIZE if self._direct else len(data)

@@ -47,7 +47,7 @@ class FsspecBackend(Backend):
         super().__init__(target, config, meter)
         scheme, found, _ = target.place.partition("://")
         self._protocol = scheme.lower() if found else "file"
-        self._flat = self._protocol in _OBJECT_STORES
+        self._flat = self.may_list_late = self._protocol in _OBJECT_STORES
         if "memory" in self._protocol.split("::"):
             raise UsageError("memory:// lives inside one process, so the ranks cannot share it")
         options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}

@@ -104,9 +104,13 @@ class LocalBackend(Backend):
         )
 
     def put(self, key: str, data: memoryview) -> None:
-        fd = self.create(key)
+        # A small file goes through the page cache, where its write and sync are one disk request.
+        small = len(data) < SMALL_BYTES
+        # The kernel may hand the pieces of one direct write to a FUSE mount in any order.
+        bulk = 0 if small or self.ordered_parts else posix.aligned_bytes(data, 0)
+        fd = self.create(key, direct=bool(bulk))
         try:
-            self.request("write", key, partial(self._write, fd, data), len(data))
+            self.request("write", key, partial(self._write, fd, data, bulk), len(data))
             self.sync(key, fd)
         except BaseException:
             with suppress(OSError):
@@ -260,20 +264,32 @@ class LocalBackend(Backend):
     def open_to_read(self, key: str) -> int:
         return os.open(self.path(key), _READ)
 
-    def create(self, key: str) -> int:
-        return self.request("create", key, partial(self.open_new, key))
+    def create(self, key: str, *, direct: bool) -> int:
+        """BeeGFS looks for `O_DIRECT` only here, and ignores a later change."""
 
-    def open_new(self, key: str) -> int:
+        def create() -> int:
+            if direct and self.direct:
+                try:
+                    return self.open_new(key, posix.CREATE | os.O_DIRECT)
+                except OSError as error:
+                    if error.errno != errno.EINVAL:
+                        raise
+                    self.direct = False
+            return self.open_new(key)
+
+        return self.request("create", key, create)
+
+    def open_new(self, key: str, flags: int = posix.CREATE) -> int:
         """Open a new file for writing, and make its folders. Returns its descriptor."""
         try:
-            return os.open(self.path(key), posix.CREATE, 0o666)
+            return os.open(self.path(key), flags, 0o666)
         except FileNotFoundError:
             self._make_below_target(os.path.dirname(key))
         except OSError:
             if not (self.kind.may_be_bucket and os.path.isfile(self.path(key))):
                 raise
             os.unlink(self.path(key))  # It may forbid an overwrite, and allow a delete.
-        return os.open(self.path(key), posix.CREATE, 0o666)
+        return os.open(self.path(key), flags, 0o666)
 
     def sync(self, key: str, fd: int) -> None:
         if self.config.fsync:
@@ -283,16 +299,6 @@ class LocalBackend(Backend):
         """Network file systems write, and fail, as late as this."""
         self.request("close", key, partial(os.close, fd))
 
-    def set_direct(self, fd: int, wanted: bool) -> bool:
-        if self.direct:
-            try:
-                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if wanted else 0)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                self.direct = False
-        return wanted and self.direct
-
     def write_all(self, fd: int, data: memoryview, offset: int) -> None:
         """Write, and do so again through the cache if the write itself refuses direct I/O."""
         try:
@@ -300,6 +306,11 @@ class LocalBackend(Backend):
         except OSError as error:
             self._give_up_direct(fd, error)
             posix.write_all(fd, data, offset)
+
+    def write_tail(self, fd: int, data: memoryview, offset: int) -> None:
+        """Write what is no whole page, through the cache."""
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+        self.write_all(fd, data, offset)
 
     def _read(self, fd: int, into: memoryview, offset: int) -> int:
         try:
@@ -311,8 +322,9 @@ class LocalBackend(Backend):
     def _give_up_direct(self, fd: int, error: OSError) -> None:
         if error.errno != errno.EINVAL or not self.config.direct:
             raise error
-        self.direct = False
-        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+        if posix.is_direct(fd):  # Otherwise only a tail was refused.
+            self.direct = False
+        posix.reopen_buffered(fd)
 
     def _renamed(self, key: str, name: str) -> bool:
         """Rename a file. A FUSE mount that fails to, and still has the file, is not asked again."""
@@ -325,17 +337,12 @@ class LocalBackend(Backend):
                 self._renames = False
         return self._renames
 
-    def _write(self, fd: int, data: memoryview) -> None:
-        # A small file goes through the page cache, where its write and sync are one disk request.
-        small = len(data) < SMALL_BYTES
-        # The kernel may hand the pieces of one direct write to a FUSE mount in any order.
-        bulk = 0 if small or self.ordered_parts else posix.aligned_bytes(data, 0)
-        if bulk and self.set_direct(fd, True):
+    def _write(self, fd: int, data: memoryview, bulk: int) -> None:
+        if bulk and posix.is_direct(fd):
             posix.preallocate(fd, len(data))
             self.write_all(fd, data[:bulk], 0)
             if bulk < len(data):
-                self.set_direct(fd, False)
-                self.write_all(fd, data[bulk:], bulk)
+                self.write_tail(fd, data[bulk:], bulk)
         else:
             posix.write_all(fd, data, 0)
 

@@ -129,16 +129,14 @@ class ObstoreS3Backend(S3Backend):
         return _classify(error) or super().classify(error)
 
     def _store_at(self, url: str, retries: Any) -> S3Store:
-        options, bucket = self.target.options, self._common["Bucket"]
-        virtual = options.get("addressing_style", "virtual" * self.is_on_aws).lower() == "virtual"
-        virtual &= "." not in bucket
+        bucket = self._common["Bucket"]
+        virtual = self.wants_virtual_hosts and "." not in bucket
         url = f"https://s3.{self._region}.amazonaws.com" if self.is_on_aws else url
         url = url.replace("://", f"://{bucket}.", 1) if virtual else url
         settings = {
             "server_side_encryption": self._on_write.get("ServerSideEncryption"),
             "sse_kms_key_id": self._on_write.get("SSEKMSKeyId"),
         }
-        ca_bundle = options.get("ca_bundle") or os.environ.get("AWS_CA_BUNDLE")
         # obstore lets this variable win over the endpoint that it is given.
         shared = os.environ.pop("AWS_ENDPOINT_URL_S3", None)
         try:
@@ -151,7 +149,7 @@ class ObstoreS3Backend(S3Backend):
                 unsigned_payload=True,
                 request_payer="RequestPayer" in self._common,
                 credential_provider=self._credentials,
-                client_options=_client_options(self, ca_bundle),
+                client_options=_client_options(self, self.ca_bundle),
                 retry_config=retries,
             )
         finally:
@@ -225,12 +223,13 @@ class ObstoreGcsBackend(GcsBackend):
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
         anonymous = isinstance(self._session.credentials, AnonymousCredentials)
+        ca_bundle = target.options.get("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
         self._store = GCSStore(
             self._bucket.name,
             base_url=self._client.api_endpoint,
             skip_signature=anonymous,
             credential_provider=self._token,
-            client_options=_client_options(self, target.options.get("ca_bundle")),
+            client_options=_client_options(self, ca_bundle),
             retry_config=_NO_RETRIES,
         )
 

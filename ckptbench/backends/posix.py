@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import threading
@@ -153,3 +154,14 @@ def _resident_pages(fd: int, offset: int, size: int) -> int:
     _libc.mincore(address, size, pages)
     _libc.munmap(address, size)
     return len(pages) - pages.raw.count(0)
+
+
+def is_direct(fd: int) -> bool:
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+def reopen_buffered(fd: int) -> None:
+    """Turn direct I/O off for a descriptor, also where the flag counts only at `open`."""
+    buffered = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
+    os.dup2(buffered, fd, inheritable=False)
+    os.close(buffered)

@@ -37,6 +37,8 @@ from ckptbench.units import KIB
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
+# How a store with no DeleteObjects, such as GCS's S3 API, answers one.
+_UNKNOWN_REQUEST = (400, 404, 405, 501)
 _WRITE_OPTIONS = {
     "sse": "ServerSideEncryption",
     "sse_kms_key_id": "SSEKMSKeyId",
@@ -54,6 +56,7 @@ class S3Backend(Backend):
         "requester_pays",
     )
     delete_batch = 1000
+    may_list_late = True
 
     def __init__(self, target: Target, config: Config, meter: Meter) -> None:
         super().__init__(target, config, meter)
@@ -111,6 +114,18 @@ class S3Backend(Backend):
         """Whether boto3 found no custom endpoint: in our options, a variable or a profile."""
         usual = r"https://s3([.-][a-z]+(-[a-z]+)+-\d)?\.amazonaws\.com"
         return bool(re.fullmatch(usual, self._client.meta.endpoint_url))
+
+    @property
+    def ca_bundle(self) -> str | None:
+        """The private CA that boto3 found: in our options, a variable or a profile."""
+        verify = self._client._endpoint.http_session._verify
+        return verify if isinstance(verify, str) else None
+
+    @property
+    def wants_virtual_hosts(self) -> bool:
+        """Whether boto3 puts the bucket in the host's name, and not in the path."""
+        style = self._client.meta.config.s3.get("addressing_style", "auto")
+        return self.is_on_aws if style == "auto" else bool(style == "virtual")
 
     def abort_upload_of(self, key: str) -> None:
         """Abort what another client has left unfinished of one file."""
@@ -180,7 +195,18 @@ class S3Backend(Backend):
                 if error.get("Code") != "NoSuchKey":
                     raise self._classify_answer({"Error": error | {"Message": error.get("Key")}})
 
-        self.request("delete", objects[0]["Key"].removeprefix(self._prefix), send)
+        if self.delete_batch > 1:
+            try:
+                self.request("delete", objects[0]["Key"].removeprefix(self._prefix), send)
+                return
+            except (RejectedError, MissingError) as error:
+                if error.status not in _UNKNOWN_REQUEST:
+                    raise
+                self.delete_batch = 1
+        for each in objects:
+            with suppress(MissingError):
+                send_one = partial(self.call, "delete_object", **each)
+                self.request("delete", each["Key"].removeprefix(self._prefix), send_one)
 
     def abort_uploads(self, folder: str) -> int:
         prefix = self._folder_prefix(folder)

@@ -46,7 +46,8 @@ def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> Found:
         raise UsageError(f"{place} has no step {wanted}; the newest are {held}")
     for step in reversed(steps) if wanted is None else [wanted]:
         if checkpoints.is_committed(step):
-            gone = sorted({*kept} - {*present, step}) if wanted is None else []
+            unlisted = sorted({*kept} - {*present}) if wanted is None else []
+            gone = [each for each in unlisted if not checkpoints.is_committed(each)]
             return Found(folder, [checkpoints.manifest(step)], gone)
         if step in kept:
             raise lost(place, [step])
@@ -58,7 +59,9 @@ def find_all(store: Store, first: int | None, notice: Notice) -> Found:
     """Find every checkpoint from a step on, and those that should be there too."""
     folder = _only_case(store)
     checkpoints, kept = Checkpoints(store, folder), read_kept(store, folder)
-    present = [step for step in checkpoints.steps() if step >= (first or 0)]
+    present = [
+        step for step in sorted({*checkpoints.steps(), *(kept or ())}) if step >= (first or 0)
+    ]
     manifests: list[Manifest] = []
     for step in filter(checkpoints.is_committed, present):
         manifest = checkpoints.manifest(step)

@@ -3,6 +3,7 @@
 import itertools
 import re
 from contextlib import suppress
+from functools import partial
 
 from ckptbench.backends.base import UNFINISHED
 from ckptbench.checkpoints.manifest import (
@@ -87,9 +88,20 @@ class Checkpoints:
         return manifest
 
     def audit(self, manifest: Manifest) -> None:
-        """Check, with one listing, that storage holds every file at its size."""
+        """Check, with one listing, that storage holds every file at its size.
+
+        A listing may lag, so a file that it leaves out or sizes otherwise is asked for by name.
+        """
         folder = self.folder(manifest.step)
         listing = self._backend.listing(folder)
+
+        def ask(key: str) -> None:
+            with suppress(MissingError):
+                listing[key] = self._backend.size(key)
+                self._store.listing_lag.note()
+
+        keys = {f"{folder}/{name}": size for name, size in manifest.files.items()}
+        self._store.workers.run(partial(ask, key) for key in keys if listing.get(key) != keys[key])
         problems = {
             name: "it is missing" if found is None else f"it has {found:,} bytes, not {size:,}"
             for name, size in manifest.files.items()
@@ -100,9 +112,13 @@ class Checkpoints:
 
     def remove(self, step: int) -> None:
         """Delete a checkpoint, the manifest first, so a crash leaves none with files missing."""
-        folder = self.folder(step)
-        self._backend.retract(f"{folder}/{MANIFEST}")
-        self._store.delete(list(self._backend.listing(folder)))
+        folder, lag = self.folder(step), self._store.listing_lag
+        manifest, keys = f"{folder}/{MANIFEST}", self._backend.listing(folder)
+        if manifest not in keys and lag.is_suspected:  # It is written last.
+            lag.wait(self._folder)
+            keys = self._backend.listing(folder)
+        self._backend.retract(manifest)
+        self._store.delete([key for key in keys if key != manifest])
         self._store.purge(folder)
         self._backend.prune(folder)
 

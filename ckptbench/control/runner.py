@@ -8,7 +8,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -18,16 +18,17 @@ from msgspec import structs
 from ckptbench import sandbox
 from ckptbench.analysis.resultfile import cut_short
 from ckptbench.analysis.schema import Case
-from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, add_warning
+from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, ONE_FILE, add_warning
 from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
 from ckptbench.control import preflight
 from ckptbench.control.calibration import calibrate
 from ckptbench.control.failures import failing, new_result, record_failure, recording
+from ckptbench.control.filetrial import one_file_limit
 from ckptbench.control.observer import Observer
 from ckptbench.control.ranks import execute, new_case, sum_up
 from ckptbench.control.sharing import prove_shared
 from ckptbench.control.striping import narrowness
-from ckptbench.errors import CkptbenchError
+from ckptbench.errors import CkptbenchError, StorageError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.measure.job import Job, OwnFolders
@@ -65,6 +66,7 @@ class Runner:
         self._kept_bytes: Counter[str | None] = Counter()
         """By mount, what the admitted cases will leave there."""
         self._told_of_leftovers: set[RunFolder] = set()
+        self._one_file_limits: dict[object, str | None] = {}
 
     def __enter__(self) -> Self:
         for context in (recording(self.result), self._targets, self._agents):
@@ -151,6 +153,7 @@ class Runner:
                 if narrow := narrowness(plan.work, folder.storage):
                     add_warning(case, NARROW_STRIPES, narrow)
                 self.execute(case, job)
+                self._try_several_files(plan, case, location)
                 if config.calibrate:
                     calibrate(case, job, self.fleet)
         finally:
@@ -194,6 +197,15 @@ class Runner:
             between=self._request.invocation.between,
             **more,
         )
+
+    def _try_several_files(self, plan: CasePlan, case: Case, location: Target) -> None:
+        """A diagnosis has experiments of its own for this, and a time limit."""
+        key = plan.target.name, plan.config.concurrency, plan.digest, plan.config.engine
+        if self.result.command == "run" and key not in self._one_file_limits:
+            with suppress(StorageError):  # The case itself has gone well.
+                self._one_file_limits[key] = one_file_limit(plan.config, plan.work, location)
+        if limit := self._one_file_limits.get(key):
+            add_warning(case, ONE_FILE, limit)
 
     def _hand_over_in_time(self, case: Case) -> None:
         """Have the result so far saved every now and then, in case this process is killed."""

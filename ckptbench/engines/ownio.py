@@ -88,6 +88,8 @@ class OwnIoEngine(Engine):
         if folder.is_staging:
             number, count = self.role.on_host
             return sorted(folder.listing())[number::count]
+        if group.rank == 0:
+            folder.store.listing_lag.wait()
         names = sorted(folder.listing()) if group.rank == 0 else []
         shares = [names[rank :: group.size] for rank in range(group.size)]
         return group.scatter(shares if group.rank == 0 else [])

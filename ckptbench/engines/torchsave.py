@@ -1,6 +1,7 @@
 """`torch.save` and `torch.load`, streamed: one file of a state dict for each planned file."""
 
-from typing import Any
+import zipfile
+from typing import IO, Any
 
 import torch
 
@@ -62,4 +63,14 @@ def _save(value: object, folder: StepFolder, name: str, expected_bytes: int) -> 
 
 def _load(folder: StepFolder, name: str) -> Any:
     with parsing(name), open_reader(folder.store, folder.key_of(name)) as stream:
+        if torch.__version__ < "2.6":
+            _refuse_other_formats(stream)
         return torch.load(stream, map_location="cpu", weights_only=True)
+
+
+def _refuse_other_formats(stream: IO[bytes]) -> None:
+    """Before 2.6, `weights_only` does not stop code in a tar file or in TorchScript."""
+    is_zip = stream.read(4) == b"PK\x03\x04"
+    if not is_zip or any(n.endswith("constants.pkl") for n in zipfile.ZipFile(stream).namelist()):
+        raise ValueError("it is not what torch.save writes")
+    stream.seek(0)

@@ -13,6 +13,7 @@ from ckptbench.engines.ownio import OwnIoEngine
 from ckptbench.engines.statedicts import StateDict
 from ckptbench.engines.usercode import UserCode
 from ckptbench.errors import UsageError
+from ckptbench.parts.engines import DISTRIBUTED_TORCH
 from ckptbench.state.arena import Arena
 from ckptbench.state.state import State
 from ckptbench.state.tensors import tensors_of
@@ -26,6 +27,11 @@ class UsersEngine(OwnIoEngine):
         super().__init__(role)
         assert role.engine_code
         self._code = UserCode(role.engine_code)
+        if self._code.wants_dtensors and torch.__version__ < DISTRIBUTED_TORCH:
+            raise UsageError(
+                f"DTENSORS = True needs torch {DISTRIBUTED_TORCH} or newer, and "
+                f"{torch.__version__} is installed"
+            )
         if role.saved and not self._code.wants_dtensors:
             raise UsageError(
                 f"this checkpoint cannot be resharded: {self.config.engine} gets only each rank's "

@@ -175,7 +175,9 @@ class Agent:
             os.dup2(self._log, stream)
         # gloo would look its host's name up, which many hosts map to loopback.
         chosen = os.environ.get("GLOO_SOCKET_IFNAME", "lo") != "lo"
-        if not chosen and (interface := network.interface_of(order.address)):
+        if not chosen and network.is_gvisor():
+            os.environ.pop("GLOO_SOCKET_IFNAME", None)  # By name, ranks would mix IPv4 and IPv6.
+        elif not chosen and (interface := network.interface_of(order.address)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
         for other in (self._leader, *(sibling for _, sibling in self._ranks.values())):
             other.close()

@@ -15,7 +15,7 @@ from msgspec import Raw, structs
 
 from ckptbench import stopping
 from ckptbench.analysis.schema import Environment, Host
-from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError
+from ckptbench.errors import CkptbenchError, DataError, RankError, UsageError, cause_of_death
 from ckptbench.launch import wire
 from ckptbench.launch.watch import Watch
 from ckptbench.launch.wire import Channel, RankPlacement
@@ -263,15 +263,7 @@ def _agent_of(node: Node, fleet: Fleet) -> str:
 
 
 def _death(event: wire.Exited, rank: str) -> str:
-    if event.status > 0:
-        return f"rank {rank} died: it exited with code {event.status}"
-    names = {number.value: number.name for number in signal.Signals}
-    name = names.get(-event.status, f"signal {-event.status}")
-    hint = {
-        "SIGKILL": " (by a person, a scheduler or a lack of memory)",
-        "SIGBUS": " (/dev/shm may be full, or a mapped file has shrunk)",
-    }.get(name, "")
-    return f"rank {rank} died: it was killed by {name}{hint}"
+    return f"rank {rank} died: {cause_of_death(event.status)}"
 
 
 def _with_log(message: str, log: str) -> RankError:

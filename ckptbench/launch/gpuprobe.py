@@ -14,6 +14,7 @@ import torch
 from ckptbench import host
 from ckptbench.analysis.schema import Gpu
 from ckptbench.errors import first_line
+from ckptbench.state.gpuid import uuid_of
 from ckptbench.units import MIB
 
 ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -68,7 +69,10 @@ def _ask_torch() -> list[Gpu] | str:
                 torch.cuda.init()  # It raises the reason.
             return []
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        return [Gpu(name=c.name, memory_bytes=c.total_memory, uuid=str(c.uuid)) for c in cards]
+        return [
+            Gpu(name=card.name, memory_bytes=card.total_memory, uuid=uuid_of(index))
+            for index, card in enumerate(cards)
+        ]
     except Exception as error:
         return first_line(error)
 

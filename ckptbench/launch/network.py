@@ -1,11 +1,13 @@
 """Sockets and addresses between hosts."""
 
 import ipaddress
+import os
 import socket
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
+_GVISORS_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # In every release.
 
 
 def listen(port: int = 0, *, shared: bool) -> socket.socket:
@@ -48,3 +50,8 @@ def interface_of(address: str) -> str | None:
         return "lo"
     holders = psutil.net_if_addrs().items()
     return next((n for n, held in holders if any(plain(a.address) == address for a in held)), None)
+
+
+def is_gvisor() -> bool:
+    """gVisor lists an interface's IPv4 and IPv6 addresses in another order each time."""
+    return os.uname().version == _GVISORS_BUILD

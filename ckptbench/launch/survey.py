@@ -14,21 +14,22 @@ from ckptbench.launch.gpuprobe import probe_gpus
 from ckptbench.launch.wire import Hello
 from ckptbench.version import __version__
 
+# Every client and framework that a case can go through.
+_PACKAGES = (
+    *("numpy", "safetensors", "megatron-core", "nvidia-resiliency-ext", "transformers", "ray"),
+    *("boto3", "botocore", "awscrt", "urllib3", "google-cloud-storage", "google-crc32c"),
+    *("obstore", "s3torchconnector", "s3torchconnectorclient"),
+    *("fsspec", "s3fs", "aiobotocore", "gcsfs", "adlfs"),
+    *("lightning", "pytorch-lightning", "deepspeed", "accelerate"),
+)
+
 
 def survey() -> Hello:
     versions = {"ckptbench": __version__, "python": platform.python_version()}
     versions["torch"] = str(torch.__version__)
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-    for package in (
-        "numpy",
-        "boto3",
-        "google-cloud-storage",
-        "fsspec",
-        "megatron-core",
-        "nvidia-resiliency-ext",
-        "safetensors",
-    ):
+    for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     gpus, gpu_problem = probe_gpus()

@@ -42,7 +42,7 @@ class Loader:
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
         link.meter.take()
         link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
-        fetched_bytes = host.device_read_bytes()
+        fetched_before = host.device_read_bytes()
 
         start_s = bench.group.clock()
         started_at, start_cpu_s = datetime.now(UTC), time.process_time()
@@ -51,7 +51,8 @@ class Loader:
         done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
         load_s = bench.group.clock() - start_s
 
-        tally = link.meter.take()
+        tally, fetched = link.meter.take(), host.device_read_bytes()
+        fetched_bytes = None if fetched is None else fetched - (fetched_before or 0)
         own = RankLoad(
             rank=bench.rank,
             start_s=start_s - bench.origin_s,
@@ -64,7 +65,7 @@ class Loader:
             retries=tally.retries,
             throttled_s=tally.throttled_s,
             read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
-            device_read_bytes=host.device_read_bytes() - fetched_bytes,
+            device_read_bytes=fetched_bytes,
             cached_bytes=cached_bytes,
         )
         with link.working(f"verifying step {step}"):

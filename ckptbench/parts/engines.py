@@ -69,6 +69,8 @@ class EngineSpec:
     extra: tuple[str, str] | None = None
     """The module that it needs, and the extra of ours that installs that module."""
     releases: Releases | None = None
+    least_torch: str | None = None
+    """The oldest torch that it works with, where that is newer than the package's floor."""
     safe_imports: tuple[str, ...] = ()
     """If importing it starts CUDA, the modules that the agent imports in its place."""
 
@@ -140,6 +142,8 @@ class SafetensorsOptions(EngineOptions, frozen=True, kw_only=True):
     ] = "mmap"
 
 
+DISTRIBUTED_TORCH = "2.11"
+"""The oldest torch whose DTensors and DCP our code fits."""
 MEGATRON_WRITERS = 2
 MEGATRON_RELEASES = Releases(
     "megatron-core", {"0.16": None, "0.21": ("nvidia-resiliency-ext", "0.7.1")}
@@ -165,6 +169,7 @@ _BUILT_IN = (
             Knob("dcp_plan_cache", {True: "DefaultSavePlanner(enable_plan_caching=True)"}),
             Knob("dcp_stager", {"reused": "async_save(async_stager=...), with one stager kept"}),
         ),
+        least_torch=DISTRIBUTED_TORCH,
         own_strategies=(ASYNC, ASYNC_PROCESS, ASYNC_OVERLAP),
         reshards=True,
         is_collective=True,
@@ -178,6 +183,7 @@ _BUILT_IN = (
         f"{_PACKAGE}.megatron.engine:MegatronEngine",
         extra=("megatron", "megatron"),
         releases=MEGATRON_RELEASES,
+        least_torch=DISTRIBUTED_TORCH,
         safe_imports=(f"{_PACKAGE}.dcp.sharded", "torch._dynamo"),
         strategies=(SYNC, ASYNC, ASYNC_PROCESS),
         own_strategies=(ASYNC, ASYNC_PROCESS),

@@ -51,6 +51,8 @@ class Client:
     """The module that it needs, and the extra of ours that installs that module."""
     refuses: tuple[str, ...] = ()
     """The storage options of its kind that it cannot honour."""
+    refuses_buckets: tuple[tuple[str, str], ...] = ()
+    """The buckets that it cannot reach: the end of their names, and what they are called."""
     has_own_streams: bool = False
     """Frameworks write and read through its own file objects, and not through ours."""
     dcp_storage: str | None = None
@@ -120,6 +122,12 @@ CLIENTS = (
         "obstore",
         f"{_PACKAGE}.obstore:ObstoreS3Backend",
         (S3,),
+        # Each has a host and a way of signing of its own, which boto3 works out for each request.
+        refuses_buckets=(
+            ("--x-s3", "an S3 Express bucket"),
+            ("--xa-s3", "an S3 Express access point"),
+            ("--op-s3", "an Outposts access point"),
+        ),
         retries_itself=True,
         hides="the parts of a large file's upload",
         extra=("obstore", "obstore"),
@@ -142,7 +150,7 @@ CLIENTS = (
         retries_itself=True,
         hides="the parts of each upload and download",
         extra=("s3torchconnector", "s3torchconnector"),
-        refuses=("ca_bundle", "endpoint_urls", "requester_pays", "sse", "sse_kms_key_id"),
+        refuses=("endpoint_urls", "requester_pays", "sse", "sse_kms_key_id"),
         has_own_streams=True,
         dcp_storage="ckptbench.engines.dcp.connector",
         default_concurrency=25,

@@ -19,6 +19,9 @@ def checked_client(config: Config, target: Target) -> Client:
     for option in target.options:
         if option in client.refuses:
             raise UsageError(f"--client {client.name} cannot honour the storage option {option}")
+    for ending, what in client.refuses_buckets:
+        if target.bucket_and_prefix()[0].endswith(ending):
+            raise UsageError(f"--client {client.name} cannot reach {what}; the default client can")
     is_default = client is client_for(target.kind)
     if config.engine_spec.owns_io and not (is_default or config.strategy_spec.stages):
         raise UsageError(

@@ -51,8 +51,21 @@ def _check_engine(config: Config) -> None:
         raise UsageError(f"{subject} always syncs, so --no-fsync cannot hold")
     if engine.extra and not find_spec(engine.extra[0]):
         raise UsageError(f"{subject} needs: pip install 'ckptbench[{engine.extra[1]}]'")
+    _check_torch(subject, engine.least_torch)
     if engine.releases:
         _check_release(config, engine.releases)
+
+
+def _check_torch(subject: str, least: str | None) -> None:
+    if not (version := _version("torch")):
+        return
+    if least and _numbers(version) < _numbers(least):
+        raise UsageError(
+            f"{subject} needs torch {least} or newer, and {version} is installed; native and torch "
+            "work with it"
+        )
+    if _numbers(version) < [2, 3] and _numbers(_version("numpy")) >= [2]:
+        raise UsageError(f"torch {version} cannot use NumPy 2: pip install 'numpy<2'")
 
 
 def _check_stream(config: Config) -> None:

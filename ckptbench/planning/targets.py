@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from msgspec import Struct, structs
 
 from ckptbench.errors import UsageError, unknown_name
+from ckptbench.names import composed, is_name
 from ckptbench.parts.stores import (
     FSSPEC,
     LOCAL,
@@ -22,7 +23,6 @@ from ckptbench.planning.request import Request
 from ckptbench.redaction import is_secret, redact_url, remember
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*(?:::[\w+.-]+)*)://(.*)", re.S)
-_NAMED = re.compile(r"(\w[\w .-]*)=(.*)", re.S)
 
 
 class Target(Struct, frozen=True, kw_only=True):
@@ -76,8 +76,7 @@ def resolve_targets(request: Request) -> list[Target]:
     wanted = _wanted_kinds(request)
     targets = []
     for typed in request.invocation.target:
-        named = _NAMED.fullmatch(typed)
-        name, place = (named[1].strip(), named[2].strip()) if named else ("", typed)
+        name, place = _name_and_place(typed)
         targets += [locate(place, request, kind.name, name) for kind in _kinds_for(place, wanted)]
     served = {target.kind for target in targets}
     for kind in wanted or ([] if targets else [LOCAL]):
@@ -165,13 +164,17 @@ def _normal_place(place: str, kind: StoreKind) -> str:
     return f"{kind.schemes[0]}://{'/'.join(parts)}"
 
 
+def _name_and_place(typed: str) -> tuple[str, str]:
+    name, equals, place = typed.partition("=")
+    return (composed(name.strip()), place.strip()) if equals and is_name(name) else ("", typed)
+
+
 def _options_of(target: Target, request: Request) -> dict[str, str]:
     """Pick a target's storage options. `NAME:KEY` for its name or backend wins over `KEY`."""
-    named = (_NAMED.fullmatch(typed) for typed in request.invocation.target)
-    names = [match[1].strip() for match in named if match]
+    names = [name for name, _ in map(_name_and_place, request.invocation.target) if name]
     scoped: dict[str, dict[str, str]] = defaultdict(dict)
     for key, value in request.invocation.storage_option:
-        scope, _, option = key.rpartition(":")
+        scope, _, option = composed(key).rpartition(":")
         if scope and scope not in names:
             try:
                 scope = parse_store_kind(scope).name

@@ -223,6 +223,7 @@ class RunFolder:
     def _settle(self, key: str, case: Case) -> None:
         if case.status != "ok":
             abort_uploads(self.store.backend, key, self._notice)
+        self.store.listing_lag.wait(key)
         evidence = case.exit_code == DataError.exit_code
         if (evidence or case.config.keep_data or self.spare) and not self.target.sandbox:
             steps = self._keep_checkpoints(key, case, as_evidence=evidence)
@@ -248,7 +249,10 @@ class RunFolder:
 
     def _close(self) -> None:
         self._refresher.join()
-        others = (self.marker.keep or self.adopted) and self.store.backend.folders(self.name)
+        self.store.listing_lag.wait(self.name)
+        may_hold_more = self.marker.keep or self.adopted
+        folders = self.store.backend.folders(self.name) if may_hold_more else []
+        others = [name for name in folders if not name.startswith(".")]
         if self._holds_data or self.handed_over or others:
             self.marker.keep |= not self.handed_over
             self.marker.ended = True

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from ckptbench.errors import RankError, UsageError, first_line, gpu_failure
+from ckptbench.state.gpuid import uuid_of
 from ckptbench.units import format_size
 
 _DEVICE_TYPE = "cuda"
@@ -29,7 +30,7 @@ class CudaDevice:
             cause = RankError(f"it cannot use its GPU: {first_line(error)}")
             raise gpu_failure(error) or cause from error
         self.name = f"cuda:{self.index}"
-        self.uuid = str(torch.cuda.get_device_properties(self.index).uuid)
+        self.uuid = uuid_of(self.index)
         self._pinned: list[torch.Tensor] = []
         self._pid = os.getpid()
         threading.setprofile(self._bind_thread)

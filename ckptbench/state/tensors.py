@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ckptbench.errors import UsageError
 from ckptbench.state.arena import Arena
 from ckptbench.workloads.image import FileImage
 
@@ -14,6 +15,8 @@ def tensors_of(files: Iterable[FileImage], arena: Arena) -> dict[str, torch.Tens
     tensors = {}
     for file in files:
         for shard, offset in file.shards:
+            if not hasattr(torch, shard.dtype):
+                raise UsageError(f"torch {torch.__version__} has no {shard.dtype}; a newer one has")
             size, dtype = shard.size_bytes, getattr(torch, shard.dtype)
             tensor = torch.empty(0 if size else shard.size, dtype=dtype, device=arena.device)
             if size:

@@ -9,15 +9,30 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from ckptbench.backends.meter import Meter
-from ckptbench.errors import RankError
+from ckptbench.errors import RankError, cause_of_death
 
 T = TypeVar("T")
 
 _POLL_S = 0.2
+_DYING_S = 2.0
 
 
-def writer_died() -> RankError:
-    return RankError("its writer process died (by a person, a scheduler or a lack of memory)")
+def writer_died(status: int | None = None) -> RankError:
+    """Make the error, with the writer's exit status if whoever has reaped it passes that on."""
+    status = _status_of_a_dead_child() if status is None else status
+    cause = "" if status is None else f": {cause_of_death(status)}"
+    return RankError(f"its writer process died{cause}")
+
+
+def _status_of_a_dead_child() -> int | None:
+    """Look without reaping it. Its pipes close a moment before it has a status."""
+    deadline_s = time.monotonic() + _DYING_S
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline_s:
+            if dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return dead.si_status if dead.si_code == os.CLD_EXITED else -dead.si_status
+            time.sleep(_DYING_S / 100)
+    return None
 
 
 def serve_meter(line: Connection, meter: Meter) -> None:

@@ -24,6 +24,7 @@ from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for, entry_of
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.transfer.buffers import Buffers
+from ckptbench.transfer.listinglag import ListingLag
 from ckptbench.transfer.workers import Task, Workers
 from ckptbench.units import GIB, MIB
 from ckptbench.workloads.image import round_up
@@ -69,6 +70,7 @@ class Store:
         self.workers = Workers(backend.config.concurrency)
         self.buffers = Buffers()
         self.part_bytes = backend.config.part_size_bytes or 16 * MIB
+        self.listing_lag = ListingLag(backend)
         self._may_purge = True
         self._closed = threading.Event()
         self.client = client_for(backend.target.kind, backend.config.client)

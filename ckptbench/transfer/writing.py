@@ -79,7 +79,7 @@ class Writer(Stream):
 class FileWriter(Writer):
     def __init__(self, store: Store, backend: LocalBackend, key: str) -> None:
         self._store, self._backend, self._key = store, backend, key
-        self._fd: int | None = backend.create(key)
+        self._fd: int | None = backend.create(key, direct=False)
 
     def append(self, data: memoryview) -> None:
         assert self._fd is not None

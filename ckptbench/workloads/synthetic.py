@@ -1,18 +1,18 @@
 """Synthetic workloads: groups of equal files, with one tensor in each."""
 
-import re
 from typing import Annotated
 
 from msgspec import Meta, Struct, structs
 
 from ckptbench.errors import UsageError
+from ckptbench.names import composed, is_name
 from ckptbench.options.values import SIZE
 from ckptbench.units import exact_size, format_size
 from ckptbench.workloads.dtypes import DTYPES, dtype_name
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK, FilePlan, Shard, Work
 from ckptbench.workloads.tables import read_table
 
-GROUP_NAME = re.compile(r"\w[\w .-]{0,63}")
+_LONGEST_NAME = 64
 
 
 class FileGroup(Struct, frozen=True):
@@ -74,7 +74,7 @@ class _GroupTable(Struct):
 def _parse_group(table: object, number: int) -> FileGroup:
     given = read_table(table, _GroupTable)
     name = f"group{number}" if given.name is None else str(given.name).strip()
-    if not GROUP_NAME.fullmatch(name):
+    if not is_name(name) or len(composed(name)) > _LONGEST_NAME:
         raise UsageError(f"the name '{name}' must be up to 64 letters, digits, spaces, . _ or -")
     size_bytes, dtype = SIZE.parse(str(given.size)), dtype_name(given.dtype)
     if size_bytes % DTYPES[dtype].size_bytes:

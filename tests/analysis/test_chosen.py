@@ -76,7 +76,7 @@ def test_what_followed_from_the_store_or_does_not_apply_hides_no_winner(
 
 def test_a_store_that_was_measured_otherwise_is_named_as_left_out():
     results = [
-        planned(2, target="a=s3://a", strategy="sync"),
+        planned(2, target="a=s3://a"),
         planned(4, target="b=s3://b"),
         planned(1, target="c=s3://c", concurrency=64),
     ]

@@ -60,10 +60,12 @@ def test_eviction_empties_the_cache_even_of_unsynced_pages(disk):
 
 
 def test_a_file_system_that_refuses_direct_io_gets_buffered_io(local, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EINVAL, "Invalid argument")
+    def refuse(path, flags, *mode, real=os.open):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(path, flags, *mode)
 
-    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    monkeypatch.setattr(os, "open", refuse)
     with store_at(local, part_size_bytes=MIB) as store:
         round_trip(store, 3 * MIB + 5)
         assert store.backend.describe().io_mode == "buffered"

@@ -51,14 +51,16 @@ def test_an_error_in_one_of_megatrons_writers_fails_the_run(cli):
 
 
 @pytest.mark.parametrize("engine", ["native", thorough("dcp")])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP])
 def test_a_killed_or_stopped_writer_process_ends_the_run(cli, engine, number):
     options = ("--engine", engine, "--strategy", "async-process", "--hang-timeout", 4)
     running = cli.start("run", *MODEL, *options, "--iterations", 100_000, "--keep-last", 1)
     running.wait_for("save 2:")
     next(p for p in running.family() if p.name() == "ckpt-writer-1").send_signal(number)
     [error] = running.finish(3).errors
-    assert ("rank 1: its writer process died" if number == signal.SIGKILL else "hung") in error
+    died = f"rank 1: its writer process died: it was killed by {number.name}"
+    assert ("hung" if number == signal.SIGSTOP else died) in error
+    assert ("lack of memory" in error) == (number == signal.SIGKILL)
     running.assert_nothing_left()
 
 

@@ -97,11 +97,14 @@ class _Proxy(ThreadingHTTPServer):
 
 
 @contextmanager
-def proxied(target, rule=lambda request: None):
+def proxied(target, rule=lambda request: None, tls=None):
     """Yields the proxy, with `.target` and `.seen`. A rule returns an `Answer`, or `None`."""
     with _Proxy(("127.0.0.1", 0), _Handler) as proxy:
         proxy.upstream, proxy.rule, proxy.seen = urlsplit(target.endpoint_url).netloc, rule, []
-        proxy.target = structs.replace(target, endpoint_url=f"http://127.0.0.1:{proxy.server_port}")
+        if tls:
+            proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_port}"
+        proxy.target = structs.replace(target, endpoint_url=url)
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield proxy

@@ -170,3 +170,15 @@ def test_any_other_file_is_a_file_of_that_size_and_a_script_gets_a_hint(tmp_path
     assert planned(tmp_path / "work.txt")[0].payload_bytes() == 2 * 4096
     with pytest.raises(UsageError, match="--engine"):
         planned(tmp_path / "save.py")
+
+
+@pytest.mark.parametrize("name", ["cafe\u0301", "परत" + "\u093f"])
+def test_a_name_may_have_marks(tmp_path, name):
+    make(tmp_path, {"work.toml": f"[[files]]\nname = '{name}'\nsize = '4KiB'"})
+    assert name in planned(tmp_path / "work.toml")[0].files_of(0)[0].name
+
+
+def test_a_targets_name_may_have_a_decomposed_accent():
+    given = {"target": ["cafe\u0301=s3://b"], "storage_option": ["caf\u00e9:region=x"]}
+    target = Planner(parse_request(given, run_options())).plan(Capacity()).cases[0].target
+    assert (target.name, target.options) == ("caf\u00e9", {"region": "x"})

@@ -74,7 +74,7 @@ class RankSave(RankSample, kw_only=True):
 class RankLoad(RankSample, kw_only=True):
     download_s: Seconds | None = None
     read_bytes: Count
-    device_read_bytes: Count
+    device_read_bytes: Count | None
     cached_bytes: Count
     """Still in the page cache after eviction."""
 

@@ -14,7 +14,7 @@ from ckptbench.transfer.store import Store
 class Recovery:
     def __init__(self, store: Store, folder: str, notice: Notice) -> None:
         self._backend, self._folder, self._notice = store.backend, folder, notice
-        self._checkpoints = Checkpoints(store, folder)
+        self._checkpoints, self._listing_lag = Checkpoints(store, folder), store.listing_lag
         self._newest_step = 0
 
     def expect(self, step: int) -> None:
@@ -23,6 +23,7 @@ class Recovery:
 
     def survey(self, faults: Iterable[Fault], corrupt: list[str]) -> list[int]:
         """Clear away what is torn. Returns the committed steps, whose newest has all its files."""
+        self._listing_lag.wait(self._folder)
         self._check_newest(corrupt)
         checkpoints, left = self._checkpoints, Leftovers()
         left.open_uploads = abort_uploads(self._backend, self._folder, self._notice)

@@ -100,7 +100,8 @@ def our_errors(*, loading: bool = False) -> Iterator[None]:
 
 def _writer_failure(error: BaseException) -> CkptbenchError | None:
     if "background process is dead" in str(error) or isinstance(error, EOFError):
-        return writer_died()
+        told = re.search(r"Exit code: (-?\d+)", str(error))
+        return writer_died(int(told[1]) if told else None)
     return host_failure(error) if "shared memory" in str(error) else None
 
 

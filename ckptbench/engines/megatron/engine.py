@@ -139,7 +139,7 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
         while self._queue.get_num_unfinalized_calls():
             worker = self._queue.persistent_caller and self._queue.persistent_caller.process
             if worker and not worker.is_alive():
-                raise writer_died()
+                raise writer_died(worker.exitcode)
             if not self._queue.maybe_finalize_async_calls(blocking=False, no_dist=True):
                 time.sleep(_POLL_S)
 
