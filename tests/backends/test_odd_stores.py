@@ -71,7 +71,7 @@ def test_a_listing_that_lags_loses_nothing_and_leaves_nothing(cli, s3, command):
     with proxied(s3, listing_late(1)) as proxy:
         [case] = cli(*command, *flags(proxy.target), *SYNC, "--json").json["cases"]
     assert contents(s3) == {}
-    assert command[0] == "run" or case["drill"]["faults"][0]["resumed_step"] == 4
+    assert command[0] == "run" or case["drill"]["faults"][0]["resumed_from_step"] == 4
 
 
 def test_what_a_lagging_store_has_kept_restores_at_once(cli, s3):

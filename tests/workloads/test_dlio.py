@@ -1,10 +1,12 @@
 """DLIO's and MLPerf Storage's YAML files."""
 
+import msgspec
 import pytest
 import yaml
 
 from ckptbench.errors import UsageError
 from ckptbench.workloads.catalog import load_workload
+from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.shape import Shape
 
 KEYS = ("hidden_size", "ffn_hidden_size", "num_attention_heads", "num_kv_heads", "vocab_size")
@@ -92,3 +94,10 @@ def test_under_zero_1_only_the_first_replica_reads_the_model():
     work = load_workload("mlperf-405b").resolve(Shape(ranks=512))
     read_bytes = sum(file.payload_bytes for rank in range(512) for file in work.files_of(rank))
     assert read_bytes == work.loaded_bytes() == work.payload_bytes() == 5_682_508_791_808
+
+
+def test_a_kept_plan_in_which_every_replica_reads_the_model_stays_so():
+    sizes = {"hidden": 8, "ffn": 16, "layers": 2, "heads": 2, "kv_heads": 2, "vocabulary": 10}
+    kept = {"kind": "mlperf", "ranks": 2, "tp": 1, "pp": 1, "dp": 2, "zero": 1, **sizes}
+    work = msgspec.convert(kept, AnyWork)
+    assert work.file_count() == 7 and len(work.files_of(1)) == 6
