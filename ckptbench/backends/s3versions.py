@@ -56,9 +56,10 @@ class S3Versions(Versions):
 
     def try_delete(self, key: str) -> str | None:
         head = partial(self._call, "head_object", Key=self._prefix + key)
-        version_id = self._backend.request("head", key, head).get("VersionId", "null")
+        version_id = self._backend.request("head", key, head).get("VersionId")
         self._backend.delete([key])
-        if version_id == "null":
+        self.may_exist = version_id is not None
+        if version_id in (None, "null"):
             return None
         try:
             if left := [each for each in self.listing(dirname(key)) if each.key == key]:

@@ -18,6 +18,8 @@ class Versions(ABC):
     """A backend's requests for old versions. Each raises `RejectedError` where it may not."""
 
     delete_batch: ClassVar[int] = 1
+    may_exist = True
+    """Turns false once `try_delete` has seen that the bucket has never had versioning."""
 
     @abstractmethod
     def listing(self, folder: str) -> list[OldVersion]:

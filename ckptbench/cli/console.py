@@ -1,6 +1,7 @@
 """Print. Results go to standard output; progress, warnings and errors go to standard error."""
 
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -86,7 +87,10 @@ def replace_closed_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDONLY)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
-    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
+    # Under PYTHONUNBUFFERED, the rest of a short write, as gVisor makes them, would be dropped.
+    if not sys.stdout or isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        encoding = sys.stdout.encoding if sys.stdout else None
+        sys.stdout = open(1, "w", buffering=1, encoding=encoding, closefd=False)  # noqa: SIM115
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
 
 

@@ -181,6 +181,7 @@ class RunFolder:
         if self.store.file_system:
             self._probe_deletes()
         write_marker(self.store, self.marker)
+        self.store.listing_lag.test_on(f"{self.name}/{MARKER}")
         backend.check_endpoints(f"{self.name}/{MARKER}")
         if read_marker(self.store, self.name) != self.marker:
             raise StorageError(f"{self.target.shown} did not return a small file as it was written")

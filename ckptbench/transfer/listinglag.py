@@ -22,6 +22,12 @@ class ListingLag:
         """Note that a listing has left out a file that is there."""
         self.is_suspected = self._was_seen = self._backend.may_list_late
 
+    def test_on(self, key: str) -> None:
+        """Find out with a file that has just been written, which spares a `wait` its own."""
+        if self.is_suspected:
+            listing = self._backend.listing(key.rpartition("/")[0])
+            self.is_suspected = self._was_seen = key not in listing
+
     def wait(self, folder: str = "") -> None:
         """Wait until listings show all that is written by now. A file in `folder` is the proof."""
         if not self.is_suspected:

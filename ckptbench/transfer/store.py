@@ -179,7 +179,7 @@ class Store:
     def purge(self, folder: str, sparing: str = "") -> None:
         """Delete the old versions in a folder of ours. A store that refuses is not asked again."""
         versions = self.backend.versions
-        if not (versions and self._may_purge):
+        if not (versions and versions.may_exist and self._may_purge):
             return
         try:
             found = [each for each in versions.listing(folder) if each.key != sparing]

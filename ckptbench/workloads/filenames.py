@@ -5,10 +5,10 @@ import re
 from ckptbench.units import MIB
 
 _TRAINING = re.compile(
-    r"optim(?!ized|um)|scheduler\.(pt|bin)|r(ng|andom)_state|trainer_state|mp_rank_", re.I
+    r"optim(?!ized|um)|scheduler\.(pt|bin)|(rng|random|trainer|recipe)_state|mp_rank_", re.I
 )
 _TENSORS = re.compile(
-    r"\.(safetensors|bin|pt|pth|pth\.tar|ckpt|distcp|gguf|h5|msgpack|onnx|npz|nemo)$", re.I
+    r"\.(safetensors|bin|pt|pth|pth\.tar|ckpt|distcp|gguf|h5|msgpack|onnx|npz|nemo|state)$", re.I
 )
 _TEXT = re.compile(r"\.(py|md|txt|ya?ml)$", re.I)
 _BESIDE = re.compile(

@@ -1,8 +1,6 @@
 """Find the one checkpoint in a folder that may hold several steps, runs or copies."""
 
-import itertools
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,29 +11,21 @@ from ckptbench.textfile import read_text
 from ckptbench.units import format_size, listed
 from ckptbench.workloads import filenames
 from ckptbench.workloads.dcp_metadata import METADATA
-from ckptbench.workloads.listing import Entry, are_close, files_of
-from ckptbench.workloads.numbering import numbers_in, series_of
+from ckptbench.workloads.listing import Entry, files_of
+from ckptbench.workloads.numbering import numbers_in
+from ckptbench.workloads.siblings import (
+    are_one_job,
+    is_named_as_a_copy,
+    is_only_for_resuming,
+    rivals_among,
+    without_copies,
+)
 from ckptbench.workloads.steps import Step, newest_whole, pointed_at, series_among
 
 NEWEST, WHOLE = "newest", "whole"
 """The values of `--read-as`."""
 PIPELINE_INDEX = "model_index.json"
 
-_WORDS = re.compile(r"[a-z]+")
-_ROLES = re.compile(
-    r"model|weights|optim|ema\b|actor|critic|policy|value|reward|\bref|encoder|decoder|"
-    r"generator|discriminator|teacher|student|rank|shard|stage|node|host|worker"
-)
-# Copies of a save, in the order in which they give way.
-_COPIES = [
-    re.compile(pattern, re.I)
-    for pattern in (
-        r"(?<![a-z])(best|old|bak|backup|prev|previous)(?![a-z])",
-        r"-v\d+(\.|$)",
-        r"(?<![a-z])final(?![a-z])",
-        r"(?<![a-z])(last|latest)(?![a-z])",
-    )
-]
 _DEEPSPEED = re.compile(r"_states\.pt$")
 
 
@@ -61,13 +51,13 @@ def _find(folder: Entry, read_as: str | None) -> Found:
         return _in_hub_cache(folder, read_as)
     entries = [each for each in folder.children.values() if not each.linked_sibling()]
     holders = [each for each in entries if each.holds_state]
+    kept = without_copies(holders)
+    copies = [each for each in holders if each not in kept]
     if _is_one_checkpoint(folder, holders):
-        return _whole(folder)
+        return _leaving_out(_whole(folder, copies), copies)
     candidates = holders or [each for each in entries if each.is_folder and each.size_bytes]
     if found := _among_steps(folder, candidates, read_as):
         return found
-    kept = _without_copies(holders)
-    copies = [each for each in holders if each not in kept]
     if len(kept) == 1 and kept[0].is_folder and not _has_an_index(folder):
         return _leaving_out(_find(kept[0], read_as), copies)
     return _leaving_out(_among_runs(folder, kept, copies, read_as), copies)
@@ -90,15 +80,12 @@ def _is_one_checkpoint(folder: Entry, holders: Sequence[Entry]) -> bool:
     if {METADATA, PIPELINE_INDEX} & folder.children.keys():
         return not any(numbers_in(e.name).clock is not None and e.is_folder for e in holders)
     files = [each.name for each in holders if not each.is_folder]
-    series = Counter(map(series_of, files))
-
-    def belongs_to_this_save(name: str) -> bool:
-        """`optimizer.pt` and `rng_state_3.pth` do, but `optimizer_300.pt` may be one of many."""
-        numbers = numbers_in(name)
-        is_one_of_many = numbers.step and series[series_of(name)] > 1 and "_state" not in name
-        return numbers.clock is None and not is_one_of_many
-
-    return any(map(belongs_to_this_save, filter(filenames.is_training_state, files)))
+    if not any(filenames.is_training_state(name) and not numbers_in(name).step for name in files):
+        return False
+    # `optimizer.pt` may lie beside the weights of many epochs, and Accelerate numbers its parts.
+    numbered = [each for each in holders if not each.name.startswith("custom_checkpoint")]
+    steps, is_sure = series_among(numbered)
+    return len(steps) < 2 or not is_sure
 
 
 def _has_an_index(folder: Entry) -> bool:
@@ -135,11 +122,17 @@ def _among_steps(folder: Entry, entries: Sequence[Entry], read_as: str | None) -
         place = newest_whole(folder, steps)
         step, which = steps[place], "Its newest"
         if place < len(steps) - 1:
-            which = f"{steps[-1][0].name} looks unfinished. The newest whole one"
+            which = f"{steps[-1][0].name} looks unfinished or partial. The newest whole one"
     others = [e for e in entries if e not in step and not any(e in each for each in steps)]
     if len(steps) < 2 and others and _is_beside_its_step(step, others):
         return None
-    kept = _without_copies(step)
+    kept = without_copies(step)
+    if len(steps) == 1 and sum(each.is_folder for each in kept) > 1:
+        return None  # The number that they share is a setting of several runs.
+    if not any(map(filenames.is_training_state, files_of(kept))):
+        # Some jobs keep the weights of every step, and the optimizer of only the last.
+        kept += [each for each in others if is_only_for_resuming(each)]
+        others = [each for each in others if each not in kept]
     is_one_folder = len(kept) == 1 and kept[0].is_folder
     found = _find(kept[0], read_as) if is_one_folder else Found(folder.path, files_of(kept))
     if len(steps) > 1:
@@ -153,49 +146,25 @@ def _among_steps(folder: Entry, entries: Sequence[Entry], read_as: str | None) -
 def _is_beside_its_step(step: Step, others: Sequence[Entry]) -> bool:
     """Tell whether a folder's only step is just a part of what the same save wrote."""
     if not step[0].is_folder:
-        return not all(any(copy.search(each.name) for copy in _COPIES) for each in others)
+        return not all(map(is_named_as_a_copy, others))
     # Trainer and others put the weights beside DeepSpeed's folder.
     is_deepspeeds = all(_DEEPSPEED.search(name) for name in step[0].files)
     return is_deepspeeds and not any(each.is_folder for each in others)
-
-
-def _without_copies(entries: Sequence[Entry]) -> list[Entry]:
-    """Drop those such as `best.pt`, where another of their size remains."""
-    kept = list(entries)
-    for copy in _COPIES:
-        for entry in [each for each in kept if copy.search(each.name)]:
-            rest = [each for each in kept if each is not entry]
-            if any(
-                each.is_folder == entry.is_folder
-                and are_close(each.size_bytes, entry.size_bytes)
-                and not _are_parts(each, entry)
-                for each in rest
-            ):
-                kept = rest
-    return kept
-
-
-def _are_parts(one: Entry, other: Entry) -> bool:
-    """Tell whether two names differ only in a number such as a rank's."""
-    same_numbers = numbers_in(one.name) == numbers_in(other.name)
-    return same_numbers and series_of(one.name) == series_of(other.name)
 
 
 def _among_runs(
     folder: Entry, entries: Sequence[Entry], copies: Sequence[Entry], read_as: str | None
 ) -> Found:
     """Read a folder with no steps of its own. Its entries are runs, or one checkpoint's parts."""
-    is_a_step = numbers_in(folder.name).clock == 0
+    is_a_step = numbers_in(folder.name).clock == 0 or folder.name.startswith("checkpoint-")
     inner = {each: _find(each, read_as) for each in entries if each.is_folder}
     runs = [each for each, found in inner.items() if found.among_steps]
-    if runs and all(map(_has_a_role, runs)) and len(runs) > 1:
+    if len(runs) > 1 and are_one_job(runs):
         return _newest_of_each(folder, {each: inner[each] for each in runs}, copies)
     if len(runs) == 1 and not is_a_step:
         return _leaving_out(inner[runs[0]], [each for each in entries if each not in runs])
-    wholes = [
-        e for e in entries if not _has_a_role(e) and (e.is_folder or e.name.endswith(".ckpt"))
-    ]
-    rivals = runs if len(runs) > 1 else _first_alike(wholes)
+    is_one_model = "config.json" in folder.children or _has_an_index(folder)
+    rivals = runs if len(runs) > 1 else rivals_among(entries, is_one_model=is_one_model)
     if not rivals or is_a_step:
         return _whole(folder, copies)
     if read_as != NEWEST:
@@ -204,16 +173,6 @@ def _among_runs(
     found = inner.get(newest) or Found(folder.path, files_of([newest]))
     how = f"a folder of several checkpoints. The last to change, {newest.name}, is {found.how}"
     return _leaving_out(replace(found, how=how), [e for e in entries if e is not newest])
-
-
-def _has_a_role(entry: Entry) -> bool:
-    return bool(_ROLES.search(" ".join(_WORDS.findall(entry.name.lower()))))
-
-
-def _first_alike(entries: Sequence[Entry]) -> list[Entry]:
-    tensors = [each for each in entries if each.holds_tensors]
-    pairs = itertools.pairwise(sorted(tensors, key=lambda each: each.size_bytes))
-    return next(([one, other] for one, other in pairs if one.is_like(other)), [])
 
 
 def _newest_of_each(folder: Entry, parts: dict[Entry, Found], copies: Sequence[Entry]) -> Found:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 # A word, and the number that follows it. A fraction is a metric, such as a loss.
 _LABELLED = re.compile(r"([a-z]*)[-_=. ]*(?:(?<==)(?:nan|inf)|\d+\.\d+(?:e-?\d+)?|(\d{1,18}))")
 _CLOCKS = (
-    re.compile(r"(steps?|iter|iters|iteration|updates?|batch)$|^(it|ba)$"),
-    re.compile(r"epochs?$|^ep$"),
+    re.compile(r"(steps?|iter|iters|iteration|updates?)$|^(it|ba)$"),
+    re.compile(r"epoch$|^ep$"),
     re.compile(r"(checkpoint|ckpt|chkpt|chk|snapshot|save|version)s?$"),
 )
 """Words that count a job's progress, finest first. The last only number its saves."""
@@ -24,8 +24,10 @@ class Numbers(NamedTuple):
     clock: int | None
     """Its finest word's place among the words that count progress."""
     step: tuple[int, ...]
-    """Orders the names of one clock. Without a clock, the numbers that no word explains."""
-    has_metric: bool
+    """Orders the names of one clock."""
+    unexplained: tuple[int, ...]
+    """The whole numbers that count neither progress nor parts, as far as their words tell."""
+    metrics: tuple[str, ...]
 
     @property
     def only_numbers_saves(self) -> bool:
@@ -34,17 +36,20 @@ class Numbers(NamedTuple):
 
 def numbers_in(name: str) -> Numbers:
     name = _STEP_FIRST.sub(r"step\1", _VERSION.sub("", name.lower()))
-    found = _LABELLED.findall(name)
-    whole = [(word, int(digits)) for word, digits in found if digits]
-    has_metric, only_parts = len(whole) < len(found), _ONLY_PARTS.search(name)
-    counts = [[number for word, number in whole if words.search(word)] for words in _CLOCKS]
-    for clock, own in enumerate(counts):
-        # Some jobs count their steps anew in each epoch.
-        numbers = Numbers(clock, (*counts[1], *own) if clock == 0 else tuple(own), has_metric)
-        if own and not (only_parts and numbers.only_numbers_saves):
-            return numbers
-    unexplained = (number for word, number in whole if not _PARTS.search(word))
-    return Numbers(None, () if only_parts else tuple(unexplained), has_metric)
+    found = list(_LABELLED.finditer(name))
+    whole = [(match[1], int(match[2])) for match in found if match[2]]
+    metrics = tuple(match[0] for match in found if not match[2])
+    steps, epochs, saves = ([n for word, n in whole if words.search(word)] for words in _CLOCKS)
+    known = (*_CLOCKS, _PARTS)
+    unexplained = [n for word, n in whole if not any(words.search(word) for words in known)]
+    if _ONLY_PARTS.search(name):
+        saves, unexplained = [], []
+    if steps:  # Some jobs count their steps anew in each epoch.
+        return Numbers(0, (*epochs, *steps), tuple(unexplained), metrics)
+    for clock, counts in ((1, epochs), (2, saves)):
+        if counts:
+            return Numbers(clock, tuple(counts), tuple(unexplained), metrics)
+    return Numbers(None, (), tuple(unexplained), metrics)
 
 
 def series_of(name: str) -> str:

@@ -1,13 +1,14 @@
 """Sort a folder's entries into the steps of a job, and pick the step that it would resume from."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import NamedTuple
 
 from ckptbench.errors import UsageError
 from ckptbench.textfile import read_text
+from ckptbench.workloads.filenames import is_training_state
 from ckptbench.workloads.listing import ALIKE, Entry, are_close, files_of
 from ckptbench.workloads.numbering import numbers_in, series_of
 
@@ -17,6 +18,7 @@ Step = list[Entry]
 _POINTER = re.compile(r"latest|last_checkpoint$|last(\.|$)", re.I)
 _POINTER_BYTES = 4096
 _UNFINISHED = re.compile(r"(^|[-_.])(te?mp|unfinished|incomplete|partial)([-_.]|$)", re.I)
+_SETTING = re.compile(r"(?<![a-z])(lr|seed|fold|batch|bs|dim|wd|epochs)[-_=]?\d", re.I)
 _WRITTEN_LAST = (".metadata", "metadata.json", "trainer_state.json")
 
 
@@ -52,22 +54,43 @@ def _unnamed_series(entries: Sequence[Entry]) -> Series:
         alike.setdefault(series_of(entry.name), []).append(entry)
     members: list[Entry] = []
     for group in alike.values():
-        if len(group) > 1 and all(numbers_in(entry.name).has_metric for entry in group):
+        if len({numbers_in(entry.name).metrics for entry in group}) > 1:
             by_age = sorted(group, key=lambda entry: entry.path.stat().st_mtime_ns)
             return Series([[entry] for entry in by_age])
-        newest = [step[0] for step in _by_step(group)[-3:]]
-        if any(map(Entry.is_like, newest, newest[1:])):
+        newest = [step[0] for step in _grouped(group, _unexplained)[-4:]]
+        likeness = list(map(Entry.is_like, newest, newest[1:]))
+        if any(likeness) and (all(likeness) or not _have_no_gaps(group)):
             members += group
-    steps = _by_step(members)
-    last = [numbers_in(step[0].name).step[-1] for step in steps]
-    # Ranks and shards are numbered without gaps, and so are epochs.
-    return Series(steps, is_sure=len(steps) < 2 or not set(last) >= {min(last) + 1, max(last) - 1})
+    is_a_sweep = any(_SETTING.search(entry.name) for entry in members)
+    return Series(_grouped(members, _unexplained), not (is_a_sweep or _have_no_gaps(members)))
 
 
 def _by_step(entries: Sequence[Entry]) -> list[Step]:
+    """A number with no word is a finer step if it has gaps, as in fairseq's `checkpoint_2_4000`."""
+    numbered = [entry for entry in entries if _unexplained(entry)]
+    is_one_series = len({series_of(entry.name) for entry in numbered}) == 1
+    are_files = not any(entry.is_folder for entry in entries)
+    is_a_part = any(is_training_state(entry.name) for entry in entries)
+    if is_one_series and are_files and not is_a_part and not _have_no_gaps(numbered):
+        return _grouped(entries, lambda entry: numbers_in(entry.name).step + _unexplained(entry))
+    return _grouped(entries, lambda entry: numbers_in(entry.name).step)
+
+
+def _unexplained(entry: Entry) -> tuple[int, ...]:
+    return numbers_in(entry.name).unexplained
+
+
+def _have_no_gaps(entries: Sequence[Entry]) -> bool:
+    """Tell whether the last number that varies counts one by one, as ranks and epochs both do."""
+    columns = (set(column) for column in zip(*map(_unexplained, entries), strict=False))
+    varying = [column for column in columns if len(column) > 1]
+    return bool(varying) and max(varying[-1]) - min(varying[-1]) == len(varying[-1]) - 1
+
+
+def _grouped(entries: Sequence[Entry], key: Callable[[Entry], tuple[int, ...]]) -> list[Step]:
     steps: dict[tuple[int, ...], Step] = {}
     for entry in entries:
-        steps.setdefault(numbers_in(entry.name).step, []).append(entry)
+        steps.setdefault(key(entry), []).append(entry)
     return [steps[count] for count in sorted(steps)]
 
 
@@ -107,6 +130,8 @@ def _looks_cut_off(folder: Entry, step: Step, before: Step) -> bool:
     markers = [f"{name.removesuffix('.ckpt')}-unfinished" for name in names]  # NeMo's.
     if any(map(_UNFINISHED.search, names)) or any(name in folder.children for name in markers):
         return True
+    if names[0].startswith("version"):  # Lightning's versions are runs, which need not be alike.
+        return False
     files, earlier = files_of(step), files_of(before)
     if are_close(sum(files.values()), sum(earlier.values())):
         return _commit_files(files) < _commit_files(earlier) or len(step) < len(before) * ALIKE

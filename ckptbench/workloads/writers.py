@@ -15,7 +15,7 @@ _REPLICA = re.compile(r"(?:zero_pp|dp|expp|(?<![a-z])ep)_rank_(\d{1,6})")
 _LAYER = re.compile(r"layer_(\d{1,6})-model_")
 _EXPERT = re.compile(r"expert_(\d{1,6})_mp_rank")
 _FROM_ZERO = re.compile(
-    r"(?:^|/)__(\d{1,6})_\d+\.distcp|r(?:ng|andom)_states?_(\d{1,6})(?!\d)", re.I
+    r"(?:^|/)__(\d{1,6})_\d+\.distcp|(?:r(?:ng|andom)_states?_|consolidated\.)(\d{1,6})(?!\d)", re.I
 )
 _FROM_ZERO_OR_ONE = [
     re.compile(rf"(?<!lora_){word}[-_.=]?(\d{{1,6}})(?!\d{more})", re.I)

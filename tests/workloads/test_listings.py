@@ -199,7 +199,45 @@ LISTINGS = {
         ".", 6, None,
     ),
     "best and last": ({"out/best.pt": 5 * MB, "out/last.pt": 5 * MB}, "out/last.pt", 5, None),
-    "parts with numbers": (ranks("consolidated.0{}.pth", 4, 2 * MB), ".", 8, None),
+    "the best weights beside a whole save": (
+        {"checkpoint.pth": 6 * MB, "best_model.pth": 2 * MB}, "checkpoint.pth", 6, None,
+    ),
+    "best and last, in two files each": (
+        each("model_{}", ["best", "last"], {".pt": 2 * MB})
+        | each("optimizer_{}", ["best", "last"], {".pt": 4 * MB}),
+        ".", 6, None,
+    ),
+    "mmengine": (
+        each("epoch_{}", (11, 12), {".pth": 6 * MB})
+        | {"best_mAP_epoch_12.pth": 2 * MB, "last_checkpoint": "/job/epoch_12.pth"},
+        "epoch_12.pth", 6, None,
+    ),
+    "one optimizer beside many epochs": (
+        each("model_epoch_{}", (1, 2, 3), {".pt": 2 * MB}) | {"optimizer.pt": 4 * MB}, ".", 6, None,
+    ),
+    "torchtune": (
+        each("epoch_{}/", (0, 1), WEIGHTS) | {"recipe_state/recipe_state.pt": 20 * MB},
+        ".", 30, None,
+    ),
+    "torchtune's older shards": (
+        {f"hf_model_000{n}_0.pt": size * MB for n, size in enumerate((50, 50, 49, 11), 1)},
+        ".", 160, None,
+    ),
+    "fairseq": (
+        each("checkpoint_{}", ["1_1000", "1_2000", "2_3000", "best", "last"], {".pt": 6 * MB}),
+        "checkpoint_2_3000.pt", 6, None,
+    ),
+    "olmo": (
+        each("step{}/", STEPS, ranks("rank{}.pt", 4, 2 * MB))
+        | {"step1500-unsharded/model.pt": 3 * MB, "step1500-unsharded/optim.pt": 5 * MB},
+        "step1500", 8, 4,
+    ),
+    "a step, then a rank": (each("ckpt_{}_", STEPS, ranks("{}.pt", 2, 2 * MB)), ".", 4, None),
+    "a fraction in a part's name": (
+        each("model0{}", STEPS, {".pt": 2 * MB}) | each("ema_0.99_0{}", STEPS, {".pt": 2 * MB}),
+        ".", 4, None,
+    ),
+    "parts with numbers": (ranks("consolidated.0{}.pth", 4, 2 * MB), ".", 8, 4),
     "any files": (ranks("data/{}.dat", 4, 2 * MB), "data", 8, None),
 }  # fmt: skip
 
@@ -243,6 +281,10 @@ def test_the_note_names_each_choice(tmp_path, name, words):
         (each("{}/", ["adamw", "lion"], TRAINER), 30, 60),
         (each("{}/step-9/", ["small", "wide"], DISTCP), 24, 48),
         ({"cats.ckpt": 2 * MB, "dogs.ckpt": 2 * MB}, 2, 4),
+        (each("{}", ["baseline", "dropout", "augment"], {".pt": 2 * MB}), 2, 6),
+        (each("{}_model/checkpoint-9/", ["sft", "reward"], TRAINER), 30, 60),
+        (each("lr{}e-4_epochs10/checkpoint-9/", [1, 2], TRAINER), 30, 60),
+        ({"data/train.bin": 50 * MB, "out/ckpt.pt": 2 * MB}, 2, 52),
     ],
 )
 def test_two_readings_are_refused_until_one_is_chosen(tmp_path, files, one_mb, all_mb):
