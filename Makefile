@@ -22,7 +22,7 @@ test-megatron: servers
 	test -x .venv-megatron/bin/pip || $(PYTHON) -m venv .venv-megatron
 	.venv-megatron/bin/pip install --quiet '.[safetensors]' 'megatron-core==0.21.*' \
 		'nvidia-resiliency-ext>=0.7.1' hypothesis pytest pytest-timeout pytest-xdist
-	.venv-megatron/bin/pytest tests/engines tests/state/test_cuda.py -k 'megatron or odd_divisions'
+	.venv-megatron/bin/pytest tests/rank/engines tests/rank/state/test_cuda.py -k 'megatron or odd_divisions'
 
 # The oldest torch and the newest, each in an environment of several GB that has torch first.
 test-torch: test-torch-oldest test-torch-newest

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import COMMAND, Figures, Row, Setup, output_of
-from ckptbench.analysis.gate.judge import judge
-from ckptbench.analysis.gate.rules import Rules
-from ckptbench.analysis.metrics import GATED, METRICS
+from ckptbench.analysis.figures.metrics import GATED, METRICS
 from ckptbench.analysis.resultfile import decode_results
 from ckptbench.analysis.schema import Result
+from ckptbench.commands.gate.judge import judge
+from ckptbench.commands.gate.rules import Rules
 from tests.support import servers
 
 HISTORY, TRIALS, DRAWS = 10, 20, 1000

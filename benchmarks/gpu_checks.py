@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import gpu
 from benchmarks.harness import COMMAND, Lacking, Row, Setup
-from ckptbench.parts.engines import ENGINES
+from ckptbench.specs.engines import ENGINES
 from ckptbench.units import GIB, MIB, format_duration
 
 _TOTAL_S, _COMMAND_S, _BENCHMARK_S = 460, 120, 150

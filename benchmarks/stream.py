@@ -20,7 +20,7 @@ from benchmarks.harness import (
     rates,
     timed,
 )
-from ckptbench.state.streampattern import StreamPattern
+from ckptbench.rank.state.streampattern import StreamPattern
 from ckptbench.units import MIB
 from tests.support import servers
 

@@ -7,7 +7,7 @@ import signal
 def main() -> None:
     # Until a command has something to clean up, Ctrl-C just ends it, even within an import.
     signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
-    from ckptbench.cli import main as command
+    from ckptbench import app as command
 
     command.main()
 

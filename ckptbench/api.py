@@ -32,12 +32,13 @@ def run(*, check: bool = True, **options: object) -> Result:
     It prints nothing, and writes only the files named in `output`. Bad input raises `UsageError`.
     A failure raises `RunError`, or with `check=False` is left in the result.
     """
-    from ckptbench.control import run as control
-    from ckptbench.control.launching import open_launcher
-    from ckptbench.control.observer import Observer
+    from ckptbench.commands.report.formats import formats_of, save_partial
+    from ckptbench.commands.run import lead
     from ckptbench.launch.outsidejob import STARTED_AS
     from ckptbench.planning.secrets import Secrets
-    from ckptbench.report.exports import formats_of, plan_exports, save_partial
+    from ckptbench.report.exports import plan_exports
+    from ckptbench.runner.launching import open_launcher
+    from ckptbench.runner.observer import Observer
 
     table = {name: o for name, o in run_options().items() if name not in _ONLY_IN_COMMANDS}
     request = parse_request(options, table)
@@ -53,7 +54,7 @@ def run(*, check: bool = True, **options: object) -> Result:
     if request.invocation.launcher in STARTED_AS:
         raise UsageError("only the command joins a job of torchrun's, MPI's or Slurm's")
     with open_launcher(request, Secrets.of(request), _log.info) as launcher:
-        result = control.run(request, Saving(), launcher)
+        result = lead.run(request, Saving(), launcher)
     for each in exports:
         each.write([result])
     if result.status == "interrupted":
@@ -65,7 +66,7 @@ def run(*, check: bool = True, **options: object) -> Result:
 
 def load_results(*places: PathLike | Iterable[PathLike], **reach: object) -> list[Result]:
     """Read files, folders or bucket prefixes. `endpoint_url` and `storage_option` reach those."""
-    from ckptbench.archive.results import read_results
+    from ckptbench.commands.archive import read_results
 
     request = parse_request(reach, pick_options(*REACH))
     groups = ([each] if isinstance(each, str | os.PathLike) else each for each in places)

@@ -34,7 +34,12 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
-LONGEST = ("tests/launch", "tests/engines", "tests/test_docs", "tests/backends/test_mounts")
+LONGEST = (
+    "tests/launch",
+    "tests/rank/engines",
+    "tests/test_docs",
+    "tests/backends/local/test_mounts",
+)
 
 
 def pytest_report_header():

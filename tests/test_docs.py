@@ -9,10 +9,10 @@ import msgspec
 import pytest
 
 from ckptbench import Result
-from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.analysis.warnings import WARNINGS
-from ckptbench.parts.engines import ENGINES
-from ckptbench.parts.strategies import STRATEGIES
+from ckptbench.specs.engines import ENGINES
+from ckptbench.specs.strategies import STRATEGIES
 from tests.support.command import ONCE, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

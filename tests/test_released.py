@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 from ckptbench import load_results
-from ckptbench.cli.main import app
+from ckptbench.app import app
 from tests.support.command import ROOT
 from tests.support.results import write
 

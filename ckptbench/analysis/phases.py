@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from ckptbench.analysis import latency
 from ckptbench.analysis.caseruns import CaseRun, case_runs
+from ckptbench.analysis.figures import latency
+from ckptbench.analysis.figures.summary import summarize
 from ckptbench.analysis.schema import Case, Result
-from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
 from ckptbench.planning.config import READER_FIELDS, Config
 

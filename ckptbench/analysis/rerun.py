@@ -1,7 +1,7 @@
 """Write the commands that go on from a measured case."""
 
 from ckptbench.analysis.caseruns import CaseRun
-from ckptbench.analysis.chosen import options_of_case
+from ckptbench.analysis.comparison.chosen import options_of_case
 from ckptbench.analysis.schema import Case
 from ckptbench.options.option import option_name
 from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS

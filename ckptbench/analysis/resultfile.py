@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import structs
 
+from ckptbench.analysis.figures.summary import summarize
 from ckptbench.analysis.schema import SCHEMA_VERSION, Case, Result
-from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
 from ckptbench.errors import UsageError
-from ckptbench.parts.filesystems import durability_of
+from ckptbench.specs.filesystems import durability_of
 from ckptbench.textfile import parse_json
 from ckptbench.units import GIB
 

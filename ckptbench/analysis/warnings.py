@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
-from ckptbench.analysis.bottleneck import limits
-from ckptbench.analysis.endpoints import slow_endpoints
+from ckptbench.analysis.figures.bottleneck import limits
+from ckptbench.analysis.figures.endpoints import slow_endpoints
+from ckptbench.analysis.figures.summary import throttled_s
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
-from ckptbench.analysis.summary import throttled_s
-from ckptbench.parts.filesystems import ignores_syncs
+from ckptbench.specs.filesystems import ignores_syncs
 from ckptbench.units import counted, format_duration, format_rate, format_size, listed
 
 NOISY_VARIATION = 0.25

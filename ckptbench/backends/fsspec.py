@@ -14,9 +14,9 @@ import fsspec
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.http.statuses import error_for
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.s3versions import Objects, S3Versions
-from ckptbench.backends.statuses import error_for
+from ckptbench.backends.s3.versions import Objects, S3Versions
 from ckptbench.errors import (
     MissingError,
     RejectedError,
@@ -84,7 +84,7 @@ class FsspecBackend(Backend):
         for protocol in [protocols] if isinstance(protocols, str) else protocols:
             fsspec.config.conf.setdefault(protocol, {}).update(self._options)
         if self.target.endpoint_url:
-            from ckptbench.backends.awsvariables import share_endpoint
+            from ckptbench.backends.s3.variables import share_endpoint
 
             share_endpoint(self.target.endpoint_url)
 

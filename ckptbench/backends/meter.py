@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptbench.analysis import endpoints
-from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, bucket_of, merge, size_class
+from ckptbench.analysis.figures import endpoints
+from ckptbench.analysis.figures.latency import READ_OPS, WRITE_OPS, bucket_of, merge, size_class
 from ckptbench.analysis.schema import EndpointUse, Requests, Span
 
 MAX_SPANS = 20_000

@@ -16,12 +16,12 @@ from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import GCSStore, S3Store
 
 from ckptbench.backends.base import Backend, Upload, too_short
-from ckptbench.backends.gcs import GcsBackend
+from ckptbench.backends.gcs.backend import GcsBackend
 from ckptbench.backends.handover import HandedOver
+from ckptbench.backends.http.spreading import Endpoints
+from ckptbench.backends.http.statuses import code_in, error_for
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.s3 import S3Backend
-from ckptbench.backends.spreading import Endpoints
-from ckptbench.backends.statuses import code_in, error_for
+from ckptbench.backends.s3.backend import S3Backend
 from ckptbench.errors import (
     MissingError,
     RejectedError,

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct, structs
 
 from ckptbench.errors import DataError, UsageError
-from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.config import Config
+from ckptbench.specs.strategies import STRATEGIES
 from ckptbench.textfile import parse_stored_json
 from ckptbench.workloads.image import lay_out
 from ckptbench.workloads.kinds import AnyWork

@@ -1,1 +1,1 @@
-"""One file a command: parse, call, print."""
+"""What every command has of a terminal: its flags, its help, printing, progress and signals."""

@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.schema import Case, Load, Result, Save
-from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.cli import console
-from ckptbench.control.observer import Observer, Progress
 from ckptbench.report import phrases
 from ckptbench.report.document import printable
 from ckptbench.report.figures import duration, rate
+from ckptbench.runner.observer import Observer, Progress
 from ckptbench.units import MB, format_size
 
 # A log gets a line of progress only when it has been silent for this long.

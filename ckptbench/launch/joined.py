@@ -23,7 +23,7 @@ from ckptbench.launch.wire import Channel, Finish, Join
 from ckptbench.planning.secrets import Secrets
 from ckptbench.units import format_duration, listed
 
-_FOLLOWER = "ckptbench.launch.follower"
+_FOLLOWER = "ckptbench.rank.follower"
 
 
 def follow(join: Join, secrets: Secrets, timeout_s: float) -> Finish:

@@ -77,7 +77,7 @@ class AgentProcess:
 def start_agent(secrets: Secrets, *, shared: bool = False) -> tuple[AgentProcess, socket.socket]:
     """Start an agent on this host. With `shared`, other hosts can reach its rank 0."""
     ours, theirs = socket.socketpair()
-    entry = f"ckptbench.launch.agent:serve_{'cluster' if shared else 'host'}"
+    entry = f"ckptbench.rank.agent:serve_{'cluster' if shared else 'host'}"
     env = {} if shared else {"GLOO_SOCKET_IFNAME": "lo"}
     with theirs:
         return AgentProcess(entry, str(theirs.fileno()), secrets, (theirs.fileno(),), env), ours

@@ -18,9 +18,6 @@ from msgspec import structs
 from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
-from ckptbench.parts.engines import ENGINE_OF_OPTION, NATIVE
-from ckptbench.parts.stores import has_choice_of_client
-from ckptbench.parts.strategies import DEFAULT_STRATEGIES, STRATEGIES, SYNC
 from ckptbench.planning.clients import checked_client
 from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, SETTINGS, Config
 from ckptbench.planning.enginecode import EngineCode, choose_engines
@@ -31,6 +28,9 @@ from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
 from ckptbench.planning.tuning import default_concurrency, part_size_bytes
 from ckptbench.redaction import redact_url
+from ckptbench.specs.engines import ENGINE_OF_OPTION, NATIVE
+from ckptbench.specs.stores import has_choice_of_client
+from ckptbench.specs.strategies import DEFAULT_STRATEGIES, STRATEGIES, SYNC
 from ckptbench.units import MIB, counted, exact_size
 from ckptbench.workloads.catalog import load_workload
 from ckptbench.workloads.fullsize import FullSize, full_size

@@ -1,9 +1,9 @@
 """Hold a case against what its client declares."""
 
 from ckptbench.errors import UsageError
-from ckptbench.parts.stores import Client, client_for, clients_of, has_choice_of_client
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.specs.stores import Client, client_for, clients_of, has_choice_of_client
 
 
 def checked_client(config: Config, target: Target) -> Client:

@@ -19,16 +19,16 @@ from ckptbench.options.values import (
     text,
     whole,
 )
-from ckptbench.parts.engines import (
+from ckptbench.planning.drilloptions import DrillOptions
+from ckptbench.specs.engines import (
     ENGINE_OF_OPTION,
     ENGINES,
     EngineOptions,
     EngineSpec,
     engine_spec,
 )
-from ckptbench.parts.stores import CLIENT_CHOICES, Client, StoreKind, client_for, store_kind
-from ckptbench.parts.strategies import STRATEGIES, StrategySpec, strategy_spec
-from ckptbench.planning.drilloptions import DrillOptions
+from ckptbench.specs.stores import CLIENT_CHOICES, Client, StoreKind, client_for, store_kind
+from ckptbench.specs.strategies import STRATEGIES, StrategySpec, strategy_spec
 from ckptbench.workloads.dtypes import dtype_name
 from ckptbench.workloads.shape import Shape
 from ckptbench.workloads.shards import MAX_RANKS

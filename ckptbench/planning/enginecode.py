@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ckptbench.errors import UsageError, unknown_name
-from ckptbench.parts.engines import ENGINES
+from ckptbench.specs.engines import ENGINES
 
 ENTRY_POINT_GROUP = "ckptbench.engines"
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
-from ckptbench.parts.engines import ENGINE_OF_OPTION, engine_spec
-from ckptbench.parts.stores import has_choice_of_client
-from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target
+from ckptbench.specs.engines import ENGINE_OF_OPTION, engine_spec
+from ckptbench.specs.stores import has_choice_of_client
+from ckptbench.specs.strategies import STRATEGIES
 from ckptbench.workloads.kinds import Workload
 from ckptbench.workloads.shape import SHAPING_FIELDS
 

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from msgspec import structs
 
 from ckptbench.errors import UsageError
-from ckptbench.parts.engines import Releases
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
+from ckptbench.specs.engines import Releases
 from ckptbench.units import exact_size
 from ckptbench.workloads.shards import Work
 

@@ -10,7 +10,9 @@ from msgspec import Struct, structs
 
 from ckptbench.errors import UsageError, unknown_name
 from ckptbench.names import composed, is_name
-from ckptbench.parts.stores import (
+from ckptbench.planning.request import Request
+from ckptbench.redaction import is_secret, redact_url, remember
+from ckptbench.specs.stores import (
     FSSPEC,
     LOCAL,
     STORE_KINDS,
@@ -19,8 +21,6 @@ from ckptbench.parts.stores import (
     parse_store_kind,
     store_kind,
 )
-from ckptbench.planning.request import Request
-from ckptbench.redaction import is_secret, redact_url, remember
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*(?:::[\w+.-]+)*)://(.*)", re.S)
 

@@ -3,8 +3,8 @@
 import math
 
 from ckptbench.errors import UsageError
-from ckptbench.parts.stores import StoreKind, client_for
 from ckptbench.planning.config import Config
+from ckptbench.specs.stores import StoreKind, client_for
 from ckptbench.units import MIB, exact_size
 
 STREAM_BYTES = 512 * MIB

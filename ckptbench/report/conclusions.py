@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptbench.analysis.axes import RUN, label, word
 from ckptbench.analysis.caveats import caveat_line
-from ckptbench.analysis.compare import Comparison
-from ckptbench.analysis.conclusions import CASE, Conclusion
-from ckptbench.analysis.identity import Setting, Settings, varying
-from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.comparison.axes import RUN, label, word
+from ckptbench.analysis.comparison.compare import Comparison
+from ckptbench.analysis.comparison.conclusions import CASE, Conclusion
+from ckptbench.analysis.comparison.identity import Setting, Settings, varying
+from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.report.document import Block, Heading, Line
 from ckptbench.report.figures import setting_name, times
 from ckptbench.units import listed

@@ -1,7 +1,7 @@
 """Numbers and settings as a page shows them."""
 
-from ckptbench.analysis.identity import Difference, Setting
-from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.comparison.identity import Difference, Setting
+from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.options.option import option_name
 from ckptbench.units import format_duration, format_rate, format_size
 

@@ -6,10 +6,10 @@ from datetime import timedelta
 from msgspec import structs
 
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.figures.metrics import METRICS
+from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.schema import Case, Load, Result, Save
-from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.report.columns import CASE_COLUMNS, RANK_COLUMNS, SAMPLE_COLUMNS, in_order
 
 Cell = str | float | bool | None

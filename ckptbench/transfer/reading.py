@@ -14,9 +14,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, cast
 
-from ckptbench.backends import posix
 from ckptbench.backends.base import too_short
-from ckptbench.backends.local import LocalBackend
+from ckptbench.backends.local import LocalBackend, posix
 from ckptbench.transfer.store import Store
 from ckptbench.transfer.stream import Stream
 from ckptbench.units import KIB

@@ -20,9 +20,9 @@ from ckptbench.errors import (
     UnreachableError,
     UsageError,
 )
-from ckptbench.parts.stores import ENTRY_POINT_GROUP, client_for, entry_of
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.specs.stores import ENTRY_POINT_GROUP, client_for, entry_of
 from ckptbench.transfer.buffers import Buffers
 from ckptbench.transfer.listinglag import ListingLag
 from ckptbench.transfer.workers import Task, Workers

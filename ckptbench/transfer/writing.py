@@ -13,9 +13,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO, Any
 
-from ckptbench.backends import posix
 from ckptbench.backends.base import Upload
-from ckptbench.backends.local import LocalBackend
+from ckptbench.backends.local import LocalBackend, posix
 from ckptbench.errors import StorageError, UnreachableError
 from ckptbench.transfer.store import Store
 from ckptbench.transfer.stream import Stream

@@ -27,7 +27,7 @@ _BUILD_TIMEOUT_S = 600
 _BOOT = """\
 import sys
 sys.path[:] = sys.argv[1:]
-from ckptbench.state.meta_model import main
+from ckptbench.rank.state.meta_model import main
 main()
 """
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|running_(mean|var)$|inv_freq$")

@@ -2,16 +2,16 @@
 
 import pytest
 
-from ckptbench.analysis.advice import advise
-from ckptbench.analysis.axes import labels_of
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.cluster import Cluster
-from ckptbench.analysis.compare import compare
+from ckptbench.analysis.comparison.axes import labels_of
+from ckptbench.analysis.comparison.compare import compare
+from ckptbench.commands.advise.advice import advise
+from ckptbench.commands.advise.cluster import Cluster
+from ckptbench.commands.advise.page import recommendation
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.repeat import target_options
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.report.conclusions import sentences
-from ckptbench.report.pages.advice import recommendation
 from tests.support.command import TINY
 from tests.support.link import behind_link
 from tests.support.results import make_case, make_result, on_hosts, refreshed, timed

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.compare import compare
+from ckptbench.analysis.comparison.compare import compare
 from ckptbench.errors import UsageError
 from ckptbench.report.conclusions import sentences
 from tests.support.results import failed, make_case, make_result, timed

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from ckptbench.analysis.axes import labels_of
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.compare import compare
-from ckptbench.analysis.conclusions import conclude
-from ckptbench.analysis.metrics import COMPARED
+from ckptbench.analysis.comparison.axes import labels_of
+from ckptbench.analysis.comparison.compare import compare
+from ckptbench.analysis.comparison.conclusions import conclude
+from ckptbench.analysis.figures.metrics import COMPARED
 from ckptbench.report.conclusions import sentences
 from tests.support.results import make_case, make_result, timed
 

@@ -4,14 +4,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ckptbench.analysis.advice import advise
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.cluster import Cluster
-from ckptbench.analysis.drop import find_drop
-from ckptbench.analysis.gate.budgets import BUDGET
-from ckptbench.analysis.gate.judge import judge
-from ckptbench.analysis.gate.rules import Rules
+from ckptbench.analysis.figures.drop import find_drop
 from ckptbench.analysis.schema import Case, Save, Slice
+from ckptbench.commands.advise.advice import advise
+from ckptbench.commands.advise.cluster import Cluster
+from ckptbench.commands.gate.budgets import BUDGET
+from ckptbench.commands.gate.judge import judge
+from ckptbench.commands.gate.rules import Rules
 from ckptbench.planning.config import Config
 from ckptbench.report.phrases import answer
 from tests.support.results import make_case, make_result

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import ckptbench
-from ckptbench.report.exports import formats_of
+from ckptbench.commands.report.formats import formats_of
 from ckptbench.report.formats.jsonfile import to_json
 from tests.support.command import ROOT
 from tests.support.results import timed

@@ -4,8 +4,8 @@ import math
 import random
 
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.compare import compare
-from ckptbench.analysis.rounds import in_turn
+from ckptbench.analysis.comparison.compare import compare
+from ckptbench.analysis.comparison.rounds import in_turn
 from tests.support.results import make_case, make_result
 
 

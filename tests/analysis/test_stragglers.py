@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from ckptbench.analysis.stragglers import scores, stragglers
-from ckptbench.report.exports import formats_of
+from ckptbench.analysis.figures.stragglers import scores, stragglers
+from ckptbench.commands.report.formats import formats_of
 from tests.support.command import TINY
 from tests.support.results import make_case, make_result, on_hosts
 from tests.support.servers import flags

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptbench.analysis import latency
+from ckptbench.analysis.figures import latency
 from ckptbench.analysis.schema import Requests
 from tests.support.results import make_case, refreshed
 

@@ -10,7 +10,7 @@ from unittest import mock
 import boto3
 import pytest
 
-from ckptbench.backends import credentialpipe
+from ckptbench.backends.s3 import credentialpipe
 from tests.support.command import ONCE, TINY
 from tests.support.engines import engine_file
 from tests.support.needs import thorough

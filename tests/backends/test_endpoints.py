@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from msgspec import structs
 
-from ckptbench.sandbox import free_port
+from ckptbench.runner.sandbox import free_port
 from ckptbench.transfer.store import Extent, PlainMemory
 from tests.support.command import ONCE
 from tests.support.link import behind_link

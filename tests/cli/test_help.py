@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ckptbench.cli.main import app
+from ckptbench.app import app
 
 COMMANDS = [command.name for command in app.registered_commands]
 

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 
-from ckptbench.engines.group import RankGroup
 from ckptbench.errors import RankError
 from ckptbench.launch.local import LocalLauncher
+from ckptbench.rank.engines.group import RankGroup
 from tests.support.command import wait_until
 
 VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")

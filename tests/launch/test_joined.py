@@ -3,7 +3,7 @@
 import signal
 import socket
 
-from ckptbench.sandbox import free_port
+from ckptbench.runner.sandbox import free_port
 from tests.support.command import ONCE, TINY, wait_until
 from tests.support.servers import reach
 from tests.support.tap import tapped

@@ -93,4 +93,4 @@ def test_secrets_reach_the_actors_and_never_cross_the_cable_in_clear(cli, on_ray
             tap.kill()
     traffic = (cli.folder / "traffic").read_bytes()
     assert (cli.folder / "ran").read_text().split() == ["hunter22"] * 2
-    assert b"ckptbench.measure.rank" in traffic and b"hunter22" not in traffic
+    assert b"ckptbench.rank.loop" in traffic and b"hunter22" not in traffic

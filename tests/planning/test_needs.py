@@ -2,10 +2,10 @@
 
 import pytest
 
+from ckptbench.commands.plan.preview import preview
 from ckptbench.planning.cases import Capacity
 from ckptbench.planning.config import Config
 from ckptbench.planning.needs import needs_of
-from ckptbench.planning.preview import preview
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.units import GIB
 from ckptbench.workloads.image import lay_out

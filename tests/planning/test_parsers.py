@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.resultfile import decode_results
 from ckptbench.checkpoints.manifest import Manifest, _checksum, decode_manifest
+from ckptbench.commands.gate.rules import Rules
+from ckptbench.commands.report.formats import formats_of
 from ckptbench.errors import CkptbenchError, UsageError
 from ckptbench.options.option import options_of
 from ckptbench.planning.config import Config
 from ckptbench.planning.needs import needs_of
 from ckptbench.planning.request import drill_options, parse_request
 from ckptbench.planning.targets import resolve_targets
-from ckptbench.report.exports import formats_of
 from ckptbench.workloads.catalog import load_workload
 from tests.support.results import on_hosts, timed
 

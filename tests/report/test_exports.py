@@ -8,11 +8,12 @@ import pytest
 from markdown_it import MarkdownIt
 from prometheus_client.parser import text_string_to_metric_families
 
-from ckptbench.analysis.gate.judge import judge
-from ckptbench.analysis.gate.rules import Rules
+from ckptbench.commands.gate.judge import judge
+from ckptbench.commands.gate.junit import to_junit
+from ckptbench.commands.gate.rules import Rules
+from ckptbench.commands.report.formats import RESULT_FORMATS
 from ckptbench.errors import UsageError
-from ckptbench.report.exports import RESULT_FORMATS, format_named, plan_exports
-from ckptbench.report.formats.junit import to_junit
+from ckptbench.report.exports import format_named, plan_exports
 from tests.support.results import failed, make_case, make_result, timed
 
 AWKWARD = [

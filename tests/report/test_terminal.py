@@ -2,8 +2,8 @@ from rich.console import Console
 
 from ckptbench.analysis.schema import CaseWarning
 from ckptbench.cli.console import show
+from ckptbench.commands.report.page import measured
 from ckptbench.report.formats.terminal import to_terminal
-from ckptbench.report.pages.result import measured
 from ckptbench.report.phrases import answer, warnings
 from tests.support.results import make_case, make_result
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckptbench.planning.targets import Target
-from ckptbench.sandbox import free_port
+from ckptbench.runner.sandbox import free_port
 from tests.support.command import wait_until
 from tests.support.needs import server
 

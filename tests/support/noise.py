@@ -3,9 +3,9 @@
 import math
 import random
 
-from ckptbench.analysis.gate.judge import judge
-from ckptbench.analysis.gate.rules import Rules
 from ckptbench.analysis.schema import Case, Load, Save
+from ckptbench.commands.gate.judge import judge
+from ckptbench.commands.gate.rules import Rules
 from ckptbench.planning.config import Config
 from tests.support.results import make_result
 

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from ckptbench.sandbox import free_port
+from ckptbench.runner.sandbox import free_port
 from tests.support.link import behind_link
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+from ckptbench.analysis.figures.summary import summarize
 from ckptbench.analysis.schema import (
     Case,
     Load,
@@ -12,7 +13,6 @@ from ckptbench.analysis.schema import (
     Save,
     StorageInfo,
 )
-from ckptbench.analysis.summary import summarize
 from ckptbench.analysis.warnings import warnings_for
 from ckptbench.planning.config import Config
 from ckptbench.report.formats.jsonfile import to_json

@@ -4,9 +4,9 @@ import os
 
 from msgspec import structs
 
-from ckptbench import sandbox
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.runner import sandbox
 from ckptbench.transfer.store import open_store
 from tests.support.needs import server
 

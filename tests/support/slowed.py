@@ -4,11 +4,11 @@ import ctypes
 import os
 import time
 
-from ckptbench.engines.native import NativeEngine
-from ckptbench.measure import rank
-from ckptbench.measure.saving import OpenSave
-from ckptbench.state.arena import Arena
-from ckptbench.state.state import State
+from ckptbench.rank import loop as rank
+from ckptbench.rank.engines.native import NativeEngine
+from ckptbench.rank.saving import OpenSave
+from ckptbench.rank.state.arena import Arena
+from ckptbench.rank.state.state import State
 
 
 def main(link, payload):
@@ -31,8 +31,8 @@ def hold_the_gil():
 
 
 if __name__ == "__main__":
-    from ckptbench.cli.main import main as command
-    from ckptbench.control import ranks
+    from ckptbench.app import main as command
+    from ckptbench.runner import ranks
 
     ranks.RANK_ENTRY = "tests.support.slowed:main"
     command()

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from ckptbench.parts.strategies import STRATEGIES
 from ckptbench.planning.targets import Target
+from ckptbench.specs.strategies import STRATEGIES
 from tests.support import servers
 from tests.support.command import Ckptbench, wait_until
 

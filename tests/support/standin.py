@@ -255,7 +255,7 @@ def _patches():
     yield patch("torch.distributed.checkpoint.staging.torch", _TorchWithAccelerator())
     yield patch("torch.backends.cuda.is_built", lambda: True)
     yield patch("torch.distributed.is_nccl_available", bool)
-    yield patch("ckptbench.state.cuda._DEVICE_TYPE", "cpu")
+    yield patch("ckptbench.rank.state.cuda._DEVICE_TYPE", "cpu")
     for owner, names, wrap in (
         (torch, ("empty", "zeros", "tensor"), _factory),
         (torch, ("_foreach_add_", "_foreach_sub_"), _kernel),
@@ -304,7 +304,7 @@ def installed(local_rank):
 
 
 if __name__ == "__main__":
-    from ckptbench.cli.main import main as command
+    from ckptbench.app import main as command
     from tests.support import standin
 
     standin.install()  # The agent is a fork of this process, and so has it too.

@@ -16,14 +16,14 @@ def refusing(number):
 
 
 def strain_the_agent():
-    from ckptbench.launch import agent
+    from ckptbench.rank import agent
 
     preload = agent.preload
     agent.preload = lambda names: (preload(names), setattr(os, "fork", refusing(errno.EAGAIN)))
 
 
 if __name__ == "__main__":
-    from ckptbench.cli.main import main
+    from ckptbench.app import main
 
     if os.environ["STRAINED"] == "fork":
         strain_the_agent()

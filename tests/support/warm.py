@@ -27,17 +27,17 @@ from contextlib import suppress
 TAG_LIMIT = resource.RLIMIT_RTTIME
 _PIDFD_OPEN = 434  # Conda's Python lacks `os.pidfd_open`.
 PRELOADED = (
-    "ckptbench.cli.main",
-    "ckptbench.cli.measuring",
-    "ckptbench.control.drill.run",
-    "ckptbench.control.restore",
-    "ckptbench.control.run",
-    "ckptbench.backends.gcs",
-    "ckptbench.backends.s3",
-    "ckptbench.engines.dcp.engine",
-    "ckptbench.launch.follower",
-    "ckptbench.measure.drill",
-    "ckptbench.measure.rank",
+    "ckptbench.app",
+    "ckptbench.commands.measuring",
+    "ckptbench.commands.drill.lead",
+    "ckptbench.commands.restore.lead",
+    "ckptbench.commands.run.lead",
+    "ckptbench.backends.gcs.backend",
+    "ckptbench.backends.s3.backend",
+    "ckptbench.rank.engines.dcp.engine",
+    "ckptbench.rank.follower",
+    "ckptbench.rank.drill",
+    "ckptbench.rank.loop",
     "torch._dynamo",
 )
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from ckptbench.commands.plan.preview import preview
 from ckptbench.errors import UsageError
 from ckptbench.planning.cases import Capacity
-from ckptbench.planning.preview import preview
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.workloads.catalog import load_workload
 from ckptbench.workloads.kinds import Model

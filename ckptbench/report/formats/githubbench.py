@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ckptbench.analysis.caseruns import case_runs, distinct_names
-from ckptbench.analysis.metrics import GATED
+from ckptbench.analysis.figures.metrics import GATED
 from ckptbench.analysis.schema import Result
 from ckptbench.report import phrases
 from ckptbench.report.formats.jsonfile import to_json

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.caseruns import CaseRun, case_runs
-from ckptbench.analysis.metrics import METRICS
+from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.analysis.schema import Result
 from ckptbench.report.document import printable
 from ckptbench.units import MB

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ckptbench.analysis.caseruns import case_runs, distinct_names
+from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.schema import Case, Result
-from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import MB
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptbench.analysis.caseruns import CaseRun
-from ckptbench.analysis.latency import READ_OPS, WRITE_OPS, seconds_of
-from ckptbench.analysis.metrics import HEADLINES
+from ckptbench.analysis.figures.latency import READ_OPS, WRITE_OPS, seconds_of
+from ckptbench.analysis.figures.metrics import HEADLINES
+from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.schema import Case
-from ckptbench.analysis.summary import rate_mb_s
 from ckptbench.options.option import option_name
 from ckptbench.planning.config import DRILL_FIELDS, SETTINGS
 from ckptbench.report.document import printable

@@ -1,0 +1,1 @@
+"""How cases differ, and whether one is ahead of another by more than noise."""

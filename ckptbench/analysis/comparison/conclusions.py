@@ -1,0 +1,226 @@
+"""Conclude for each setting, with all others held equal: which store, engine or strategy leads."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.analysis.comparison.axes import RUN, Axes, label
+from ckptbench.analysis.comparison.contrast import LEAST_LEAD, Contrast, contrast, together
+from ckptbench.analysis.comparison.identity import Setting, Settings
+from ckptbench.analysis.figures.metrics import Metric
+from ckptbench.analysis.warnings import warning_kind
+
+CASE = "case"
+"""The setting of a conclusion on cases that differ in several settings at once."""
+
+# One of several comparisons may stand out by chance, so alone it needs a larger lead.
+_LONE_LEAD, _DOUBT = 1.3, 1.15
+
+Repeats = Sequence[CaseRun]
+
+
+class Part(Struct, kw_only=True):
+    """The leader among cases that agree in every other setting."""
+
+    where: Settings
+    leader: Setting
+    ratio: float | None
+
+
+class Conclusion(Struct, kw_only=True):
+    setting: str
+    metric: str
+    leader: Setting = None
+    """The value that is clearly ahead of all others, and never behind."""
+    ratio: float | None = None
+    """The runner-up's cost over the leader's."""
+    runner_up: Setting = None
+    where: list[Settings] = []
+    """The other settings under which it leads, if it is level under the rest."""
+    behind: list[Setting] = []
+    """With no leader: the values that are clearly behind the best."""
+    parts: list[Part] = []
+    """Set if the leader changes with the other settings."""
+    per_byte: bool = False
+    durable: bool = True
+    """Whether the leader's saves are."""
+    cold: bool = True
+    """Whether its loads are known not to have come from the client's memory."""
+    together: list[str] = []
+    """The settings that differ at once, and for which `case` stands."""
+    not_compared: list[Setting] = []
+    """The values of which every case differs from the others in more than this setting."""
+
+
+def conclude(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> list[Conclusion]:
+    """Each group is the sound runs of one case."""
+    axes = Axes([group[0] for group in groups])
+    found: list[Conclusion] = []
+    tangles: dict[tuple[str, ...], None] = {}
+    for setting in axes.points[0] if groups else ():
+        if _alike_but_for(axes, [setting]):
+            found += _conclude_on([setting], groups, axes, metrics)
+        elif tangle := _fewest_differences(axes, setting):
+            tangles[tangle] = None
+    for tangle in tangles:
+        found += _conclude_on(tangle, groups, axes, metrics)
+    return found
+
+
+def best_case(groups: Sequence[Repeats], metric: Metric) -> Conclusion | None:
+    """Find the case that is ahead of all others, by the same rule. Its index is the leader."""
+    stratum = _Stratum(metric, {})
+    stratum.cases = {n: [*group] for n, group in enumerate(groups) if _has(group, metric)}
+    return _Question(CASE, metric, [stratum]).answer() if len(stratum.cases) > 1 else None
+
+
+def _conclude_on(
+    settings: Sequence[str], groups: Sequence[Repeats], axes: Axes, metrics: Sequence[Metric]
+) -> Iterator[Conclusion]:
+    """Conclude on one setting, or on several that only differ together."""
+    values = [_value_of(point, settings) for point in axes.points]
+    sets = _alike_but_for(axes, settings)
+    compared = {values[index] for _, members in sets for index in members}
+    for metric in metrics:
+        strata = []
+        for where, members in sets:
+            stratum = _Stratum(metric, where)
+            for index in members:
+                if _has(groups[index], metric):
+                    stratum.cases.setdefault(values[index], []).extend(groups[index])
+            if len(stratum.cases) > 1:
+                strata.append(stratum)
+        if not strata:
+            continue
+        is_tangle = len(settings) > 1
+        answer = _Question(CASE if is_tangle else settings[0], metric, strata).answer()
+        if is_tangle:
+            answer.together = list(settings)
+        elif settings[0] != RUN:
+            answer.not_compared = [v for v in dict.fromkeys(values) if v not in {*compared, None}]
+        yield answer
+
+
+def _has(group: Repeats, metric: Metric) -> bool:
+    return all(metric.cost(run.case) is not None for run in group)
+
+
+def _value_of(point: Settings, settings: Sequence[str]) -> Setting:
+    if len(settings) == 1:
+        return point[settings[0]]
+    return label({name: point[name] for name in settings})
+
+
+def _alike_but_for(axes: Axes, settings: Sequence[str]) -> list[tuple[Settings, list[int]]]:
+    """List the largest sets of cases that differ in these settings alone, with what they share."""
+    others = [name for name in axes.points[0] if name not in (*settings, RUN)]
+    sets: dict[tuple[Setting, ...], list[int]] = {}
+    for index in range(len(axes.points)):
+        for shared in itertools.product(*(axes.stands_for(index, name) for name in others)):
+            sets.setdefault(shared, []).append(index)
+    distinct: dict[frozenset[int], tuple[Setting, ...]] = {}
+    for shared, members in sets.items():
+        if len({_value_of(axes.points[index], settings) for index in members}) > 1:
+            distinct.setdefault(frozenset(members), shared)
+    return [
+        (dict(zip(others, shared, strict=True)), sorted(members))
+        for members, shared in distinct.items()
+        if not any(members < larger for larger in distinct)
+    ]
+
+
+def _fewest_differences(axes: Axes, setting: str) -> tuple[str, ...]:
+    """Find the fewest settings that differ together with this one, itself included."""
+    pairs = itertools.combinations(range(len(axes.points)), 2)
+    differences = (axes.differences(*pair) for pair in pairs)
+    return min((tuple(each) for each in differences if setting in each), key=len, default=())
+
+
+class _Stratum:
+    """The cases that differ in one setting alone, by its value."""
+
+    def __init__(self, metric: Metric, where: Settings) -> None:
+        self._metric, self.where = metric, where
+        self.cases: dict[Setting, list[CaseRun]] = {}
+        self._contrasts: dict[tuple[Setting, Setting], Contrast] = {}
+
+    def between(self, one: Setting, other: Setting) -> Contrast:
+        if (one, other) not in self._contrasts:
+            self._contrasts[one, other] = contrast(self._metric, self.cases[one], self.cases[other])
+        return self._contrasts[one, other]
+
+    def part(self, least: float, tries: int = 1) -> Part:
+        first = next(iter(self.cases))
+        best, *others = sorted(self.cases, key=lambda value: -self.between(value, first).gain)
+        if not all(self.between(best, other).is_clear(least, tries) for other in others):
+            return Part(where=self.where, leader=None, ratio=None)
+        ratio = math.exp(self.between(best, others[0]).gain)
+        return Part(where=self.where, leader=best, ratio=ratio)
+
+
+class _Question:
+    """Which value of one setting is the best in one metric."""
+
+    def __init__(self, setting: str, metric: Metric, strata: list[_Stratum]) -> None:
+        self._strata = strata
+        self._values = list(dict.fromkeys(value for each in strata for value in each.cases))
+        sizes = ({runs[0].case.payload_bytes for runs in each.cases.values()} for each in strata)
+        per_byte = metric.per_byte and any(len(each) > 1 for each in sizes)
+        self._answer = Conclusion(setting=setting, metric=metric.name, per_byte=per_byte)
+
+    def answer(self) -> Conclusion:
+        answer = self._answer
+        best = max(self._values, key=self._worst_gain)
+        rivals = self._rivals(best, self._strata)
+        beaten = [value for value, gain in rivals.items() if gain.is_clear()]
+        leads_all = len(beaten) == len(self._values) - 1
+        lone = [each.part(_LONE_LEAD, 2 * len(self._strata)) for each in self._strata]
+        leaders = {part.leader for part in lone if part.ratio}
+        if leads_all or leaders:
+            leader = best if leads_all else next(part.leader for part in lone if part.ratio)
+            if self._is_ever_behind(leader):
+                answer.parts = [each.part(LEAST_LEAD) for each in self._strata]
+            elif len(self._rivals(leader, self._strata)) == len(self._values) - 1:
+                self._name(leader)
+            else:
+                answer.parts = lone
+        if answer.ratio is None and not answer.parts:
+            answer.behind = beaten
+        return answer
+
+    def _name(self, leader: Setting) -> None:
+        answer, own = self._answer, [each for each in self._strata if leader in each.cases]
+        ahead = [
+            each
+            for each in own
+            if all(
+                c.gain > math.log(LEAST_LEAD) / 2 and c.above_floor
+                for c in self._rivals(leader, [each]).values()
+            )
+        ] or own
+        rivals = self._rivals(leader, ahead)
+        answer.leader, answer.runner_up = leader, min(rivals, key=lambda value: rivals[value].gain)
+        answer.ratio = math.exp(rivals[answer.runner_up].gain)
+        answer.where = [each.where for each in ahead] if len(ahead) < len(own) else []
+        cases = [run.case for each in ahead for run in each.cases[leader]]
+        answer.durable = all(case.storage.durability != "none" for case in cases)
+        answer.cold = not any(warning_kind(w.code).warm for case in cases for w in case.warnings)
+
+    def _rivals(self, value: Setting, strata: Sequence[_Stratum]) -> dict[Setting, Contrast]:
+        """Set a value against each other one, over the strata that hold both."""
+        pairs = {
+            other: [e.between(value, other) for e in strata if {value, other} <= e.cases.keys()]
+            for other in self._values
+            if other != value
+        }
+        return {other: together(contrasts) for other, contrasts in pairs.items() if contrasts}
+
+    def _worst_gain(self, value: Setting) -> float:
+        return min(each.gain for each in self._rivals(value, self._strata).values())
+
+    def _is_ever_behind(self, value: Setting) -> bool:
+        contrasts = (c for each in self._strata for c in self._rivals(value, [each]).values())
+        return any(c.above_floor and c.gain < -math.log(_DOUBT) for c in contrasts)

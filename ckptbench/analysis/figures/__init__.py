@@ -1,0 +1,1 @@
+"""The figures of one case, computed from its saves, loads and requests."""

@@ -1,1 +1,0 @@
-"""Saved results in folders and buckets: read them, and record a gate's history."""

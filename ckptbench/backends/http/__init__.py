@@ -1,0 +1,1 @@
+"""What the clients of object stores share: bodies, endpoints and the meaning of statuses."""

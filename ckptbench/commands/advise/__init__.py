@@ -1,0 +1,1 @@
+"""`advise`: what each store and way to save is worth to a cluster."""

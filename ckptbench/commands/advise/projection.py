@@ -1,0 +1,144 @@
+"""From the measured runs of one way to save on one store, to the same on a whole cluster."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.analysis.schema import Case, Load, Save
+from ckptbench.commands.advise.cluster import Cluster, Forecast, forecast
+from ckptbench.commands.advise.scaling import rate_bounds
+from ckptbench.errors import UsageError
+from ckptbench.workloads.catalog import load_workload, preset_files
+from ckptbench.workloads.fullsize import FullSize, full_size
+
+Rates = tuple[float, float]
+"""The bytes a second that all ranks together write, and read."""
+
+
+class Projection:
+    def __init__(self, family: Sequence[CaseRun], cluster: Cluster, limit: float | None) -> None:
+        """The runs differ only in their number of hosts. `limit` is the store's quoted rate."""
+        self._family, self._cluster, self.limit = family, cluster, limit
+        self.top = max(family, key=lambda run: run.case.config.ranks)
+        case = self._case = self.top.case
+        self._config = case.config
+        self._whole = case.full_size or _of_preset(case)
+        self.size_bytes = cluster.checkpoint_size_bytes or self._usual_size()
+        self.ranks_per_host = math.ceil(case.config.ranks / self.top.hosts)
+        self.gpus_per_host = cluster.gpus_per_host or self.ranks_per_host
+        self.own_cost_s = self._by_ranks(_cost_of_a_byte)[case.config.ranks] * self._copied_bytes()
+        """What a background save costs training."""
+        self.save_rates = self._by_ranks(lambda each: (each.summary.steady_save_mb_s or 0) * 1e6)
+        self.load_rates = self._by_ranks(_read_rate)
+        saves = rate_bounds(self.save_rates, self._as_test_ranks(self._writers()))
+        loads = rate_bounds(self.load_rates, self._as_test_ranks(self._readers()))
+        self.worst: Rates = saves[0], loads[0]
+        self.best: Rates = saves[1], loads[1]
+        if limit:
+            self.worst = self.best = self.capped(limit)
+
+    @property
+    def waits(self) -> bool:
+        return self._config.strategy_spec.blocks
+
+    def capped(self, limit: float) -> Rates:
+        """Give the rates on a store that sustains this much, as far as the hosts can use that."""
+        return min(self.best[0], limit), min(self.best[1], limit)
+
+    def at(self, rates: Rates) -> Forecast:
+        save_s, load_s = self.size_bytes / rates[0], self._loaded_bytes() / rates[1]
+        cost_s = save_s if self.waits else self.own_cost_s
+        return forecast(self._cluster, cost_s, max(save_s, cost_s), load_s)
+
+    def _by_ranks(self, figure: Callable[[Case], float]) -> dict[int, float]:
+        cases = [run.case for run in self._family]
+        return {
+            ranks: statistics.median(figure(case) for case in cases if case.config.ranks == ranks)
+            for ranks in sorted({case.config.ranks for case in cases})
+        }
+
+    def _usual_size(self) -> int:
+        if self._whole:
+            return self._whole.payload_bytes
+        config, is_model = self._config, self._config.layout or self._case.parameters
+        players = config.world_size or config.ranks if is_model else self._cluster.gpus
+        played = config.world_size if config.whole_job and config.world_size else config.ranks
+        return round(self._case.payload_bytes / played * players / (config.scale or 1))
+
+    def _as_test_ranks(self, gpus: int) -> int:
+        """A host of the cluster moves what a host of the test did, however many GPUs it has."""
+        return min(gpus, math.ceil(gpus / self.gpus_per_host) * self.ranks_per_host)
+
+    @property
+    def _is_replay(self) -> bool:
+        """A user's own files stay as many as they are, in a job of any size."""
+        return bool(self._whole) and not (self._config.layout or self._case.parameters)
+
+    def _model_parts(self) -> int:
+        return (self._config.tp or 1) * (self._config.pp or 1)
+
+    def _writers(self) -> int:
+        if self._config.layout == "rank0":
+            return min(self._model_parts(), self._cluster.gpus)
+        return self._readers()
+
+    def _readers(self) -> int:
+        return (
+            min(self._config.ranks, self._cluster.gpus) if self._is_replay else self._cluster.gpus
+        )
+
+    def _replicas(self) -> float:
+        if self._config.layout in ("ddp", "rank0"):
+            return max(self._cluster.gpus / self._model_parts(), 1)
+        return self._config.replicas or 1
+
+    def _loaded_bytes(self) -> float:
+        """Every replica reads its own copy."""
+        return self.size_bytes * self._replicas()
+
+    def _copied_bytes(self) -> float:
+        """Size the snapshot of the cluster's heaviest rank."""
+        if self._is_replay:
+            return self.size_bytes * _snapshot_bytes(self._case) / self._case.payload_bytes
+        if self._config.engine_spec.copies_replicas:
+            return self._loaded_bytes() / self._cluster.gpus
+        share_bytes = self.size_bytes / self._writers()
+        if self._config.layout == "ddp" and self._whole:
+            largest = self._whole.largest_tensor_bytes / self._whole.payload_bytes
+            return max(share_bytes, self.size_bytes * largest / (self._config.tp or 1))
+        return share_bytes
+
+
+def _of_preset(case: Case) -> FullSize | None:
+    """Size the model of a result of release 1.0, which did not record that."""
+    with suppress(UsageError):
+        if case.config.workload in preset_files() and case.parameters:
+            return full_size(load_workload(case.config.workload), case.config.shape)
+    return None
+
+
+def _snapshot_bytes(case: Case) -> float:
+    """Size the snapshot of the test's heaviest rank. A load's payload is all that a rank holds."""
+    samples: Sequence[Save | Load] = case.loads if case.config.engine_spec.copies_replicas else ()
+    held = [rank.payload_bytes for sample in (samples or case.saves)[:1] for rank in sample.ranks]
+    return max(held, default=0) or case.payload_bytes / case.config.ranks
+
+
+def _cost_of_a_byte(case: Case) -> float:
+    """Average what a background save costs training, leaving back-pressure out."""
+    costs = (
+        max(
+            (rank.stall_s - rank.backpressure_s + (rank.slowdown_s or 0) for rank in save.ranks),
+            default=save.stall_s,
+        )
+        for save in case.measured_saves
+        if save.ranks or not case.config.duration_s
+    )
+    return statistics.fmean(costs) / _snapshot_bytes(case)
+
+
+def _read_rate(case: Case) -> float:
+    needed_bytes = case.verified_loads[0].needed_bytes or case.payload_bytes
+    return (case.summary.load_mb_s or 0) * 1e6 * needed_bytes / case.payload_bytes

@@ -1,0 +1,1 @@
+"""`clean`: remove what runs have left on a target."""

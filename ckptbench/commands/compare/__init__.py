@@ -1,0 +1,1 @@
+"""`compare`: cases side by side."""

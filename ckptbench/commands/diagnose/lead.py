@@ -1,0 +1,233 @@
+"""The order of a diagnosis: the curve, the ladder, the limit, the search and its confirmation."""
+
+from contextlib import suppress
+
+from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Result
+from ckptbench.commands.diagnose import request as planning
+from ckptbench.commands.diagnose.curve import FALL, Curve, RateFell
+from ckptbench.commands.diagnose.experiments import Experiments
+from ckptbench.commands.diagnose.lab import PHASES, Clock, Lab, OutOfTime, mean_rate
+from ckptbench.commands.diagnose.ladder import Ladder
+from ckptbench.commands.diagnose.limits import (
+    RATE_FELL,
+    falls_short_of_the_storage,
+    is_open,
+    judge,
+    shares_of_a_save,
+)
+from ckptbench.commands.diagnose.search import Search
+from ckptbench.commands.diagnose.settings import in_framework, tunables_of
+from ckptbench.commands.diagnose.sizing import Sizing
+from ckptbench.launch.launcher import Launcher
+from ckptbench.planning.cases import Capacity, Planner
+from ckptbench.planning.request import Request
+from ckptbench.runner.launching import most_ranks
+from ckptbench.runner.observer import Observer
+from ckptbench.runner.runner import Runner
+from ckptbench.specs.stores import clients_of
+from ckptbench.units import MB, counted, format_size
+
+# The shares of the time until which the limit gets more rounds: in any case, and while in doubt.
+_EVIDENCE_UNTIL, _DOUBT_UNTIL = 0.3, 0.7
+_USUAL_ROUNDS, _MOST_ROUNDS, _HOST_ROUNDS = 3, 8, 3
+_TRIALS_OF_A_SEARCH = 6
+# The last check of the rate gets this many times what it takes where the rate has not fallen.
+_LAST_CHECK_FACTOR = 2
+
+
+def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result:
+    """Raises for bad input; whatever goes wrong after that is in the result."""
+    clock, one_case = (
+        Clock(observer, planning.time_limit_s(request)),
+        planning.as_diagnosis(request),
+    )
+    planner = Planner(one_case)
+    draft = planner.plan(Capacity.likely(launcher.size))
+    for notice in (*draft.notices, *planning.ignored_in_diagnosis(request)):
+        observer.notice(notice)
+    with Runner("diagnose", one_case, clock, launcher) as runner:
+        runner.deadline_s = clock.last_moment_s
+        runner.start_fleet(most_ranks(request))
+        folder = runner.open_target(draft.cases[0])
+        lab = Lab(runner, clock, Experiments(planner, runner.capacity()))
+        if folder.keeps_deleted:
+            lab.limit_leftovers(is_allowed=request.invocation.allow_leftovers)
+        diagnosis = _of_the_last_period(lab)
+        diagnosis.options = planning.options_to_keep(request, folder.options)
+        diagnosis.trials = len(lab.costs)
+        runner.result.diagnosis = diagnosis
+    return runner.result
+
+
+def _of_the_last_period(lab: Lab) -> Diagnosis:
+    """Start again whenever the storage becomes slower, as it does when burst credit ends."""
+    fall = None
+    while True:
+        inquiry = _Inquiry(lab)
+        try:
+            with suppress(OutOfTime):
+                inquiry.hold()
+            break
+        except RateFell as error:
+            fall, lab.clock.for_last_check = error, 0
+            lab.tell(f"starting again. {error}")
+            lab.forget_trials()
+    diagnosis = inquiry.diagnosis
+    if fall:
+        diagnosis.notes.append(
+            f"{fall} during the diagnosis, as when a cache fills or burst credit ends. Nothing "
+            "from before that is used."
+        )
+        for finding in diagnosis.findings.values():
+            if not finding.evidence.ladder:
+                finding.doubt = RATE_FELL
+    return diagnosis
+
+
+def _doubts_the_ladder(evidence: Evidence) -> bool:
+    is_unsettled = is_open(evidence.engine_cost) or is_open(evidence.client_cost)
+    return is_unsettled or falls_short_of_the_storage(evidence)
+
+
+class _Inquiry:
+    """Its `diagnosis` is sound at every moment, since the time may end at any."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._start = lab, tunables_of(lab.experiments.start.config)
+        self._curve = Curve(lab, self._start)
+        self._sizing = Sizing(lab, self._curve)
+        save, load = (judge(Evidence()) for _ in PHASES)
+        save.settings = load.settings = self._start
+        self.diagnosis = Diagnosis(
+            save=save,
+            load=load,
+            start=self._start,
+            full_bytes=lab.experiments.full_bytes,
+            time_limit_s=lab.clock.limit_s,
+        )
+
+    def hold(self) -> None:
+        """Find the limit and search, and then make sure that both were of one period."""
+        clock = self._lab.clock
+        ladder = self._find_the_limit()
+        # A fall leaves a total cap as it is, and may overturn any other answer.
+        findings = self.diagnosis.findings.values()
+        if all(each.limit in ("total-bandwidth", "unclear") for each in findings):
+            return self._search(ladder)
+        clock.for_last_check = _LAST_CHECK_FACTOR * self._curve.check_cost
+        if clock.is_up:
+            return None
+        with suppress(OutOfTime):
+            self._search(ladder)
+        clock.for_last_check = 0
+        had_time = clock.usable - clock.spent > FALL * self._curve.check_cost
+        try:
+            return self._curve.check_rate()
+        except OutOfTime:
+            if had_time:
+                raise RateFell("The storage became much slower") from None
+            raise
+
+    def _search(self, ladder: Ladder) -> None:
+        lab, diagnosis = self._lab, self.diagnosis
+        if self._has("client-cpu"):
+            diagnosis.notes += [
+                f"{client.name} is a lighter client. Install it, and the search tries it too."
+                for client in clients_of(lab.experiments.start.config.store_kind)
+                if client.is_light and not client.is_installed
+            ]
+        lab.tell("searching for better settings")
+        search = Search(lab, self._curve, self._sizing, ladder, self._start)
+        try:
+            search.climb(is_engine_bound=self._has("engine"))
+            search.confirm(diagnosis.findings)
+        finally:
+            diagnosis.settings_tried = len(search.tried)
+            diagnosis.is_search_whole = search.is_whole
+            for finding in diagnosis.findings.values():
+                self._spell_out(finding)
+
+    def _find_the_limit(self) -> Ladder:
+        lab, curve = self._lab, self._curve
+        lab.tell("measuring the rate against connections")
+        curve.trace()
+        pace = curve.pace_at(curve.connections)
+        self._scale_down(pace)
+        lab.tell("sending the same bytes through each layer")
+        ladder = Ladder(lab, curve, self._start, self._sizing.bytes_for([self._start], pace))
+        self._note_idle_threads()
+        self._measure_round(ladder, with_ladder=True)
+        for number in range(2, _MOST_ROUNDS + 1):
+            if (with_ladder := self._next_round(number)) is None:
+                break
+            self._measure_round(ladder, with_ladder=with_ladder)
+        for _ in range(_HOST_ROUNDS * self._has("total-bandwidth")):
+            curve.compare_hosts()
+            self._conclude(ladder)
+        return ladder
+
+    def _next_round(self, number: int) -> bool | None:
+        """Tell whether the next round needs the ladder. `None` means that no round follows."""
+        lab, findings = self._lab, self.diagnosis.findings.values()
+        trials = 2 + len(self.diagnosis.save.evidence.ladder)
+        if number <= _USUAL_ROUNDS and lab.has_time_for(trials, _EVIDENCE_UNTIL):
+            return True
+        if number == 2 and self._has("engine"):  # One slow sync could have given that answer.
+            return True
+        # If too little time is left for a search, spend it on the unclear limit.
+        if not lab.has_time_for(2, _DOUBT_UNTIL) and lab.has_time_for(_TRIALS_OF_A_SEARCH):
+            return None
+        doubts = [each.evidence for each in findings if each.limit == "unclear"]
+        if any(map(_doubts_the_ladder, doubts)):
+            return True
+        return False if any(is_open(each.scaling) for each in doubts) else None
+
+    def _measure_round(self, ladder: Ladder, *, with_ladder: bool) -> None:
+        """Conclude only after the curve's probes, which show that the rate has not fallen."""
+        if with_ladder:
+            ladder.climb()
+        self._curve.repeat()
+        self._conclude(ladder)
+
+    def _note_idle_threads(self) -> None:
+        config, in_flight = self._lab.experiments.start.config, self._curve.connections
+        if "concurrency" in self._start and in_flight < config.concurrency:
+            self.diagnosis.notes.append(
+                f"A rank's checkpoint has only {counted(in_flight, 'request')}, so no more are in "
+                f"flight with --concurrency {config.concurrency}."
+            )
+
+    def _has(self, limit: str) -> bool:
+        return any(each.limit == limit for each in self.diagnosis.findings.values())
+
+    def _scale_down(self, pace: float) -> None:
+        given = self.diagnosis.start
+        self._start = self._sizing.scaled_down(given, pace)
+        if self._start != given:
+            now, before = (format_size(int(s["part_size_bytes"])) for s in (self._start, given))
+            self.diagnosis.notes.append(
+                f"To fit the time limit, parts of {now} stood in for your parts of {before}."
+            )
+
+    def _spell_out(self, finding: Finding) -> None:
+        given, config = self.diagnosis.start, self._lab.experiments.start.config
+        if finding.confirmed:
+            finding.settings = self._sizing.scaled_up(finding.settings, self._start, given)
+            finding.in_framework = in_framework(finding.settings, given, config)
+        else:
+            finding.settings = given
+
+    def _conclude(self, ladder: Ladder) -> None:
+        diagnosis, top = self.diagnosis, ladder.top
+        if not top:
+            return
+        diagnosis.save, diagnosis.load = (self._finding(ladder, phase) for phase in PHASES)
+        diagnosis.ladder_bytes = top[-1].case.payload_bytes
+        diagnosis.shares = shares_of_a_save(ladder.top_case)
+
+    def _finding(self, ladder: Ladder, phase: str) -> Finding:
+        evidence = self._curve.evidence(phase)
+        ladder.add_to(evidence, phase)
+        finding = judge(evidence)
+        finding.settings, finding.mb_s = self.diagnosis.start, mean_rate(ladder.top, phase) / MB
+        return finding

@@ -1,0 +1,148 @@
+"""What the commands that measure share: check the outputs, measure, then save and print."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ckptbench.analysis.rerun import restore_command
+from ckptbench.analysis.schema import Case, Result
+from ckptbench.cli import console
+from ckptbench.cli.progress import ProgressView
+from ckptbench.commands.report import page as result_page
+from ckptbench.commands.report.formats import RESULT_FORMATS, formats_of, save_partial
+from ckptbench.errors import DataError, UsageError, exit_code_of, message_of
+from ckptbench.launch.joined import follow
+from ckptbench.launch.launcher import Launcher
+from ckptbench.planning.request import Invocation, Request
+from ckptbench.planning.secrets import Secrets
+from ckptbench.redaction import redact
+from ckptbench.report import phrases
+from ckptbench.report.exports import Export, format_named, plan_exports
+from ckptbench.report.formats.jsonfile import to_json
+from ckptbench.runner.launching import open_launcher, outside_job
+from ckptbench.runner.observer import Observer
+from ckptbench.textfile import check_writable
+
+RESULTS_FOLDER = Path("results")
+
+_Export = Export[Sequence[Result]]
+_JSON, _CONFIG = (format_named(name, RESULT_FORMATS) for name in ("json", "config"))
+
+
+Measure = Callable[[Request, Observer, Launcher], Result]
+
+
+def measure_and_report(command: list[str], request: Request, measure: Measure) -> int:
+    if sys.platform != "linux":
+        raise UsageError("measuring needs Linux; saved results can be read anywhere")
+    join, secrets = outside_job(command, request), Secrets.of(request, command)
+    if join and join.place.rank:
+        finish = follow(join, secrets, request.invocation.launch_timeout_s)
+        if (
+            finish.exit_code
+            and os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID")) == "0"
+        ):
+            console.error(finish.error or "the job failed; rank 0 tells why")
+        return finish.exit_code
+    with open_launcher(request, secrets, console.note, join) as launcher:
+        try:
+            code, error = _lead(command[0], request, measure, launcher)
+        except BaseException as failure:
+            if join:  # The launcher may end this process as soon as another has ended.
+                console.error(message_of(failure))
+                launcher.finish(exit_code_of(failure), redact(message_of(failure)))
+                return exit_code_of(failure)
+            raise
+        launcher.finish(code, error)
+        return code
+
+
+def _lead(
+    command: str, request: Request, measure: Measure, launcher: Launcher
+) -> tuple[int, str | None]:
+    invocation = request.invocation
+    outputs = _Outputs(command, invocation)
+    view = ProgressView(outputs.save_partial)
+    result = measure(request, view, launcher)
+    saved, unsaved = outputs.save(result)
+    # The warnings come first, so that the screen ends with the answer.
+    for code, message in phrases.run_warnings(result):
+        console.warn(code, message)
+    if invocation.json or (unsaved and not any(map(_is_json, saved))):
+        console.write(to_json(result))
+    else:
+        console.write("\n" if saved else "", sys.stderr)
+        console.show(result_page.measured(result, in_detail=invocation.details))
+    _tell_places(result, saved)
+    _tell_errors(result, view.told, verbose=invocation.verbose)
+    for problem in unsaved:
+        console.error(problem)
+    for case in result.cases:
+        if case.drill and case.drill.resume_command:
+            console.tell("to resume", case.drill.resume_command, "bold")
+    return result.exit_code or (UsageError.exit_code if unsaved else 0), result.error
+
+
+class _Outputs:
+    def __init__(self, command: str, invocation: Invocation) -> None:
+        self._named = plan_exports(invocation.output, formats_of(command))
+        self._default = not invocation.no_save and not any(map(_is_json, self._named))
+        if self._default:
+            try:
+                check_writable(RESULTS_FOLDER / "result.json")
+            except UsageError as error:
+                raise UsageError(f"{error}; give -o FILE.json or --no-save") from None
+
+    def save(self, result: Result) -> tuple[list[_Export], list[str]]:
+        """Write the exports. Returns those that were written, and why the others were not."""
+        saved, problems = [], []
+        for export in self._exports(result):
+            try:
+                export.write([result])
+                saved.append(export)
+            except UsageError as error:
+                problems.append(str(error))
+        return saved, problems
+
+    def save_partial(self, result: Result) -> None:
+        save_partial(self._exports(result), result)
+
+    def _exports(self, result: Result) -> list[_Export]:
+        started = any(case.location for case in result.cases)
+        default = Export(_JSON, RESULTS_FOLDER / f"{result.run_id}.json")
+        exports = [default, *self._named] if self._default and started else self._named
+        if not result.diagnosis:
+            return [export for export in exports if export.format is not _CONFIG]
+        if self._default and started and all(each.format is not _CONFIG for each in exports):
+            return [*exports, Export(_CONFIG, default.path.with_suffix(".toml"))]
+        return exports
+
+
+def _is_json(export: _Export) -> bool:
+    return export.format is _JSON
+
+
+def _tell_places(result: Result, saved: list[_Export]) -> None:
+    for case in result.cases:
+        if case.kept and result.command != "restore":
+            evidence = case.exit_code == DataError.exit_code
+            console.tell("kept as evidence" if evidence else "kept", shlex.quote(case.location))
+            if not (evidence or case.drill):
+                console.tell("to read it again", restore_command(case))
+    for export in saved:
+        console.tell("saved", str(export.path))
+
+
+def _tell_errors(result: Result, told: set[str], *, verbose: bool) -> None:
+    outcomes: list[Case | Result] = [*result.cases, result]
+    failures = {each.error: each for each in outcomes if each.error}
+    for message, failure in failures.items():
+        if verbose and failure.traceback:
+            console.tell("", failure.traceback)
+        if message not in told:
+            console.error(message)
+    failed = sum(case.status == "failed" for case in result.cases)
+    if told and len(result.cases) > 1:
+        console.tell("failed", f"{failed} of {len(result.cases)} cases", "bold red")

@@ -1,0 +1,1 @@
+"""`plan`: show what `run` would need."""

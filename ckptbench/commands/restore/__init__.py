@@ -1,0 +1,1 @@
+"""`restore`: load and verify a kept checkpoint."""

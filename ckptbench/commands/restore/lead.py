@@ -1,0 +1,138 @@
+"""`restore`: find a kept checkpoint, then load and verify it. It never writes there."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from msgspec import structs
+
+from ckptbench.analysis.schema import Result
+from ckptbench.checkpoints.finding import Found, case_folder, find_all, find_checkpoint
+from ckptbench.checkpoints.kept import folder_id, lost
+from ckptbench.checkpoints.manifest import MANIFEST, Manifest
+from ckptbench.checkpoints.steps import Checkpoints, step_folder
+from ckptbench.errors import UsageError
+from ckptbench.launch.launcher import Launcher
+from ckptbench.planning.cases import Capacity, CasePlan, case_id, described, on_target, sweep
+from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, Config
+from ckptbench.planning.enginecode import EngineChoice, choose_reader
+from ckptbench.planning.methods import data_files
+from ckptbench.planning.needs import needs_of
+from ckptbench.planning.repeat import reach_options, schedule_options, setting_options
+from ckptbench.planning.request import Request
+from ckptbench.planning.targets import Target, locate
+from ckptbench.runner import preflight
+from ckptbench.runner.launching import most_ranks
+from ckptbench.runner.observer import Observer
+from ckptbench.runner.runner import Runner
+from ckptbench.runner.sharing import prove_shared
+from ckptbench.specs.engines import ENGINES
+from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
+from ckptbench.transfer.store import Store
+from ckptbench.workloads.kinds import AnyWork
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.shape import DIVIDING_FIELDS
+from ckptbench.workloads.sharedout import SharedOutWork
+
+
+def restore(place: str, request: Request, observer: Observer, launcher: Launcher) -> Result:
+    location, step = case_folder(locate(place, request), request.settings.get("from_step"))
+    timeout = {k: v for k, v in request.settings.items() if k == "hang_timeout_s"}
+    runner = Runner("restore", request, observer, launcher)
+    with runner, leader_store(location, Config(**timeout)) as store:
+        with refusing(location):
+            folder, manifests, lost_steps = unless_stalled(
+                store, lambda: _find(store, step, request, observer)
+            )
+            storage = unless_stalled(store, store.backend.describe)
+        be_patient(store)
+        manifest, steps = manifests[-1], [each.step for each in manifests]
+        engine = choose_reader(manifest.config.engine, request.settings.get("engine"))
+        location = location.child(folder) if folder else location
+        runner.start_fleet(most_ranks(request) or manifest.work.ranks)
+        plans = _plan(manifest, engine, location, request, runner.capacity())
+        proof = f"{step_folder(manifest.step)}/{MANIFEST}"
+        prove_shared(runner.fleet, plans[0].config, location, proof, may_write=False)
+        runner.expected_cases = len(plans)
+        for plan in plans:
+            with runner.running(plan, plan.config.iterations * len(steps)) as case:
+                case.location, case.kept, case.storage = location.shown, True, storage
+                case.options = (case.options or {}) | reach_options(location, storage.endpoint)
+                case.folder_id = unless_stalled(store, lambda: folder_id(store, folder))
+                case.files = data_files(manifest.config, manifest.work) or len(manifest.files)
+                needs = needs_of(plan.config, plan.work, saves=False)
+                preflight.check_hosts(plan.config, needs, runner.fleet)
+                for each in manifests:
+                    unless_stalled(store, partial(Checkpoints(store, folder).audit, each))
+                saved = None if plan.work == manifest.work else manifest.work
+                job = runner.job(plan, location, restore_steps=steps, saved=saved, shift=1)
+                runner.execute(case, job)
+                if lost_steps:
+                    raise lost(location.shown, lost_steps)
+    return runner.result
+
+
+def _find(store: Store, step: int | None, request: Request, observer: Observer) -> Found:
+    find = find_all if request.settings.get("all_steps") else find_checkpoint
+    return find(store, step, observer.notice)
+
+
+def _plan(
+    manifest: Manifest, engine: EngineChoice, location: Target, request: Request, capacity: Capacity
+) -> list[CasePlan]:
+    given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
+    given["concurrency"] = location.kind.default_concurrency
+    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": (), "calibrate": False}
+    given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
+    given |= {"engine": engine.name, "duration_s": None, "phases": Config().phases}
+    if manifest.config.stream:
+        given["device"] = "cpu"
+    points, swept = sweep(
+        {k: v for k, v in request.settings.items() if k not in ("engine", "from_step", "all_steps")}
+    )
+    plans: dict[str, CasePlan] = {}
+    for point in points:
+        config = structs.replace(manifest.config, **(given | point))
+        capacity.check(config.ranks)
+        work = _divided(manifest, config, point.keys())
+        config = structs.replace(described(config, work), device=capacity.device(config.device))
+        config = structs.replace(config, whole_job=isinstance(work, SharedOutWork))
+        config = _for_loading(structs.replace(config, staging_dir=None), location, work)
+        name = case_id(config, swept)
+        chosen = setting_options(point) | schedule_options(request.invocation)
+        named = structs.replace(location, name=config.target)
+        plans.setdefault(name, CasePlan(name, config, named, work, engine.code, chosen=chosen))
+    return list(plans.values())
+
+
+def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:
+    """Loads skip the staging area, unless the engine has only ever seen paths and needs it."""
+    config = on_target(config, location, work)
+    needs_paths = config.engine_spec.owns_io and not location.kind.is_file_system
+    return config if needs_paths else structs.replace(config, staging_dir=None)
+
+
+def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyWork:
+    """Divide the saved tensors among the ranks that load them."""
+    saved = manifest.work
+    if all(getattr(config, f) == getattr(manifest.config, f) for f in ("ranks", *DIVIDING_FIELDS)):
+        return saved
+    if config.stream and not any(field in given for field in DIVIDING_FIELDS):
+        return SharedOutWork.of(saved, config.ranks)
+    refusal = f"this checkpoint of {saved.ranks} ranks cannot be resharded"
+    if config.stream:
+        raise UsageError(
+            f"{refusal}: it was streamed, so other --ranks can only share its files out"
+        )
+    if not isinstance(saved, ModelWork) or saved.is_subset:
+        raise UsageError(
+            f"{refusal}: each rank has tensors of its own, and no part of a whole model"
+        )
+    if not config.engine_spec.reshards:
+        able = (engine.name for engine in ENGINES.values() if engine.reshards)
+        raise UsageError(f"{refusal}: only {', '.join(able)} can, and not {config.engine}")
+    try:
+        return saved.divided_as(config.shape)
+    except UsageError:  # The saved degrees do not fit these ranks, so only the given ones hold.
+        dropped = {field: None for field in DIVIDING_FIELDS[1:] if field not in given}
+        return saved.divided_as(structs.replace(config, **dropped).shape)

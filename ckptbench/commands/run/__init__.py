@@ -1,0 +1,1 @@
+"""`run`: measure saves and loads."""

@@ -1,0 +1,24 @@
+"""`ckptbench run`."""
+
+from ckptbench.cli.command import Command, Raw
+from ckptbench.planning.request import parse_request, run_options
+
+
+def run(raw: Raw) -> int:
+    """Measure checkpoint saves and loads. A comma list sweeps an option."""
+    from ckptbench.commands.measuring import measure_and_report
+    from ckptbench.commands.run import lead
+
+    return measure_and_report(["run"], parse_request(raw, run_options()), lead.run)
+
+
+COMMAND = Command(
+    "run",
+    run,
+    run_options(),
+    examples=(
+        "--target /mnt/nfs --workload gb --ranks 8",
+        "--target s3://bucket/prefix --strategy async -o result.csv",
+        "--backend s3 --ranks 2,4",
+    ),
+)

@@ -1,0 +1,175 @@
+"""What the leader asks of the ranks, and what rank 0 reports back."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import Struct, structs
+
+from ckptbench.analysis.schema import EndpointUse, Load, RankInfo, Requests, Save, StorageInfo
+from ckptbench.planning.config import Config
+from ckptbench.planning.enginecode import EngineCode
+from ckptbench.planning.secrets import rewritten
+from ckptbench.planning.targets import Target
+from ckptbench.specs.stores import NOWHERE
+from ckptbench.workloads.kinds import AnyWork
+
+
+class OwnFolders(Struct, frozen=True):
+    """Under `--node-local`: the hosts that must make the run's folder, and its first files."""
+
+    hosts: frozenset[int]
+    files: dict[str, str]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    config: Config
+    location: Target
+    """The case's folder."""
+    work: AnyWork
+    engine_code: EngineCode | None = None
+    has_own_strategy: bool | None = None
+    """What an earlier attempt found out about the engine, so that a restart needs no trial save."""
+    first_step: int = 1
+    """Of the saves. A case that is measured again goes on counting."""
+    round: int = 1
+    elapsed_s: float = 0.0
+    """Since the case began, if it is measured again."""
+    between: str | None = None
+    """The user's command, to run on each host before the loads."""
+    restore_steps: list[int] = []
+    """Load these kept checkpoints, and save nothing."""
+    saved: AnyWork | None = None
+    """How that checkpoint was divided, if not as `work`."""
+    scratch: str = ""
+    """The staging folder on each host, for a case that has one."""
+    hosts: list[int] = []
+    """The index of each rank's host."""
+    shift: int = 0
+    """How many hosts further on lie the ranks whose parts these ones play."""
+    own_folders: OwnFolders | None = None
+    resume_step: int | None = None
+    source: Target | None = None
+    """Where a drill finds that step, if not in `location`."""
+    retained: list[int] = []
+    """The committed steps in `location`."""
+    crash_at: int | None = None
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Job":
+        """Conceal its secrets for the way to the ranks, or reveal them there."""
+        return structs.replace(
+            self,
+            location=rewritten(self.location, rewrite),
+            source=self.source and rewritten(self.source, rewrite),
+            between=self.between and rewrite(self.between),
+        )
+
+    @property
+    def calibrating(self) -> bool:
+        """With no storage there is nothing to audit or verify."""
+        return self.location.backend == NOWHERE.name
+
+    def players(self, shift: int) -> list[int]:
+        """List the process that holds the tensors of each rank of the work."""
+        ranks = range(self.config.ranks)
+        # An opaque engine may name its files by the rank of the process.
+        if len(set(self.hosts)) < 2 or self.config.node_local or self.config.engine_spec.is_opaque:
+            return list(ranks)
+        by_host = sorted(ranks, key=self.hosts.__getitem__)
+        turn = shift * max(Counter(self.hosts).values()) % len(ranks)
+        player_of = dict(zip(by_host[turn:] + by_host[:turn], by_host, strict=True))
+        return [player_of[rank] for rank in ranks]
+
+    @property
+    def swaps_hosts(self) -> bool:
+        """Whether ranks load another host's files. A framework cannot then go on saving."""
+        config = self.config
+        return not self.restore_steps and (config.engine_spec.is_ceiling or not config.duration_s)
+
+    def commits(self, rank: int) -> bool:
+        """Tell whether a rank commits: rank 0, or under `--node-local` each host's first."""
+        return rank == (self.hosts.index(self.hosts[rank]) if self.config.node_local else 0)
+
+    @property
+    def needs_writer_process(self) -> bool:
+        config = self.config
+        ours = config.strategy_spec.needs_process and not config.delegates
+        return ours and not self.restore_steps
+
+    def save_steps(self) -> range:
+        """Under `--duration` the clock ends them."""
+        measured = sys.maxsize // 2 if self.config.duration_s else self.config.iterations
+        count = 0 if self.restore_steps else self.config.warmup + measured
+        return range(self.first_step, self.first_step + count)
+
+    def is_warmup(self, step: int) -> bool:
+        return step < self.first_step + self.config.warmup
+
+    def load_steps(self) -> list[int]:
+        """List the steps to load: those that retention leaves, oldest first, and round again."""
+        count = self.config.iterations
+        if self.calibrating and (not self.config.engine_spec.is_ceiling or self.scratch):
+            return []  # These need real bytes to parse.
+        if self.restore_steps or not self.config.has_loads:
+            return self.restore_steps * count
+        kept = self.save_steps()[-min(count, self.config.keep_last or count) :]
+        return [kept[index % len(kept)] for index in range(count)]
+
+
+class Sample(Struct, kw_only=True, tag=True):
+    """One save or load, over all ranks."""
+
+    save: Save | None = None
+    load: Load | None = None
+    requests: list[Requests]
+    endpoints: list[EndpointUse] = []
+    ranks: list[RankInfo]
+    storage: StorageInfo
+    files: int | None = None
+    """In a save's checkpoint."""
+    problems: dict[str, str] = {}
+    """What a load brought back wrong, by file name."""
+
+
+class Milestone(Struct, tag=True):
+    """All ranks of a drill are `ready`, `training`, `trained` or `verified`."""
+
+    name: str
+    has_own_strategy: bool
+
+
+class Stepped(Struct, tag=True):
+    step: int
+    seconds: float
+
+
+class Firing(Struct, tag=True):
+    """The last words of a rank that the drill is about to crash, or its call for a preemption."""
+
+
+class Preemption(Struct, tag=True):
+    """After a notice the ranks have `agreed`, are `saving`, have `saved`, or are `done`."""
+
+    name: str
+    step: int
+
+
+RankReport = Sample | Milestone | Stepped | Firing | Preemption
+
+
+class Probe(Struct):
+    """Asks each host whether it sees the storage that the leader sees."""
+
+    config: Config
+    folder: Target
+    key: str
+    """A file that the leader sees in the folder."""
+    exchange: str | None
+    """If set, each host writes this to a file, which the next one reads."""
+    hosts: list[int]
+
+
+class HostFinding(Struct):
+    host: int
+    name: str
+    problem: str | None

@@ -1,1 +1,0 @@
-"""What a rank does: the loop, the clocks, commit and retention."""

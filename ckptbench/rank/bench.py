@@ -1,0 +1,174 @@
+"""All that one rank sets up, untimed, before its first save or load."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from msgspec import structs
+
+from ckptbench import host
+from ckptbench.analysis.figures import endpoints, latency
+from ckptbench.analysis.schema import RankInfo, RankSample, StorageInfo
+from ckptbench.backends.meter import Tally
+from ckptbench.checkpoints.steps import Checkpoints, step_folder
+from ckptbench.launch.job import Job, Sample
+from ckptbench.launch.link import Link
+from ckptbench.planning.targets import Target
+from ckptbench.rank.engines.base import Engine, Role, StepFolder, open_engine
+from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.state.cuda import CudaDevice, hide_gpus
+from ckptbench.rank.state.pattern import Pattern
+from ckptbench.rank.state.state import State
+from ckptbench.rank.strategies.writerprocess import WriterProcess
+from ckptbench.transfer.injector import arm
+from ckptbench.transfer.store import Store, largest_part_bytes, open_store
+
+S = TypeVar("S", bound=RankSample)
+
+
+class Bench:
+    def __init__(self, link: Link, job: Job) -> None:
+        self.link, self.job, self.config = link, job, job.config
+        self.rank = link.seat.rank
+        role = self._cast(job.shift)
+        self._next_role = self._cast(job.shift + 1) if job.swaps_hosts else role
+        forks = job.needs_writer_process
+        self.writer = WriterProcess(job.location, role, self.rank) if forks else None
+        device = self._open_gpu()
+        gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
+        with link.starting("meeting the other ranks"):
+            self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
+        with link.working("connecting"):
+            self._make_own_folder()
+            self.store = self.connect(job.location)
+        self._idle_bytes, self._numa_nodes = host.resident_bytes(), host.numa_nodes()
+        with link.working("allocating its state"):
+            self.state = self._new_state(role, device)
+        with link.starting("setting its engine up"):
+            self.engine = open_engine(role)
+        self._next_engine: Engine | None = None
+        self._storage: StorageInfo | None = None
+        self.checkpoints = Checkpoints(self.store)
+        self.group.barrier()
+        self.origin_s = time.monotonic() - job.elapsed_s
+        link.meter.trace = job.config.trace
+        arm(link.meter, job.config.inject, self.rank)
+
+    def play_another_host(self) -> None:
+        """From now on hold the tensors of a rank whose files no cache of this host has seen."""
+        if self._next_role.players != self.engine.role.players:
+            with self.link.working("rebuilding its buffers"):
+                self.state.rearrange(self._next_role.layout)
+                self.engine = self._next_engine = self._next_engine or open_engine(self._next_role)
+
+    @contextmanager
+    def playing_another_host(self) -> Iterator[None]:
+        """Do so for one load between two saves."""
+        own = self.engine
+        self.play_another_host()
+        yield
+        if self.engine is not own:
+            self.engine = own
+            self.state.rearrange(own.layout)
+
+    def connect(self, location: Target) -> Store:
+        store = open_store(location, self.config, self.link.meter)
+        store.share_access()
+        store.connect()
+        return store
+
+    def folder(self, step: int) -> StepFolder:
+        return StepFolder(self.store, step_folder(step))
+
+    def collect(self, phase: str, own: S, tally: Tally) -> tuple[list[S], Sample] | None:
+        """Bring every rank's part of a save or load to rank 0. The others get `None`."""
+        requests = [structs.replace(requests, phase=phase) for requests in tally.requests]
+        own.trace = [structs.replace(s, start_s=s.start_s - self.origin_s) for s in tally.spans]
+        uses = [structs.replace(use, phase=phase) for use in tally.endpoints]
+        parts: list[tuple[S, Tally, RankInfo]]
+        parts = self.group.gather((own, Tally(requests=requests, endpoints=uses), self._info()))
+        if not parts:
+            return None
+        with self.link.working("inspecting the target"):
+            # Once: after a mount has gone, its folder would tell of the disk beneath it.
+            self._storage = self._storage or self.store.backend.describe()
+        sample = Sample(
+            requests=latency.merge(entry for _, seen, _ in parts for entry in seen.requests),
+            endpoints=endpoints.merge(use for _, seen, _ in parts for use in seen.endpoints),
+            ranks=[info for _, _, info in parts],
+            storage=self.store.backend.revised(self._storage),
+        )
+        return [part for part, _, _ in parts], sample
+
+    def cpu_s(self) -> float:
+        """Add up the CPU time of this process and its writers, live or ended."""
+        return sum(map(host.cpu_s, (os.getpid(), *self.link.meter.helpers)))
+
+    def _info(self) -> RankInfo:
+        device = self.state.device
+        return RankInfo(
+            rank=self.rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            cpus=host.usable_cpus(),
+            first_cpu=min(os.sched_getaffinity(0)),
+            numa_nodes=self._numa_nodes,
+            device=device.name if device else "cpu",
+            gpu_uuid=device.uuid if device else None,
+            idle_host_bytes=self._idle_bytes,
+            peak_host_bytes=host.peak_resident_bytes()
+            + sum(map(host.private_bytes, self.link.meter.helpers)),
+            peak_device_bytes=device.peak_bytes() if device else 0,
+        )
+
+    def _cast(self, shift: int) -> Role:
+        job, players = self.job, self.job.players(shift)
+        return Role(
+            job.config,
+            job.work,
+            players.index(self.rank),
+            job.saved,
+            players,
+            job.commits(self.rank),
+            (self.link.seat.local_rank, self.link.seat.local_world_size),
+            job.engine_code,
+        )
+
+    def _open_gpu(self) -> CudaDevice | None:
+        if self.config.device != "cuda":
+            hide_gpus()
+            return None
+        with self.link.starting("starting CUDA"):
+            return CudaDevice(self.link.seat.local_rank)
+
+    def _make_own_folder(self) -> None:
+        job, own = self.job, self.job.own_folders
+        if own and job.hosts[self.rank] in own.hosts and job.commits(self.rank):
+            run_folder, name = job.location.parent()
+            with open_store(run_folder, job.config) as store:
+                store.backend.make_folder(name)
+                for key, text in own.files.items():
+                    store.backend.publish(key, memoryview(text.encode()))
+
+    def _new_state(self, role: Role, device: CudaDevice | None) -> State:
+        """Allocate the state, with room for the rank that this process plays later."""
+        same = role.rank == self._next_role.rank
+        layouts = [role.layout, role.layout if same else self._next_role.layout]
+        layout = layouts[0]
+        largest = max((file.size_bytes for each in layouts for file in each.files), default=0)
+        request_bytes = min(largest, largest_part_bytes(self.store.part_bytes_for(largest)))
+        requests = sum(-(-file.size_bytes // self.store.part_bytes) for file in layout.files)
+        packed = self.config.engine_spec.is_ceiling  # No other engine does I/O through the buffers.
+        return State(
+            layout,
+            Pattern(self.config.seed, self.config.data),
+            separate=not packed,
+            room_bytes=max(each.size_bytes for each in layouts),
+            device=device,
+            buffer_bytes=request_bytes if packed else 0,
+            buffers=max(1, min(self.config.concurrency, requests)) if packed else 1,
+            on_progress=self.link.meter.tick,
+        )

@@ -1,0 +1,46 @@
+"""A rank's shards as DTensors, placed as FSDP and tensor parallelism place them."""
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ckptbench.rank.engines.base import Role
+from ckptbench.rank.engines.statedicts import StateDict
+from ckptbench.rank.state.arena import Arena
+from ckptbench.rank.state.tensors import tensors_of
+from ckptbench.workloads.model import ModelWork
+from ckptbench.workloads.parallel import RankMesh
+
+
+def distributed_state(arena: Arena, role: Role, *, with_groups: bool = False) -> StateDict:
+    """View all of a rank's tensors. One that is whole stays plain, as under DDP.
+
+    Only `with_groups` can code compute on the DTensors, and then all ranks must call this at once.
+    """
+    local = tensors_of(role.layout.files, arena)
+    tensors = {role.as_stored(s).name: local[s.name] for s, _ in role.layout.placed_shards()}
+    if not isinstance(role.work, ModelWork) or role.work.is_subset:
+        return tensors
+    meshes = {
+        mesh: _device_mesh(mesh, role, arena.device.type, with_groups)
+        for mesh in role.work.all_meshes()
+        if mesh.tp_parts * mesh.dp_parts > 1 and (with_groups or mesh.position_of(role.rank))
+    }
+    for mesh, whole in role.work.meshes(role.rank):
+        if mesh in meshes:
+            tp = Shard(whole.tp_dim or 0) if mesh.tp_parts > 1 else Replicate()
+            tensors[whole.name] = DTensor.from_local(
+                tensors[whole.name],
+                meshes[mesh],
+                [Replicate(), tp, Shard(0) if mesh.dp_parts > 1 else Replicate()],
+                run_check=False,
+                shape=torch.Size(whole.shape),
+                stride=torch.empty(whole.shape, device="meta").stride(),
+            )
+    return tensors
+
+
+def _device_mesh(mesh: RankMesh, role: Role, device_type: str, with_groups: bool) -> DeviceMesh:
+    players = torch.tensor(role.players)[torch.tensor(mesh.ranks())]
+    names = ("copy", "tp", "dp")
+    return DeviceMesh(device_type, players, mesh_dim_names=names, _init_backend=with_groups)

@@ -1,0 +1,87 @@
+"""The safetensors library's own save and load: one file for each planned file."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, load_file, save, save_file
+
+from ckptbench.errors import StorageError
+from ckptbench.rank.engines.base import StepFolder, parsing
+from ckptbench.rank.engines.ownio import OwnIoEngine
+from ckptbench.rank.engines.statedicts import StateDict, fill_in, state_dict_of
+from ckptbench.rank.state.arena import Arena
+from ckptbench.rank.state.state import State
+from ckptbench.specs.engines import SafetensorsOptions
+from ckptbench.transfer.reading import open_reader
+from ckptbench.transfer.store import Store
+from ckptbench.transfer.writing import open_writer
+from ckptbench.workloads.image import FileImage
+from ckptbench.workloads.shards import Shard
+
+_TRAINER_FILE = "trainer.json"
+_LIBRARY_BACKENDS = {"mmap": "mmap", "read": "pread"}
+
+
+class SafetensorsEngine(OwnIoEngine):
+    """The library knows only paths, and renames its files. Where it cannot, our streams write."""
+
+    trainer_file = _TRAINER_FILE
+
+    def prepare_write(self, source: Arena, store: Store) -> None:
+        for file in self.layout.written:
+            state_dict_of(file, source)
+
+    def save(self, source: Arena, folder: StepFolder, step: int) -> None:
+        for file in self.layout.written:
+            _save(state_dict_of(file, source), folder, _name(file))
+        if self.role.keeps_trainer_state and (trainer := self.role.trainer_state(step)):
+            text = json.dumps(trainer).encode()
+            folder.store.backend.put(folder.key_of(_TRAINER_FILE), memoryview(text))
+
+    def own_files(self, folder: StepFolder) -> list[str]:
+        has_trainer = self.role.keeps_trainer_state and self.role.work.has_trainer_state
+        return [*map(_name, self.layout.written), *[_TRAINER_FILE] * has_trainer]
+
+    def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
+        for file in self.layout.files:
+            state_dict_of(file, state.arena)
+        return [*map(_name, self.layout.files), *[_TRAINER_FILE] * self.role.work.has_trainer_state]
+
+    def load(self, state: State, folder: StepFolder) -> None:
+        for file in self.layout.files:
+            fill_in(state_dict_of(file, state.arena), self._load(folder, _name(file)), _name(file))
+        if self.role.work.has_trainer_state:
+            text = folder.store.read_bytes(folder.key_of(_TRAINER_FILE))
+            with parsing(_TRAINER_FILE):
+                self.loaded_trainer_state = json.loads(text)
+
+    def source_of(self, file: FileImage, shard: Shard) -> str:
+        return _name(file)
+
+    def _load(self, folder: StepFolder, name: str) -> StateDict:
+        how = self.config.engine_options(SafetensorsOptions).safetensors_load
+        with parsing(name):
+            if folder.store.file_system:
+                return load_file(Path(folder.location, name), backend=_LIBRARY_BACKENDS[how])
+            with open_reader(folder.store, folder.key_of(name)) as stream:
+                return load(stream.read())
+
+
+def _name(file: FileImage) -> str:
+    return f"{file.plan.name}.safetensors"
+
+
+def _save(tensors: StateDict, folder: StepFolder, name: str) -> None:
+    key = folder.key_of(name)
+    if not folder.store.file_system or folder.store.in_order:
+        data = save(tensors)
+        with open_writer(folder.store, key, len(data)) as stream:
+            stream.write(data)
+        return
+    path = Path(folder.location, name)
+    path.parent.mkdir(exist_ok=True)
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise StorageError(f"cannot write {folder.store.backend.url(key)}: {error}") from error

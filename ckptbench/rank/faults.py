@@ -1,0 +1,83 @@
+"""A drill's faults. They are real: the rank raises, or is killed or stopped with its writers."""
+
+import os
+import signal
+import threading
+import time
+from typing import NoReturn
+
+from ckptbench.checkpoints.steps import step_folder
+from ckptbench.errors import RankError
+from ckptbench.launch.job import Firing
+from ckptbench.rank.bench import Bench
+from ckptbench.rank.engines.group import RankGroup
+from ckptbench.transfer.injector import PAUSED
+
+
+class Faults:
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._config = bench, bench.config
+        self._ours = bench.rank == self._config.crash_rank and not self._config.grace_s
+        self._has_notice = False
+        if self._config.grace_s:
+            signal.signal(signal.SIGTERM, self._take_notice)
+        if self._ours and self._config.when == "mid-save" and bench.job.crash_at:
+            threading.Thread(target=self._await_pause, daemon=True).start()
+
+    def is_due(self, step: int, when: str) -> bool:
+        return step == self._bench.job.crash_at and when == self._config.when
+
+    def await_notice(self) -> None:
+        """Have the leader send SIGTERM. It comes as this step begins, which is the worst case."""
+        self._bench.group.barrier()
+        if self._bench.rank == 0:
+            self._bench.link.report(Firing())
+        while not self._has_notice:
+            time.sleep(0.001)
+
+    def end_step(self) -> bool:
+        """Meet, as the exchange of gradients would. Returns whether any rank has had notice."""
+        if self._config.grace_s:
+            return self._bench.group.any(self._has_notice)
+        self._bench.group.barrier()
+        return False
+
+    def fire(self) -> None:
+        if self._ours:
+            self._crash()
+
+    def before_commit(self, step: int, group: RankGroup) -> None:
+        """A mid-save fault fires here at the latest, as for a rank with nothing to write."""
+        if self.is_due(step, "before-commit"):
+            group.barrier()
+        if self.is_due(step, "before-commit") or self.is_due(step, "mid-save"):
+            self.fire()
+
+    def _take_notice(self, *_: object) -> None:
+        self._has_notice = True
+
+    def _await_pause(self) -> None:
+        while not self._is_in_mid_save():
+            time.sleep(0.01)
+        try:
+            self._crash()
+        except RankError as error:
+            self._bench.link.fail(error)
+
+    def _is_in_mid_save(self) -> bool:
+        """Our own writes pause after the first. An engine's own I/O only shows on storage."""
+        bench = self._bench
+        if self._config.engine_spec.owns_io and bench.state.step >= (bench.job.crash_at or 0):
+            return any(
+                bench.store.backend.unmetered()
+                .listing(step_folder(bench.job.crash_at or 0))
+                .values()
+            )
+        return any(op == PAUSED for op, _ in bench.link.meter.in_flight.copy().values())
+
+    def _crash(self) -> NoReturn:
+        self._bench.link.report(Firing())
+        if self._config.fault != "exception":
+            os.killpg(0, signal.SIGKILL if self._config.fault == "kill" else signal.SIGSTOP)
+            threading.Event().wait()  # The signal may reach this thread only a moment later.
+        raise RankError(f"the drill raised an exception in step {self._bench.job.crash_at}")

@@ -1,0 +1,123 @@
+"""One cold load: evict and spoil, read against the clock, then verify."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+
+from msgspec import structs
+
+from ckptbench import host
+from ckptbench.analysis.figures.latency import READ_OPS
+from ckptbench.analysis.schema import Load, RankLoad
+from ckptbench.errors import DataError, MissingError
+from ckptbench.rank.bench import Bench
+from ckptbench.rank.engines.base import StepFolder
+from ckptbench.rank.strategies.staged import StagingArea
+from ckptbench.transfer.store import Store
+
+
+class Loader:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._problems: dict[str, str] = {}
+        self._area: StagingArea | None = None
+        if bench.job.scratch:
+            with bench.link.working("preparing to load"):
+                self._area = StagingArea(
+                    bench.store, f"{bench.job.scratch}/loads", bench.rank, for_loads=True
+                )
+
+    def load(self, step: int, source: Store | None = None) -> bool:
+        """Load a step from the target, or from `source`. Returns whether all ranks got it right."""
+        bench, link = self._bench, self._bench.link
+        folder = bench.folder(step)._replace(store=source or bench.store)
+        self._problems, names = {}, []
+        with link.working(f"preparing to load step {step}"):
+            bench.state.spoil()
+            with suppress(MissingError, DataError):  # The read names the file.
+                names = bench.engine.prepare_read(bench.state, folder)
+        bench.group.barrier()
+        with link.working(f"evicting step {step}"):
+            cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
+        link.meter.take()
+        link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
+        fetched_before = host.device_read_bytes()
+
+        start_s = bench.group.clock()
+        started_at, start_cpu_s = datetime.now(UTC), time.process_time()
+        with link.working(f"loading step {step}"):
+            download_s = self._read(folder, names)
+        done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
+        load_s = bench.group.clock() - start_s
+
+        tally, fetched = link.meter.take(), host.device_read_bytes()
+        fetched_bytes = None if fetched is None else fetched - (fetched_before or 0)
+        own = RankLoad(
+            rank=bench.rank,
+            start_s=start_s - bench.origin_s,
+            done_s=done_s,
+            download_s=download_s,
+            payload_bytes=bench.engine.loaded_bytes,
+            data_s=bench.engine.take_data_s(),
+            cpu_s=cpu_s,
+            requests=tally.count,
+            retries=tally.retries,
+            throttled_s=tally.throttled_s,
+            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
+            device_read_bytes=fetched_bytes,
+            cached_bytes=cached_bytes,
+        )
+        with link.working(f"verifying step {step}"):
+            found = {} if bench.job.calibrating else self._problems or self._verify(step)
+            if self._area:
+                self._area.empty(folder)
+        problems = {name: why for part in bench.group.gather(found) for name, why in part.items()}
+        if collected := bench.collect("load", own, tally):
+            ranks, sample = collected
+            read_bytes = sum(rank.read_bytes for rank in ranks)
+            # An engine with I/O of its own may still read all of it through us, as Megatron does.
+            metered = not bench.config.engine_spec.owns_io or bool(self._area)
+            metered = metered or read_bytes >= bench.job.work.payload_bytes()
+            load = Load(
+                step=step,
+                started_at=started_at,
+                throttled_s=max(rank.throttled_s for rank in ranks),
+                load_s=load_s,
+                verified=not problems,
+                download_s=max(rank.download_s or 0 for rank in ranks) if self._area else None,
+                read_bytes=read_bytes if metered else None,
+                needed_bytes=sum(rank.payload_bytes for rank in ranks),
+                ranks=ranks,
+            )
+            link.report(structs.replace(sample, load=load, problems=problems))
+        return bench.group.from_first(not problems)
+
+    def _read(self, folder: StepFolder, names: list[str]) -> float | None:
+        """Fill the state. Returns the time of the download, if there is one."""
+        bench, start_s, download_s = self._bench, time.monotonic(), None
+        if self._area:
+            with self._noting_damage():
+                self._area.download(names, folder)
+            download_s, folder = time.monotonic() - start_s, self._area.twin_of(folder)
+            if bench.config.engine_spec.is_opaque:
+                bench.group.barrier()  # It may open what another rank of its host has fetched.
+        with self._noting_damage():
+            bench.engine.read(bench.state, folder)
+        bench.state.arena.settle()
+        return download_s
+
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (MissingError, DataError) as error:
+            self._problems = self._problems or {str(error): ""}
+
+    def _verify(self, step: int) -> dict[str, str]:
+        state, engine = self._bench.state, self._bench.engine
+        wrong = {
+            engine.source_of(file, shard): f"the tensor {shard.name} differs at byte {index:,}"
+            for file, shard, index in state.wrong_tensors(step)
+        }
+        return wrong | engine.problems(state, step)

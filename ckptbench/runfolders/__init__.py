@@ -1,1 +1,0 @@
-"""A run's folder on a target: its marker, its life and its removal."""

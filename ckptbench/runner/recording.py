@@ -1,0 +1,54 @@
+"""Enter what one set of ranks reports in their case, and pass it on to the observer."""
+
+from msgspec import structs
+
+from ckptbench.analysis.figures import endpoints, latency
+from ckptbench.analysis.schema import Case
+from ckptbench.checkpoints.steps import damaged, step_folder
+from ckptbench.launch.job import Job, Sample
+from ckptbench.launch.wire import Heartbeat
+from ckptbench.runner.observer import Observer
+from ckptbench.runner.outages import OutageRecorder
+from ckptbench.runner.pulse import Pulse
+from ckptbench.runner.series import SeriesRecorder
+
+# Under `--duration`, only so many first and last saves, and loads, keep each rank's part.
+_KEPT_IN_FULL = 100
+
+
+class Recording:
+    def __init__(self, case: Case, job: Job, observer: Observer) -> None:
+        self._case, self._job, self._observer = case, job, observer
+        self._pulse, self._series = Pulse(observer), SeriesRecorder(case)
+        self._outages = OutageRecorder(case, observer.notice)
+
+    def hear(self, beat: Heartbeat) -> None:
+        self._pulse.hear(beat)
+        self._series.hear(beat)
+        self._outages.note(beat.failing_s)
+
+    def add(self, sample: Sample) -> None:
+        """Add a save or a load. Raises if the load was wrong."""
+        case, job = self._case, self._job
+        self._series.note(sample)
+        for timed in filter(None, (sample.save, sample.load)):
+            timed.round = job.round
+        if sample.save:
+            case.saves.append(sample.save)
+        if sample.files and case.config.engine_spec.is_opaque:
+            case.files = sample.files
+        if sample.load:
+            case.loads.append(sample.load)
+        for samples in (case.saves, case.loads) if case.config.duration_s else ():
+            if len(samples) > 2 * _KEPT_IN_FULL:
+                samples[-_KEPT_IN_FULL - 1].ranks = []
+        if not (sample.save and sample.save.warmup):
+            case.requests = latency.merge([*case.requests, *sample.requests])
+            case.endpoints = endpoints.merge([*case.endpoints, *sample.endpoints])
+        # Only the leader's probe has seen a file's layout, where the folder has none of its own.
+        striping = sample.storage.striping or case.storage.striping
+        case.ranks, case.storage = sample.ranks, structs.replace(sample.storage, striping=striping)
+        self._observer.sampled(case, sample.save or sample.load)
+        if sample.load and sample.problems:
+            location = job.source.shown if job.source and not case.saves else case.location
+            raise damaged(f"{location}/{step_folder(sample.load.step)}", sample.problems)

@@ -1,0 +1,190 @@
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ckptbench.analysis.caseruns import case_runs
+from ckptbench.commands.advise.advice import advise
+from ckptbench.commands.advise.cluster import Cluster, forecast, goodput
+from ckptbench.commands.advise.page import recommendation
+from ckptbench.commands.advise.scaling import rate_bounds
+from ckptbench.planning.cases import Capacity, Planner
+from ckptbench.planning.request import parse_request, run_options
+from tests.support.results import on_hosts, refreshed, timed, write
+
+DAY_S = 86_400
+
+
+def sized(name, hosts, save_s):
+    """1 GB and 2 ranks on each host."""
+    result = timed(save_s, save_s, id=f"{name}-r{2 * hosts}", ranks=2 * hosts, target=name)
+    result.cases[0].payload_bytes *= hosts
+    refreshed(result.cases[0])
+    return on_hosts(result, hosts)
+
+
+def test_a_sync_case_follows_youngs_formula():
+    cluster = Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=100)
+    choice = advise(case_runs([timed(30, 20)]), cluster).choices[0]
+    interval_s = math.sqrt(2 * 30 * DAY_S)
+    lost = 30 / interval_s + (interval_s / 2 + 120) / DAY_S
+    assert choice.best == choice.worst and choice.ceiling
+    assert choice.best.interval_s == pytest.approx(interval_s)
+    assert choice.best.lost_gpu_hours_per_day == pytest.approx(lost * 48, rel=0.03)
+
+
+def test_an_async_interval_is_never_shorter_than_its_save_which_a_failure_loses():
+    results = [timed(500, 20, stall_s=0.5, strategy="async")]
+    best = (
+        advise(case_runs(results), Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=0)).choices[0].best
+    )
+    assert best.interval_s == pytest.approx(500)
+    assert best.goodput == pytest.approx(1 - 0.5 / 500 - (250 + 20 + 500) / DAY_S, abs=1e-4)
+
+
+def test_no_winner_is_named_until_more_hosts_part_the_bounds():
+    results = [sized("fast", 1, 1.0), sized("slow", 1, 8.0)]
+    advice = advise(case_runs(results), Cluster(gpus=64))
+    assert advice.winner is None
+    assert (advice.choices[0].best.save_s, advice.choices[0].worst.save_s) == (1, 32)
+    advice = advise(case_runs([*results, sized("slow", 8, 64.0)]), Cluster(gpus=64))
+    assert advice.winner == "fast-r2" and advice.choices[1].measured_hosts == [1, 8]
+
+
+def test_equal_cases_have_no_winner():
+    assert (
+        advise(case_runs([sized("a", 1, 10), sized("b", 1, 10.5)]), Cluster(gpus=2)).winner is None
+    )
+
+
+@given(st.sets(st.integers(1, 64), min_size=1), st.integers(1, 500), st.floats(1, 200))
+def test_the_bounds_hold_the_rate_of_a_store_with_a_limit(measured, ranks, limit):
+    low, high = rate_bounds({size: min(size, limit) for size in measured}, ranks)
+    assert low - 1e-9 <= min(ranks, limit) <= high + 1e-9
+
+
+def simulated_goodput(rng, mtbf_s, plan, restart_s, failures=20_000):
+    """Walk through the time between each two failures, with none of the forecast's algebra."""
+    kept_s = wall_s = 0.0
+    for _ in range(failures):
+        up_s = rng.expovariate(1 / mtbf_s)
+        wall_s += up_s
+        now_s = restart_s + plan.load_s
+        while (now_s := now_s + plan.interval_s) + plan.save_s <= up_s:
+            kept_s += plan.interval_s
+            now_s += plan.cost_s
+    return kept_s / wall_s
+
+
+@pytest.mark.parametrize(
+    ("mtbf_s", "cost_s", "save_s", "load_s"),
+    [(DAY_S, 30, 30, 20), (14_400, 2400, 2400, 1800), (7200, 2, 900, 600), (3600, 60, 300, 100)],
+)
+def test_the_goodput_is_that_of_simulated_failures_to_within_a_point(
+    mtbf_s, cost_s, save_s, load_s
+):
+    plan = forecast(Cluster(gpus=1, mtbf_s=mtbf_s), cost_s, save_s, load_s)
+    assert plan.goodput == pytest.approx(
+        simulated_goodput(random.Random(0), mtbf_s, plan, 600), abs=0.01
+    )
+
+
+@pytest.mark.thorough
+def test_the_goodput_is_that_of_a_real_drill(cli):
+    schedule = ("--steps", 80, "--save-every", 4, "--crash-at", 42, "--step-time", "0.4")
+    [case] = cli("drill", "--size-per-rank", "64MiB", *schedule, "--json").json["cases"]
+    drill, save_s = case["drill"], case["summary"]["stall_s"]["mean"]
+    recovery_s, interval_s = drill["faults"][0]["recovery_s"], drill["useful_s"] / 20
+    expected = goodput(drill["wall_s"], interval_s, save_s, save_s, recovery_s)
+    assert drill["goodput"] == pytest.approx(expected, abs=0.02)
+
+
+def of_a_model(stall_s=0.1, recorded=True, **options):
+    """A result whose sizes are those of a real plan."""
+    [plan] = (
+        Planner(parse_request({"strategy": "async", **options}, run_options()))
+        .plan(Capacity())
+        .cases
+    )
+    result = timed(10.0, 10.0, stall_s)
+    [case] = result.cases
+    case.config, case.payload_bytes, case.parameters = plan.config, plan.work.payload_bytes(), 1
+    case.full_size = plan.full_size if recorded else None
+    for sample in (*case.saves, *case.loads):
+        for part in sample.ranks:
+            files = plan.work.files_of if sample in case.loads else plan.work.written_by
+            part.payload_bytes = sum(file.payload_bytes for file in files(part.rank))
+        if sample in case.loads:
+            sample.needed_bytes = sum(part.payload_bytes for part in sample.ranks)
+    refreshed(case)
+    return case_runs([result])
+
+
+@pytest.mark.parametrize(("scale", "recorded"), [(0.03, True), (0.001, True), (0.001, False)])
+def test_a_scaled_subset_has_its_models_own_size(scale, recorded):
+    runs = of_a_model(
+        workload="llama3-70b", world_size=512, ranks=2, scale=scale, recorded=recorded
+    )
+    advice = advise(runs, Cluster(gpus=512))
+    assert advice.choices[0].checkpoint_size_bytes == 14 * 70_553_706_496
+    assert len(advice.caveats) == 3
+
+
+@pytest.mark.parametrize(("layout", "stall_s", "loaded"), [("ddp", 1, 1024), ("fsdp", 2 / 1024, 1)])
+def test_each_replica_copies_and_loads_all_of_its_state(layout, stall_s, loaded):
+    runs = of_a_model(1.0, workload="llama-tiny", engine="dcp", layout=layout)
+    [choice] = advise(runs, Cluster(gpus=1024)).choices
+    assert choice.best.cost_s == pytest.approx(stall_s, rel=0.01)
+    assert choice.worst.load_s == pytest.approx(10 * max(loaded / 2, 1), rel=0.01)
+
+
+def test_one_writer_gains_nothing_from_more_hosts():
+    runs = of_a_model(workload="llama-tiny", layout="rank0", strategy="sync")
+    assert advise(runs, Cluster(gpus=1024)).choices[0].best.save_s >= 10
+
+
+def test_fewer_hosts_with_more_gpus_each_move_less():
+    runs = case_runs([sized("a", 1, 1.0)])
+    usual, dense = (advise(runs, Cluster(gpus=64, gpus_per_host=n)).choices[0] for n in (None, 8))
+    assert (usual.gpus_per_host, usual.best.save_s, dense.best.save_s) == (2, 1, 4)
+
+
+def test_a_quoted_limit_decides_and_a_break_even_is_where_it_starts_to():
+    runs = case_runs([sized("fast", 1, 1.0), sized("slow", 1, 8.0)])
+    even = advise(runs, Cluster(gpus=64)).break_even
+    assert (even.store, even.mb_s) == ("fast", pytest.approx(32 * 125))
+    assert even.command.startswith(
+        "srun --nodes=5 --ntasks-per-node=2 ckptbench run --target fast="
+    )
+    for rate, winner in ((4.5e9, "fast-r2"), (3.9e9, None)):
+        advice = advise(runs, Cluster(gpus=64, store_limit=(("FAST", rate),), gpu_price=2))
+        assert advice.winner == winner
+    plan = advice.choices[0].worst
+    assert plan.cost_per_month == pytest.approx((1 - plan.goodput) * 64 * 730 * 2)
+
+
+def test_a_tie_of_strategies_and_noise_in_a_snapshot_hide_no_stores_lead():
+    results = [
+        timed(save_s, save_s, stall_s, id=f"{name}-{strategy}", target=name, strategy=strategy)
+        for name, save_s, stall_s in (("a", 10, 0.12), ("b", 20, 0.06))
+        for strategy in ("async", "async-process")
+    ]
+    for result in results:
+        result.cases[0].location = f"/{result.cases[0].config.target}"
+    assert advise(case_runs(results), Cluster(gpus=2)).winner.startswith("a-")
+
+
+@pytest.mark.parametrize("option", [("--mtbf", "24"), ("--checkpoint-size", "500")], ids=str)
+def test_a_bare_number_that_is_too_small_to_be_meant_is_refused(cli, option):
+    write(cli.folder / "r.json", timed())
+    assert "give its unit" in cli("advise", "r.json", "--gpus", 8, *option, code=2).errors[0]
+    cli("advise", "r.json", "--gpus", 8, option[0], "86400000")
+
+
+def test_no_store_leads_where_the_job_gets_nowhere():
+    runs = case_runs([sized("fast", 1, 1.0), sized("slow", 1, 8.0)])
+    advice = advise(runs, Cluster(gpus=64, mtbf_s=24))
+    assert (advice.winner, advice.break_even) == (None, None)
+    assert recommendation(advice).startswith("No winner: with a failure every 24 s")

@@ -1,0 +1,158 @@
+"""The CUDA path, on a stand-in for three GPUs that is as late and as strict as CUDA may be."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ckptbench.rank.state.cuda import CudaDevice
+from ckptbench.rank.state.training import SmallTransformer
+from ckptbench.specs.strategies import STRATEGIES
+from tests.support import standin
+from tests.support.command import ONCE, ROOT
+from tests.support.engines import PLAIN, engine_file
+from tests.support.needs import thorough
+
+WORK = ("--workload", "llama-tiny", "--scale", "1e-4", "--optimizer", "none", "--step-time", 0)
+ALL = ",".join(STRATEGIES)
+
+
+@pytest.fixture
+def gpus(cli):
+    def command(*arguments, code=0, env=None, **settings):
+        env = {f"STAND_IN_{name.upper()}": str(v) for name, v in settings.items()} | (env or {})
+        return cli(*arguments, "--json", module="tests.support.standin", env=env, code=code)
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("engines", "strategies", "count"),
+    [
+        ("native,torch,safetensors,mine.py", ALL, 20),
+        ("dcp", "sync,async,async-overlap,staged", 4),
+        ("megatron,native", "async", 2),
+        thorough("dcp", "async-process", 1),
+        thorough("megatron", "sync,async-process", 2),
+    ],
+    ids=["files", "dcp", "megatron-then-native", "dcp-worker", "megatron-worker"],
+)
+def test_every_engine_and_strategy_is_verified_on_the_ranks_own_gpu(
+    cli, gpus, engines, strategies, count
+):
+    engine_file(cli, PLAIN)
+    sweep = ("--engine", engines, "--strategy", strategies, "--iterations", 1, "--ranks", 2)
+    cases = gpus("run", *WORK, *sweep).json["cases"]
+    assert len(cases) == count
+    for case in cases:
+        assert [rank["device"] for rank in case["ranks"]] == ["cuda:0", "cuda:1"]
+        assert case["summary"]["peak_device_bytes"] and case["loads"][0]["verified"]
+
+
+def test_ranks_share_gpus_train_and_reshard_by_columns(gpus):
+    options = ("--strategy", "async-overlap", "--compute", "train", "--ranks", 3, "--keep-data")
+    [case] = gpus("run", *WORK, *ONCE, *options, gpus=2).json["cases"]
+    assert [rank["gpu_uuid"] for rank in case["ranks"]] == ["uuid-0", "uuid-1", "uuid-0"]
+    [restored] = gpus("restore", case["location"], "--ranks", 2, "--tp", 2).json["cases"]
+    assert restored["config"]["device"] == "cuda" and restored["loads"][0]["verified"]
+
+
+def test_a_drill_recovers(gpus):
+    drill = ("--steps", 4, "--save-every", 2, "--crash-at", 3, "--strategy", "async", "--ranks", 2)
+    [case] = gpus("drill", *WORK, *drill).json["cases"]
+    assert case["config"]["device"] == "cuda" and case["drill"]["verified"]
+    assert case["drill"]["faults"][0]["resumed_from_step"] == 2
+
+
+def test_a_load_ends_only_when_its_copies_have_arrived(cli, gpus):
+    engine_file(cli, PLAIN.replace("copy_(tensor)", "copy_(tensor, non_blocking=True)"))
+    [case] = gpus("run", *WORK, *ONCE, "--engine", "mine.py", "--strategy", "sync").json["cases"]
+    assert case["loads"][0]["verified"]
+
+
+def test_work_on_host_memory_makes_no_context(cli, gpus):
+    sweep = ("--engine", "dcp", "--strategy", "sync", "--ranks", 2)
+    assert gpus("run", *WORK, *ONCE, *sweep, "--device", "cpu").json["status"] == "ok"
+    check = "    assert not torch.cuda.is_available()\n    with open("
+    engine_file(cli, PLAIN.replace("    with open(", check))
+    gpus("run", *WORK, *ONCE, "--engine", "mine.py", "--strategy", "async-process", "--ranks", 1)
+
+
+def test_every_thread_of_a_rank_is_on_its_gpu():
+    with standin.installed(local_rank=5), ThreadPoolExecutor(1) as thread:
+        assert CudaDevice(5).name == "cuda:2"
+        assert torch.cuda.current_device() == thread.submit(torch.cuda.current_device).result() == 2
+
+
+def test_a_step_waits_for_its_compute_and_not_for_a_snapshot():
+    with standin.installed(local_rank=1) as driver:
+        model = SmallTransformer(CudaDevice(1))
+        standin.Stream().work.append(int)
+        model.forward_and_backward(1)
+        assert driver.pending() == 1
+        model.update()
+        assert driver.pending() == 1
+
+
+AGENT = """
+from tests.support import standin
+standin.install()
+import sys
+from ckptbench.runner.ranks import modules_to_preload
+from ckptbench.launch import agent, follower
+from ckptbench.specs.engines import ENGINES
+from ckptbench.planning.config import Config
+
+assert len(agent.survey().host.gpus) == 3
+for engine in (*ENGINES, "mine.py"):
+    config = Config(engine=engine, compute="train")
+    agent.preload(modules := modules_to_preload("ckptbench.rank.drill:main", config))
+    assert set(modules) <= set(sys.modules) and not standin.driver.started_in, engine
+assert "megatron.core" not in sys.modules
+"""
+
+
+def test_nothing_that_the_agent_imports_touches_the_driver():
+    subprocess.run([sys.executable, "-c", AGENT], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("old", "driver is too old"), ("error", "uncorrectable ECC"), ("crash", "CUDA crashed")],
+)
+def test_gpus_that_cannot_be_used_are_explained(gpus, fault, cause):
+    done = gpus("run", *WORK, *ONCE, "--strategy", "sync", "--ranks", 1, fault=fault)
+    [case] = done.json["cases"]
+    [message] = (each["message"] for each in case["warnings"] if each["code"] == "gpu-unusable")
+    assert case["config"]["device"] == "cpu" and cause in message and cause in done.stderr
+    assert cause in gpus("run", *WORK, "--device", "cuda", fault=fault, code=2).errors[0]
+
+
+def test_a_full_gpu_is_named_before_the_start_or_as_it_happens(cli, gpus):
+    options = ("--workload", "gb", "--size-per-rank", "8MiB", "--strategy", "sync", *ONCE)
+    [error] = gpus("run", *options, "--ranks", 2, gpus=1, mib=1000, code=2).errors
+    assert "not enough memory on each GPU: 1.52 GiB is needed for 2 ranks" in error
+    [error] = gpus("run", *options, free_mib=4, code=2).errors
+    assert "its GPU ran out of memory; lower" in error
+    engine_file(cli, PLAIN.replace("copy_(tensor)", 'copy_(tensor.to("cuda"))'))
+    [error] = gpus("run", *options, "--engine", "mine.py", free_mib=12, code=2).errors
+    assert "mine.py, line" in error and "its GPU ran out of memory" in error
+
+
+def test_a_result_records_the_driver_the_link_and_the_numa_nodes(cli, gpus):
+    smi = cli.folder / "nvidia-smi"
+    smi.write_text(
+        "#!/bin/sh\necho 'GPU-uuid-1, 580.65, 00000000:3B:00.0, 5, 16, 70000'\n"
+        "echo 'GPU-uuid-0, 580.65, 00000000:3A:00.0, [N/A], [N/A], 60000'"
+    )
+    smi.chmod(0o755)
+    env = {"PATH": f"{cli.folder}:{os.environ['PATH']}"}
+    result = gpus("run", *WORK, *ONCE, "--strategy", "sync", gpus=2, env=env).json
+    first, second = result["environment"]["hosts"][0]["gpus"]
+    assert (first["name"], first["driver"], first["pcie_width"]) == ("Stand-in", "580.65", None)
+    assert (second["pcie_generation"], second["pcie_width"]) == (5, 16)
+    assert second["free_bytes"] == 70000 << 20
+    assert result["cases"][0]["ranks"][1]["gpu_uuid"] == second["uuid"]
