@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import structs
 
@@ -76,7 +77,7 @@ def _with_loads(result: Result, write: Case, reads: Sequence[CaseRun]) -> Result
         if read.exit_code > case.exit_code:
             case.status, case.exit_code, case.error = read.status, read.exit_code, read.error
     if not case.unread_steps:
-        case.config = structs.replace(case.config, phases=Config().phases)
+        case.config = replace(case.config, phases=Config().phases)
     case.summary = summarize(case)
     case.warnings = warnings_for(case)
     result = structs.replace(

@@ -23,8 +23,8 @@ from ckptbench.errors import (
     UsageError,
     unknown_name,
 )
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import KIB
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Backend(ABC):
     versions: Versions | None = None
     """Set for a store that may keep what is deleted."""
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         self.target = target
         self.config = config
         self.meter = meter

@@ -26,9 +26,9 @@ from ckptbench.errors import (
     UnreachableError,
     UsageError,
 )
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_NAME, redact
+from ckptbench.specs.storesettings import TransferSettings
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class FsspecBackend(Backend):
     option_names = None
     ordered_parts = True
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         scheme, found, _ = target.place.partition("://")
         self._protocol = scheme.lower() if found else "file"

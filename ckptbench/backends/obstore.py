@@ -29,8 +29,8 @@ from ckptbench.errors import (
     TransientError,
     UnreachableError,
 )
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import KIB, MIB
 from ckptbench.workloads.image import round_up
 
@@ -56,7 +56,7 @@ class ObstoreS3Backend(S3Backend):
 
     ordered_parts = True
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         self._region, urls = self.bucket_region(), self._endpoints.clients
         self._stores = Endpoints({url: self._store_at(url, _NO_RETRIES) for url in urls}, meter)
@@ -220,7 +220,7 @@ class _Multipart(Upload):
 class ObstoreGcsBackend(GcsBackend):
     """Parts go up through obstore as objects, which the default client then composes."""
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         anonymous = isinstance(self._session.credentials, AnonymousCredentials)
         ca_bundle = target.options.get("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")

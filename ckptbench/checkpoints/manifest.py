@@ -1,10 +1,11 @@
 """`manifest.json`: what makes a folder a checkpoint, and all that a restore needs."""
 
 import hashlib
+from dataclasses import replace
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ckptbench.errors import DataError, UsageError
 from ckptbench.planning.config import Config
@@ -16,15 +17,14 @@ from ckptbench.workloads.shards import MAX_FILES_PER_RANK, MAX_RANKS, Work
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 2
-"""That of a streamed checkpoint, whose bytes are `state/streampattern.py`'s. Any other keeps
-version 1, which release 1.0 can restore."""
+"""Version 1 has no streamed checkpoints, and is otherwise the same."""
 
 # More than any engine stores around one tensor.
 _FRAMING_BYTES = 8192
 
 
 class Manifest(Struct, kw_only=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     step: int
     config: Config
     work: AnyWork
@@ -33,8 +33,7 @@ class Manifest(Struct, kw_only=True):
 
 
 def new_manifest(step: int, config: Config, work: AnyWork, files: dict[str, int]) -> Manifest:
-    config, version = structs.replace(config, inject=()), 2 if config.stream else 1
-    return Manifest(format_version=version, step=step, config=config, work=work, files=files)
+    return Manifest(step=step, config=replace(config, inject=()), work=work, files=files)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -75,10 +74,10 @@ def _absurdity(manifest: Manifest) -> str | None:
         return "this version of ckptbench knows no such strategy"
     if not 0 < config.ranks == work.ranks <= work.world_size <= MAX_RANKS:
         return "its ranks do not agree"
-    if config.stream != (manifest.format_version == 2) or (
-        work.job is not work and not config.stream
-    ):
+    if config.stream and manifest.format_version < 2:
         return "its format version does not fit its settings"
+    if work.job is not work and not config.stream:
+        return "only a streamed checkpoint can be shared out"
     if config.stream and not config.engine_spec.stream_entry:
         return "its engine cannot stream"
     work = work.job

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from ckptbench.analysis.resultfile import MAX_RESULT_BYTES, NotAResultError, decode_results
 from ckptbench.analysis.schema import Result
 from ckptbench.errors import MissingError, Notice, UsageError
-from ckptbench.planning.config import Config
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.textfile import check_writable, decode, read_text, write_text
 from ckptbench.units import format_size
 
@@ -127,5 +127,5 @@ def _is_result_name(name: str) -> bool:
 def _opened(target: Target) -> Iterator["Store"]:
     from ckptbench.transfer.leaderstore import leader_store, refusing
 
-    with leader_store(target, Config()) as store, refusing(target):
+    with leader_store(target, TransferSettings()) as store, refusing(target):
         yield store

@@ -9,17 +9,16 @@ import re
 import secrets
 import tempfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
 from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
 from ckptbench.planning.clients import checked_client
-from ckptbench.planning.config import DRILL_FIELDS, MAX_SEED, SETTINGS, Config
+from ckptbench.planning.config import DRILL_FIELDS, SETTINGS, Config
 from ckptbench.planning.enginecode import EngineCode, choose_engines
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
@@ -36,7 +35,7 @@ from ckptbench.workloads.catalog import load_workload
 from ckptbench.workloads.fullsize import FullSize, full_size
 from ckptbench.workloads.kinds import AnyWork, Workload
 from ckptbench.workloads.model import ModelWork
-from ckptbench.workloads.shape import DIVIDING_FIELDS, MODEL_FIELDS, SHAPING_FIELDS
+from ckptbench.workloads.shape import DIVIDING_FIELDS, MAX_SEED, MODEL_FIELDS, SHAPING_FIELDS
 
 MAX_CASES = 1000
 SANDBOX_SIZE_BYTES = 16 * MIB
@@ -61,7 +60,7 @@ class CasePlan:
 
     @property
     def full_size(self) -> FullSize | None:
-        return full_size(self.workload, self.config.shape) if self.workload else None
+        return full_size(self.workload, self.config) if self.workload else None
 
     @property
     def folder(self) -> str:
@@ -153,7 +152,7 @@ class Planner:
                 skipped[str(error)] = skipped.get(str(error), 0) + 1
                 continue
             # A swept option that does not apply to a case would repeat it.
-            if (key := (point["workload"], structs.replace(config, seed=0))) not in seen:
+            if (key := (point["workload"], replace(config, seed=0))) not in seen:
                 seen.add(key)
                 stem = case_id(config, self._swept)
                 names = (f"{stem}-{number}" for number in itertools.count(2))
@@ -230,7 +229,7 @@ def case_id(config: Config, swept: list[str]) -> str:
 
 def on_target(config: Config, target: Target, work: AnyWork) -> Config:
     """Fill in the settings that follow from the target."""
-    config = structs.replace(
+    config = replace(
         config,
         backend=target.backend,
         target=target.name or target.backend,
@@ -239,12 +238,12 @@ def on_target(config: Config, target: Target, work: AnyWork) -> Config:
         client=checked_client(config, target).name,
     )
     if not target.kind.is_file_system:
-        config = structs.replace(config, direct=False, fsync=True)
+        config = replace(config, direct=False, fsync=True)
     if config.strategy_spec.stages:
         folder = os.path.expanduser(config.staging_dir or tempfile.gettempdir())
-        config = structs.replace(config, staging_dir=os.path.abspath(folder))
+        config = replace(config, staging_dir=os.path.abspath(folder))
     part_bytes = part_size_bytes(config, work.payload_bytes())
-    return for_engine(structs.replace(config, part_size_bytes=part_bytes), work)
+    return for_engine(replace(config, part_size_bytes=part_bytes), work)
 
 
 def described(config: Config, work: AnyWork) -> Config:
@@ -252,9 +251,9 @@ def described(config: Config, work: AnyWork) -> Config:
     job = work.job
     if isinstance(job, ModelWork):
         plan = {field: getattr(job.plan, field) for field in DIVIDING_FIELDS}
-        config = structs.replace(config, optimizer=job.optimizer, **plan)
+        config = replace(config, optimizer=job.optimizer, **plan)
     differs = job.world_size != work.ranks
-    return structs.replace(config, world_size=job.world_size if differs else None)
+    return replace(config, world_size=job.world_size if differs else None)
 
 
 def _resolve(
@@ -271,13 +270,11 @@ def _resolve(
         device = "cpu"
     config = Config(**{**defaults, **given, "workload": workload.name, "device": device})
     if "ranks" not in given and not capacity.ranks:
-        usual = workload.default_ranks(config.shape)
-        config = structs.replace(
-            config, ranks=min(usual, config.ranks) if config.whole_job else usual
-        )
+        usual = workload.default_ranks(config)
+        config = replace(config, ranks=min(usual, config.ranks) if config.whole_job else usual)
     capacity.check(config.ranks)
     try:
-        work = (workload.shared_out if config.whole_job else workload.resolve)(config.shape)
+        work = (workload.shared_out if config.whole_job else workload.resolve)(config)
     except UsageError as error:
         raise UsageError(f"{workload.name}: {error}") from None
     return on_target(described(config, work), target, work), work

@@ -2,10 +2,9 @@
 
 import functools
 import re
+from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
-
-from msgspec import structs
 
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
@@ -27,15 +26,15 @@ def for_engine(config: Config, work: Work) -> Config:
         if injection.rank >= config.ranks:
             raise UsageError(f"--inject {injection}: the ranks are 0 to {config.ranks - 1}")
     if not (config.store_kind.is_file_system or config.strategy_spec.stages):
-        config = structs.replace(config, **dict(engine.on_object_stores))
-    return structs.replace(config, direct=config.direct and engine.is_ceiling)
+        config = replace(config, **dict(engine.on_object_stores))
+    return replace(config, direct=config.direct and engine.is_ceiling)
 
 
 def data_files(config: Config, work: Work) -> int | None:
     """Count the files of one checkpoint, at most. `None` where only a save can tell."""
     engine = config.engine_spec
     if engine.files_per_rank:
-        return config.ranks * engine.files_per_rank(config.engine_options(engine.options))
+        return config.ranks * engine.files_per_rank(config)
     return None if engine.is_opaque else work.file_count()
 
 

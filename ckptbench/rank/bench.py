@@ -17,7 +17,7 @@ from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.launch.job import Job, Sample
 from ckptbench.launch.link import Link
 from ckptbench.planning.targets import Target
-from ckptbench.rank.engines.base import Engine, Role, StepFolder, open_engine
+from ckptbench.rank.engines.base import Engine, Role, StepFolder, open_engine, share_access
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.state.cuda import CudaDevice, hide_gpus
 from ckptbench.rank.state.pattern import Pattern
@@ -76,7 +76,7 @@ class Bench:
 
     def connect(self, location: Target) -> Store:
         store = open_store(location, self.config, self.link.meter)
-        store.share_access()
+        share_access(store, self.config)
         store.connect()
         return store
 

@@ -9,6 +9,7 @@ from ckptbench.errors import DataError
 from ckptbench.launch.job import Job, Milestone, Preemption, RankReport, Stepped
 from ckptbench.launch.link import Link
 from ckptbench.rank.bench import Bench
+from ckptbench.rank.engines.base import share_access
 from ckptbench.rank.faults import Faults
 from ckptbench.rank.loading import Loader
 from ckptbench.rank.saving import OpenSave, Saver
@@ -57,7 +58,7 @@ class _Attempt:
         source = bench.connect(bench.job.source) if bench.job.source else None
         if not self._loader.load(step, source):
             bench.link.await_end()  # The leader stops the ranks, and picks another checkpoint.
-        bench.store.share_access()
+        share_access(bench.store, bench.config)
         self._state.adopt(step)
         self._saver.committer.trim()
 

@@ -25,7 +25,11 @@ class Loader:
         if bench.job.scratch:
             with bench.link.working("preparing to load"):
                 self._area = StagingArea(
-                    bench.store, f"{bench.job.scratch}/loads", bench.rank, for_loads=True
+                    bench.store,
+                    bench.config,
+                    f"{bench.job.scratch}/loads",
+                    bench.rank,
+                    for_loads=True,
                 )
 
     def load(self, step: int, source: Store | None = None) -> bool:

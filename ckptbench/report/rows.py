@@ -1,6 +1,6 @@
 """Results as flat rows, for CSV files and data frames."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 
 from msgspec import structs
@@ -10,7 +10,6 @@ from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.resultfile import stamp
 from ckptbench.analysis.schema import Case, Load, Result, Save
-from ckptbench.report.columns import CASE_COLUMNS, RANK_COLUMNS, SAMPLE_COLUMNS, in_order
 
 Cell = str | float | bool | None
 Row = dict[str, Cell]
@@ -20,17 +19,17 @@ _OF_ALL_RANKS = ("kind", "step", "warmup", "verified")
 
 def sample_rows(results: Sequence[Result]) -> list[Row]:
     """Make a row for each save and each load, warm-ups included and marked."""
-    return in_order(_sample_rows(results), SAMPLE_COLUMNS)
+    return _with_all_columns(_sample_rows(results))
 
 
 def case_rows(results: Sequence[Result]) -> list[Row]:
     """Make a row for each case, with every metric. A case that failed has no figures."""
-    return in_order(_case_rows(results), CASE_COLUMNS)
+    return _with_all_columns(_case_rows(results))
 
 
 def rank_rows(results: Sequence[Result]) -> list[Row]:
     """Make a row for each rank's part in each save and load."""
-    return in_order(_rank_rows(results), RANK_COLUMNS)
+    return _with_all_columns(_rank_rows(results))
 
 
 def series_rows(results: Sequence[Result]) -> Iterator[Row]:
@@ -49,6 +48,13 @@ def series_rows(results: Sequence[Result]) -> Iterator[Row]:
                 "write_latency_s": piece.write_s / piece.writes if piece.writes else None,
                 "read_latency_s": piece.read_s / piece.reads if piece.reads else None,
             }
+
+
+def _with_all_columns(rows: Iterable[Row]) -> list[Row]:
+    """Give each row the columns of every other, in the order in which they first appear."""
+    rows = list(rows)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return [{name: row.get(name) for name in names} for row in rows]
 
 
 def _sample_rows(results: Sequence[Result]) -> Iterator[Row]:

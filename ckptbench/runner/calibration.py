@@ -1,5 +1,7 @@
 """`--calibrate`: run a case again with the storage taken out, to find the harness's own limit."""
 
+from dataclasses import replace
+
 import msgspec
 from msgspec import structs
 
@@ -16,7 +18,7 @@ _MOST_ITERATIONS = 5
 
 def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
     iterations = min(job.config.iterations, _MOST_ITERATIONS)
-    bare = structs.replace(
+    bare = replace(
         job.config,
         backend=NOWHERE.name,
         iterations=iterations,

@@ -3,8 +3,7 @@
 import mmap
 import random
 import time
-
-from msgspec import structs
+from dataclasses import replace
 
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -27,7 +26,7 @@ def one_file_limit(config: Config, work: Work, location: Target) -> str | None:
         return None
     if not _shares_its_files(config, work, streams):
         return None
-    trial = structs.replace(config, concurrency=streams, part_size_bytes=_PART_BYTES)
+    trial = replace(config, concurrency=streams, part_size_bytes=_PART_BYTES)
     with open_store(location, trial) as store:
         if not store.file_system or store.file_system.kind.is_local or store.in_order:
             return None

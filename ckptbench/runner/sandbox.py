@@ -19,10 +19,10 @@ from msgspec import structs
 from ckptbench import host
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import StorageError, UsageError
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.specs.filesystems import IN_MEMORY
 from ckptbench.specs.stores import GCS, S3, StoreKind
+from ckptbench.specs.storesettings import TransferSettings
 
 LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 60
@@ -171,5 +171,5 @@ def _wait_for_port(keeper: subprocess.Popen[bytes], name: str, port: int) -> Non
 def _create_bucket(target: Target) -> None:
     from ckptbench.backends.s3.backend import S3Backend
 
-    backend = S3Backend(target, Config(), Meter())
+    backend = S3Backend(target, TransferSettings(), Meter())
     backend.request("create", "", lambda: backend.call("create_bucket"))

@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Struct
-
 from ckptbench.errors import UsageError
-from ckptbench.options.option import Option, options_of
+from ckptbench.options.option import Option
 from ckptbench.options.values import FLAG, choice, whole
 from ckptbench.specs.strategies import (
     ASYNC,
@@ -25,8 +23,9 @@ Held = Literal["nothing", "tensor", "file"]
 _EngineOption = partial(Option, group="Engines")
 
 
-class EngineOptions(Struct, frozen=True, kw_only=True):
-    """An engine's own options. Their names start with the engine's, and `Config` takes them on."""
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """An engine's own options, which `Config` has as a base. Their names start with its own."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class EngineSpec:
     always_syncs: bool = False
     files_per_rank: Callable[[Any], int] | None = None
     """Given its options, the most files that a rank writes. By default it writes the plan's."""
-    on_object_stores: tuple[tuple[str, object], ...] = ()
+    on_object_stores: tuple[tuple[str, Any], ...] = ()
     """The values that some of its options must take where it has no file system to work on."""
 
     copies_replicas: bool = False
@@ -110,7 +109,8 @@ class EngineSpec:
     fakes_cuda_on_cpu: bool = False
 
 
-class DcpOptions(EngineOptions, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class DcpOptions(EngineOptions):
     dcp_threads: Annotated[
         int,
         _EngineOption(
@@ -130,7 +130,8 @@ class DcpOptions(EngineOptions, frozen=True, kw_only=True):
     ] = "reused"
 
 
-class SafetensorsOptions(EngineOptions, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class SafetensorsOptions(EngineOptions):
     safetensors_load: Annotated[
         str,
         _EngineOption(
@@ -235,7 +236,7 @@ USERS_ENGINE = EngineSpec(
     gathers_from_gpu=True,
 )
 
-ENGINE_OF_OPTION = {field: engine for engine in _BUILT_IN for field in options_of(engine.options)}
+ENGINE_OF_OPTION = {field.name: engine for engine in _BUILT_IN for field in fields(engine.options)}
 
 
 def engine_spec(name: str) -> EngineSpec:

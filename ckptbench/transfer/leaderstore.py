@@ -7,14 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
-
-from msgspec import structs
 
 from ckptbench import stopping
 from ckptbench.errors import RejectedError, StorageError, UsageError
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.store import Store, open_store
 from ckptbench.units import format_duration
 
@@ -25,9 +24,9 @@ _FIRST_ATTEMPTS = 4
 _LAST_ATTEMPTS = 6
 
 
-def leader_store(target: Target, config: Config) -> Store:
+def leader_store(target: Target, config: TransferSettings) -> Store:
     """Open a target through its kind's default client, whichever one the ranks measure."""
-    store = open_store(target, structs.replace(config, client=None))
+    store = open_store(target, replace(config, client=None))
     store.backend.failures = _FIRST_ATTEMPTS
     return store
 

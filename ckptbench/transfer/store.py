@@ -20,9 +20,9 @@ from ckptbench.errors import (
     UnreachableError,
     UsageError,
 )
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.specs.stores import ENTRY_POINT_GROUP, client_for, entry_of
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.buffers import Buffers
 from ckptbench.transfer.listinglag import ListingLag
 from ckptbench.transfer.workers import Task, Workers
@@ -89,11 +89,6 @@ class Store:
                 target=look_out, args=(self.backend, self._closed), daemon=True
             ).start()
         self.meter.take()
-
-    def share_access(self) -> None:
-        """Let a user's own engine reach the target. The built-in ones go through this store."""
-        if self.backend.config.engine_spec.is_opaque:
-            self.backend.share_access()
 
     def part_bytes_for(self, size_bytes: int) -> int:
         """Pick a file's part size: the configured one, or more if it would have too many parts."""
@@ -247,7 +242,7 @@ class Store:
             self.backend.get(extent.key, extent.file_offset + offset, view)
 
 
-def open_store(target: Target, config: Config, meter: Meter | None = None) -> Store:
+def open_store(target: Target, config: TransferSettings, meter: Meter | None = None) -> Store:
     """Open a target through its client. An SDK is imported only when its client is used."""
     target.remember_secrets()
     client = client_for(target.kind, config.client)

@@ -1,5 +1,7 @@
 """The size of a real job's checkpoint, of which a case may measure a shrunk copy or a part."""
 
+from dataclasses import replace
+
 from msgspec import Struct, structs
 
 from ckptbench.workloads.kinds import Synthetic, Workload
@@ -18,7 +20,7 @@ def full_size(workload: Workload, shape: Shape) -> FullSize | None:
     if isinstance(workload, Synthetic):
         return None
     world = shape.world_size or workload.resolve(shape).world_size
-    work = workload.resolve(structs.replace(shape, scale=None, ranks=world, world_size=None))
+    work = workload.resolve(replace(shape, scale=None, ranks=world, world_size=None))
     if not isinstance(work, ModelWork):
         return FullSize(payload_bytes=work.payload_bytes())
     # Adam's tensors are fp32, whatever the weight's type.

@@ -2,11 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
-
-from msgspec import structs
 
 from ckptbench.errors import UsageError
 from ckptbench.units import format_size
@@ -44,7 +42,7 @@ class Workload(ABC):
     def shared_out(self, shape: Shape) -> SharedOutWork:
         """Resolve it for all ranks of the job, whose files `shape.ranks` processes then share."""
         world = _world(shape, max(shape.ranks, self.default_ranks(shape)))
-        whole = self.resolve(structs.replace(shape, ranks=world, world_size=None))
+        whole = self.resolve(replace(shape, ranks=world, world_size=None))
         return SharedOutWork.of(whole, shape.ranks)
 
     def default_ranks(self, shape: Shape) -> int:

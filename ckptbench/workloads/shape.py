@@ -1,23 +1,116 @@
-"""The settings that size a workload and divide it among the ranks."""
+"""The settings that choose a workload, size it and divide it among the ranks."""
 
-from msgspec import Struct
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from ckptbench.options.option import Option
+from ckptbench.options.values import (
+    FLAG,
+    SHARE,
+    SIZE,
+    Kind,
+    choice,
+    positive,
+    text,
+    whole,
+)
+from ckptbench.workloads.dtypes import dtype_name
+from ckptbench.workloads.shards import MAX_RANKS
 
 DIVIDING_FIELDS = ("layout", "tp", "pp", "ep", "replicas")
 MODEL_FIELDS = (*DIVIDING_FIELDS, "optimizer", "dtype", "scale", "world_size")
 SHAPING_FIELDS = ("size_per_rank_bytes", *MODEL_FIELDS)
+MAX_SEED = 2**53 - 1  # The largest integer that every JSON reader keeps exactly.
+
+_RANKS = whole(1, MAX_RANKS)
+_Workload = partial(Option, group="Workload")
+_Model = partial(Option, group="Model workloads")
+_Training = partial(Option, group="Ranks and method")
 
 
-class Shape(Struct, frozen=True, kw_only=True):
-    """Each field is the option of that name. `None` leaves it to the workload."""
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """Which workload is saved, and what its bytes are."""
 
-    ranks: int = 2
-    size_per_rank_bytes: int | None = None
-    layout: str | None = None
-    tp: int | None = None
-    pp: int | None = None
-    ep: int | None = None
-    replicas: int | None = None
-    optimizer: str | None = None
-    dtype: str | None = None
-    scale: float | None = None
-    world_size: int | None = None
+    workload: Annotated[
+        str,
+        _Workload(
+            text("NAME|PATH"),
+            "A preset, a workload file, a Hugging Face model or a checkpoint. Default: mixed.",
+            sweep=True,
+        ),
+    ] = "mixed"
+    read_as: Annotated[
+        str | None,
+        _Workload(
+            choice("newest", "whole"),
+            "Take a folder's newest checkpoint, or the whole folder as one. Default: by its files.",
+            effect="none",
+        ),
+    ] = None
+    data: Annotated[
+        str,
+        _Workload(
+            choice("random", "weights", "zeros"),
+            "How well the bytes compress: random (default), weights or zeros.",
+            effect="defines",
+        ),
+    ] = "random"
+    stream: Annotated[
+        bool,
+        _Workload(FLAG, "Hold no state: make and check each part as it moves.", effect="defines"),
+    ] = False
+    whole_job: Annotated[
+        bool,
+        _Workload(
+            FLAG, "With --stream: share out the files of all --world-size ranks.", effect="defines"
+        ),
+    ] = False
+    seed: Annotated[
+        int,
+        _Workload(
+            whole(0, MAX_SEED),
+            "The data's seed. Default: a fresh one for each case.",
+            effect="none",
+        ),
+    ] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """How large a workload is, and how ranks divide it. `None` leaves that to the workload."""
+
+    size_per_rank_bytes: Annotated[
+        int | None,
+        _Workload(SIZE, "Reach this payload by resizing the largest files.", sweep=True),
+    ] = None
+    optimizer: Annotated[
+        str | None,
+        _Model(
+            choice("adam", "none"), "adam (default; a checkpoint's is none) or none.", sweep=True
+        ),
+    ] = None
+    layout: Annotated[
+        str | None,
+        _Model(choice("fsdp", "ddp", "rank0"), "fsdp (default), ddp or rank0.", sweep=True),
+    ] = None
+    tp: Annotated[int | None, _Model(_RANKS, "Tensor-parallel ranks.", sweep=True)] = None
+    pp: Annotated[int | None, _Model(_RANKS, "Pipeline stages.", sweep=True)] = None
+    ep: Annotated[int | None, _Model(_RANKS, "Expert-parallel ranks.", sweep=True)] = None
+    replicas: Annotated[int | None, _Model(_RANKS, "Copies of an fsdp layout.", sweep=True)] = None
+    dtype: Annotated[
+        str | None, _Model(Kind("NAME", dtype_name), "The weights' type. Default: the model's own.")
+    ] = None
+    scale: Annotated[
+        float | None, _Model(positive(SHARE), "Shrink it to this share of its bytes.", sweep=True)
+    ] = None
+    world_size: Annotated[
+        int | None, _Model(_RANKS, "Play the first --ranks of a job of this size.")
+    ] = None
+    ranks: Annotated[
+        int,
+        _Training(
+            _RANKS, "Processes. Default: 2, or one for each GPU.", sweep=True, effect="defines"
+        ),
+    ] = 2

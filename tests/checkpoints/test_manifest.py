@@ -10,7 +10,7 @@ from ckptbench.planning.config import Config
 from ckptbench.workloads.catalog import load_workload
 from tests.support.servers import store_at
 
-WORK = load_workload("gb").resolve(Config().shape)
+WORK = load_workload("gb").resolve(Config())
 MANIFEST = Manifest(step=1, config=Config(), work=WORK, files={"a/b": 3})
 
 

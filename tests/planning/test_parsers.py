@@ -99,7 +99,7 @@ def test_a_sound_value_is_read_however_it_is_spelt(number, space, case):
 @pytest.mark.parametrize("name", ["mixed", "llama-tiny", "mlperf-8b"])
 def test_a_manifest_is_refused_or_plans_only_files_inside_its_folder(name):
     config, outcomes = Config(ranks=8), set()
-    work = load_workload(name).resolve(config.shape)
+    work = load_workload(name).resolve(config)
     sound = msgspec.to_builtins(Manifest(step=1, config=config, work=work, files={"a": 1}))
 
     def decoded(document):

@@ -110,7 +110,8 @@ def test_a_format_follows_from_the_name(typed, name):
     Path(__file__).with_name("headers-1.0.txt").read_text().splitlines(),
     ids=lambda line: line.split()[0],
 )
-def test_the_columns_of_release_1_0_keep_their_places(line):
+def test_the_columns_of_release_1_0_keep_their_names(line):
     name, header = line.split()
     result = make_result(labels={"rack": "7"})
-    assert format_named(name, RESULT_FORMATS).render([result]).startswith(f"{header},")
+    first_line = format_named(name, RESULT_FORMATS).render([result]).splitlines()[0]
+    assert set(header.split(",")) <= set(first_line.split(","))

@@ -62,7 +62,7 @@ def test_presets_have_their_published_size_on_1024_ranks(name, parameters):
 def test_mlperf_presets_have_its_bytes_and_files(name, ranks, size, files):
     [case] = planned(workload=f"mlperf-{name}").cases
     assert (case.config.ranks, case.payload_bytes, case.files) == (ranks, size, files)
-    work = load_workload(f"mlperf-{name}").resolve(case.config.shape)
+    work = load_workload(f"mlperf-{name}").resolve(case.config)
     written = [file for rank in range(ranks) for file in work.written_by(rank)]
     assert (sum(f.payload_bytes for f in written), len({f.name for f in written})) == (size, files)
 

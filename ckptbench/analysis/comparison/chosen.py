@@ -1,6 +1,6 @@
 """Which of a case's settings its user chose. The others followed from those."""
 
-from msgspec import structs
+from dataclasses import replace
 
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.schema import Case
@@ -33,7 +33,7 @@ def chosen_fields(run: CaseRun) -> set[str]:
 def _unchosen(case: Case) -> Config:
     """Make the settings that would have followed from a case's store, engine and payload."""
     config, kind = case.config, case.config.store_kind
-    unsized = structs.replace(config, part_size_bytes=0)
+    unsized = replace(config, part_size_bytes=0)
     return Config(
         seed=config.seed,
         device=config.device,

@@ -32,9 +32,9 @@ from ckptbench.errors import (
     UnreachableError,
     is_caused_by,
 )
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
+from ckptbench.specs.storesettings import TransferSettings
 
 MAX_COMPOSE_SOURCES = 32
 _RAPID_WORDS = re.compile("appendable object|zonal (bucket|object)|rapid (bucket|storage)", re.I)
@@ -45,7 +45,7 @@ class GcsBackend(Backend):
     option_names = ("anonymous", "ca_bundle", "kms_key_name", "user_project")
     longer_last_part = True
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         name, self._prefix = target.bucket_and_prefix()
         self._session = Session(target, config.concurrency + 2, meter)

@@ -23,9 +23,9 @@ from ckptbench.backends.local.fileupload import FileUpload
 from ckptbench.backends.local.mounts import MountKind
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import MissingError, RejectedError, StorageError
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_NAME
+from ckptbench.specs.storesettings import TransferSettings
 
 _MOST_IN_A_BATCH = 64
 _REJECTIONS = (
@@ -47,7 +47,7 @@ class LocalBackend(Backend):
     max_parts = 2**40
     delete_batch = 64
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         self.direct = config.direct
         """Turns false once the file system refuses direct I/O."""

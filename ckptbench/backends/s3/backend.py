@@ -30,9 +30,9 @@ from ckptbench.errors import (
     is_caused_by,
 )
 from ckptbench.options.values import FLAG
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import KIB
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
@@ -58,7 +58,7 @@ class S3Backend(Backend):
     delete_batch = 1000
     may_list_late = True
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         bucket, self._prefix = target.bucket_and_prefix()
         options = target.options

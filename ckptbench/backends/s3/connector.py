@@ -23,10 +23,10 @@ from ckptbench.errors import (
     TransientError,
     UnreachableError,
 )
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_VARIABLES
 from ckptbench.specs.stores import GBPS_PER_CONNECTION
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import MIB
 
 # Its pauses between attempts grow to about ten seconds, and it takes no more attempts than this.
@@ -36,7 +36,7 @@ _USUAL_PAUSE_S, _LEAST_ATTEMPTS, _MOST_ATTEMPTS = 10, 10, 64
 class ConnectorBackend(S3Backend):
     ordered_parts = True
 
-    def __init__(self, target: Target, config: Config, meter: Meter) -> None:
+    def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         self.credentials = CredentialPipe(self._session)
         if {"access_key_id", "profile"} & target.options.keys():

@@ -115,7 +115,7 @@ def _of_preset(case: Case) -> FullSize | None:
     """Size the model of a result of release 1.0, which did not record that."""
     with suppress(UsageError):
         if case.config.workload in preset_files() and case.parameters:
-            return full_size(load_workload(case.config.workload), case.config.shape)
+            return full_size(load_workload(case.config.workload), case.config)
     return None
 
 

@@ -15,10 +15,10 @@ from ckptbench.checkpoints.marker import (
 )
 from ckptbench.errors import MissingError, Notice, RejectedError, UsageError
 from ckptbench.planning.cases import staging_folder
-from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.runner.removal import abort_uploads, remove_folder
 from ckptbench.specs.stores import LOCAL
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import Store
 from ckptbench.units import format_size, listed
@@ -42,10 +42,10 @@ def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> li
         raise UsageError(f"{target.place} is not a folder")
     above, name = target.parent()
     if name.startswith(RUN_PREFIX) and not above.place.endswith(":/"):
-        with leader_store(above, Config()) as store, refusing(target):
+        with leader_store(above, TransferSettings()) as store, refusing(target):
             if unless_stalled(store, lambda: _marker_of(store, name)):
                 return _sweep(store, [name], notice, kept_too=kept_too, delete=delete)
-    with leader_store(target, Config()) as store:
+    with leader_store(target, TransferSettings()) as store:
         with refusing(target):
             folders = unless_stalled(store, lambda: _run_folders(store))
         return _sweep(store, folders, notice, kept_too=kept_too, delete=delete)

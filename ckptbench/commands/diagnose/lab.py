@@ -198,7 +198,7 @@ class Lab:
     def _scheduled(self, plan: CasePlan, pace: float) -> CasePlan:
         config, fitting = plan.config, int(self.phase_s * pace / max(plan.work.payload_bytes(), 1))
         iterations = min(max(fitting, 1), _MOST_ITERATIONS)
-        config = structs.replace(config, iterations=iterations, warmup=int(not is_plain(config)))
+        config = replace(config, iterations=iterations, warmup=int(not is_plain(config)))
         return replace(plan, config=config)
 
     def _most_bytes(self) -> float:

@@ -128,7 +128,7 @@ class Search:
                 c.client,
                 curve.in_flight(s),
                 curve.traffic(s),
-                c.engine_options(c.engine_spec.options),
+                [getattr(c, knob.field) for knob in c.engine_spec.knobs],
             )
             for c, s in zip(configs, (rival, holder), strict=True)
         ]

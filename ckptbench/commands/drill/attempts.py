@@ -1,5 +1,6 @@
 """Run a drill's attempts, one after each failure, and keep its account."""
 
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -107,7 +108,7 @@ class Attempts:
         self._milestone = ""
         return structs.replace(
             self._job,
-            config=structs.replace(config, inject=(*config.inject, *pauses)),
+            config=replace(config, inject=(*config.inject, *pauses)),
             hosts=fleet.hosts_of(config.ranks),
             shift=self._journal.attempts - 1,
             elapsed_s=self._case.elapsed_s,

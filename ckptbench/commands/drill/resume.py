@@ -22,6 +22,7 @@ from ckptbench.planning.repeat import Options, command, only_reach, setting_opti
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate, resolve_targets
 from ckptbench.runner.observer import Observer
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.workloads.shape import SHAPING_FIELDS
 
@@ -37,7 +38,7 @@ class Resumed:
             self._setup = _in_place(location, given, observer)
         else:
             journal = _of_checkpoint(location, step, observer)
-            journal.config = structs.replace(journal.config, crash_at=(), keep_data=False)
+            journal.config = replace(journal.config, crash_at=(), keep_data=False)
             journal.source = Source(location.shown, step)
             beside = location.parent()[0].parent()[0]
             target = resolve_targets(request)[0] if request.invocation.target else beside
@@ -47,7 +48,7 @@ class Resumed:
     def on(self, capacity: Capacity) -> Setup:
         setup, config = self._setup, self._setup.plan.config
         capacity.check(config.ranks)
-        setup.journal.config = structs.replace(config, device=capacity.device(config.device))
+        setup.journal.config = replace(config, device=capacity.device(config.device))
         return replace(setup, plan=replace(setup.plan, config=setup.journal.config))
 
 
@@ -64,7 +65,7 @@ def resume_command(job: Job, of_target: Options) -> str:
 def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) -> Setup:
     run, name = location.parent()
     target, run_folder = run.parent()
-    with leader_store(target, Config()) as store, refusing(location):
+    with leader_store(target, TransferSettings()) as store, refusing(location):
         marker = unless_stalled(store, lambda: read_marker(store, run_folder))
         kept = unless_stalled(store, lambda: read_journal(store, run_folder))
     kept = kept or _of_checkpoint(location, None, observer)
@@ -81,7 +82,7 @@ def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) ->
 
 
 def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Journal:
-    with leader_store(location, Config()) as store, refusing(location):
+    with leader_store(location, TransferSettings()) as store, refusing(location):
         inside, [manifest], _ = unless_stalled(
             store, lambda: find_checkpoint(store, step, observer.notice)
         )
@@ -108,9 +109,7 @@ def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> S
     changes["device"] = "auto" if kept.device == "cuda" else "cpu"
     if target.backend != kept.backend:
         changes["part_size_bytes"] = 0
-    config = structs.replace(
-        kept, **{**changes, **given, "workload": kept.workload, "engine": engine.name}
-    )
+    config = replace(kept, **{**changes, **given, "workload": kept.workload, "engine": engine.name})
     if asks_for_fault(given) and set(config.crash_at) <= set(journal.fired):
         raise UsageError("no fault is left to fire, so say in which step: --crash-at N")
     named = structs.replace(target, name=target.name or kept.target)

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from msgspec import structs
-
 from ckptbench.errors import UsageError
 from ckptbench.planning.cases import sweep
 from ckptbench.planning.config import Config
@@ -44,7 +42,7 @@ def scheduled(config: Config, *, with_fault: bool = False) -> Config:
     if not crash_at and (with_fault or config.steps is None):
         late_save = max(steps * 3 // 4 // every, 1) * every
         crash_at = (max(steps * 7 // 8, 1) if when == "step" else late_save,)
-    config = structs.replace(
+    config = replace(
         config,
         steps=steps,
         save_every=every,

@@ -3,16 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from msgspec import structs
-
 from ckptbench.commands.drill.journal import Journal, find_attempt
 from ckptbench.commands.drill.schedule import asks_for_fault, scheduled
 from ckptbench.errors import UsageError
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
-from ckptbench.planning.config import Config
 from ckptbench.planning.request import Request
 from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.specs.strategies import SYNC
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 
@@ -28,12 +26,12 @@ class Setup:
     def take_up(self, job_names: set[str]) -> None:
         """Go on from an earlier attempt of this job, if there was one."""
         target = self.plan.target
-        with leader_store(target, Config()) as store, refusing(target):
+        with leader_store(target, TransferSettings()) as store, refusing(target):
             found = unless_stalled(store, lambda: find_attempt(store, job_names, self.run_folder))
         if found:
             self.run_folder, self.journal = found
             # Which code runs is the command's decision alone.
-            config = structs.replace(self.journal.config, engine=self.plan.config.engine)
+            config = replace(self.journal.config, engine=self.plan.config.engine)
             self.plan = replace(self.plan, config=config, work=self.journal.work)
         else:
             self.journal.job_names = sorted(job_names)
@@ -57,7 +55,7 @@ class Fresh:
         draft = self._planner.plan(Capacity.likely())
         for notice in draft.notices:
             observer.notice(notice)
-        scheduled(structs.replace(draft.cases[0].config, crash_rank=None))
+        scheduled(replace(draft.cases[0].config, crash_rank=None))
 
     def on(self, capacity: Capacity) -> Setup:
         [plan] = self._planner.plan(capacity).cases

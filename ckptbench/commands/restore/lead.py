@@ -1,6 +1,7 @@
 """`restore`: find a kept checkpoint, then load and verify it. It never writes there."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, described, on_target, sweep
-from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, Config
+from ckptbench.planning.config import READER_FIELDS, Config
 from ckptbench.planning.enginecode import EngineChoice, choose_reader
 from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import needs_of
@@ -26,7 +27,10 @@ from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.runner import Runner
 from ckptbench.runner.sharing import prove_shared
+from ckptbench.specs.drill import DrillOptions
 from ckptbench.specs.engines import ENGINES
+from ckptbench.specs.schedule import Sampling
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import Store
 from ckptbench.workloads.kinds import AnyWork
@@ -39,7 +43,7 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
     location, step = case_folder(locate(place, request), request.settings.get("from_step"))
     timeout = {k: v for k, v in request.settings.items() if k == "hang_timeout_s"}
     runner = Runner("restore", request, observer, launcher)
-    with runner, leader_store(location, Config(**timeout)) as store:
+    with runner, leader_store(location, TransferSettings(**timeout)) as store:
         with refusing(location):
             folder, manifests, lost_steps = unless_stalled(
                 store, lambda: _find(store, step, request, observer)
@@ -80,11 +84,10 @@ def _find(store: Store, step: int | None, request: Request, observer: Observer) 
 def _plan(
     manifest: Manifest, engine: EngineChoice, location: Target, request: Request, capacity: Capacity
 ) -> list[CasePlan]:
+    saved_with = manifest.config.without(Sampling, DrillOptions)
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
-    given["concurrency"] = location.kind.default_concurrency
-    given |= {"iterations": 1, "warmup": 0, "keep_last": None, "inject": (), "calibrate": False}
-    given |= {field: getattr(Config(), field) for field in DRILL_FIELDS}
-    given |= {"engine": engine.name, "duration_s": None, "phases": Config().phases}
+    given |= {"concurrency": location.kind.default_concurrency, "engine": engine.name}
+    given |= {"iterations": 1, "warmup": 0}
     if manifest.config.stream:
         given["device"] = "cpu"
     points, swept = sweep(
@@ -92,12 +95,12 @@ def _plan(
     )
     plans: dict[str, CasePlan] = {}
     for point in points:
-        config = structs.replace(manifest.config, **(given | point))
+        config = replace(saved_with, **(given | point))
         capacity.check(config.ranks)
         work = _divided(manifest, config, point.keys())
-        config = structs.replace(described(config, work), device=capacity.device(config.device))
-        config = structs.replace(config, whole_job=isinstance(work, SharedOutWork))
-        config = _for_loading(structs.replace(config, staging_dir=None), location, work)
+        config = replace(described(config, work), device=capacity.device(config.device))
+        config = replace(config, whole_job=isinstance(work, SharedOutWork))
+        config = _for_loading(replace(config, staging_dir=None), location, work)
         name = case_id(config, swept)
         chosen = setting_options(point) | schedule_options(request.invocation)
         named = structs.replace(location, name=config.target)
@@ -109,7 +112,7 @@ def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:
     """Loads skip the staging area, unless the engine has only ever seen paths and needs it."""
     config = on_target(config, location, work)
     needs_paths = config.engine_spec.owns_io and not location.kind.is_file_system
-    return config if needs_paths else structs.replace(config, staging_dir=None)
+    return config if needs_paths else replace(config, staging_dir=None)
 
 
 def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyWork:
@@ -132,7 +135,9 @@ def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyW
         able = (engine.name for engine in ENGINES.values() if engine.reshards)
         raise UsageError(f"{refusal}: only {', '.join(able)} can, and not {config.engine}")
     try:
-        return saved.divided_as(config.shape)
+        return saved.divided_as(config)
     except UsageError:  # The saved degrees do not fit these ranks, so only the given ones hold.
-        dropped = {field: None for field in DIVIDING_FIELDS[1:] if field not in given}
-        return saved.divided_as(structs.replace(config, **dropped).shape)
+        dropped: dict[str, Any] = {
+            field: None for field in DIVIDING_FIELDS[1:] if field not in given
+        }
+        return saved.divided_as(replace(config, **dropped))

@@ -16,6 +16,7 @@ from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.rank.state.tensors import trainer_state
+from ckptbench.specs.method import Method
 from ckptbench.transfer.store import Store
 from ckptbench.workloads.image import FileImage, Layout, lay_out, payload_bytes
 from ckptbench.workloads.kinds import AnyWork
@@ -154,6 +155,12 @@ class Engine(ABC):
         if not self.trainer_file or loaded == self.role.trainer_state(step):
             return {}
         return {self.trainer_file: f"it does not hold the trainer's state of step {step}"}
+
+
+def share_access(store: Store, method: Method) -> None:
+    """Let a user's own engine reach the target. The built-in ones go through the store."""
+    if method.engine_spec.is_opaque:
+        store.backend.share_access()
 
 
 def open_engine(role: Role) -> Engine:

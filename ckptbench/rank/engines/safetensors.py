@@ -12,7 +12,6 @@ from ckptbench.rank.engines.ownio import OwnIoEngine
 from ckptbench.rank.engines.statedicts import StateDict, fill_in, state_dict_of
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
-from ckptbench.specs.engines import SafetensorsOptions
 from ckptbench.transfer.reading import open_reader
 from ckptbench.transfer.store import Store
 from ckptbench.transfer.writing import open_writer
@@ -60,7 +59,7 @@ class SafetensorsEngine(OwnIoEngine):
         return _name(file)
 
     def _load(self, folder: StepFolder, name: str) -> StateDict:
-        how = self.config.engine_options(SafetensorsOptions).safetensors_load
+        how = self.config.safetensors_load
         with parsing(name):
             if folder.store.file_system:
                 return load_file(Path(folder.location, name), backend=_LIBRARY_BACKENDS[how])

@@ -3,11 +3,11 @@
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
-from msgspec import structs
-
 from ckptbench.backends.meter import SideMeter
+from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.rank.engines.base import DurableFiles, InFlight, StepFolder, WrittenFiles, done
 from ckptbench.rank.engines.group import RankGroup
@@ -24,10 +24,11 @@ class StagingArea:
     Under an opaque engine the ranks of a host share one, as any of them may open any file.
     """
 
-    def __init__(self, target: Store, scratch: str, rank: int, *, for_loads: bool = False) -> None:
-        config = target.backend.config
+    def __init__(
+        self, target: Store, config: Config, scratch: str, rank: int, *, for_loads: bool = False
+    ) -> None:
         direct = config.direct or not config.store_kind.is_file_system
-        local = structs.replace(
+        local = replace(
             config,
             backend=LOCAL.name,
             direct=direct and config.engine_spec.is_ceiling and not for_loads,
@@ -66,7 +67,9 @@ class StagedStrategy(Strategy):
     def __init__(self, inputs: StrategyInputs) -> None:
         super().__init__(inputs)
         self._group = inputs.group
-        self._area = StagingArea(self.store, inputs.scratch, self.engine.role.rank)
+        self._area = StagingArea(
+            self.store, self.engine.config, inputs.scratch, self.engine.role.rank
+        )
         self.engine.prepare_write(self.state.arena, self.store)
         self._uploader = ThreadPoolExecutor(1, thread_name_prefix="writer")
         self._uploader.submit(self.store.backend.connect).result()

@@ -10,7 +10,7 @@ from ckptbench import host
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import CkptbenchError, message_of
 from ckptbench.planning.targets import Target
-from ckptbench.rank.engines.base import Role, StepFolder, open_engine
+from ckptbench.rank.engines.base import Role, StepFolder, open_engine, share_access
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.state.arena import HostBlock
 from ckptbench.rank.state.cuda import hide_gpus
@@ -56,7 +56,7 @@ class WriterProcess:
             orders.recv()  # The rank has sized the memory.
             snapshot = HostBlock(role.snapshot_bytes, meter.tick, self.memory_fd)
             store = open_store(location, role.config, meter)
-            store.share_access()
+            share_access(store, role.config)
             if role.config.engine_spec.is_collective:
                 RankGroup.join(name="writers")
             engine = open_engine(role)

@@ -31,7 +31,7 @@ class DcpEngine(ShardedEngine):
 
     def __init__(self, role: Role) -> None:
         super().__init__(role)
-        self._options = role.config.engine_options(DcpOptions)
+        self._options: DcpOptions = role.config
         self._strategy = role.config.strategy_spec
         # A background save must not share a group with the trainer's collectives.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
@@ -44,7 +44,7 @@ class DcpEngine(ShardedEngine):
         state_dict = self._state_dict(source, 0)
         if self._strategy.needs_process:
             with our_errors():
-                self._worker = start_worker(store, self._group)
+                self._worker = start_worker(store, self.config, self._group)
         if self.config.delegates and self._options.dcp_stager == "reused":
             self._stager = self._new_stager()
             # In torch 2.11 it closes itself after each use.

@@ -40,13 +40,13 @@ def settle(writer: Any) -> Store:
     return _worker_store
 
 
-def start_worker(store: Store, group: Any) -> RemoteMeter:
+def start_worker(store: Store, config: Config, group: Any) -> RemoteMeter:
     """Make a tiny first save, since that one starts DCP's process and takes seconds."""
     os.environ["DCP_USE_PREFIX_STORE"] = "1"  # Or it would open a port of its own to the network.
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:
         first = _FirstWriter(folder, sync_files=False, per_thread_copy_ahead=_NO_GPU_COPIES)
-        first.greeting = _Greeting(theirs, store.backend.target, store.backend.config)
+        first.greeting = _Greeting(theirs, store.backend.target, config)
         saving = dcp.async_save(
             {f"rank {dist.get_rank()}": 0},
             storage_writer=first,

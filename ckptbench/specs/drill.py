@@ -1,19 +1,18 @@
 """The settings that only a drill has."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
-from msgspec import Struct
-
 from ckptbench.options.option import Option
 from ckptbench.options.values import DURATION, choice, positive, whole
-from ckptbench.workloads.shards import MAX_RANKS
 
 _Drill = partial(Option, group="Drill", effect="defines")
 _STEP = whole(1, 10**7)
 
 
-class DrillOptions(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class DrillOptions:
     steps: Annotated[int | None, _Drill(_STEP, "Train to this step. Default: 20.")] = None
     save_every: Annotated[int | None, _Drill(_STEP, "Steps between saves. Default: 5.")] = None
     crash_at: Annotated[
@@ -24,7 +23,7 @@ class DrillOptions(Struct, frozen=True, kw_only=True):
             sweep=True,
         ),
     ] = ()
-    crash_rank: Annotated[int | None, _Drill(whole(0, MAX_RANKS), "Default: the last.")] = None
+    crash_rank: Annotated[int | None, _Drill(whole(0, 10**6), "Default: the last.")] = None
     fault: Annotated[
         str | None,
         _Drill(

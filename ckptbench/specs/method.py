@@ -1,0 +1,72 @@
+"""The settings that say how a job saves: its engine, its strategy and its device."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from ckptbench.options.option import Option
+from ckptbench.options.values import (
+    Kind,
+    choice,
+    text,
+)
+from ckptbench.specs.engines import ENGINES, EngineSpec, engine_spec
+from ckptbench.specs.strategies import STRATEGIES, StrategySpec, strategy_spec
+
+_Training = partial(Option, group="Ranks and method")
+
+
+def _engine_name(typed: str) -> str:
+    """A built-in name takes any letter case. Anything else names a user's code, as it is typed."""
+    name = text("NAME").parse(typed)
+    return name.lower() if name.lower() in ENGINES else str(name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """Where the state lives, what writes it, and when the trainer waits."""
+
+    device: Annotated[
+        str,
+        _Training(
+            choice("auto", "cpu", "cuda"),
+            "Where the state lives: auto, cpu or cuda.",
+            effect="defines",
+            of_reader=True,
+        ),
+    ] = "auto"
+    engine: Annotated[
+        str,
+        _Training(
+            Kind("NAME|FILE", _engine_name),
+            f"{', '.join(ENGINES)}, or your own FILE.py or module. Default: native.",
+            sweep=True,
+            effect="defines",
+        ),
+    ] = "native"
+    strategy: Annotated[
+        str,
+        _Training(
+            choice(*STRATEGIES),
+            f"{', '.join(STRATEGIES)}. Default: sync,async.",
+            sweep=True,
+            effect="defines",
+        ),
+    ] = "sync"
+    staging_dir: Annotated[
+        str | None,
+        _Training(text("FOLDER"), "Where `staged` writes first. Default: the temp folder."),
+    ] = None
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        return engine_spec(self.engine)
+
+    @property
+    def strategy_spec(self) -> StrategySpec:
+        return strategy_spec(self.strategy)
+
+    @property
+    def delegates(self) -> bool:
+        """Whether the engine's framework may carry the strategy out by itself."""
+        return self.strategy_spec in self.engine_spec.own_strategies
