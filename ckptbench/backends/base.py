@@ -1,4 +1,8 @@
-"""The backend protocol: blocking, thread-safe requests. `Store` adds the parallelism."""
+"""The backend protocol: blocking, thread-safe requests, to which the caller adds the parallelism.
+
+A store must supply the nine abstract methods of `Backend`, and an `Upload`. The other methods have
+defaults. `hooks.py` has those that a store with real folders or unfinished uploads overrides.
+"""
 
 import copy
 import os
@@ -7,11 +11,11 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import IO, ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar
 
 from ckptbench.analysis.schema import StorageInfo
+from ckptbench.backends.hooks import Hooks
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.retry import Retry
 from ckptbench.backends.versions import Versions
@@ -19,47 +23,40 @@ from ckptbench.errors import (
     MissingError,
     RejectedError,
     StorageError,
-    TransientError,
     UsageError,
     unknown_name,
 )
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.units import KIB
 
 T = TypeVar("T")
 
 UNFINISHED = ".tmp"
 """Ends the name of the first copy of a file that is being published."""
-SMALL_BYTES = 64 * KIB
-"""Below this size, what a request costs matters more than its bytes."""
-BATCH_THREADS = 2
-"""So many threads call `get_many`. More would only take the GIL from each other."""
-
-
-Read = tuple[str, int, memoryview]
-"""A key, an offset in that file, and the memory to fill."""
 
 
 class Upload(ABC):
     """One file that arrives in parts, in any order and from any thread."""
 
-    @abstractmethod
-    def put(self, index: int, offset: int, data: memoryview) -> None: ...
+    connections: int | None = None
+    """Its share of the rank's connections, for a client that sends the parts by itself."""
+    parts_stay: bool = False
+    """Whether each part's memory stays as it is until the end. Otherwise `put` only borrows it."""
 
-    def put_lasting(self, index: int, offset: int, data: memoryview) -> None:
-        """Put a part whose memory stays as it is until the upload has ended."""
-        self.put(index, offset, data)
+    @abstractmethod
+    def put(self, index: int, offset: int, data: memoryview) -> None:
+        """Write the part with this number, which starts at this offset of the file."""
 
     @abstractmethod
     def finish(self) -> Sequence[str]:
         """Make the file durable. Returns temporary keys, which the caller deletes."""
 
     @abstractmethod
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Give the file up, and delete what has arrived of it."""
 
 
-class Backend(ABC):
+class Backend(Hooks, ABC):
     """Keys are relative to the target, with `/` between their parts."""
 
     option_names: ClassVar[tuple[str, ...] | None] = ()
@@ -96,14 +93,16 @@ class Backend(ABC):
         return min(10.0, silence_s), silence_s
 
     @abstractmethod
-    def describe(self) -> StorageInfo: ...
+    def describe(self) -> StorageInfo:
+        """Describe the store for the result. It is asked after each sample, so it must be cheap."""
 
     @abstractmethod
     def put(self, key: str, data: memoryview) -> None:
         """Write a whole file durably."""
 
     @abstractmethod
-    def begin(self, key: str, size_bytes: int | None) -> Upload: ...
+    def begin(self, key: str, size_bytes: int | None) -> Upload:
+        """Begin a file that arrives in parts. A stream's size is not known yet."""
 
     @abstractmethod
     def get(self, key: str, offset: int, into: memoryview) -> None:
@@ -136,39 +135,6 @@ class Backend(ABC):
             return False
         return True
 
-    def begin_with(self, key: str, size_bytes: int, connections: int) -> Upload:
-        """Begin an upload. A client that sends the parts by itself may use so many connections."""
-        return self.begin(key, size_bytes)
-
-    def own_stream(self, key: str, mode: str) -> AbstractContextManager[IO[bytes]]:
-        """Open the client's own file object, if it `has_own_streams`."""
-        raise NotImplementedError
-
-    def check_endpoints(self, key: str) -> None:
-        """Raise unless each of the store's endpoints shows this file."""
-        return
-
-    def revised(self, info: StorageInfo) -> StorageInfo:
-        """Bring what `describe` gave up to date with what requests have shown since."""
-        return info
-
-    def batch_for(self, size_bytes: int) -> int:
-        """Say how many files of this size `put_many` takes at once."""
-        return 1
-
-    def put_many(self, files: Iterable[tuple[str, memoryview]]) -> None:
-        """Write whole files durably. Each one's memory is lent until the next is asked for."""
-        for key, data in files:
-            self.put(key, data)
-
-    def reads_at_once(self) -> int:
-        """Say how many small reads `get_many` takes at once."""
-        return 1
-
-    def get_many(self, reads: Sequence[Read]) -> None:
-        for key, offset, into in reads:
-            self.get(key, offset, into)
-
     def publish(self, key: str, data: memoryview) -> None:
         """Write a file that appears whole or not at all."""
         self.put(key, data)
@@ -177,33 +143,6 @@ class Backend(ABC):
         """Delete a file durably, so that no later delete can outlast it in a crash."""
         self.delete([key])
 
-    def seal(self, keys: Sequence[str]) -> None:
-        """Make the names of newly written files durable."""
-        return
-
-    def evict(self, key: str) -> int:
-        """Drop a file from the client's cache. Returns the bytes that stayed there."""
-        return 0
-
-    def make_folder(self, folder: str) -> None:
-        return
-
-    def make_subfolder(self, folder: str) -> None:
-        """Make a folder below the target, in a measured save. `seal` makes its name durable."""
-        return
-
-    def prune(self, folder: str) -> None:
-        """Remove a folder and those below it, as far as they are empty."""
-        return
-
-    def abort_uploads(self, folder: str) -> int:
-        """Abort the unfinished uploads below a folder, which no listing shows. Counts them."""
-        return 0
-
-    def rename_folder(self, folder: str, name: str) -> bool:
-        """Rename a folder. Returns false where that cannot be done."""
-        return False
-
     def connect(self) -> None:
         """Prepare this thread for requests, so that no measured one pays for that."""
         try:
@@ -211,24 +150,11 @@ class Backend(ABC):
         except (MissingError, RejectedError):
             return
 
-    def share_access(self) -> None:
-        """Set this process up, so that other libraries reach the target as this client does."""
-        return
-
     def unmetered(self) -> "Backend":
         """Copy this backend, for requests that count neither as such nor as progress."""
         twin = copy.copy(self)
         twin.meter = Meter()
         return twin
-
-    def persist(self, op: str, key: str, transfer: Callable[[], None]) -> None:
-        """Repeat a whole transfer of a client that cannot go on where a failure has stopped it."""
-        retry = Retry(self, op, key)
-        while True:
-            try:
-                return transfer()
-            except TransientError as error:
-                retry.pause_or_raise(error, time.monotonic(), 0)
 
     def request(self, op: str, key: str, call: Callable[[], T], size_bytes: int = 0) -> T:
         """Make one timed request. Each attempt has its own clock, and only a success counts."""

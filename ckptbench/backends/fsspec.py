@@ -81,17 +81,14 @@ class FsspecBackend(Backend):
 
     def share_access(self) -> None:
         protocols = self.fs.protocol
-        for protocol in [protocols] if isinstance(protocols, str) else protocols:
+        if isinstance(protocols, str):
+            protocols = [protocols]
+        for protocol in protocols:
             fsspec.config.conf.setdefault(protocol, {}).update(self._options)
         if self.target.endpoint_url:
             from ckptbench.backends.s3.variables import share_endpoint
 
             share_endpoint(self.target.endpoint_url)
-
-    def make_subfolder(self, folder: str) -> None:
-        if not self._flat:
-            make = partial(self.fs.makedirs, self.path(folder), exist_ok=True)
-            self.request("create", folder, make)
 
     def describe(self) -> StorageInfo:
         return StorageInfo(
@@ -159,7 +156,14 @@ class FsspecBackend(Backend):
             )
 
     def make_folder(self, folder: str) -> None:
-        """Make a folder if the target's parent exists. `makedirs` alone would create a bucket."""
+        if not folder:
+            self._check_root()
+        if not self._flat:
+            make = partial(self.fs.makedirs, self.path(folder), exist_ok=True)
+            self.request("create", folder, make)
+
+    def _check_root(self) -> None:
+        """The target's parent must exist, since `makedirs` alone would create a bucket."""
         if self._flat:
             bucket = self._root.partition("/")[0]
             missing = "" if self.request("head", "", partial(self.fs.exists, bucket)) else bucket
@@ -170,7 +174,6 @@ class FsspecBackend(Backend):
         if missing:
             kind = "bucket" if self._flat else "folder"
             raise RejectedError(f"the {kind} '{missing}' does not exist, or cannot be read")
-        self.make_subfolder(folder)
 
     def prune(self, folder: str) -> None:
         if not self._flat:
@@ -214,10 +217,10 @@ class FsspecBackend(Backend):
             return answered
         if self._flat and isinstance(error, OSError) and error.errno == errno.EBUSY:
             return ThrottledError(str(error))
-        lacking = isinstance(error, OSError) and error.errno == errno.ENOSYS
-        refused = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-        refused = refused or lacking
-        return (RejectedError if refused else StorageError)(str(error) or type(error).__name__)
+        reason = str(error) or type(error).__name__
+        is_unsupported = isinstance(error, OSError) and error.errno == errno.ENOSYS
+        is_denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+        return RejectedError(reason) if is_unsupported or is_denied else StorageError(reason)
 
     def in_folder(self, key: str, write: Callable[[], T]) -> T:
         try:

@@ -115,11 +115,18 @@ class Meter:
 
     def moved(self) -> Moved:
         """Add up the finished requests, and as much of the others as has moved."""
-        done, requests = {op: sums[:] for op, sums in self._done.items()}, self.in_flight.copy()
+        done = {op: sums[:] for op, sums in self._done.items()}
+        requests = self.in_flight.copy()
         for thread, size_bytes in self._under_way.copy().items():
-            if sums := done.get(requests.get(thread, ("", ""))[0]):
-                sums[0] += size_bytes
-        own = (sum(done[op][n] for op in ops) for n in range(3) for ops in (WRITE_OPS, READ_OPS))
+            op, _ = requests.get(thread, ("", ""))
+            if op in done:
+                done[op][0] += size_bytes
+        # `Moved` has the bytes, the requests and the seconds, each of writes and then of reads.
+        own = [
+            sum(done[op][figure] for op in ops)
+            for figure in range(3)
+            for ops in (WRITE_OPS, READ_OPS)
+        ]
         return Moved(*map(operator.add, own, self.elsewhere))
 
     def record(self, op: str, size_bytes: int, start_s: float, thread: int) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ckptbench.errors import (
@@ -84,3 +85,13 @@ class Retry:
         final = type(failure)(redact(message))
         final.reason, final.status = reason, failure.status
         return final
+
+
+def persist(backend: "Backend", op: str, key: str, transfer: Callable[[], None]) -> None:
+    """Repeat a whole transfer of a client that cannot go on where a failure has stopped it."""
+    retry = Retry(backend, op, key)
+    while True:
+        try:
+            return transfer()
+        except TransientError as error:
+            retry.pause_or_raise(error, time.monotonic(), 0)

@@ -44,7 +44,8 @@ def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> Found:
     if wanted is not None and wanted not in steps:
         held = ", ".join(map(str, steps[-_MOST_LISTED:]))
         raise UsageError(f"{place} has no step {wanted}; the newest are {held}")
-    for step in reversed(steps) if wanted is None else [wanted]:
+    candidates = steps[::-1] if wanted is None else [wanted]
+    for step in candidates:
         if checkpoints.is_committed(step):
             unlisted = sorted({*kept} - {*present}) if wanted is None else []
             gone = [each for each in unlisted if not checkpoints.is_committed(each)]

@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import typer
@@ -33,6 +33,8 @@ class Command:
     options: Mapping[str, Option]
     argument: Argument | None = None
     examples: tuple[str, ...] = ()
+    most_needed: tuple[str, ...] = ()
+    """The options that `--help` leads with, before the groups."""
 
     def add_to(self, app: typer.Typer) -> None:
         def callback(context: typer.Context, **given: Any) -> None:
@@ -41,7 +43,9 @@ class Command:
                 context.fail(f"Unexpected argument: {redact(context.args[0])}")
             raise typer.Exit(self._invoke(given))
 
-        parameters = [_option(field, option) for field, option in self.options.items()]
+        leading = {field: replace(self.options[field], group=None) for field in self.most_needed}
+        others = {field: option for field, option in self.options.items() if field not in leading}
+        parameters = [_option(field, option) for field, option in (leading | others).items()]
         if self.argument:
             metavar, about, many = self.argument
             default = typer.Argument(metavar=metavar, help=about, show_default=False)
@@ -85,9 +89,11 @@ def _option(field: str, option: Option) -> inspect.Parameter:
         show_default=False,
         rich_help_panel=option.group,
     )
-    many = option.repeat or option.sweep
-    kind = bool | None if option.kind is FLAG else list[str] | None if many else str | None
-    return _parameter(field, kind, default)
+    if option.kind is FLAG:
+        return _parameter(field, bool | None, default)
+    if option.repeat or option.sweep:
+        return _parameter(field, list[str] | None, default)
+    return _parameter(field, str | None, default)
 
 
 def _parameter(name: str, kind: object, default: object) -> inspect.Parameter:

@@ -22,6 +22,16 @@ from ckptbench.units import MB, format_size
 # A log gets a line of progress only when it has been silent for this long.
 _LOG_EVERY_S = 10
 _ALWAYS_LOGGED = 200
+_AWAITED = {
+    "put": "the store to take and confirm what was sent",
+    "write": "the file system to take it",
+    "complete": "the store to join the parts",
+    "compose": "the store to join the parts",
+    "fsync": "fsync",
+    "fsync-dir": "fsync",
+    "syncfs": "fsync",
+    "close": "the files to close",
+}
 
 
 class ProgressView(Observer):
@@ -112,8 +122,12 @@ class ProgressView(Observer):
 
 
 def _now(progress: Progress) -> str:
-    phase, done_bytes, due_bytes, bytes_per_s, slowest_rank = progress
-    facts = [f"{format_size(done_bytes)} of {format_size(due_bytes)}"] * bool(due_bytes)
+    phase, done_bytes, due_bytes, bytes_per_s, slowest_rank, open_request = progress
+    if due_bytes and done_bytes >= due_bytes:
+        return f"{phase}: all {format_size(due_bytes)} has moved; {_waiting(phase, open_request)}"
+    facts = []
+    if due_bytes:
+        facts.append(f"{format_size(done_bytes)} of {format_size(due_bytes)}")
     if bytes_per_s is not None:
         facts.append(f"{rate(bytes_per_s / MB)} MB/s")
     if bytes_per_s:
@@ -121,6 +135,13 @@ def _now(progress: Progress) -> str:
     if slowest_rank is not None:
         facts.append(f"rank {slowest_rank} is slowest")
     return f"{phase}: {', '.join(facts)}" if facts else phase
+
+
+def _waiting(phase: str, open_request: str) -> str:
+    """Say what a save or a load still waits for, once its bytes have moved."""
+    if open_request in _AWAITED:
+        return f"waiting for {_AWAITED[open_request]}"
+    return "waiting for the commit" if phase.startswith("saving") else "waiting for the engine"
 
 
 def _latest(case: Case, sample: Save | Load | None) -> str:

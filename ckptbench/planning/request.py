@@ -27,6 +27,11 @@ from ckptbench.textfile import read_toml
 from ckptbench.workloads.shape import DIVIDING_FIELDS
 
 REACH = ("backend", "endpoint_url", "storage_option")
+MOST_NEEDED = (
+    *("target", "workload", "size_per_rank_bytes", "scale", "ranks", "engine", "strategy"),
+    *("iterations", "endpoint_url", "output", "json", "config"),
+)
+"""The options that most runs need."""
 _OUTPUT = ("config", "label", "output", "json", "no_save", "details", "verbose")
 
 _NOT_IN_DRILLS = ("calibrate", "stream", "whole_job", "duration_s", "phases", "between", "rounds")

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ckptbench import host
 from ckptbench.analysis.figures import endpoints, latency
-from ckptbench.analysis.schema import RankInfo, RankSample, StorageInfo
+from ckptbench.analysis.schema import RankInfo, RankSample
 from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.launch.job import Job, Sample
@@ -50,7 +50,6 @@ class Bench:
         with link.starting("setting its engine up"):
             self.engine = open_engine(role)
         self._next_engine: Engine | None = None
-        self._storage: StorageInfo | None = None
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
         self.origin_s = time.monotonic() - job.elapsed_s
@@ -93,13 +92,12 @@ class Bench:
         if not parts:
             return None
         with self.link.working("inspecting the target"):
-            # Once: after a mount has gone, its folder would tell of the disk beneath it.
-            self._storage = self._storage or self.store.backend.describe()
+            storage = self.store.backend.describe()
         sample = Sample(
             requests=latency.merge(entry for _, seen, _ in parts for entry in seen.requests),
             endpoints=endpoints.merge(use for _, seen, _ in parts for use in seen.endpoints),
             ranks=[info for _, _, info in parts],
-            storage=self.store.backend.revised(self._storage),
+            storage=storage,
         )
         return [part for part, _, _ in parts], sample
 
@@ -149,7 +147,7 @@ class Bench:
         if own and job.hosts[self.rank] in own.hosts and job.commits(self.rank):
             run_folder, name = job.location.parent()
             with open_store(run_folder, job.config) as store:
-                store.backend.make_folder(name)
+                store.make_durable_folder(name)
                 for key, text in own.files.items():
                     store.backend.publish(key, memoryview(text.encode()))
 

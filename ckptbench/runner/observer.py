@@ -13,6 +13,8 @@ class Progress(NamedTuple):
     due_bytes: int = 0
     bytes_per_s: float | None = None
     slowest_rank: int | None = None
+    open_request: str = ""
+    """The kind of request that most ranks wait for, such as `put` or `fsync`."""
 
 
 class Observer:

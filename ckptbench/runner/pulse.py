@@ -43,7 +43,9 @@ class Pulse:
         last = min(due, key=lambda beat: beat.done_bytes / beat.due_bytes)
         lags = last.done_bytes / last.due_bytes < done_bytes / due_bytes - _LAG
         rate = self._rate(now_s, done_bytes)
-        return Progress(phase, done_bytes, due_bytes, rate, last.rank if lags else None)
+        requests = Counter(beat.request.partition(" ")[0] for beat in beats if beat.request)
+        request = max(requests, key=requests.__getitem__, default="")
+        return Progress(phase, done_bytes, due_bytes, rate, last.rank if lags else None, request)
 
     def _rate(self, now_s: float, done_bytes: int) -> float | None:
         self._recent.append((now_s, done_bytes))

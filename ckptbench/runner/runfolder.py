@@ -140,6 +140,7 @@ class RunFolder:
         be_patient(self.store, wanted=not self._has_failed)
         self._note_outage = OutageRecorder(case, self._notice).note
         self._wait_for(lambda: self.store.backend.make_folder(key))
+        self._wait_for(lambda: self.store.backend.seal([key]))
         self.kept_before, self.lost_before = [], []
         if self.adopted or case.kept:
             self._wait_for(lambda: self._take_over_kept(key))
@@ -177,7 +178,7 @@ class RunFolder:
         if self.store.file_system:
             self._check_path(Path(self.target.place))
         backend.listing(self.name)
-        backend.make_folder(self.name)
+        self.store.make_durable_folder(self.name)
         if self.store.file_system:
             self._probe_deletes()
         write_marker(self.store, self.marker)

@@ -53,8 +53,8 @@ class Client:
     """The storage options of its kind that it cannot honour."""
     refuses_buckets: tuple[tuple[str, str], ...] = ()
     """The buckets that it cannot reach: the end of their names, and what they are called."""
-    has_own_streams: bool = False
-    """Frameworks write and read through its own file objects, and not through ours."""
+    batches_small_files: bool = False
+    """Small files may go past its `put` and `get`, many at a time."""
     dcp_storage: str | None = None
     """The module with its own writer and reader for DCP."""
     default_concurrency: int | None = None
@@ -104,7 +104,7 @@ GBPS_PER_CONNECTION = 0.4
 _PACKAGE = "ckptbench.backends"
 _OBSTORE_SPELLING = "obstore: put(..., chunk_size={part}, max_concurrency={concurrency})"
 CLIENTS = (
-    Client("posix", f"{_PACKAGE}.local:LocalBackend", (LOCAL,)),
+    Client("posix", f"{_PACKAGE}.local:LocalBackend", (LOCAL,), batches_small_files=True),
     Client(
         "boto3",
         f"{_PACKAGE}.s3.backend:S3Backend",
@@ -120,7 +120,7 @@ CLIENTS = (
     ),
     Client(
         "obstore",
-        f"{_PACKAGE}.obstore:ObstoreS3Backend",
+        f"{_PACKAGE}.obstore.s3:ObstoreS3Backend",
         (S3,),
         # Each has a host and a way of signing of its own, which boto3 works out for each request.
         refuses_buckets=(
@@ -136,7 +136,7 @@ CLIENTS = (
     ),
     Client(
         "obstore",
-        f"{_PACKAGE}.obstore:ObstoreGcsBackend",
+        f"{_PACKAGE}.obstore.gcs:ObstoreGcsBackend",
         (GCS,),
         extra=("obstore", "obstore"),
         refuses=("kms_key_name", "user_project"),
@@ -151,7 +151,6 @@ CLIENTS = (
         hides="the parts of each upload and download",
         extra=("s3torchconnector", "s3torchconnector"),
         refuses=("endpoint_urls", "requester_pays", "sse", "sse_kms_key_id"),
-        has_own_streams=True,
         dcp_storage="ckptbench.rank.engines.dcp.connector",
         default_concurrency=25,
         default_part_bytes=8 * MIB,

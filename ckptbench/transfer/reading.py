@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 from ckptbench.backends.base import too_short
 from ckptbench.backends.local import LocalBackend, posix
 from ckptbench.transfer.store import Store
-from ckptbench.transfer.stream import Stream
+from ckptbench.transfer.stream import HasOwnStreams, Stream
 from ckptbench.units import KIB
 
 _READ_AHEAD_BYTES = 8 * KIB
@@ -30,7 +30,7 @@ def open_reader(
     store: Store, key: str, ranges: Sequence[tuple[int, int]] | None = None
 ) -> Iterator[IO[bytes]]:
     """Open a file. `ranges`, as offsets and sizes in order, promise what will be read."""
-    if store.backend.config.client_spec.has_own_streams and not store.file_system:
+    if isinstance(store.backend, HasOwnStreams):
         with store.backend.own_stream(key, "rb") as own:
             yield own
         return

@@ -1,5 +1,6 @@
 """Move many files through any backend in parallel, straight from and into callers' memory."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -8,10 +9,14 @@ from importlib.metadata import EntryPoint
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from ckptbench.backends.base import BATCH_THREADS, SMALL_BYTES, UNFINISHED, Backend, Read, Upload
+from ckptbench.backends.base import UNFINISHED, Backend, Upload
 from ckptbench.backends.local import LocalBackend
+from ckptbench.backends.local.batches import Batches
+from ckptbench.backends.local.batchreader import READING_THREADS, Read
+from ckptbench.backends.local.files import SMALL_BYTES
 from ckptbench.backends.lookout import look_out
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.retry import persist
 from ckptbench.backends.versions import OldVersion
 from ckptbench.errors import (
     MissingError,
@@ -74,6 +79,9 @@ class Store:
         self._may_purge = True
         self._closed = threading.Event()
         self.client = client_for(backend.target.kind, backend.config.client)
+        self.batches: Batches | None = None
+        if self.file_system and self.client.batches_small_files:
+            self.batches = Batches(self.file_system)
 
     def __enter__(self) -> "Store":
         return self
@@ -84,11 +92,19 @@ class Store:
 
     def connect(self) -> None:
         self.workers.on_each(self.backend.connect)
+        if self.batches:
+            _ = self.batches.can_read  # That sets the reader up, before any clock runs.
         if self.client.retries_itself:
             threading.Thread(
                 target=look_out, args=(self.backend, self._closed), daemon=True
             ).start()
         self.meter.take()
+
+    def make_durable_folder(self, folder: str) -> None:
+        """Make a folder in the target, and the target too, so that both outlast a crash."""
+        self.backend.make_folder("")
+        self.backend.make_folder(folder)
+        self.backend.seal([folder])
 
     def part_bytes_for(self, size_bytes: int) -> int:
         """Pick a file's part size: the configured one, or more if it would have too many parts."""
@@ -110,23 +126,22 @@ class Store:
         large = [file for file in ordered if file.size_bytes > most_bytes]
         uploads = [_PartedFile(self, file, len(large)) for file in large]
         tasks = [task for upload in uploads for task in upload.tasks(around)]
-        tasks += [partial(self._put, batch) for batch in self._batches(ordered[len(uploads) :])]
+        tasks += self._puts(ordered[len(uploads) :])
         try:
             self.workers.run(tasks)
         except BaseException as error:
-            for upload in () if isinstance(error, UnreachableError) else uploads:
-                upload.abort()
+            if not isinstance(error, UnreachableError):
+                for upload in uploads:
+                    upload.abort()
             raise
         self.delete([key for upload in uploads for key in upload.temporary_keys])
         self.backend.seal([file.key for file in files])
 
     def read(self, extents: Sequence[Extent]) -> None:
         if not self.in_order:
-            small, others = self._small_reads(extents)
+            batches, others = self._batched_reads(extents)
             self.workers.run(task for each in _largest_first(others) for task in self._gets(each))
-            most = self.backend.reads_at_once()
-            batches = (small[start : start + most] for start in range(0, len(small), most))
-            self.workers.run((partial(self.backend.get_many, b) for b in batches), BATCH_THREADS)
+            self.workers.run(batches, READING_THREADS)
             return
         by_file: dict[str, list[Extent]] = {}
         for extent in _largest_first(extents):
@@ -138,9 +153,12 @@ class Store:
 
         A mount that cannot rename has only the first copy while the file itself is replaced.
         """
-        replaceable = self.file_system and self.file_system.kind.is_fuse
-        for each in (key, key + UNFINISHED, key) if replaceable else (key,):
-            with suppress(MissingError, *[RejectedError] * bool(replaceable)):
+        keys = [key]
+        passed_over: tuple[type[StorageError], ...] = (MissingError,)
+        if self.file_system and self.file_system.kind.is_fuse:
+            keys, passed_over = [key, key + UNFINISHED, key], (MissingError, RejectedError)
+        for each in keys:
+            with suppress(*passed_over):
                 yield self.read_bytes(each, min(self.backend.size(each), most_bytes))
 
     def read_bytes(self, key: str, size_bytes: int | None = None) -> bytes:
@@ -193,37 +211,40 @@ class Store:
         if self.meter.before_transfer:
             self.meter.before_transfer(key, writing, size_bytes)
 
-    def _batches(self, files: list[Extent]) -> Iterator[list[Extent]]:
-        """Group small files for `put_many`, in batches small enough that every thread gets one."""
-        start, share = 0, 1
-        while start < len(files):
-            watched = self.meter.before_transfer
-            most = 1 if watched else self.backend.batch_for(files[start].size_bytes)
-            if most > 1 and share == 1:
-                share = -(-(len(files) - start) // self.workers.count)
-            yield files[start : start + min(most, share)]
-            start += min(most, share)
+    def _puts(self, files: list[Extent]) -> list[Task]:
+        """Make a task for each file, or for each batch of small ones. Every thread gets a batch."""
+        small = [file for file in files if file.size_bytes < SMALL_BYTES]
+        if not (self.batches and self.batches.can_write and len(small) > self.workers.count):
+            return [partial(self._put, file) for file in files]
+        tasks: list[Task] = [partial(self._put, f) for f in files if f.size_bytes >= SMALL_BYTES]
+        count = min(self.batches.most_files, math.ceil(len(small) / self.workers.count))
+        starts = range(0, len(small), count)
+        return tasks + [partial(self._put_batch, small[start : start + count]) for start in starts]
 
-    def _put(self, files: list[Extent]) -> None:
-        if len(files) > 1:
-            return self.backend.put_many([(file.key, _lasting_view(file)) for file in files])
-        [(key, memory, start, size_bytes, _)] = files
-        self.announce(key, writing=True, size_bytes=size_bytes)
-        with memory.reading(start, size_bytes) as view:
-            return self.backend.put_many([(key, view)])
+    def _put(self, file: Extent) -> None:
+        self.announce(file.key, writing=True, size_bytes=file.size_bytes)
+        with file.memory.reading(file.start, file.size_bytes) as view:
+            self.backend.put(file.key, view)
 
-    def _small_reads(self, extents: Sequence[Extent]) -> tuple[list[Read], Sequence[Extent]]:
-        """Pick out the reads that the backend may take many of at once."""
-        if self.meter.before_transfer or self.backend.reads_at_once() == 1:
+    def _put_batch(self, files: list[Extent]) -> None:
+        assert self.batches
+        self.batches.write([(file.key, _lasting_view(file)) for file in files])
+
+    def _batched_reads(self, extents: Sequence[Extent]) -> tuple[list[Task], Sequence[Extent]]:
+        """Make a task for each batch of small reads. Returns those, and the other reads."""
+        if not (self.batches and self.batches.can_read):
             return [], extents
-        small, others = [], []
+        small: list[Read] = []
+        others = []
         for extent in extents:
             key, memory, start, size_bytes, offset = extent
             if 0 < size_bytes < SMALL_BYTES and isinstance(memory, PlainMemory):
                 small.append((key, offset, memory.view[start : start + size_bytes]))
             else:
                 others.append(extent)
-        return small, others
+        count = self.batches.most_files
+        starts = range(0, len(small), count)
+        return [partial(self.batches.read, small[at : at + count]) for at in starts], others
 
     def _gets(self, extent: Extent) -> Iterator[Task]:
         parts = _cut(extent.size_bytes, self.part_bytes, largest_part_bytes(self.part_bytes))
@@ -288,7 +309,7 @@ class _PartedFile:
         backend = self._store.backend
         if self._store.client.retries_itself:
             # We cannot repeat one part of its upload, but we can repeat the file.
-            return [partial(backend.persist, "put", self._file.key, afresh)]
+            return [partial(persist, backend, "put", self._file.key, afresh)]
         return [in_order] if around or backend.ordered_parts else tasks
 
     def abort(self) -> None:
@@ -301,15 +322,15 @@ class _PartedFile:
         with self._lock:
             if not self._begun:
                 self._begun = True
-                self._upload = self._store.backend.begin_with(
-                    file.key, file.size_bytes, self._connections
-                )
+                begun = self._store.backend.begin(file.key, file.size_bytes)
+                begun.connections = self._connections
+                begun.parts_stay = isinstance(file.memory, PlainMemory)
+                self._upload = begun
         if (upload := self._upload) is None:
             return  # The task that failed to begin it reports why.
         self._store.announce(file.key, writing=True, size_bytes=size)
         with file.memory.reading(file.start + offset, size) as view:
-            put = upload.put_lasting if isinstance(file.memory, PlainMemory) else upload.put
-            put(index, offset, view)
+            upload.put(index, offset, view)
         with self._lock:
             self._left -= 1
             last = self._left == 0

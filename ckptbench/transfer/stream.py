@@ -2,7 +2,15 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Protocol, runtime_checkable
+
+
+@runtime_checkable
+class HasOwnStreams(Protocol):
+    """A backend whose own file objects frameworks write and read, in place of ours."""
+
+    def own_stream(self, key: str, mode: str) -> AbstractContextManager[IO[bytes]]: ...
 
 
 class Stream(io.RawIOBase):

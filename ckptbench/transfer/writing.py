@@ -17,7 +17,7 @@ from ckptbench.backends.base import Upload
 from ckptbench.backends.local import LocalBackend, posix
 from ckptbench.errors import StorageError, UnreachableError
 from ckptbench.transfer.store import Store
-from ckptbench.transfer.stream import Stream
+from ckptbench.transfer.stream import HasOwnStreams, Stream
 from ckptbench.units import KIB
 
 _BUFFER_BYTES = 64 * KIB
@@ -26,7 +26,7 @@ _BUFFER_BYTES = 64 * KIB
 @contextmanager
 def open_writer(store: Store, key: str, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
     """Open a file, which is durable when the block ends well. `seal` then syncs its name."""
-    if store.backend.config.client_spec.has_own_streams and not store.file_system:
+    if isinstance(store.backend, HasOwnStreams):
         with store.backend.own_stream(key, "wb") as own:
             yield own
         return

@@ -83,7 +83,7 @@ class Shape:
 
     size_per_rank_bytes: Annotated[
         int | None,
-        _Workload(SIZE, "Reach this payload by resizing the largest files.", sweep=True),
+        _Workload(SIZE, "Resize a workload of files to this payload.", sweep=True),
     ] = None
     optimizer: Annotated[
         str | None,
@@ -103,7 +103,8 @@ class Shape:
         str | None, _Model(Kind("NAME", dtype_name), "The weights' type. Default: the model's own.")
     ] = None
     scale: Annotated[
-        float | None, _Model(positive(SHARE), "Shrink it to this share of its bytes.", sweep=True)
+        float | None,
+        _Model(positive(SHARE), "Shrink a model or checkpoint to this share.", sweep=True),
     ] = None
     world_size: Annotated[
         int | None, _Model(_RANKS, "Play the first --ranks of a job of this size.")

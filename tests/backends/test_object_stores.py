@@ -59,7 +59,7 @@ def test_s3_errors_inside_a_successful_delete_are_errors(s3):
 @pytest.mark.parametrize(("parts", "most"), [(32, 32), (33, 32), (11, 2)])
 def test_gcs_joins_any_number_of_parts_in_order(gcs, parts, most, monkeypatch):
     """Where a compose takes 2, few parts make as many levels as thousands would."""
-    monkeypatch.setattr("ckptbench.backends.gcs.backend.MAX_COMPOSE_SOURCES", most)
+    monkeypatch.setattr("ckptbench.backends.gcs.composite.MAX_COMPOSE_SOURCES", most)
     order = random.Random(0).sample(range(parts), parts)
     with proxied(gcs) as proxy, store_at(proxy.target) as store:
         upload = store.backend.begin("file", None)

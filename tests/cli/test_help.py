@@ -29,3 +29,9 @@ def test_a_stray_word_is_refused_and_not_repeated_where_it_may_be_a_secret(cli):
     assert "stray" in cli("plan", "stray", code=2).stderr
     said = cli("plan", "--storage-option", "secret_access_key", "hunter22", code=2).stderr
     assert "KEY=VALUE" in said and "hunter22" not in said
+
+
+def test_the_help_of_run_leads_with_a_dozen_options(cli):
+    first_panel = cli("run", "--help").stdout.partition("Options")[2].partition("╰")[0]
+    flags = re.findall(r"^│ (--[\w-]+)", first_panel, re.M)
+    assert flags[:2] == ["--target", "--workload"] and len(flags) == 13 and flags[-1] == "--help"

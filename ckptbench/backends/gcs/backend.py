@@ -1,12 +1,9 @@
 """Google Cloud Storage: parallel uploads joined by compose, and ranged reads."""
 
 import http.client
-import itertools
 import os
 import re
 import ssl
-import threading
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -20,6 +17,7 @@ import urllib3.exceptions
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.gcs.client import Session, client_on
+from ckptbench.backends.gcs.composite import Composite
 from ckptbench.backends.gcs.versions import GcsVersions
 from ckptbench.backends.http.bodies import fill_from
 from ckptbench.backends.http.statuses import error_for
@@ -36,7 +34,6 @@ from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.specs.storesettings import TransferSettings
 
-MAX_COMPOSE_SOURCES = 32
 _RAPID_WORDS = re.compile("appendable object|zonal (bucket|object)|rapid (bucket|storage)", re.I)
 _CONTENT_TYPE = "application/octet-stream"
 
@@ -48,13 +45,17 @@ class GcsBackend(Backend):
     def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
         name, self._prefix = target.bucket_and_prefix()
-        self._session = Session(target, config.concurrency + 2, meter)
-        self._client = client_on(self._session, target)
+        self.session = Session(target, config.concurrency + 2, meter)
+        self._client = client_on(self.session, target)
         self._bucket = self._client.bucket(name, user_project=target.options.get("user_project"))
         self._compose_deletes: bool | None = None
         # Retries are ours, so that they are counted.
         self._once = {"retry": None, "timeout": self.timeouts_s}
         self.versions = GcsVersions(self, self._send)
+
+    @property
+    def endpoint_url(self) -> str:
+        return str(self._client.api_endpoint)
 
     def blob(self, key: str) -> Any:
         kms_key_name = self.target.options.get("kms_key_name")
@@ -65,7 +66,7 @@ class GcsBackend(Backend):
             os.environ["STORAGE_EMULATOR_HOST"] = self.target.endpoint_url
 
     def describe(self) -> StorageInfo:
-        return StorageInfo(endpoint=redact(self._client.api_endpoint))
+        return StorageInfo(endpoint=redact(self.endpoint_url))
 
     def put(self, key: str, data: memoryview) -> None:
         """One request, from the memory itself. The library would copy it, or send two."""
@@ -81,7 +82,7 @@ class GcsBackend(Backend):
         self.request("put", key, lambda: send().json(), len(data))
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
-        return _Composite(self, key)
+        return Composite(self, self.compose, key)
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def receive() -> None:
@@ -185,7 +186,7 @@ class GcsBackend(Backend):
         )
         if isinstance(error, broken_link):
             lost = isinstance(error, requests.ConnectionError | requests.Timeout)
-            return (UnreachableError if lost else TransientError)(str(error))
+            return UnreachableError(str(error)) if lost else TransientError(str(error))
         if isinstance(error, auth_errors.GoogleAuthError):
             return RejectedError(f"the store wants credentials ({error})")
         return None
@@ -193,9 +194,9 @@ class GcsBackend(Backend):
     def _send(
         self, method: str, path: str, query: Mapping[str, str | None], **settings: object
     ) -> Any:
-        answer = self._session.request(
+        answer = self.session.request(
             method,
-            f"{self._client.api_endpoint}/{path}",
+            f"{self.endpoint_url}/{path}",
             params={**query, "userProject": self._bucket.user_project},
             timeout=self.timeouts_s,
             **settings,
@@ -222,66 +223,6 @@ class GcsBackend(Backend):
             yield page
             if not token:
                 return
-
-
-class _Composite(Upload):
-    """Parts are temporary objects beside the file, so that whatever removes it removes them."""
-
-    def __init__(self, backend: GcsBackend, key: str) -> None:
-        self._backend, self._key = backend, key
-        self._lock = threading.Lock()
-        self._numbers = itertools.count()
-        self._temporary: dict[str, int] = {}
-        """The size of each temporary object that may exist."""
-        self._landed = 0
-        self._loose: dict[int, dict[int, str]] = defaultdict(dict)
-        """The parts that have landed, by the group that one compose takes."""
-        self._joined: dict[int, str] = {}
-
-    def put(self, index: int, offset: int, data: memoryview) -> None:
-        """A group is joined as it fills, beside the uploads, unless it may be the whole file."""
-        part = self._new_key("part", len(data))
-        self._backend.put(part, data)
-        with self._lock:
-            self._landed += 1
-            self._loose[index // MAX_COMPOSE_SOURCES][index] = part
-            full = [n for n, parts in self._loose.items() if len(parts) == MAX_COMPOSE_SOURCES]
-            alone = self._landed == MAX_COMPOSE_SOURCES
-            taken = {} if alone else {group: self._loose.pop(group) for group in full}
-        for group, parts in taken.items():
-            self._joined[group] = self._join(_in_order(parts))
-
-    def finish(self) -> Sequence[str]:
-        groups = {n: [key] for n, key in self._joined.items()}
-        groups |= {n: _in_order(parts) for n, parts in self._loose.items()}
-        sources = [key for n in sorted(groups) for key in groups[n]]
-        while len(sources) > MAX_COMPOSE_SOURCES:
-            starts = range(0, len(sources), MAX_COMPOSE_SOURCES)
-            sources = [self._join(sources[start : start + MAX_COMPOSE_SOURCES]) for start in starts]
-        self._compose(self._key, sources)
-        return list(self._temporary)
-
-    def abort(self) -> None:
-        self._backend.delete(list(self._temporary))
-
-    def _join(self, sources: list[str]) -> str:
-        joined = self._new_key("join", sum(self._temporary[source] for source in sources))
-        self._compose(joined, sources)
-        return joined
-
-    def _compose(self, key: str, sources: list[str]) -> None:
-        size_bytes = sum(self._temporary[source] for source in sources)
-        for deleted in {*sources} - {*self._backend.compose(key, sources, size_bytes)}:
-            del self._temporary[deleted]
-
-    def _new_key(self, kind: str, size_bytes: int) -> str:
-        key = f"{self._key}.{kind}-{next(self._numbers):05}"
-        self._temporary[key] = size_bytes
-        return key
-
-
-def _in_order(keys: dict[int, str]) -> list[str]:
-    return [keys[number] for number in sorted(keys)]
 
 
 def _for_status(status: int, message: str) -> StorageError:

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Sequence
 from queue import SimpleQueue
 
-from ckptbench.backends.base import BATCH_THREADS, SMALL_BYTES, Read
+from ckptbench.backends.local.files import SMALL_BYTES
 from ckptbench.backends.meter import Meter
 
 # The numbers of io_setup, io_destroy, io_submit and io_getevents, for which libc has no function.
@@ -27,13 +27,18 @@ _PAGE = mmap.PAGESIZE
 _syscall = ctypes.CDLL(None).syscall
 _syscall.argtypes, _syscall.restype = [ctypes.c_long] * 6, ctypes.c_long
 
+Read = tuple[str, int, memoryview]
+"""A key, an offset in that file, and the memory to fill."""
+READING_THREADS = 2
+"""So many threads read batches. More would only take the GIL from each other."""
+
 
 class BatchReader:
-    """It has `BATCH_THREADS` queues, each with room for `most` reads of under `SMALL_BYTES`."""
+    """It has `READING_THREADS` queues, each with room for `most` reads of under `SMALL_BYTES`."""
 
     def __init__(self, folder: str, meter: Meter, most: int) -> None:
         self._folder, self._meter = folder, meter
-        queues = [_Queue(most) for _ in range(BATCH_THREADS)]
+        queues = [_Queue(most) for _ in range(READING_THREADS)]
         self.works = all(queue.context for queue in queues)
         """False where the kernel gives this process no queue."""
         self._free: SimpleQueue[_Queue] = SimpleQueue()

@@ -9,15 +9,12 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from ckptbench.backends.local import posix
-
-if TYPE_CHECKING:
-    from ckptbench.backends.local import LocalBackend
+from ckptbench.backends.local.files import PosixFiles
 
 
-def write_batch(backend: "LocalBackend", files: Sequence[tuple[str, memoryview]]) -> None:
+def write_batch(backend: PosixFiles, files: Sequence[tuple[str, memoryview]]) -> None:
     batch = _Batch(backend, files)
     try:
         batch.write()
@@ -32,7 +29,7 @@ def write_batch(backend: "LocalBackend", files: Sequence[tuple[str, memoryview]]
 
 
 class _Batch:
-    def __init__(self, backend: "LocalBackend", files: Sequence[tuple[str, memoryview]]) -> None:
+    def __init__(self, backend: PosixFiles, files: Sequence[tuple[str, memoryview]]) -> None:
         self._backend, self._meter, self._files = backend, backend.meter, files
         self.thread = threading.get_ident()
         self.fds: list[int] = []

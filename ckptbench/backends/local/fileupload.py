@@ -3,20 +3,17 @@
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ckptbench.backends.base import Upload
 from ckptbench.backends.local import posix
+from ckptbench.backends.local.files import PosixFiles
 from ckptbench.errors import StorageError
-
-if TYPE_CHECKING:
-    from ckptbench.backends.local import LocalBackend
 
 
 class FileUpload(Upload):
     """Whole pages go direct, in parallel. What is left over goes through the cache at the end."""
 
-    def __init__(self, backend: "LocalBackend", key: str, size_bytes: int | None) -> None:
+    def __init__(self, backend: PosixFiles, key: str, size_bytes: int | None) -> None:
         self._backend, self._key = backend, key
         self._fd: int | None = backend.create(key, direct=not backend.ordered_parts)
         self._tails: list[tuple[int, bytes]] = []

@@ -60,28 +60,29 @@ class S3Backend(Backend):
 
     def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
         super().__init__(target, config, meter)
-        bucket, self._prefix = target.bucket_and_prefix()
+        self.bucket, self.prefix = target.bucket_and_prefix()
         options = target.options
-        self._common = {"Bucket": bucket}
-        if FLAG.parse(options.get("requester_pays", "false")):
+        self._common = {"Bucket": self.bucket}
+        self.requester_pays: bool = FLAG.parse(options.get("requester_pays", "false"))
+        if self.requester_pays:
             self._common["RequestPayer"] = "requester"
-        self._on_write = {name: options[o] for o, name in _WRITE_OPTIONS.items() if o in options}
+        self.on_write = {name: options[o] for o, name in _WRITE_OPTIONS.items() if o in options}
         if "sse_kms_key_id" in options:  # S3 refuses a key that comes without its scheme.
-            self._on_write.setdefault("ServerSideEncryption", "aws:kms")
+            self.on_write.setdefault("ServerSideEncryption", "aws:kms")
         try:
-            self._session = new_session(target)
+            self.session = new_session(target)
             urls: list[str | None] = [*target.endpoint_urls] or [target.endpoint_url]
-            self._client, *others = (new_client(self._session, self, url) for url in urls)
+            self._client, *others = (new_client(self.session, self, url) for url in urls)
         except (boto_errors.BotoCoreError, ValueError) as error:
             raise UsageError(redact(f"cannot set up the S3 client: {error}")) from error
         clients = {client.meta.endpoint_url: client for client in (self._client, *others)}
-        self._endpoints = Endpoints(clients, meter)
-        self.versions = S3Versions(self, self._prefix, self.call, self._delete_objects)
+        self.endpoints = Endpoints(clients, meter)
+        self.versions = S3Versions(self, self.prefix, self.call, self._delete_objects)
 
     def call(self, method: str, key: str | None = None, **arguments: object) -> Any:
         if key is not None:
-            arguments["Key"] = self._prefix + key
-        with self._endpoints.one(self.is_passing) as client:
+            arguments["Key"] = self.prefix + key
+        with self.endpoints.one(self.is_passing) as client:
             return getattr(client, method)(**self._common, **arguments)
 
     def is_passing(self, error: Exception) -> bool:
@@ -89,10 +90,10 @@ class S3Backend(Backend):
         return isinstance(failure, TransientError)
 
     def check_endpoints(self, key: str) -> None:
-        for url, client in list(self._endpoints.clients.items()):
-            head = partial(client.head_object, **self._common, Key=self._prefix + key)
+        for url, client in list(self.endpoints.clients.items()):
+            head = partial(client.head_object, **self._common, Key=self.prefix + key)
             try:
-                if len(self._endpoints.clients) > 1:
+                if len(self.endpoints.clients) > 1:
                     self.request("head", key, head)
             except StorageError as error:
                 raise UsageError(
@@ -110,10 +111,14 @@ class S3Backend(Backend):
         return str(self._client.meta.region_name).replace("aws-global", "us-east-1")
 
     @property
+    def endpoint_url(self) -> str:
+        return str(self._client.meta.endpoint_url)
+
+    @property
     def is_on_aws(self) -> bool:
         """Whether boto3 found no custom endpoint: in our options, a variable or a profile."""
         usual = r"https://s3([.-][a-z]+(-[a-z]+)+-\d)?\.amazonaws\.com"
-        return bool(re.fullmatch(usual, self._client.meta.endpoint_url))
+        return bool(re.fullmatch(usual, self.endpoint_url))
 
     @property
     def ca_bundle(self) -> str | None:
@@ -129,8 +134,8 @@ class S3Backend(Backend):
 
     def abort_upload_of(self, key: str) -> None:
         """Abort what another client has left unfinished of one file."""
-        for upload in list(self._uploads(self._prefix + key)):
-            if upload["Key"] == self._prefix + key:
+        for upload in list(self._uploads(self.prefix + key)):
+            if upload["Key"] == self.prefix + key:
                 _Multipart(self, key, upload["UploadId"]).abort()
 
     def body(self, data: memoryview) -> bytes | SocketBody:
@@ -140,23 +145,23 @@ class S3Backend(Backend):
         share_access(self.target)
 
     def describe(self) -> StorageInfo:
-        return StorageInfo(endpoint=",".join(map(redact, self._endpoints.clients)))
+        return StorageInfo(endpoint=",".join(map(redact, self.endpoints.clients)))
 
     def put(self, key: str, data: memoryview) -> None:
         def send() -> None:
-            self.call("put_object", key, Body=self.body(data), **self._on_write)
+            self.call("put_object", key, Body=self.body(data), **self.on_write)
 
         self.request("put", key, send, len(data))
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
-        create = partial(self.call, "create_multipart_upload", key, **self._on_write)
+        create = partial(self.call, "create_multipart_upload", key, **self.on_write)
         return _Multipart(self, key, self.request("begin", key, create)["UploadId"])
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def receive() -> None:
             wanted = f"bytes={offset}-{offset + len(into) - 1}"
-            with self._endpoints.one(self.is_passing) as client:
-                answer = client.get_object(**self._common, Key=self._prefix + key, Range=wanted)
+            with self.endpoints.one(self.is_passing) as client:
+                answer = client.get_object(**self._common, Key=self.prefix + key, Range=wanted)
                 body = answer["Body"]
                 try:
                     fill_from(body, answer.get("ContentLength"), offset, into, self.meter.advance)
@@ -173,7 +178,7 @@ class S3Backend(Backend):
 
     def listing(self, folder: str) -> dict[str, int]:
         return {
-            entry["Key"].removeprefix(self._prefix): entry["Size"]
+            entry["Key"].removeprefix(self.prefix): entry["Size"]
             for page in self._pages(folder)
             for entry in page.get("Contents", ())
         }
@@ -186,7 +191,7 @@ class S3Backend(Backend):
         )
 
     def delete(self, keys: Sequence[str]) -> None:
-        self._delete_objects([{"Key": self._prefix + key} for key in keys])
+        self._delete_objects([{"Key": self.prefix + key} for key in keys])
 
     def _delete_objects(self, objects: Objects) -> None:
         def send() -> None:
@@ -197,7 +202,7 @@ class S3Backend(Backend):
 
         if self.delete_batch > 1:
             try:
-                self.request("delete", objects[0]["Key"].removeprefix(self._prefix), send)
+                self.request("delete", objects[0]["Key"].removeprefix(self.prefix), send)
                 return
             except (RejectedError, MissingError) as error:
                 if error.status not in _UNKNOWN_REQUEST:
@@ -206,17 +211,17 @@ class S3Backend(Backend):
         for each in objects:
             with suppress(MissingError):
                 send_one = partial(self.call, "delete_object", **each)
-                self.request("delete", each["Key"].removeprefix(self._prefix), send_one)
+                self.request("delete", each["Key"].removeprefix(self.prefix), send_one)
 
     def abort_uploads(self, folder: str) -> int:
         prefix = self._folder_prefix(folder)
         uploads = list(self._uploads(prefix))
-        if not uploads and ".amazonaws.com" not in self._client.meta.endpoint_url:
+        if not uploads and ".amazonaws.com" not in self.endpoint_url:
             # MinIO takes only a whole key, or nothing, as the prefix.
             with suppress(RejectedError):
                 uploads = [u for u in self._uploads("") if u["Key"].startswith(prefix)]
         for upload in uploads:
-            _Multipart(self, upload["Key"].removeprefix(self._prefix), upload["UploadId"]).abort()
+            _Multipart(self, upload["Key"].removeprefix(self.prefix), upload["UploadId"]).abort()
         return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
@@ -237,7 +242,7 @@ class S3Backend(Backend):
         )
         if isinstance(error, broken_link):
             lost = isinstance(error, boto_errors.ConnectionError | boto_errors.ReadTimeoutError)
-            return (UnreachableError if lost else TransientError)(str(error))
+            return UnreachableError(str(error)) if lost else TransientError(str(error))
         return RejectedError(str(error)) if isinstance(error, boto_errors.BotoCoreError) else None
 
     def _classify_answer(self, response: dict[str, Any]) -> StorageError:
@@ -245,11 +250,11 @@ class S3Backend(Backend):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         reason = f"{code}: {response.get('Error', {}).get('Message', '')}".rstrip(": .")
         if code == "NoSuchBucket":
-            return RejectedError(f"the bucket '{self._common['Bucket']}' does not exist")
+            return RejectedError(f"the bucket '{self.bucket}' does not exist")
         return error_for(status, code, reason)
 
     def _folder_prefix(self, folder: str) -> str:
-        return f"{self._prefix}{folder}/" if folder else self._prefix
+        return f"{self.prefix}{folder}/" if folder else self.prefix
 
     def _pages(self, folder: str, **arguments: str) -> Iterator[dict[str, Any]]:
         arguments["Prefix"] = self._folder_prefix(folder)

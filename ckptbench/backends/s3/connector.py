@@ -13,6 +13,8 @@ from ckptbench.backends.base import Upload, too_short
 from ckptbench.backends.handover import HandedOver
 from ckptbench.backends.http.statuses import code_in, error_for
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.payloadclient import PayloadClient
+from ckptbench.backends.retry import persist
 from ckptbench.backends.s3.backend import S3Backend
 from ckptbench.backends.s3.credentialpipe import CredentialPipe
 from ckptbench.errors import (
@@ -33,23 +35,23 @@ from ckptbench.units import MIB
 _USUAL_PAUSE_S, _LEAST_ATTEMPTS, _MOST_ATTEMPTS = 10, 10, 64
 
 
-class ConnectorBackend(S3Backend):
+class ConnectorBackend(PayloadClient[S3Backend]):
     ordered_parts = True
 
     def __init__(self, target: Target, config: TransferSettings, meter: Meter) -> None:
-        super().__init__(target, config, meter)
-        self.credentials = CredentialPipe(self._session)
+        super().__init__(S3Backend(target, config, meter))
+        self.credentials = CredentialPipe(self.default.session)
         if {"access_key_id", "profile"} & target.options.keys():
             for name in SECRET_VARIABLES:  # The connector would prefer them to the pipe.
                 os.environ.pop(name, None)
         attempts = _LEAST_ATTEMPTS + int(config.hang_timeout_s / _USUAL_PAUSE_S)
         self.connector = _MeteredClient(
-            self.bucket_region(),
-            endpoint=None if self.is_on_aws else self._client.meta.endpoint_url,
+            self.default.bucket_region(),
+            endpoint=None if self.default.is_on_aws else self.default.endpoint_url,
             s3client_config=S3ClientConfig(
                 throughput_target_gbps=config.concurrency * GBPS_PER_CONNECTION,
                 part_size=config.part_size_bytes or 8 * MIB,
-                force_path_style=not self.wants_virtual_hosts,
+                force_path_style=not self.default.wants_virtual_hosts,
                 max_attempts=min(attempts, _MOST_ATTEMPTS),
             ),
         )
@@ -68,17 +70,17 @@ class ConnectorBackend(S3Backend):
                 upload.abort()
                 raise
 
-        self.persist("put", key, send)
+        persist(self, "put", key, send)
 
     def publish(self, key: str, data: memoryview) -> None:
         """The manifest is ours, and the connector would spend three requests on it."""
-        super().put(key, data)
+        self.default.put(key, data)
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
         return _Sending(self, key)
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
-        self.persist("get", key, lambda: self._receive(key, offset, into))
+        persist(self, "get", key, lambda: self._receive(key, offset, into))
 
     def _receive(self, key: str, offset: int, into: memoryview) -> None:
         done = 0
@@ -101,10 +103,10 @@ class ConnectorBackend(S3Backend):
             transfer.end()
 
     def place_of(self, key: str) -> tuple[str, str]:
-        return self._common["Bucket"], self._prefix + key
+        return self.default.bucket, self.default.prefix + key
 
     def key_at(self, path: str) -> str:
-        return path.removeprefix(self._prefix)
+        return path.removeprefix(self.default.prefix)
 
     def connect(self) -> None:
         super().connect()
@@ -128,15 +130,19 @@ class ConnectorBackend(S3Backend):
                 raise self.errors[0]
         except Exception as error:
             cause = self.errors[0] if self.errors else self.classify(error) or error
-            for upload in () if isinstance(cause, UnreachableError) else list(self.unfinished):
-                with suppress(StorageError):
-                    upload.abort()
+            if not isinstance(cause, UnreachableError):
+                self._abort_unfinished()
             raise cause from None
+
+    def _abort_unfinished(self) -> None:
+        for upload in list(self.unfinished):
+            with suppress(StorageError):
+                upload.abort()
 
     def classify(self, error: Exception) -> StorageError | None:
         """Translate its error by the start of the text, since a user's names may come later."""
         if not isinstance(error, S3Exception):
-            return super().classify(error)
+            return self.default.classify(error)
         text = " ".join(str(error).split())[:400]
         cause = text.partition(": ")[2]
         if answer := re.match(r"Unknown response error: \w+ \{ response_status: (\d{3})", cause):
@@ -169,7 +175,7 @@ class _MeteredClient(S3Client):  # type: ignore[misc]
     def _client_builder(self) -> Any:
         """The connector takes a private CA only from OpenSSL's variable."""
         ours = self.backend.credentials.variables
-        if ca_bundle := self.backend.ca_bundle:
+        if ca_bundle := self.backend.default.ca_bundle:
             ours["SSL_CERT_FILE"] = ca_bundle
         before = {name: os.environ[name] for name in ours if name in os.environ}
         os.environ.update(ours)
@@ -240,7 +246,7 @@ class _Sending(Upload):
         self._backend.unfinished.discard(self)
         self._transfer.end(done=False)
         vars(self).pop("_stream", None)
-        self._backend.abort_upload_of(self._key)
+        self._backend.default.abort_upload_of(self._key)
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:

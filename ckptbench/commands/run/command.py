@@ -1,7 +1,7 @@
 """`ckptbench run`."""
 
 from ckptbench.cli.command import Command, Raw
-from ckptbench.planning.request import parse_request, run_options
+from ckptbench.planning.request import MOST_NEEDED, parse_request, run_options
 
 
 def run(raw: Raw) -> int:
@@ -16,6 +16,7 @@ COMMAND = Command(
     "run",
     run,
     run_options(),
+    most_needed=MOST_NEEDED,
     examples=(
         "--target /mnt/nfs --workload gb --ranks 8",
         "--target s3://bucket/prefix --strategy async -o result.csv",

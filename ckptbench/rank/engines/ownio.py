@@ -43,7 +43,7 @@ class OwnIoEngine(Engine):
     @contextmanager
     def saving_into(self, folder: StepFolder) -> Iterator[None]:
         """Goes around the framework's save, or around the start of one in the background."""
-        folder.store.backend.make_subfolder(folder.key)
+        folder.store.backend.make_folder(folder.key)
         try:
             with watching(folder.store.backend, folder.key):
                 yield

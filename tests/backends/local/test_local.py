@@ -173,7 +173,7 @@ def test_small_reads_work_where_the_kernel_gives_no_queue(disk, monkeypatch):
     monkeypatch.setattr(batchreader, "_syscall", lambda *_: -1)
     with store_at(disk) as store:
         round_trip(store, 5000)
-        assert store.backend.reads_at_once() == 1
+        assert not store.batches.can_read
 
 
 @pytest.mark.parametrize("call", ["pwrite", "preadv"])
