@@ -182,10 +182,14 @@ def first_line(error: BaseException) -> str:
 
 def lost_peer(error: RuntimeError) -> PeerLostError | None:
     """Translate a gloo error into one of ours. Any other error gives `None`."""
-    first = first_line(error)
-    if not _GLOO_ERROR.search(first) or host_failure(error):
+    if not _GLOO_ERROR.search(first_line(error)) or host_failure(error):
         return None
-    return PeerLostError(f"it lost the other ranks: {first}")
+    return as_lost_peer(error)
+
+
+def as_lost_peer(error: BaseException) -> PeerLostError:
+    """Make the error of a rank whose collective has failed with `error`."""
+    return PeerLostError(f"it lost the other ranks: {first_line(error)}")
 
 
 def gpu_failure(error: BaseException | None) -> CkptbenchError | None:

@@ -1,10 +1,10 @@
-"""The engine protocol. `parts/engines.py` declares what each engine can do."""
+"""The engine protocol. `specs/engines.py` declares what each engine can do."""
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from ckptbench.errors import CkptbenchError, DataError, gpu_failure
 from ckptbench.planning.config import Config
 from ckptbench.planning.enginecode import EngineCode
 from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.translation import on_one_line, translating
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.rank.state.tensors import trainer_state
@@ -175,14 +176,13 @@ def done(value: T) -> Future[T]:
     return future
 
 
-@contextmanager
-def parsing(name: str) -> Iterator[None]:
+def parsing(name: str) -> AbstractContextManager[None]:
     """Report whatever a framework raises while it reads a file as damage to that file."""
-    try:
-        yield
-    except (CkptbenchError, MemoryError):
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())[:200]
-        damage = DataError(f"{name} cannot be read: {type(error).__name__}: {cause}")
-        raise gpu_failure(error) or damage from error
+    return translating(Exception, lambda error: _read_failure(name, error))
+
+
+def _read_failure(name: str, error: Exception) -> CkptbenchError | None:
+    if isinstance(error, CkptbenchError | MemoryError):
+        return None
+    cause = f"{type(error).__name__}: {on_one_line(error, 200)}"
+    return gpu_failure(error) or DataError(f"{name} cannot be read: {cause}")

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from ckptbench.errors import PeerLostError, first_line, host_failure
+from ckptbench.errors import RankError, as_lost_peer, host_failure
+from ckptbench.rank.engines.translation import translating
 
 T = TypeVar("T")
 
@@ -104,10 +104,10 @@ def _all_differ(store: dist.Store, own: str, size: int) -> bool:
     return store.get("differ") == b"True"
 
 
-@contextmanager
-def _among_peers() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        lost = PeerLostError(f"it lost the other ranks: {first_line(error)}")
-        raise host_failure(error) or lost from error
+def _among_peers() -> AbstractContextManager[None]:
+    """Report a failed collective as the loss of a peer, unless this host lacks something."""
+    return translating(RuntimeError, _collective_failure)
+
+
+def _collective_failure(error: RuntimeError) -> RankError:
+    return host_failure(error) or as_lost_peer(error)

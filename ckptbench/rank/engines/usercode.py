@@ -6,8 +6,8 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ckptbench.errors import (
+    CkptbenchError,
     DataError,
     EngineError,
     PeerLostError,
@@ -24,6 +25,7 @@ from ckptbench.errors import (
     lost_peer,
 )
 from ckptbench.planning.enginecode import EngineCode
+from ckptbench.rank.engines.translation import errors_by_rank, on_one_line, translating
 
 # No storage and no data cause these, so a restart or an older checkpoint cannot cure them.
 _MISTAKES = (NameError, AttributeError, TypeError, ImportError, SyntaxError, NotImplementedError)
@@ -40,25 +42,24 @@ class UserCode:
         self.save, self.load = (self._function(module, name) for name in ("save", "load"))
         self.wants_dtensors = bool(getattr(module, "DTENSORS", False))
 
-    @contextmanager
-    def running(self, action: str) -> Iterator[None]:
+    def running(self, action: str) -> AbstractContextManager[None]:
         """Translate an exception of the user's `import`, `save` or `load` into one of ours."""
-        try:
-            yield
-        except MemoryError:
-            raise
-        except BaseException as error:  # DCP's is no `Exception`, and neither is `sys.exit`'s.
-            cause = _own_failure(error)
-            if cause is None:
-                raise PeerLostError(f"another rank failed to {action}") from error
-            if isinstance(cause, RuntimeError) and (lost := lost_peer(cause)):
-                raise lost from error
-            text = " ".join(str(cause).split())[:400]
-            if of_gpu := gpu_failure(cause):
-                message = f"{self._place(error, action)}: {of_gpu}"
-                raise EngineError(message, of_gpu.exit_code) from error
-            message = f"{self._place(error, action)}: {type(cause).__name__}: {text}"
-            raise EngineError(message.rstrip(": "), _exit_code(cause, action)) from error
+        # DCP's exception is no `Exception`, and neither is that of `sys.exit`.
+        return translating(BaseException, lambda error: self._failure(error, action))
+
+    def _failure(self, error: BaseException, action: str) -> CkptbenchError | None:
+        if isinstance(error, MemoryError):
+            return None
+        cause = _own_failure(error)
+        if cause is None:
+            return PeerLostError(f"another rank failed to {action}")
+        if isinstance(cause, RuntimeError) and (lost := lost_peer(cause)):
+            return lost
+        place = self._place(error, action)
+        if of_gpu := gpu_failure(cause):
+            return EngineError(f"{place}: {of_gpu}", of_gpu.exit_code)
+        message = f"{place}: {type(cause).__name__}: {on_one_line(cause, 400)}"
+        return EngineError(message.rstrip(": "), _exit_code(cause, action))
 
     def _function(self, module: object, name: str) -> Callable[[Any, str], object]:
         try:
@@ -80,8 +81,11 @@ class UserCode:
 
 def _package_path(module: str) -> str:
     spec = importlib.util.find_spec(module.replace(":", ".").partition(".")[0])
-    folders = spec and spec.submodule_search_locations
-    return f"{next(iter(folders))}/" if folders else (spec and spec.origin) or module
+    if spec is None:
+        return module
+    if folders := spec.submodule_search_locations:
+        return f"{next(iter(folders))}/"
+    return spec.origin or module
 
 
 def _import_file(path: str) -> object:
@@ -98,15 +102,16 @@ def _import_file(path: str) -> object:
 
 
 def _own_failure(error: BaseException) -> BaseException | None:
-    """DCP raises every rank's failure on all ranks. Pick this rank's, if it had one."""
-    if type(error).__name__ != "CheckpointException":
+    """Pick this rank's error, if it had one. DCP raises every rank's error on all ranks."""
+    if type(error).__name__ != "CheckpointException":  # Checking by class would import DCP.
         return error
-    failure: BaseException | None = vars(error)["_failures"].get(dist.get_rank(), (None,))[0]
-    return failure
+    return errors_by_rank(error).get(dist.get_rank())
 
 
 def _exit_code(cause: BaseException, action: str) -> int:
     if action == "import" or isinstance(cause, _MISTAKES):
         return UsageError.exit_code
     unreachable = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-    return (StorageError if action == "save" or unreachable else DataError).exit_code
+    if action == "save" or unreachable:
+        return StorageError.exit_code
+    return DataError.exit_code

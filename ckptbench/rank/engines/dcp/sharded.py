@@ -2,8 +2,7 @@
 
 import gc
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
@@ -22,6 +21,7 @@ from ckptbench.errors import (
 )
 from ckptbench.rank.engines.base import Engine, Role, StepFolder, parsing
 from ckptbench.rank.engines.dcp.storage import StoreReader
+from ckptbench.rank.engines.translation import errors_by_rank, translating
 from ckptbench.rank.state.state import State
 from ckptbench.transfer.remotemeter import writer_died
 from ckptbench.workloads.dcp_metadata import METADATA
@@ -63,39 +63,51 @@ class ShardedEngine(Engine):
         return " or ".join(sorted(self._sources[self.role.as_stored(shard).name])) or METADATA
 
 
-@contextmanager
-def our_errors(*, loading: bool = False) -> Iterator[None]:
-    """Translate DCP's errors. It raises each on all ranks, and only the one that met it reports."""
-    try:
-        yield
-    except CheckpointException as failure:
-        errors = {rank: error for rank, (error, _) in failure.failures.items()}
-        own = errors.get(dist.get_rank())
-        first = own or next(iter(errors.values()), None)
-        if of_gpu := gpu_failure(first):
-            raise (of_gpu if own else PeerLostError("another rank's GPU failed")) from failure
-        if loading and isinstance(first, UsageError | RankError):
-            raise (first if own else PeerLostError(f"another rank failed: {first}")) from failure
-        if loading and isinstance(first, DataError | MissingError):
-            raise DataError(str(first)) from failure
-        if loading and not isinstance(first, CkptbenchError):
-            raise DataError(f"{METADATA} does not fit the saved tensors: {first}") from failure
-        if isinstance(own, CkptbenchError):
-            raise own from failure
-        if own and (lack := _writer_failure(own)):
-            raise lack from failure
-        if cause := _os_error(own):
-            raise StorageError(
-                f"cannot write the checkpoint: {cause.strerror or cause}"
-            ) from failure
-        if re.search("worker failure|inline_container", str(own), re.I):
-            # Megatron passes on only torch's words, and those hide the system's error.
-            raise StorageError(f"a writer failed; is the target full? {own}") from failure
-        raise own or PeerLostError(f"another rank failed to save: {first}") from failure
-    except RuntimeError as error:
-        raise _writer_failure(error) or lost_peer(error) or error from error
-    except (EOFError, ConnectionError) as error:
-        raise writer_died() from error
+def our_errors(*, loading: bool = False) -> AbstractContextManager[None]:
+    """Translate the errors of DCP, of its writer process and of its collectives into ours."""
+    return translating(BaseException, lambda error: _dcp_failure(error, loading=loading))
+
+
+def _dcp_failure(error: BaseException, *, loading: bool) -> BaseException | None:
+    if isinstance(error, CheckpointException):
+        return _shared_failure(error, loading=loading)
+    if isinstance(error, RuntimeError):
+        return _writer_failure(error) or lost_peer(error)
+    if isinstance(error, EOFError | ConnectionError):
+        return writer_died()
+    return None
+
+
+def _shared_failure(failure: CheckpointException, *, loading: bool) -> BaseException:
+    """Translate what DCP raises on all ranks, so that only a rank that met the error reports it."""
+    errors = errors_by_rank(failure)
+    own = errors.get(dist.get_rank())
+    first = own or next(iter(errors.values()), None)
+    if of_gpu := gpu_failure(first):
+        return of_gpu if own else PeerLostError("another rank's GPU failed")
+    if loading:
+        if isinstance(first, UsageError | RankError):
+            return own or PeerLostError(f"another rank failed: {first}")
+        if isinstance(first, DataError | MissingError):
+            return DataError(str(first))
+        if not isinstance(first, CkptbenchError):
+            return DataError(f"{METADATA} does not fit the saved tensors: {first}")
+    if own is None:
+        return PeerLostError(f"another rank failed to save: {first}")
+    return _save_failure(own)
+
+
+def _save_failure(error: BaseException) -> BaseException:
+    if isinstance(error, CkptbenchError):
+        return error
+    if of_writer := _writer_failure(error):
+        return of_writer
+    if cause := _os_error(error):
+        return StorageError(f"cannot write the checkpoint: {cause.strerror or cause}")
+    if re.search("worker failure|inline_container", str(error), re.I):
+        # Megatron passes on only torch's words, and those hide the system's error.
+        return StorageError(f"a writer failed; is the target full? {error}")
+    return error
 
 
 def _writer_failure(error: BaseException) -> CkptbenchError | None:
