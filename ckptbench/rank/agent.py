@@ -39,7 +39,7 @@ from ckptbench.launch.wire import (
 )
 from ckptbench.planning.secrets import Secrets
 from ckptbench.rank.gpuprobe import ASK_WITHOUT_CUDA
-from ckptbench.rank.leftovers import Leftovers
+from ckptbench.rank.janitor import Janitor
 from ckptbench.rank.survey import survey
 from ckptbench.redaction import redact, remember
 
@@ -60,7 +60,7 @@ class Agent:
         self._ranks: dict[int, tuple[RankPlacement, Channel]] = {}
         self._listener = socket.socket()
         self._data = ""
-        self._leftovers: Leftovers | None = None
+        self._janitor: Janitor | None = None
         self._posted: list[Message] = []
         self._finish: Finish | None = None
         self._deadline_s = math.inf
@@ -144,7 +144,7 @@ class Agent:
         if not order.seats:
             return
         preload(order.preload)
-        self._leftovers, self._data = Leftovers(order.scratch), order.data
+        self._janitor, self._data = Janitor(order.scratch), order.data
         host.outlive_parent()  # From here on it sees the leader go, and cleans up.
         gc.freeze()  # Or each rank's collections would walk, and so copy, all of torch's objects.
         parent = os.getpid()
@@ -153,14 +153,14 @@ class Agent:
             if (pid := os.fork()) == 0:
                 try:
                     ours.close()
-                    self._leftovers.enter_rank()
+                    self._janitor.enter_rank()
                     self._become_rank(order, seat, Channel(theirs), parent)
                 finally:
                     os._exit(1)
             with suppress(OSError):
                 os.setpgid(pid, pid)
             theirs.close()
-            self._leftovers.add_rank(pid)
+            self._janitor.add_rank(pid)
             self._ranks[pid] = seat, Channel(ours)
 
     def _become_rank(
@@ -209,11 +209,11 @@ class Agent:
                 time.sleep(0.005)
             channel.close()
         self._ranks.clear()
-        if self._leftovers:
-            self._leftovers.remove()
+        if self._janitor:
+            self._janitor.clean_up()
         if self._data and not keep_data:
             shutil.rmtree(self._data, ignore_errors=True)
-        self._leftovers, self._data = None, ""
+        self._janitor, self._data = None, ""
 
 
 def preload(modules: list[str]) -> None:
