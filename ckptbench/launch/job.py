@@ -12,6 +12,7 @@ from ckptbench.planning.enginecode import EngineCode
 from ckptbench.planning.secrets import rewritten
 from ckptbench.planning.targets import Target
 from ckptbench.specs.stores import NOWHERE
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.workloads.kinds import AnyWork
 
 
@@ -160,7 +161,7 @@ RankReport = Sample | Milestone | Stepped | Firing | Preemption
 class Probe(Struct):
     """Asks each host whether it sees the storage that the leader sees."""
 
-    config: Config
+    settings: TransferSettings
     folder: Target
     key: str
     """A file that the leader sees in the folder."""

@@ -10,6 +10,7 @@ from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
 from ckptbench.specs.engines import Releases
+from ckptbench.specs.method import Method
 from ckptbench.units import exact_size
 from ckptbench.workloads.shards import Work
 
@@ -83,14 +84,19 @@ def _check_stream(config: Config) -> None:
         raise UsageError(f"--stream needs {unmet[0]}")
 
 
-def _check_release(config: Config, releases: Releases) -> None:
-    """A checkout that is only on the path has no version here, so its ranks check it."""
+def _check_release(method: Method, releases: Releases) -> None:
+    """Refuse an untested release of a framework, or one whose helper package is too old."""
     version = _version(releases.package)
-    helper = version and releases.tested[releases.check(version)]
-    if helper and config.delegates and _numbers(_version(helper[0])) < _numbers(helper[1]):
+    if not version:  # A checkout that is only on the path has none here, so its ranks check it.
+        return
+    helper = releases.tested[releases.check(version)]
+    if not (helper and method.delegates):
+        return
+    package, least = helper
+    if _numbers(_version(package)) < _numbers(least):
         raise UsageError(
             f"{releases.package} {version} saves in the background only with: "
-            f"pip install '{helper[0]}>={helper[1]}'"
+            f"pip install '{package}>={least}'"
         )
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
+from ckptbench.specs.method import Method
 from ckptbench.units import GIB, MIB
 from ckptbench.workloads.image import PAGE_BYTES, FileImage, image_of, round_up
 from ckptbench.workloads.shards import Work
@@ -120,12 +121,12 @@ class _Rank(NamedTuple):
         return sum(round_up(file.size_bytes, PAGE_BYTES) * count for file, count in self.files)
 
 
-def _copy_bytes(config: Config, rank: _Rank) -> int:
+def _copy_bytes(method: Method, rank: _Rank) -> int:
     """Size the copy of a rank's tensors that a save keeps in host memory."""
-    engine, snapshots = config.engine_spec, config.strategy_spec.snapshots
+    engine, snapshots = method.engine_spec, method.strategy_spec.snapshots
     if snapshots and engine.copies_replicas:
         return rank.size_bytes
-    if config.device == "cuda" and engine.gathers_from_gpu:
+    if method.device == "cuda" and engine.gathers_from_gpu:
         files = (rank if engine.is_opaque else rank.written).files
         sizes = ((shard.size_bytes, count) for file, count in files for shard, _ in file.shards)
         # torch's pinned allocator rounds each tensor up to a power of two.

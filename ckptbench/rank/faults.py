@@ -11,21 +11,23 @@ from ckptbench.errors import RankError
 from ckptbench.launch.job import Firing
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.engines.group import RankGroup
+from ckptbench.specs.drill import DrillOptions
 from ckptbench.transfer.injector import PAUSED
 
 
 class Faults:
     def __init__(self, bench: Bench) -> None:
-        self._bench, self._config = bench, bench.config
-        self._ours = bench.rank == self._config.crash_rank and not self._config.grace_s
+        self._bench = bench
+        self._options: DrillOptions = bench.config
+        self._ours = bench.rank == self._options.crash_rank and not self._options.grace_s
         self._has_notice = False
-        if self._config.grace_s:
+        if self._options.grace_s:
             signal.signal(signal.SIGTERM, self._take_notice)
-        if self._ours and self._config.when == "mid-save" and bench.job.crash_at:
+        if self._ours and self._options.when == "mid-save" and bench.job.crash_at:
             threading.Thread(target=self._await_pause, daemon=True).start()
 
     def is_due(self, step: int, when: str) -> bool:
-        return step == self._bench.job.crash_at and when == self._config.when
+        return step == self._bench.job.crash_at and when == self._options.when
 
     def await_notice(self) -> None:
         """Have the leader send SIGTERM. It comes as this step begins, which is the worst case."""
@@ -37,7 +39,7 @@ class Faults:
 
     def end_step(self) -> bool:
         """Meet, as the exchange of gradients would. Returns whether any rank has had notice."""
-        if self._config.grace_s:
+        if self._options.grace_s:
             return self._bench.group.any(self._has_notice)
         self._bench.group.barrier()
         return False
@@ -67,7 +69,7 @@ class Faults:
     def _is_in_mid_save(self) -> bool:
         """Our own writes pause after the first. An engine's own I/O only shows on storage."""
         bench = self._bench
-        if self._config.engine_spec.owns_io and bench.state.step >= (bench.job.crash_at or 0):
+        if bench.config.engine_spec.owns_io and bench.state.step >= (bench.job.crash_at or 0):
             return any(
                 bench.store.backend.unmetered()
                 .listing(step_folder(bench.job.crash_at or 0))
@@ -77,7 +79,7 @@ class Faults:
 
     def _crash(self) -> NoReturn:
         self._bench.link.report(Firing())
-        if self._config.fault != "exception":
-            os.killpg(0, signal.SIGKILL if self._config.fault == "kill" else signal.SIGSTOP)
+        if self._options.fault != "exception":
+            os.killpg(0, signal.SIGKILL if self._options.fault == "kill" else signal.SIGSTOP)
             threading.Event().wait()  # The signal may reach this thread only a moment later.
         raise RankError(f"the drill raised an exception in step {self._bench.job.crash_at}")

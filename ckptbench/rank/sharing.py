@@ -42,13 +42,13 @@ def main(link: Link, payload: bytes) -> None:
                 link.rest(0.2)
 
     def offer() -> None:
-        with open_store(probe.folder, probe.config, link.meter) as store:
+        with open_store(probe.folder, probe.settings, link.meter) as store:
             store.backend.size(probe.key)
             if probe.exchange:
                 store.backend.publish(f".probe-{host}", memoryview(probe.exchange.encode()))
 
     def fetch() -> None:
-        with open_store(probe.folder, probe.config, link.meter) as store:
+        with open_store(probe.folder, probe.settings, link.meter) as store:
             key = f".probe-{(host + 1) % hosts}"
             if store.read_bytes(key).decode(errors="replace") != probe.exchange:
                 raise StorageError("a file came back with other bytes")

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import unless_stalled
 from ckptbench.transfer.store import Extent, PlainMemory, Store, largest_part_bytes, open_store
 from ckptbench.units import MIB
@@ -39,10 +40,10 @@ def one_file_limit(config: Config, work: Work, location: Target) -> str | None:
     )
 
 
-def _shares_its_files(config: Config, work: Work, streams: int) -> bool:
+def _shares_its_files(settings: TransferSettings, work: Work, streams: int) -> bool:
     """Tell whether several of a rank's threads write each of its large files at once."""
     sizes = [file.payload_bytes for file in work.written_by(work.heaviest_ranks()[0])]
-    large = [size for size in sizes if size > largest_part_bytes(config.part_size_bytes)]
+    large = [size for size in sizes if size > largest_part_bytes(settings.part_size_bytes)]
     return 2 * sum(large) > sum(sizes) and 2 * len(large) <= streams
 
 
