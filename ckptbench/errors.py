@@ -48,7 +48,7 @@ class StorageError(CkptbenchError):
     reason = ""
     """The cause alone, without the request that met it."""
     status = 0
-    """That of the HTTP answer, if there was one."""
+    """The status of the HTTP answer, if there was one."""
 
 
 class TransientError(StorageError):
@@ -194,13 +194,17 @@ def as_lost_peer(error: BaseException) -> PeerLostError:
 
 def gpu_failure(error: BaseException | None) -> CkptbenchError | None:
     """Translate a CUDA error into one of ours, so that it is blamed on no file and on no bug."""
-    if not isinstance(error, RuntimeError) or not _CUDA_ERROR.search(first := first_line(error)):
+    if not isinstance(error, RuntimeError):
+        return None
+    first = first_line(error)
+    if not _CUDA_ERROR.search(first):
         return None
     if "out of memory" not in first and "ALLOC_FAILED" not in first:
         return RankError(f"its GPU failed: {first}")
+    three_sentences = " ".join(re.split(r"(?<=[.]) ", first)[:3])
     return UsageError(
         "its GPU ran out of memory; lower --scale or --size-per-rank, put fewer ranks on a GPU, or "
-        f"end what else uses it. {' '.join(re.split(r'(?<=[.]) ', first)[:3])}"
+        f"end what else uses it. {three_sentences}"
     )
 
 

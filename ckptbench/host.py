@@ -33,7 +33,9 @@ class Mount(NamedTuple):
 def mount_of(path: Path) -> Mount:
     """Find the mount that holds `path`: the last of those with the longest matching point."""
     real = Path(os.path.realpath(path))
-    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)
+    ]
     best = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if best is None:
         return Mount("", "unknown", "")

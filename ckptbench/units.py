@@ -85,9 +85,12 @@ def exact_size(size_bytes: int) -> str:
     """Write a size in the shortest spelling that parses back to the same number."""
     units = ("TiB", "GiB", "MiB", "KiB", "TB", "GB", "MB", "kB", "B")
     factors = {unit: _SIZE_UNITS[unit.lower()] for unit in units}
-    return min(
-        (f"{size_bytes // n}{u}" for u, n in factors.items() if size_bytes % n == 0), key=len
+    spellings = (
+        f"{size_bytes // factor}{unit}"
+        for unit, factor in factors.items()
+        if size_bytes % factor == 0
     )
+    return min(spellings, key=len)
 
 
 def format_duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """The leader's side: seat ranks on agents, pass on their reports, and stop at the first fault."""
 
 import itertools
+import math
 import selectors
 import signal
 import socket
@@ -47,7 +48,7 @@ class Node:
     channel: Channel
     address: str
     machine: str = ""
-    """Equal for the agents of one host."""
+    """A name that is equal for the agents of one host."""
     slots: int | None = None
     """The most ranks that it takes."""
     log: Callable[[], str] = str
@@ -77,7 +78,9 @@ class Fleet:
         first, *others = (node.hello for node in self.nodes if node.hello)
         for hello, name in itertools.product(others, ("ckptbench", "python", "torch")):
             if hello.versions.get(name) != first.versions.get(name):
-                found = (f"{h.versions.get(name)} on {h.host.name}" for h in (first, hello))
+                found = (
+                    f"{each.versions.get(name)} on {each.host.name}" for each in (first, hello)
+                )
                 raise UsageError(f"the hosts differ: {name} is {' and '.join(found)}")
         hosts: dict[str, Host] = {}
         for seen in (hello.host for hello in (first, *others)):
@@ -115,29 +118,35 @@ class Fleet:
     ) -> None:
         """Call `entry` in fresh ranks. However this ends, none of them is left.
 
-        `data` is, by host, a folder of that host's own, which goes unless it is evidence.
+        `data` names a folder on each host, which is removed afterwards unless it is evidence.
         """
         self._await_ready(_START_TIMEOUT_S)
         master = self.nodes[0]
         assert master.port is not None
-        rendezvous, heartbeat_s = (
-            (master.address, master.port),
-            min(_HEARTBEAT_S, hang_timeout_s / 10),
-        )
+        master_port = master.port
+        heartbeat_s = min(_HEARTBEAT_S, hang_timeout_s / 10)
         hosts, evidence = self.hosts_of(ranks), False
         names = self._host_names(ranks)
         self._names = [
-            str(n) if self.is_local else f"{n} on {name}" for n, name in enumerate(names)
+            str(rank) if self.is_local else f"{rank} on {name}" for rank, name in enumerate(names)
         ]
         try:
             for node, seats in zip(self.nodes, _seat(ranks, self.nodes), strict=True):
                 node.port = None
-                folders = (scratch, data.get(hosts[seats[0].rank], "")) if seats else ("", "")
-                work = entry, preload, Raw(payload if seats else b"null"), seats
+                start = wire.Start(
+                    entry=entry,
+                    preload=preload,
+                    payload=Raw(payload if seats else b"null"),
+                    seats=seats,
+                    master_address=master.address,
+                    master_port=master_port,
+                    heartbeat_s=heartbeat_s,
+                    scratch=scratch if seats else "",
+                    data=data.get(hosts[seats[0].rank], "") if seats else "",
+                    address=node.address,
+                )
                 with suppress(OSError):  # Its closed channel tells of the loss.
-                    node.channel.send(
-                        wire.Start(*work, *rendezvous, heartbeat_s, *folders, node.address)
-                    )
+                    node.channel.send(start)
             self._supervise(ranks, hang_timeout_s, on_report, on_beat)
         except CkptbenchError as error:
             evidence = error.exit_code == DataError.exit_code
@@ -162,7 +171,8 @@ class Fleet:
         on_beat: Callable[[wire.Heartbeat], None],
     ) -> None:
         watch, running = Watch(self._names, timeout_s), ranks
-        effect: tuple[wire.Failed, float] | None = None
+        secondary: wire.Failed | None = None
+        cause_deadline_s = math.inf
         last_s = begun_s = time.monotonic()
         started = False
         while running:
@@ -176,18 +186,19 @@ class Fleet:
                 elif isinstance(event, wire.Failed):
                     if not event.secondary:
                         raise RankFailure(event, self._names[event.rank])
-                    effect = effect or (event, time.monotonic() + _CAUSE_TIMEOUT_S)
+                    if secondary is None:
+                        secondary, cause_deadline_s = event, time.monotonic() + _CAUSE_TIMEOUT_S
                 elif isinstance(event, wire.Exited):
                     if event.status:
                         raise _with_log(_death(event, self._names[event.rank]), event.log)
                     watch.forget(event.rank)
                     running -= 1
             now_s = time.monotonic()
-            if effect and now_s > effect[1]:
-                raise RankFailure(effect[0], self._names[effect[0].rank])
+            if secondary and now_s > cause_deadline_s:
+                raise RankFailure(secondary, self._names[secondary.rank])
             # Agents may be importing an engine before the first rank exists.
-            counts = started or now_s - begun_s > _START_TIMEOUT_S
-            if counts and (message := watch.hang(min(now_s - last_s, 5 * _POLL_S))):
+            is_watching = started or now_s - begun_s > _START_TIMEOUT_S
+            if is_watching and (message := watch.hang(min(now_s - last_s, 5 * _POLL_S))):
                 raise RankError(message)
             last_s = now_s
 

@@ -32,10 +32,10 @@ class Job(Struct, frozen=True, kw_only=True):
     has_own_strategy: bool | None = None
     """What an earlier attempt found out about the engine, so that a restart needs no trial save."""
     first_step: int = 1
-    """Of the saves. A case that is measured again goes on counting."""
+    """The step of the first save. A case that is measured again goes on counting."""
     round: int = 1
     elapsed_s: float = 0.0
-    """Since the case began, if it is measured again."""
+    """The time since the case began, if it is measured again."""
     between: str | None = None
     """The user's command, to run on each host before the loads."""
     restore_steps: list[int] = []
@@ -47,17 +47,17 @@ class Job(Struct, frozen=True, kw_only=True):
     hosts: list[int] = []
     """The index of each rank's host."""
     shift: int = 0
-    """How many hosts further on lie the ranks whose parts these ones play."""
+    """Each process plays a rank that lies this many hosts further on."""
     own_folders: OwnFolders | None = None
     resume_step: int | None = None
     source: Target | None = None
-    """Where a drill finds that step, if not in `location`."""
+    """Where a drill finds `resume_step`, if not in `location`."""
     retained: list[int] = []
     """The committed steps in `location`."""
     crash_at: int | None = None
 
     def rewritten(self, rewrite: Callable[[str], str]) -> "Job":
-        """Conceal its secrets for the way to the ranks, or reveal them there."""
+        """Conceal the job's secrets for the way to the ranks, or reveal them there."""
         return structs.replace(
             self,
             location=rewritten(self.location, rewrite),
@@ -67,7 +67,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def calibrating(self) -> bool:
-        """With no storage there is nothing to audit or verify."""
+        """Whether the storage is taken out, so that there is nothing to audit or verify."""
         return self.location.backend == NOWHERE.name
 
     def players(self, shift: int) -> list[int]:
@@ -89,7 +89,9 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def commits(self, rank: int) -> bool:
         """Tell whether a rank commits: rank 0, or under `--node-local` each host's first."""
-        return rank == (self.hosts.index(self.hosts[rank]) if self.config.node_local else 0)
+        if self.config.node_local:
+            return rank == self.hosts.index(self.hosts[rank])
+        return rank == 0
 
     @property
     def needs_writer_process(self) -> bool:
@@ -98,7 +100,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return ours and not self.restore_steps
 
     def save_steps(self) -> range:
-        """Under `--duration` the clock ends them."""
+        """List the steps to save. Under `--duration` they go on until the clock ends them."""
         measured = sys.maxsize // 2 if self.config.duration_s else self.config.iterations
         count = 0 if self.restore_steps else self.config.warmup + measured
         return range(self.first_step, self.first_step + count)
@@ -127,7 +129,7 @@ class Sample(Struct, kw_only=True, tag=True):
     ranks: list[RankInfo]
     storage: StorageInfo
     files: int | None = None
-    """In a save's checkpoint."""
+    """The number of files in a save's checkpoint."""
     problems: dict[str, str] = {}
     """What a load brought back wrong, by file name."""
 

@@ -112,13 +112,14 @@ class JoinedLauncher(Launcher):
                         with suppress(ConnectionAbortedError):
                             channel = Channel(listener.accept()[0])
                             selector.register(channel, selectors.EVENT_READ, channel)
-                    elif (lines := key.data.receive()) != []:
+                    elif (lines := key.data.receive()) != []:  # It has spoken, or gone.
                         selector.unregister(key.data)
                         self._admit(key.data, lines)
 
     def _problem(self, deadline: float) -> str | None:
         if self._agent.process.poll() is not None:
-            return f"rank 0 could not start: {self._agent.log().rpartition(chr(10))[2]}"
+            last_line = self._agent.log().rpartition("\n")[2]
+            return f"rank 0 could not start: {last_line}"
         if time.monotonic() > deadline:
             missing = [rank for rank in range(self._place.size) if rank not in self._joined]
             span = format_duration(self._timeout_s)
@@ -172,12 +173,10 @@ class JoinedLauncher(Launcher):
     def _nodes(self) -> list[Node]:
         """Describe the agents, each by the address that its traffic with the leader takes."""
         joined = [self._joined[rank] for rank in range(self._place.size)]
+        connections = [channel.connection for _, channel in joined]
         ends = [
-            (
-                network.plain(c.connection.getpeername()[0]),
-                network.plain(c.connection.getsockname()[0]),
-            )
-            for _, c in joined
+            (network.plain(each.getpeername()[0]), network.plain(each.getsockname()[0]))
+            for each in connections
         ]
         far = [(peer, own) for peer, own in ends if peer != own and not network.is_loopback(peer)]
         here = far[0][1] if far else network.LOOPBACK

@@ -9,18 +9,18 @@ from ckptbench.planning.secrets import Secrets
 
 
 class Launcher(ABC):
-    """It lasts as long as the command."""
+    """Provides the agents that run a command's ranks, for as long as the command lasts."""
 
     size: int | None = None
     """The ranks of the job, where an outside launcher has fixed them."""
     restarts_left = 0
     """Above zero, an exit with an error makes the outside launcher start the command again."""
     restarted = False
-    """Whether it may have done so."""
+    """Whether the outside launcher may have started the command again."""
 
     def __init__(self, secrets: Secrets | None = None) -> None:
         self.secrets = secrets or Secrets()
-        """Those of the command, which every agent gets by another way than the leader's orders."""
+        """The command's secrets, which reach each agent apart from the leader's orders."""
 
     def __enter__(self) -> Self:
         return self

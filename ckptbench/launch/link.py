@@ -103,10 +103,18 @@ class Link:
         doing = ", ".join(dict.fromkeys(self._doing.copy().values()))
         request = " ".join(next(iter(self.meter.in_flight.copy().values()), ()))
         resting, moved = time.monotonic() < self._resting_until_s, self.meter.moved()
-        state = self.seat.rank, self.meter.ticks, doing, request, resting
-        done_bytes = max(moved.size_bytes - self._before_bytes, 0)
-        failing_s = self.meter.outage.take_s()
-        self._channel.send(Heartbeat(*state, moved, done_bytes, self._due_bytes, failing_s))
+        beat = Heartbeat(
+            rank=self.seat.rank,
+            ticks=self.meter.ticks,
+            doing=doing,
+            request=request,
+            resting=resting,
+            moved=moved,
+            done_bytes=max(moved.size_bytes - self._before_bytes, 0),
+            due_bytes=self._due_bytes,
+            failing_s=self.meter.outage.take_s(),
+        )
+        self._channel.send(beat)
 
     def beat(self, every_s: float) -> None:
         with suppress(OSError):

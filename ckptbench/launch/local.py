@@ -32,7 +32,7 @@ _SECRETS = "CKPTBENCH_AGENT_SECRETS"
 
 
 def inherited_secrets() -> Secrets:
-    """In an agent: take what its parent has passed on. Other users could read an argument."""
+    """Take the secrets from the agent's environment, as other users could read an argument."""
     return msgspec.json.decode(os.environ.pop(_SECRETS, "{}"), type=Secrets)
 
 

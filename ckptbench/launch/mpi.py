@@ -32,7 +32,7 @@ print(line.value.decode())
 
 
 def from_first_rank(line: str, env: Mapping[str, str], timeout_s: float) -> str:
-    """Every rank calls this with a line that has no space or `=`, and gets that of rank 0."""
+    """Give every rank the line of rank 0. All ranks call this, with no space or `=` in a line."""
     try:
         if "OMPI_COMM_WORLD_RANK" in env:
             return _by_open_mpi(line, env, timeout_s)

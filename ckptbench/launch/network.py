@@ -42,16 +42,19 @@ def is_loopback(address: str) -> bool:
 def own_addresses() -> list[str]:
     """List the IPv4 addresses by which other hosts may reach this one."""
     held = (each for addresses in psutil.net_if_addrs().values() for each in addresses)
-    return [a.address for a in held if a.family == socket.AF_INET and not is_loopback(a.address)]
+    ipv4 = (each.address for each in held if each.family == socket.AF_INET)
+    return [address for address in ipv4 if not is_loopback(address)]
 
 
 def interface_of(address: str) -> str | None:
     if is_loopback(address):
         return "lo"
-    holders = psutil.net_if_addrs().items()
-    return next((n for n, held in holders if any(plain(a.address) == address for a in held)), None)
+    for interface, held in psutil.net_if_addrs().items():
+        if any(plain(each.address) == address for each in held):
+            return interface
+    return None
 
 
 def is_gvisor() -> bool:
-    """gVisor lists an interface's IPv4 and IPv6 addresses in another order each time."""
+    """Tell whether this is gVisor, which lists IPv4 and IPv6 addresses in a changing order."""
     return os.uname().version == _GVISORS_BUILD

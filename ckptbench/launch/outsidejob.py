@@ -47,17 +47,17 @@ class JobMember(Struct, frozen=True, kw_only=True):
     rank: int
     size: int
     node: str
-    """Equal for the processes that share a host's GPUs."""
+    """A name that is equal for the processes that share a host's GPUs."""
     one_host: bool
     master: str
     addresses: tuple[str, ...] = ()
-    """Of that host, for a name that the others cannot resolve."""
+    """The addresses of `master`, in case the other hosts cannot resolve its name."""
     port: int
     has_store: bool = False
     """Whether torchrun's own store holds that port. Otherwise the leader listens on it."""
     job: str = ""
     supervisor: str = ""
-    """The same in every attempt that one torchrun starts."""
+    """A name that is the same in every attempt that one torchrun starts."""
     restarts_left: int = 0
     restartable: bool = False
 
@@ -96,7 +96,8 @@ def find_membership(
             f"start it as `{STARTED_AS[wanted]} ...`"
         )
     for rank, size in _UNJOINABLE.items():
-        if rank in env and env.get(size, "1" if rank == "RANK" else "") != "1":
+        assumed_size = "1" if rank == "RANK" else ""
+        if rank in env and env.get(size, assumed_size) != "1":
             raise UsageError(
                 f"{rank} shows a launcher that ckptbench cannot join, so each process would "
                 f"measure alone; set {', '.join(_TORCHRUN)} for each, or give --launcher local"
@@ -136,7 +137,10 @@ def _in_torchrun(env: Mapping[str, str]) -> JobMember:
 
 
 def _mpi_variables(env: Mapping[str, str]) -> tuple[str, str, str] | None:
-    """srun sets MPICH's first two as well, and mpirun's ranks inherit those of a Slurm step."""
+    """Name the variables of the MPI that started this process, if one did.
+
+    srun sets MPICH's first two as well, and mpirun's ranks inherit those of a Slurm step.
+    """
     if _OPEN_MPI[0] in env:
         return _OPEN_MPI
     by_mpich = _MPICH[2] in env or not _is_slurm_step(env)

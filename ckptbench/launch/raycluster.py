@@ -84,9 +84,7 @@ class RayLauncher(Launcher):
             for number, handler in handlers.items():
                 with suppress(ValueError):  # Only the main thread has signals.
                     signal.signal(number, handler)
-        gpus = self._given.gpus_per_rank
-        usable = not self._on_cpu and ray.cluster_resources().get("GPU")
-        self._gpus = gpus if gpus is not None else 1 if usable else 0
+        self._gpus = self._gpus_per_rank()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -117,18 +115,29 @@ class RayLauncher(Launcher):
             for actor in actors:
                 ray.kill(actor)
 
+    def _gpus_per_rank(self) -> float:
+        if self._given.gpus_per_rank is not None:
+            return self._given.gpus_per_rank
+        uses_gpus = not self._on_cpu and ray.cluster_resources().get("GPU")
+        return 1 if uses_gpus else 0
+
     def _default_ranks(self) -> int:
         if self._given.ranks_per_node:
             kind = "GPU" if self._gpus else "CPU"
             nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(kind)]
             return self._given.ranks_per_node * max(len(nodes), 1)
-        return int(self._gpus and ray.cluster_resources().get("GPU", 0) / self._gpus) or 2
+        if not self._gpus:
+            return 2
+        return int(ray.cluster_resources().get("GPU", 0) / self._gpus) or 2
 
     def _reserve(self, ranks: int) -> None:
         each = self._given.ranks_per_node or 1
         self._bundles = [rank // each for rank in range(ranks)]
         counts = [min(each, ranks - first) for first in range(0, ranks, each)]
-        bundles = [{"CPU": n * self._given.cpus_per_rank, "GPU": n * self._gpus} for n in counts]
+        bundles = [
+            {"CPU": count * self._given.cpus_per_rank, "GPU": count * self._gpus}
+            for count in counts
+        ]
         for bundle in bundles:  # Ray takes a fraction only below one.
             bundle |= {name: math.ceil(amount) for name, amount in bundle.items() if amount > 1}
         strategy = "STRICT_SPREAD" if self._given.ranks_per_node else "SPREAD"
@@ -137,8 +146,9 @@ class RayLauncher(Launcher):
         if self._group.wait(min(_QUIET_WAIT_S, timeout_s)):
             return
         free = {kind: ray.available_resources().get(kind, 0) for kind in ("CPU", "GPU")}
+        where = " on a node each" if self._given.ranks_per_node else ""
         lack = (
-            f"for {len(bundles)} × {bundles[0]}{' on a node each' * (strategy != 'SPREAD')}; "
+            f"for {len(bundles)} × {bundles[0]}{where}; "
             f"{free} are free. See --ranks-per-node, --cpus-per-rank and --gpus-per-rank"
         )
         if timeout_s > _QUIET_WAIT_S:
@@ -164,11 +174,13 @@ class RayLauncher(Launcher):
             raise RankError(
                 f"Ray's actors did not start; is ckptbench on every node? {cause}"
             ) from error
+        started = [
+            (address, node_id, actor)
+            for (node_id, address), actor in zip(places, actors, strict=True)
+        ]
         nodes = [
             Node(relay.connect(actor), address if shared else LOOPBACK, machine=node_id, slots=1)
-            for (node_id, address), actor in sorted(
-                zip(places, actors, strict=True), key=lambda e: e[0][::-1]
-            )
+            for address, node_id, actor in sorted(started, key=lambda each: each[:2])
         ]
         relay.start()
         return nodes

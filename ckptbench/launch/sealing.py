@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 
 
 class Seal:
-    """Each side makes one, and sends the other its `public_key`."""
+    """One side of a key exchange. Each side makes one, and sends the other its `public_key`."""
 
     def __init__(self) -> None:
         self._key = X25519PrivateKey.generate()

@@ -18,7 +18,10 @@ class _Seen:
 
 
 class Watch:
-    """Its clock is what the caller reports, so that a suspended leader accuses nobody."""
+    """Finds hangs from the ranks' heartbeats.
+
+    Its clock advances only as the caller reports, so that a suspended leader accuses nobody.
+    """
 
     def __init__(self, names: list[str], timeout_s: float) -> None:
         """`names` say, for each rank, its number and where it runs."""
@@ -43,9 +46,10 @@ class Watch:
         """Let time pass. Returns the message for a hang, if there is one now."""
         self._now_s += elapsed_s
         limit_s = self._now_s - self._timeout_s
-        for seen in self._seen.values() if self._now_s < START_ALLOWANCE_S else ():
-            if seen.beat.ticks < 0:  # Its agent may still be importing.
-                seen.heard_s = seen.moved_s = self._any_moved_s = self._now_s
+        if self._now_s < START_ALLOWANCE_S:
+            for seen in self._seen.values():
+                if seen.beat.ticks < 0:  # Its agent may still be importing.
+                    seen.heard_s = seen.moved_s = self._any_moved_s = self._now_s
         # One that works but has no request open may be waiting, in its engine, for a slow peer.
         still = (seen for seen in self._seen.values() if seen.moved_s < limit_s)
         stuck = [seen for seen in still if seen.beat.request or seen.heard_s < limit_s]
@@ -53,7 +57,9 @@ class Watch:
             return None
         span = f"{format_duration(self._timeout_s)} (--hang-timeout)"
         # Peers of a frozen rank may stop moving a moment before its own time is up.
-        silent = [s for s in self._seen.values() if s.heard_s < limit_s + self._timeout_s / 2]
+        silent = [
+            seen for seen in self._seen.values() if seen.heard_s < limit_s + self._timeout_s / 2
+        ]
         if silent:
             return f"{_named(silent)} hung: no sign of life for {span}"
         stuck = stuck or [seen for seen in self._seen.values() if seen.beat.doing]

@@ -43,9 +43,9 @@ class Start(Message):
     scratch: str
     """A folder that the ranks may make, and that the agent removes after them."""
     data: str
-    """Likewise, unless `Stop` says that it is evidence."""
+    """Another folder that the agent removes, unless `Stop` says that it is evidence."""
     address: str
-    """This host's, on the network that the ranks share."""
+    """This host's address, on the network that the ranks share."""
 
 
 class Stop(Message):
@@ -70,7 +70,7 @@ class Join(Message):
 
     place: JobMember
     options: dict[str, str]
-    """A digest of each, from which its secrets are left out."""
+    """A digest of each option, from which its secrets are left out."""
 
 
 class Signalled(Message):
@@ -94,14 +94,14 @@ class Heartbeat(Message):
     rank: int
     ticks: int
     doing: str
-    """Its own work. Empty while it only waits for other ranks, or rests."""
+    """What the rank is working on. Empty while it only waits for other ranks, or rests."""
     request: str
     resting: bool
     moved: Moved = Moved()
-    """Since the rank started."""
+    """What the rank has moved since it started."""
     done_bytes: int = 0
     due_bytes: int = 0
-    """Both of its latest save or load."""
+    """`done_bytes` and `due_bytes` are those of the rank's latest save or load."""
     failing_s: float = 0.0
     """How long the store has been failing a request that failed since the last heartbeat."""
 
@@ -119,7 +119,7 @@ class Failed(Message):
     secondary: bool
     """It only lost a peer, so the cause lies elsewhere."""
     output: str = ""
-    """Of a command of the user's."""
+    """What a failed command of the user's has printed."""
 
 
 class Exited(Message):

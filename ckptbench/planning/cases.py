@@ -54,7 +54,7 @@ class CasePlan:
     engine_code: EngineCode | None = None
     reading: str | None = None
     workload: Workload | None = None
-    """Unless the work comes from a manifest."""
+    """`None` where the work comes from a manifest."""
     chosen: Options = dataclasses.field(default_factory=dict)
     """The options that the user gave for it. Its other settings follow from these."""
 
@@ -71,13 +71,14 @@ class CasePlan:
         return f"{safe[:200]}-{hashlib.sha256(self.id.encode()).hexdigest()[:6]}"
 
     def scratch(self, run_id: str) -> str:
-        """Name its folder within `--staging-dir`. Empty unless it stages."""
-        folder = self.config.strategy_spec.stages and self.config.staging_dir
-        return f"{folder}/{staging_folder(run_id)}" if folder else ""
+        """Name the case's folder within `--staging-dir`. The name is empty unless it stages."""
+        if not (self.config.strategy_spec.stages and self.config.staging_dir):
+            return ""
+        return f"{self.config.staging_dir}/{staging_folder(run_id)}"
 
     @property
     def digest(self) -> str:
-        """Equal for two cases only if they move the same tensors in the same files."""
+        """A hash that two cases share only if they move the same tensors in the same files."""
         return hashlib.sha256(msgspec.json.encode(self.work)).hexdigest()[:16]
 
 
@@ -101,7 +102,9 @@ class Capacity:
         return cls(host.likely_gpus(), ranks)
 
     def device(self, wanted: str) -> str:
-        return wanted if wanted != "auto" else "cuda" if self.gpus else "cpu"
+        if wanted != "auto":
+            return wanted
+        return "cuda" if self.gpus else "cpu"
 
     def check(self, ranks: int) -> None:
         if self.ranks and ranks > self.ranks:
@@ -154,9 +157,7 @@ class Planner:
             # A swept option that does not apply to a case would repeat it.
             if (key := (point["workload"], replace(config, seed=0))) not in seen:
                 seen.add(key)
-                stem = case_id(config, self._swept)
-                names = (f"{stem}-{number}" for number in itertools.count(2))
-                name = next(n for n in itertools.chain([stem], names) if n not in cases)
+                name = _unused_name(case_id(config, self._swept), cases)
                 cases[name] = CasePlan(
                     name,
                     config,
@@ -199,12 +200,15 @@ class Planner:
 def sweep(settings: Mapping[str, Any], targets: int = 1) -> tuple[list[dict[str, Any]], list[str]]:
     """List every combination of the settings, and the fields that vary. Backends are left out."""
     given = {field: value for field, value in settings.items() if field != "backend"}
-    table = {k: v for k, v in SETTINGS.items() if k not in DRILL_FIELDS}
-    axes = {field: given[field] for field in table if table[field].sweep and field in given}
+    sweepable = [
+        field for field, option in SETTINGS.items() if option.sweep and field not in DRILL_FIELDS
+    ]
+    axes = {field: given[field] for field in sweepable if field in given}
     count = targets * math.prod(map(len, axes.values()))
     if count > MAX_CASES:
         raise UsageError(f"this sweep has {count:,} cases, past the limit of {MAX_CASES:,}")
-    points = [given | dict(zip(axes, p, strict=True)) for p in itertools.product(*axes.values())]
+    combinations = itertools.product(*axes.values())
+    points = [given | dict(zip(axes, values, strict=True)) for values in combinations]
     return points, [field for field, values in axes.items() if len(values) > 1]
 
 
@@ -256,13 +260,22 @@ def described(config: Config, work: AnyWork) -> Config:
     return replace(config, world_size=job.world_size if differs else None)
 
 
+def _unused_name(stem: str, taken: Collection[str]) -> str:
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
+
+
 def _resolve(
     point: Mapping[str, Any], target: Target, workload: Workload, capacity: Capacity
 ) -> tuple[Config, AnyWork]:
     device = capacity.device(point.get("device", "auto"))
     given = {field: value for field, value in point.items() if _applies(field, point, workload)}
+    used_gpus = capacity.gpus if device == "cuda" else 0
     defaults = {
-        "ranks": capacity.ranks or (capacity.gpus if device == "cuda" else 0) or 2,
+        "ranks": capacity.ranks or used_gpus or 2,
         "concurrency": default_concurrency(target.kind, point.get("client")),
         "seed": secrets.randbelow(MAX_SEED),
     }
@@ -274,7 +287,7 @@ def _resolve(
         config = replace(config, ranks=min(usual, config.ranks) if config.whole_job else usual)
     capacity.check(config.ranks)
     try:
-        work = (workload.shared_out if config.whole_job else workload.resolve)(config)
+        work = workload.shared_out(config) if config.whole_job else workload.resolve(config)
     except UsageError as error:
         raise UsageError(f"{workload.name}: {error}") from None
     return on_target(described(config, work), target, work), work

@@ -1,4 +1,4 @@
-"""Hold a case against what its client declares."""
+"""Check a case against what its storage client can do."""
 
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config

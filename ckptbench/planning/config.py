@@ -38,7 +38,9 @@ class Config(
 
     @property
     def engine_entry(self) -> str:
-        return (self.stream and self.engine_spec.stream_entry) or self.engine_spec.entry
+        if self.stream and self.engine_spec.stream_entry:
+            return self.engine_spec.stream_entry
+        return self.engine_spec.entry
 
     @property
     def is_subset(self) -> bool:

@@ -22,14 +22,14 @@ class EngineCode(Struct, frozen=True, kw_only=True):
 
     file: str | None = None
     module: str | None = None
-    """As `package.module`, or `package.module:object` from an entry point."""
+    """The module as `package.module`, or as `package.module:object` from an entry point."""
     folder: str | None = None
     """Imports are also looked for here."""
 
 
 class EngineChoice(NamedTuple):
     name: str
-    """As case ids, results and manifests give it."""
+    """The engine's name in case ids, results and manifests."""
     code: EngineCode | None = None
     """`None` for a built-in engine."""
 
@@ -37,7 +37,7 @@ class EngineChoice(NamedTuple):
 def choose_engines(typed: Sequence[str]) -> dict[str, EngineChoice]:
     """Resolve each value of `--engine`. Files of one name are told apart by their folders."""
     choices = {text: _choose(text) for text in typed}
-    files = {c.code.file for c in choices.values() if c.code and c.code.file}
+    files = {code.file for _, code in choices.values() if code and code.file}
     for text, (name, code) in choices.items():
         twins = [file for file in files if os.path.basename(file) == name]
         if code and code.file and len(twins) > 1:

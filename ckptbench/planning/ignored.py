@@ -1,6 +1,7 @@
 """Tell of each option that applies to no case of a request."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
@@ -16,13 +17,17 @@ from ckptbench.workloads.shape import SHAPING_FIELDS
 def ignored_options(
     request: Request, targets: Sequence[Target], workloads: Collection[Workload], drill: bool
 ) -> Iterator[str]:
-    given, folders = request.settings, [target.kind.is_file_system for target in targets]
-    for name in ("direct", "fsync") if not any(folders) else ():
-        if given.get(name) is False:
-            yield f"--no-{name} applies only to folders, and is ignored"
-    if all(folders) and "endpoint_url" in given:
+    """Yield a notice for each option that has no effect, or less than the user may expect."""
+    given = request.settings
+    is_folder = [target.kind.is_file_system for target in targets]
+    only_folders = all(is_folder)
+    if not any(is_folder):
+        for name in ("direct", "fsync"):
+            if given.get(name) is False:
+                yield f"--no-{name} applies only to folders, and is ignored"
+    if only_folders and "endpoint_url" in given:
         raise UsageError("--endpoint-url needs a bucket: add --target s3://BUCKET or gs://BUCKET")
-    if all(folders) and request.invocation.storage_option:
+    if only_folders and request.invocation.storage_option:
         yield "--storage-option does not apply to folders, and is ignored"
     if "client" in given and not any(has_choice_of_client(target.kind) for target in targets):
         yield "--client applies only to the s3 and gcs backends, and is ignored"
@@ -30,17 +35,15 @@ def ignored_options(
         yield "--keep-data keeps nothing in a sandbox, which ends with the run"
     for field in given:
         shapes = field in SHAPING_FIELDS and not (field == "world_size" and given.get("whole_job"))
-        if shapes and (others := [w for w in workloads if field not in w.fields]):
+        if shapes and (others := [each for each in workloads if field not in each.fields]):
             names = ", ".join(workload.name for workload in others)
             yield f"--{option_name(field)} does not apply to {names}, and is ignored there"
         if (owner := ENGINE_OF_OPTION.get(field)) and owner.name not in given.get("engine", ()):
             yield f"--{option_name(field)} needs --engine {owner.name}, and is ignored"
-    for name in given.get("engine", ()) if not all(folders) else ():
-        for field, value in engine_spec(name).on_object_stores:
-            if given.get(field) != (value,):
-                yield f"where {name} has no file system, it takes --{option_name(field)} {value}"
-    for field in ("iterations", "warmup", "interval_s") if drill else ():
-        if field in given:
+    if not only_folders:
+        yield from _overruled_on_object_stores(given)
+    for field in ("iterations", "warmup", "interval_s"):
+        if drill and field in given:
             yield f"--{option_name(field)} is ignored: --steps and --save-every set a drill's saves"
     if "iterations" in given and "duration_s" in given:
         yield "--iterations is ignored: --duration sets the number of saves"
@@ -48,5 +51,13 @@ def ignored_options(
         yield "--between is ignored, as nothing is loaded; give it to `restore`"
     if given.get("phases") == "save" and not given.get("keep_data"):
         yield "the checkpoints are removed unread; --keep-data leaves them for `restore`"
-    if "staging_dir" in given and not any(STRATEGIES[s].stages for s in given.get("strategy", ())):
+    stages = any(STRATEGIES[name].stages for name in given.get("strategy", ()))
+    if "staging_dir" in given and not stages:
         yield "--staging-dir needs --strategy staged, and is ignored"
+
+
+def _overruled_on_object_stores(given: Mapping[str, Any]) -> Iterator[str]:
+    for name in given.get("engine", ()):
+        for field, value in engine_spec(name).on_object_stores:
+            if given.get(field) != (value,):
+                yield f"where {name} has no file system, it takes --{option_name(field)} {value}"

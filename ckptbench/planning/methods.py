@@ -1,4 +1,4 @@
-"""Hold a case against what its engine declares: refuse what cannot work, and settle the rest."""
+"""Check a case against what its engine can do: refuse what cannot work, and settle the rest."""
 
 import functools
 import re
@@ -46,7 +46,7 @@ def _check_engine(config: Config) -> None:
     if engine.needs_file_system and not config.store_kind.is_file_system:
         raise UsageError(f"{subject} writes only to a mounted file system")
     if config.strategy_spec not in engine.strategies:
-        raise UsageError(f"{subject} has only {', '.join(s.name for s in engine.strategies)}")
+        raise UsageError(f"{subject} has only {', '.join(each.name for each in engine.strategies)}")
     if engine.always_syncs and not config.fsync:
         raise UsageError(f"{subject} always syncs, so --no-fsync cannot hold")
     if engine.extra and not find_spec(engine.extra[0]):

@@ -1,6 +1,5 @@
 """The memory and space that a case takes, worked out without allocating any."""
 
-import sys
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -22,7 +21,7 @@ _CONTEXT_BYTES, _NCCL_BYTES, _TRAINING_BYTES = 768 * MIB, 512 * MIB, 4 * GIB
 
 
 class Needs(Struct, frozen=True, kw_only=True):
-    """Memory is for the heaviest rank. Space is the peak on the target, over all ranks."""
+    """The memory that a case's heaviest rank needs, and the peak space that all ranks need."""
 
     host_memory_bytes: int
     device_memory_bytes: int = 0
@@ -36,7 +35,8 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     checkpoints = config.warmup + config.iterations
     if config.keep_last:
         # Retention runs after a commit, so one more than is kept exists for a moment.
-        checkpoints = min(config.keep_last + 1, sys.maxsize if config.duration_s else checkpoints)
+        at_once = config.keep_last + 1
+        checkpoints = at_once if config.duration_s else min(at_once, checkpoints)
     space_bytes = checkpoints * (work.payload_bytes() + work.file_count() * PAGE_BYTES)
     if config.stream:
         parts = min(config.concurrency * config.part_size_bytes, STREAM_BYTES, work.payload_bytes())
@@ -49,14 +49,18 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     has_worker = saves and config.strategy_spec.needs_process and config.delegates
     worker_on_gpu = has_worker and on_gpu and config.engine_spec.worker_uses_gpu
 
-    host = copy + _PROCESS_BYTES["cuda" if on_gpu else "cpu"] * (1 + worker_on_gpu)
+    processes = 2 if worker_on_gpu else 1
+    host = copy + processes * _PROCESS_BYTES["cuda" if on_gpu else "cpu"]
     host += min(config.concurrency * config.part_size_bytes, state) if on_gpu else state
     if not config.engine_spec.is_ceiling:
-        host += _framework_bytes(config, ranks) + has_worker * _SPAWNED_BYTES
-
-    device = state + _CONTEXT_BYTES * (1 + worker_on_gpu)
-    device += _NCCL_BYTES * (config.engine_spec.wants_nccl and config.ranks > 1)
-    device += _TRAINING_BYTES * (saves and config.compute == "train")
+        host += _framework_bytes(config, ranks)
+        if has_worker:
+            host += _SPAWNED_BYTES
+    device = state + processes * _CONTEXT_BYTES
+    if config.engine_spec.wants_nccl and config.ranks > 1:
+        device += _NCCL_BYTES
+    if saves and config.compute == "train":
+        device += _TRAINING_BYTES
 
     return Needs(
         host_memory_bytes=host,
@@ -92,12 +96,12 @@ def traffic_of(config: Config, work: Work, rounds: int) -> Traffic | None:
 
 
 def over_rounds(needs: Needs, config: Config, rounds: int) -> Needs:
-    """Each round removes its checkpoints, unless they are to be kept."""
+    """Add the space of further rounds, which pile up only under `--keep-data`."""
     if not config.keep_data or rounds == 1:
         return needs
-    count = min(
-        needs.checkpoints * rounds, config.keep_last + 1 if config.keep_last else sys.maxsize
-    )
+    count = needs.checkpoints * rounds
+    if config.keep_last:
+        count = min(count, config.keep_last + 1)
     space_bytes = needs.space_bytes // needs.checkpoints * count
     return structs.replace(needs, checkpoints=count, space_bytes=space_bytes)
 
@@ -114,7 +118,8 @@ class _Rank(NamedTuple):
 
     @property
     def written(self) -> "_Rank":
-        return self._replace(files=[f for f in self.files if f[0].plan.writer == self.rank])
+        own = [(file, count) for file, count in self.files if file.plan.writer == self.rank]
+        return self._replace(files=own)
 
     @property
     def size_bytes(self) -> int:
@@ -127,7 +132,7 @@ def _copy_bytes(method: Method, rank: _Rank) -> int:
     if snapshots and engine.copies_replicas:
         return rank.size_bytes
     if method.device == "cuda" and engine.gathers_from_gpu:
-        files = (rank if engine.is_opaque else rank.written).files
+        files = rank.files if engine.is_opaque else rank.written.files
         sizes = ((shard.size_bytes, count) for file, count in files for shard, _ in file.shards)
         # torch's pinned allocator rounds each tensor up to a power of two.
         return sum(count << (size - 1).bit_length() for size, count in sizes if size)
@@ -137,13 +142,12 @@ def _copy_bytes(method: Method, rank: _Rank) -> int:
 def _framework_bytes(config: Config, ranks: list[_Rank]) -> int:
     """Estimate what an engine holds, with its streams' parts and its helper processes."""
     files = [file for rank in ranks for file, _ in rank.files]
-    sizes = (
-        [f.size_bytes for f in files]
-        if config.engine_spec.holds == "file"
-        else [s.size_bytes for f in files for s, _ in f.shards]
-    )
+    if config.engine_spec.holds == "file":
+        sizes = [file.size_bytes for file in files]
+    else:
+        sizes = [shard.size_bytes for file in files for shard, _ in file.shards]
     streams = 0 if config.store_kind.is_file_system else config.concurrency * config.part_size_bytes
     helpers = config.engine_spec.helper_processes
     held = min(streams, max(rank.size_bytes for rank in ranks))
-    collected = _COLLECTED_BYTES * config.engine_spec.is_collective
+    collected = _COLLECTED_BYTES if config.engine_spec.is_collective else 0
     return max(sizes, default=0) + held + helpers * _SPAWNED_BYTES + collected

@@ -94,10 +94,13 @@ def command(words: Iterable[str], options: Mapping[str, Value]) -> str:
         if value is True:
             line.append(f"--{name}")
         elif value is False:
-            line += [f"--no-{name}"] if name in _NEGATABLE else []
-        else:
-            for each in value if isinstance(value, list) else [value]:
+            if name in _NEGATABLE:
+                line.append(f"--no-{name}")
+        elif isinstance(value, list):
+            for each in value:
                 line += [f"--{name}", str(each)]
+        else:
+            line += [f"--{name}", str(value)]
     return shlex.join(line)
 
 

@@ -49,7 +49,7 @@ class Target(Struct, frozen=True, kw_only=True):
         return structs.replace(self, place=f"{self.place.rstrip('/')}/{key}")
 
     def parent(self) -> tuple["Target", str]:
-        """Split it into the folder above, and its own name in that."""
+        """Split the target into the folder above, and its own name in that."""
         above, _, name = self.place.rpartition("/")
         return structs.replace(self, place=above or "/"), name
 
@@ -66,7 +66,7 @@ class Target(Struct, frozen=True, kw_only=True):
                 remember(password[1])
 
     def bucket_and_prefix(self) -> tuple[str, str]:
-        """Split it into the bucket, and a prefix for keys that is empty or ends in a slash."""
+        """Split the target into the bucket, and a key prefix that is empty or ends in a slash."""
         bucket, _, prefix = self.place.partition("://")[2].partition("/")
         return bucket, f"{prefix}/" if prefix else ""
 
@@ -79,10 +79,16 @@ def resolve_targets(request: Request) -> list[Target]:
         name, place = _name_and_place(typed)
         targets += [locate(place, request, kind.name, name) for kind in _kinds_for(place, wanted)]
     served = {target.kind for target in targets}
-    for kind in wanted or ([] if targets else [LOCAL]):
+    if not wanted and not targets:
+        wanted = [LOCAL]
+    for kind in wanted:
         if kind not in served:
             targets.append(_default_target(kind, request))
-    stores = {(t.kind, t.endpoint_url) for t in targets if t.endpoint_url and t.kind.has_buckets}
+    stores = {
+        (target.kind, target.endpoint_url)
+        for target in targets
+        if target.endpoint_url and target.kind.has_buckets
+    }
     if len({url for _, url in stores}) < len(stores):
         raise UsageError(
             "one address cannot serve both s3:// and gs://; give it to one of them, as in "
@@ -130,7 +136,9 @@ def _kinds_for(place: str, wanted: Sequence[StoreKind]) -> list[StoreKind]:
         )
     native = find_store_kind(scheme)
     if not wanted:
-        return [native or (FSSPEC if _fsspec_knows(scheme) else parse_store_kind(scheme))]
+        if native:
+            return [native]
+        return [FSSPEC if _fsspec_knows(scheme) else parse_store_kind(scheme)]
     fitting = [kind for kind in wanted if kind == native or not kind.schemes]
     if not fitting:
         names = ",".join(kind.name for kind in wanted)
@@ -182,7 +190,8 @@ def _options_of(target: Target, request: Request) -> dict[str, str]:
                 error = unknown_name("target or backend", scope, [*names, *STORE_KINDS])
                 raise UsageError(f"--storage-option {key}: {error}") from None
         scoped[scope][option] = value
-    return scoped[""] | scoped[target.backend] | (scoped[target.name] if target.name else {})
+    by_name = scoped[target.name] if target.name else {}
+    return scoped[""] | scoped[target.backend] | by_name
 
 
 def _checked(url: str | None) -> str | None:

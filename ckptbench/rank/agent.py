@@ -52,7 +52,7 @@ class Agent:
     def __init__(
         self, leader: Channel, secrets: Secrets, *, shared: bool, has_console: bool
     ) -> None:
-        """It `has_console` if the user sees its standard error, as under an outside launcher."""
+        """Set `has_console` if the user sees the agent's stderr, as under an outside launcher."""
         self._leader, self._secrets, self._shared = leader, secrets, shared
         self._console_fd = os.dup(2) if has_console else None
         for secret in secrets.whole:

@@ -23,7 +23,7 @@ def run_between(bench: Bench) -> None:
 
 
 def _run(command: str, timeout_s: float) -> None:
-    """Its output goes to a file, since what it leaves running would hold a pipe open."""
+    """Run a command with its output in a file. What it leaves running would hold a pipe open."""
     with tempfile.TemporaryFile() as log:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         try:

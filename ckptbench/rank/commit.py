@@ -19,7 +19,7 @@ BeforeCommit = Callable[[int, RankGroup], None]
 
 
 class Committed(NamedTuple):
-    """Times are on this rank's clock. Only a rank that commits has a manifest."""
+    """A committed save, timed on this rank's clock. Only a rank that commits has a manifest."""
 
     written_s: float
     gathered_s: float
@@ -96,9 +96,9 @@ class Committer:
         """Join all ranks' files into those that this rank commits. `None` if it commits none."""
         job = self._bench.job
         if not job.config.node_local:
-            return (
-                {name: n for part in everyones for name, n in part.items()} if everyones else None
-            )
+            if not everyones:
+                return None
+            return {name: size for files in everyones for name, size in files.items()}
         by_host: dict[int, WrittenFiles] = {}
         for rank, files in enumerate(everyones):
             by_host.setdefault(job.hosts[rank], {}).update(files)

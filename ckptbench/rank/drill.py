@@ -71,9 +71,8 @@ class _Attempt:
             bench.group.barrier()
             self._faults.fire()
         bench.link.excuse(self._config.step_time_s)
-        seconds = self._trainer.step(
-            save.await_snapshot if save and save.overlaps else lambda: None
-        )
+        await_snapshot = save.await_snapshot if save and save.overlaps else lambda: None
+        seconds = self._trainer.step(await_snapshot)
         start_s = time.monotonic()
         self._trainer.advance()
         seconds += time.monotonic() - start_s

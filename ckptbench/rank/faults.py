@@ -49,7 +49,7 @@ class Faults:
             self._crash()
 
     def before_commit(self, step: int, group: RankGroup) -> None:
-        """A mid-save fault fires here at the latest, as for a rank with nothing to write."""
+        """Fire a fault that is due before the commit, or a mid-save one that found no write."""
         if self.is_due(step, "before-commit"):
             group.barrier()
         if self.is_due(step, "before-commit") or self.is_due(step, "mid-save"):
@@ -67,14 +67,11 @@ class Faults:
             self._bench.link.fail(error)
 
     def _is_in_mid_save(self) -> bool:
-        """Our own writes pause after the first. An engine's own I/O only shows on storage."""
-        bench = self._bench
-        if bench.config.engine_spec.owns_io and bench.state.step >= (bench.job.crash_at or 0):
-            return any(
-                bench.store.backend.unmetered()
-                .listing(step_folder(bench.job.crash_at or 0))
-                .values()
-            )
+        """Tell whether the save has begun: ours pauses, and an engine's own shows on storage."""
+        bench, step = self._bench, self._bench.job.crash_at or 0
+        if bench.config.engine_spec.owns_io and bench.state.step >= step:
+            sizes = bench.store.backend.unmetered().listing(step_folder(step))
+            return any(sizes.values())
         return any(op == PAUSED for op, _ in bench.link.meter.in_flight.copy().values())
 
     def _crash(self) -> NoReturn:

@@ -37,7 +37,7 @@ def probe_gpus() -> tuple[list[Gpu], str | None]:
 
 
 def _in_child() -> list[Gpu] | str:
-    """A child asks, because no process that has started CUDA may fork."""
+    """Ask torch for the GPUs in a child, because no process that has started CUDA may fork."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -83,7 +83,9 @@ def _add_details(gpus: list[Gpu]) -> None:
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         table = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S).stdout
         for uuid, driver, bus, *numbers in csv.reader(table.splitlines(), skipinitialspace=True):
-            generation, width, free_mib = (int(n) if n.isdigit() else None for n in numbers)
+            generation, width, free_mib = (
+                int(text) if text.isdigit() else None for text in numbers
+            )
             for gpu in (gpu for gpu in gpus if gpu.uuid == uuid.removeprefix("GPU-")):
                 gpu.driver, gpu.pcie_generation, gpu.pcie_width = driver, generation, width
                 gpu.free_bytes = None if free_mib is None else free_mib * MIB

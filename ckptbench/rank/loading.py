@@ -73,7 +73,9 @@ class Loader:
             cached_bytes=cached_bytes,
         )
         with link.working(f"verifying step {step}"):
-            found = {} if bench.job.calibrating else self._problems or self._verify(step)
+            found: dict[str, str] = {}
+            if not bench.job.calibrating:
+                found = self._problems or self._verify(step)
             if self._area:
                 self._area.empty(folder)
         problems = {name: why for part in bench.group.gather(found) for name, why in part.items()}

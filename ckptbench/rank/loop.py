@@ -87,13 +87,16 @@ def _train(bench: Bench, trainer: Trainer, save: OpenSave, *, last: bool) -> Non
         trainer.step(save.await_snapshot, busy=True)
     bench.state.mark()
     paced = config.interval_s is not None and not last
-    end_s = start_s + save.snapshot_wait_s + ((config.interval_s or 0) if paced else 0)
+    end_s = start_s + save.snapshot_wait_s
+    if paced:
+        end_s += config.interval_s or 0
     if config.compute == "train":
         bench.link.excuse(end_s + config.step_time_s - time.monotonic())
         while time.monotonic() < end_s or not (paced or save.committed.done()):
             trainer.step(busy=not save.committed.done())
     elif not last:
-        end_s = end_s if paced else start_s + config.step_time_s
+        if not paced:
+            end_s = start_s + config.step_time_s
         bench.link.excuse(end_s - time.monotonic())
         if wait([save.committed], max(end_s - time.monotonic(), 0)).done:
             trainer.advance()

@@ -26,8 +26,9 @@ class Saver:
             bench.engine, bench.state, bench.store, bench.group, bench.writer, bench.job.scratch
         )
         ours: type[Strategy] = pkgutil.resolve_name(bench.config.strategy_spec.entry)
+        strategy_class = EngineStrategy if self.has_own_strategy else ours
         with bench.link.starting("preparing to save"):
-            self.strategy = (EngineStrategy if self.has_own_strategy else ours)(inputs)
+            self.strategy = strategy_class(inputs)
         self.committer = Committer(bench, self.strategy, before_commit)
 
     def start(self) -> "OpenSave":
@@ -52,7 +53,8 @@ class OpenSave:
     """One save, from the trainer's request until its figures are reported."""
 
     def __init__(self, saver: Saver) -> None:
-        bench, strategy = self._bench, self._strategy = saver.bench, saver.strategy
+        bench = self._bench = saver.bench
+        strategy = self._strategy = saver.strategy
         spec = bench.config.strategy_spec
         self.step, self.overlaps = bench.state.step, spec.overlaps
         self._trainer_clock = time.pthread_getcpuclockid(threading.get_ident())

@@ -48,14 +48,17 @@ def _shares_its_files(settings: TransferSettings, work: Work, streams: int) -> b
 
 
 def _rates_mb_s(store: Store, streams: int) -> tuple[float, float] | None:
-    """Time both ways in turn. `None` as soon as several files are not much faster."""
+    """Time writes into one file and into several. Return `None` unless several are much faster."""
     share_bytes = _PARTS_FOR_EACH_STREAM * _PART_BYTES
     size_bytes = streams * share_bytes
     pages = mmap.mmap(-1, size_bytes)
     pages[:] = random.randbytes(size_bytes)
     memory = PlainMemory(memoryview(pages))
     one = [Extent(".trial-one", memory, 0, size_bytes)]
-    several = [Extent(f".trial-{n}", memory, n * share_bytes, share_bytes) for n in range(streams)]
+    several = [
+        Extent(f".trial-{index}", memory, index * share_bytes, share_bytes)
+        for index in range(streams)
+    ]
     one_s, several_s = [], []
     for _ in range(_PAIRS):
         one_s.append(_time_s(store, one))

@@ -21,9 +21,8 @@ _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
 def outside_job(command: list[str], request: Request) -> Join | None:
     """Describe how this process joins the job that started it, if one did."""
     invocation = request.invocation
-    if (
-        place := find_membership(launcher_name(request), timeout_s=invocation.launch_timeout_s)
-    ) is None:
+    place = find_membership(launcher_name(request), timeout_s=invocation.launch_timeout_s)
+    if place is None:
         return None
     shared = {
         "target": invocation.target,
@@ -34,7 +33,8 @@ def outside_job(command: list[str], request: Request) -> Join | None:
         "between": bool(invocation.between),
         "rounds": invocation.rounds,
     }
-    options = {f"--{option_name(k)}": v for k, v in {**request.settings, **shared}.items()}
+    given = {**request.settings, **shared}
+    options = {f"--{option_name(field)}": value for field, value in given.items()}
     digests = {
         name: hashlib.sha256(redact_url(repr(value)).encode()).hexdigest()[:12]
         for name, value in (options | {"the command": command}).items()

@@ -70,16 +70,15 @@ def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
         name, uuid, what, each_bytes = demand
         if ranks * each_bytes > offers[demand]:
             where = "" if fleet.is_local else f" on {name}"
-            smaller = (
-                "--scale" if config.layout or "mlperf" in config.workload else "--size-per-rank"
-            )
-            stream = "; or measure the storage with --stream, which holds no state"
+            is_model = config.layout or "mlperf" in config.workload
+            size_option = "--scale" if is_model else "--size-per-rank"
+            advice = f"lower {size_option}, or the ranks on a {'GPU' if uuid else 'host'}"
+            if not config.stream and config.steps is None:
+                advice += "; or measure the storage with --stream, which holds no state"
             raise UsageError(
                 f"not enough {what}{where}: {format_size(ranks * each_bytes)} is needed for "
                 f"{counted(ranks, 'rank')}, and {format_size(offers[demand])} is available; "
-                f"lower {smaller}, or the ranks on a {'GPU' if uuid else 'host'}"
-                + stream
-                * (not config.stream and config.steps is None)
+                f"{advice}"
             )
 
 

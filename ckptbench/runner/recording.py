@@ -39,9 +39,10 @@ class Recording:
             case.files = sample.files
         if sample.load:
             case.loads.append(sample.load)
-        for samples in (case.saves, case.loads) if case.config.duration_s else ():
-            if len(samples) > 2 * _KEPT_IN_FULL:
-                samples[-_KEPT_IN_FULL - 1].ranks = []
+        if case.config.duration_s:
+            for samples in (case.saves, case.loads):
+                if len(samples) > 2 * _KEPT_IN_FULL:
+                    samples[-_KEPT_IN_FULL - 1].ranks = []
         if not (sample.save and sample.save.warmup):
             case.requests = latency.merge([*case.requests, *sample.requests])
             case.endpoints = endpoints.merge([*case.endpoints, *sample.endpoints])

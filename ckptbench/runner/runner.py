@@ -42,7 +42,7 @@ _HAND_OVER_EVERY_S = 15
 
 
 class Runner:
-    """It lasts for one command. Whatever goes wrong inside its `with` block ends up in `result`."""
+    """Runs one command's cases. Whatever goes wrong inside its `with` block ends up in `result`."""
 
     fleet: Fleet
 
@@ -125,8 +125,9 @@ class Runner:
             except CkptbenchError as error:
                 refused.append(self._case_of(plan))
                 record_failure(refused[-1], error)
-        for case in refused if admitted else ():
-            self.observer.case_ended(case)
+        if admitted:
+            for case in refused:
+                self.observer.case_ended(case)
         self.expected_cases = len(admitted)
         return admitted
 
@@ -142,13 +143,13 @@ class Runner:
     def measure(self, plan: CasePlan) -> Case:
         """Save and load an admitted case, and clean up. To measure it again adds to its samples."""
         config, folder = plan.config, self.open_target(plan)
+        loads = config.iterations if config.has_loads else 0
         try:
-            with self.running(
-                plan, config.warmup + config.iterations * (1 + config.has_loads)
-            ) as case:
+            with self.running(plan, config.warmup + config.iterations + loads) as case:
                 location = folder.add_case(plan.folder, case)
                 job = self.job(plan, location, elapsed_s=case.elapsed_s)
-                job = _going_on(job, case) if case.saves else job
+                if case.saves:
+                    job = _going_on(job, case)
                 if narrow := narrowness(plan.work, folder.storage):
                     add_warning(case, NARROW_STRIPES, narrow)
                 self.execute(case, job)
@@ -198,7 +199,10 @@ class Runner:
         )
 
     def _try_several_files(self, plan: CasePlan, case: Case, location: Target) -> None:
-        """A diagnosis has experiments of its own for this, and a time limit."""
+        """Warn if the target writes one file much more slowly than several.
+
+        Only `run` tries this. A diagnosis has experiments of its own for it, and a time limit.
+        """
         key = plan.target.name, plan.config.concurrency, plan.digest, plan.config.engine
         if self.result.command == "run" and key not in self._one_file_limits:
             with suppress(StorageError):  # The case itself has gone well.
@@ -217,7 +221,8 @@ class Runner:
     def _case_of(self, plan: CasePlan) -> Case:
         case = next((case for case in self.result.cases if case.id == plan.id), None)
         if case is None:
-            self.result.cases.append(case := new_case(plan))
+            case = new_case(plan)
+            self.result.cases.append(case)
             if self._unused_gpus:
                 add_warning(case, GPU_UNUSABLE, self._unused_gpus.rstrip("."))
         return case
@@ -257,9 +262,11 @@ class Runner:
             scratch = sandbox.scratch_folder()
             preflight.check_space(needs, shutil.disk_usage(scratch).free, scratch)
         elif (free_bytes := folder.storage.free_bytes) is not None:
-            free_bytes *= len(set(self.fleet.hosts_of(config.ranks))) if config.node_local else 1
+            if config.node_local:
+                free_bytes *= len(set(self.fleet.hosts_of(config.ranks)))
             preflight.check_space(needs, free_bytes - self._kept_bytes[mount], plan.target.shown)
-            self._kept_bytes[mount] += needs.space_bytes if config.keep_data else 0
+            if config.keep_data:
+                self._kept_bytes[mount] += needs.space_bytes
 
 
 def _going_on(job: Job, case: Case) -> Job:

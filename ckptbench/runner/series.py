@@ -16,7 +16,7 @@ _SUMS = Moved._fields
 
 
 class SeriesRecorder:
-    """It adds to a case's series, whose slices double in length whenever they get too many."""
+    """Adds to a case's series, whose slices double in length whenever they get too many."""
 
     def __init__(self, case: Case) -> None:
         self._series = case.series

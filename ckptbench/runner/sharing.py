@@ -42,9 +42,9 @@ def prove_shared(
             raise UsageError(f"--node-local, but {listed(seeing)} share {folder.parent()[0].shown}")
         return frozenset(finding.host for finding in blind)
     if blind:
-        hint = "; --node-local measures each host's own folder" * (
-            may_write and folder.kind.is_file_system
-        )
+        hint = ""
+        if may_write and folder.kind.is_file_system:
+            hint = "; --node-local measures each host's own folder"
         raise UsageError(
             f"{folder.parent()[0].shown} is not the same storage on {fleet.leader_name} and on "
             f"{listed([finding.name for finding in blind])}: {blind[0].problem}{hint}"

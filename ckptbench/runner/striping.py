@@ -19,10 +19,12 @@ def narrowness(work: Work, storage: StorageInfo) -> str | None:
     layout = [each for each in storage.striping if each.from_bytes <= sizes[0] / 2][-1]
     if layout.count is None or sizes[0] <= layout.size_bytes * layout.count:
         return None
-    own = 1 + sum(total < _BULK_SHARE * sum(sizes) for total in itertools.accumulate(sizes))
-    files = own * round(work.payload_bytes() / sum(sizes))
+    rank_bytes = sum(sizes)
+    large_files = 1 + sum(total < _BULK_SHARE * rank_bytes for total in itertools.accumulate(sizes))
+    files = large_files * round(work.payload_bytes() / rank_bytes)
     reach, known = files * layout.count, storage.storage_targets
-    if reach > (_FEW_TARGETS if known is None else known / 2):
+    few_targets = _FEW_TARGETS if known is None else known / 2
+    if reach > few_targets:
         return None
     of_all = "" if known is None else f" of {known}"
     return (

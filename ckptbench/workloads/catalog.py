@@ -32,7 +32,9 @@ _TABLE = re.compile(r"^\s*\[+\s*(files|model|mlperf)\s*\]", re.I | re.M)
 def preset_files() -> dict[str, Path]:
     here = Path(__file__).parent
     # A wheel holds the presets inside the package; a checkout holds them at its top.
-    folder = next(p for p in (here / "presets", here.parents[1] / "workloads") if p.is_dir())
+    folder = next(
+        path for path in (here / "presets", here.parents[1] / "workloads") if path.is_dir()
+    )
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
@@ -81,7 +83,7 @@ def _from_file(path: Path, *, as_model: bool) -> Workload:
 
 
 def _has_our_tables(path: Path) -> bool:
-    """A workload file may have any name."""
+    """Tell a workload file by its tables, since it may have any name."""
     with suppress(UsageError):
         if _TABLE.search(read_text(path)):
             return True

@@ -33,7 +33,7 @@ class ModelConfig:
         return None
 
     def model(self, name: str, origin: Origin, stored: Sequence[Named] = ()) -> Model:
-        """Build it. The weights that are `stored` beside it give their type, if it names none."""
+        """Build the model. If the config names no type, the `stored` weights give theirs."""
         tensors = arrange(existing.model_tensors(self._path))
         if self.is_quantized:
             origin = origin._replace(read_as=f"{origin.read_as}, without its quantization")
@@ -50,5 +50,6 @@ class ModelConfig:
 def _main_dtype(tensors: Sequence[Named]) -> str | None:
     elements: Counter[str] = Counter()
     for each in tensors:
-        elements[each.dtype] += math.prod(each.shape) * each.trained
-    return max(+elements, key=elements.__getitem__, default=None)
+        elements[each.dtype] += math.prod(each.shape) if each.trained else 0
+    used = [dtype for dtype, count in elements.items() if count]
+    return max(used, key=elements.__getitem__, default=None)

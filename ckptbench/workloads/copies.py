@@ -22,7 +22,7 @@ _LOADED_FIRST = (".safetensors", ".bin")
 
 
 class _Copy(NamedTuple):
-    """What the files of one copy have in common. Of two, a library loads the lesser."""
+    """What the files of one copy have in common. A library loads the one that sorts first."""
 
     format_rank: int
     is_consolidated: bool
@@ -83,7 +83,9 @@ def _preferred(root: Path, copies: dict[_Copy, list[str]], sizes: dict[str, int]
     size_bytes = {copy: sum(sizes[name] for name in names) for copy, names in copies.items()}
     for other in others:
         if other[:-1] == first[:-1] and not are_close(size_bytes[first], size_bytes[other]):
-            one, two = (f"{copies[c][0]} ({format_size(size_bytes[c])})" for c in (first, other))
+            one, two = (
+                f"{copies[copy][0]} ({format_size(size_bytes[copy])})" for copy in (first, other)
+            )
             raise UsageError(
                 f"{one} and {two} look like two versions of the same weights. Give one, such as "
                 f"--workload {root / copies[first][0]}, or --read-as whole to add them up"

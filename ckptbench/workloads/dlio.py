@@ -63,7 +63,7 @@ class _Model(Struct):
 
 @dataclass(frozen=True)
 class _DlioFiles(Workload):
-    """Settings that MLPerf's own models do not have."""
+    """A DLIO workload with settings that MLPerf's own models do not have."""
 
     model: _Model
 
@@ -88,7 +88,7 @@ class _DlioFiles(Workload):
 
 
 def read_dlio(path: Path, presets: Iterable[MlperfWork]) -> Workload:
-    """`presets` give the job's size, where the file is one of theirs and leaves that open."""
+    """Read a DLIO file. If it names no job size, that of the preset with its model is used."""
     document = _document(path)
     try:
         model = msgspec.convert(document["model"], _Model, strict=False)
@@ -163,13 +163,17 @@ def _files(model: _Model, dp: int) -> Iterator[tuple[int, int]]:
     dp = dp if split.zero_stage else 1  # Without ZeRO only the first replica writes.
     work = _work(model, dp) if layers else None
     for rank in range(split.tensor * split.pipeline * dp):
-        *weights, optimizer = [f.payload_bytes for f in work.files_of(rank)] if work else [0]
+        sizes = [file.payload_bytes for file in work.files_of(rank)] if work else [0]
+        *weights, optimizer = sizes
         weights = [size // 2 * _item_bytes(model.model_datatype) for size in weights]
         optimizer = optimizer // 4 * _item_bytes(model.optimizer_datatype)
         if model.layer_parameters:
             stage = rank // split.tensor % split.pipeline
-            own = sum(stage_of_block(n, layers, split.pipeline) == stage for n in range(layers))
-            weights = [sum(size // split.tensor for size in model.layer_parameters)] * own
+            own_layers = sum(
+                stage_of_block(layer, layers, split.pipeline) == stage for layer in range(layers)
+            )
+            layer_bytes = sum(size // split.tensor for size in model.layer_parameters)
+            weights = [layer_bytes] * own_layers
         if model.optimization_groups:
             optimizer = 3 * sum(model.optimization_groups)
         if split.zero_stage in (0, 3) or split.pipeline == 1:

@@ -53,22 +53,27 @@ def model_tensors(config: Path) -> list[Named]:
         raise UsageError(f"transformers cannot build it: {cause}")
     entries = json.loads(done.stdout.splitlines()[-1])
     return [
-        Named(n, dtype_name(dtype), tuple(shape), trained) for n, dtype, shape, trained in entries
+        Named(name, dtype_name(dtype), tuple(shape), trained)
+        for name, dtype, shape, trained in entries
     ]
 
 
 def safetensors_tensors(files: Sequence[Path], root: Path) -> list[Named]:
-    """List some files' tensors. A name that several files have gets its file's before it."""
+    """List some files' tensors. A name that occurs in several files is prefixed with its file's."""
     found = [(file, tensor) for file in files for tensor in _header(file)]
     counts = Counter(tensor.name for _, tensor in found)
-    return [
-        each if counts[each.name] == 1 else each._replace(name=f"{f.relative_to(root)}/{each.name}")
-        for f, each in found
-    ]
+    tensors = []
+    for file, tensor in found:
+        if counts[tensor.name] > 1:
+            tensor = tensor._replace(name=f"{file.relative_to(root)}/{tensor.name}")
+        tensors.append(tensor)
+    return tensors
 
 
 def trained_bytes(tensors: Iterable[Named]) -> int:
-    return sum(math.prod(t.shape) * DTYPES[t.dtype].size_bytes for t in tensors if t.trained)
+    return sum(
+        math.prod(each.shape) * DTYPES[each.dtype].size_bytes for each in tensors if each.trained
+    )
 
 
 def indexed_files(index: Path) -> list[Path]:
@@ -76,7 +81,8 @@ def indexed_files(index: Path) -> list[Path]:
     places = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(places, dict):
         raise UsageError("it has no weight_map")
-    return [index.parent / os.path.basename(str(n)) for n in sorted(set(map(str, places.values())))]
+    names = sorted({str(place) for place in places.values()})
+    return [index.parent / os.path.basename(name) for name in names]
 
 
 def dcp_tensors(folder: Path) -> list[Named]:
@@ -118,6 +124,7 @@ def _type_and_shape(entry: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
 
 
 def _checked(tensor: Named) -> Named:
-    if len(tensor.shape) > 32 or not all(type(n) is int and 0 <= n < 2**48 for n in tensor.shape):
+    sizes_are_valid = all(type(size) is int and 0 <= size < 2**48 for size in tensor.shape)
+    if len(tensor.shape) > 32 or not sizes_are_valid:
         raise UsageError(f"the tensor {tensor.name} has no valid shape")
     return tensor._replace(name=tensor.name.encode(errors="replace").decode())

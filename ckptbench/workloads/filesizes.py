@@ -8,7 +8,7 @@ from ckptbench.workloads.shards import FilePlan, Shard, Work
 
 class FileSizesWork(Work, frozen=True, kw_only=True, tag="file-sizes", omit_defaults=True):
     sizes: tuple[int, ...]
-    """Largest first."""
+    """The size of each file, largest first."""
     writers: tuple[int, ...] = ()
 
     def files_of(self, rank: int) -> list[FilePlan]:

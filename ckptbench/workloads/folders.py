@@ -24,7 +24,10 @@ _FOR_AN_OPTION = "a model, from its config.json, since an option for models was 
 
 
 def read_folder(folder: Path, *, as_model: bool, read_as: str | None = None) -> Workload:
-    """With `as_model` the user has asked for a layout or the like, which only tensors can take."""
+    """Read the checkpoint in a folder as a workload.
+
+    With `as_model` the user has asked for a layout or the like, which only tensors can take.
+    """
     found = find_checkpoint(folder, read_as)
     is_training = any(map(filenames.is_training_state, found.files))
     spare = [] if is_training or read_as == WHOLE else spare_copies(found.root, found.files)
@@ -75,7 +78,7 @@ class _Checkpoint:
         return self._replayed()
 
     def _of_dcp(self, *, as_model: bool) -> Workload:
-        """Its tensors can be divided anew, but they must account for the folder."""
+        """Read a DCP folder as tensors if they make up most of its bytes, or else as files."""
         tensors = existing.dcp_tensors(self._root)
         model = self._of_tensors(tensors, "a DCP checkpoint, by the tensors in its metadata")
         planned_bytes = sum(tensor.size_bytes for tensor in model.tensors)

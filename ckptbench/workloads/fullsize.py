@@ -16,7 +16,7 @@ class FullSize(Struct, frozen=True, kw_only=True):
 
 
 def full_size(workload: Workload, shape: Shape) -> FullSize | None:
-    """Size it at full scale and with all ranks. Synthetic files have no size but a rank's."""
+    """Size a workload at full scale and with all ranks. A synthetic one has no full size."""
     if isinstance(workload, Synthetic):
         return None
     world = shape.world_size or workload.resolve(shape).world_size

@@ -18,16 +18,16 @@ _LARGE_FILE_BYTES = 64 * KIB
 class FileImage:
     plan: FilePlan
     offset: int
-    """In the arena; always the start of a page, as direct I/O needs."""
+    """The offset in the arena, which is always the start of a page, as direct I/O needs."""
     header: bytes
     shards: tuple[tuple[Shard, int], ...]
-    """Each with its offset in the file."""
+    """Each shard, with its offset in the file."""
     size_bytes: int
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The files that a rank writes come first, so that a snapshot is one copy of a prefix."""
+    """A rank's files in memory. Those that it writes come first, so a snapshot copies a prefix."""
 
     files: tuple[FileImage, ...]
     written: tuple[FileImage, ...]

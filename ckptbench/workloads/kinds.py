@@ -153,10 +153,12 @@ class FileSizes(Workload):
         return max(self.writers) + 1 if any(self.writers) else shape.ranks
 
     def _assumed(self, work: AnyWork) -> str:
-        if not self.writers:
-            return "they are assumed to be spread evenly over the ranks; " * (len(self.sizes) > 1)
-        wrote = max(self.writers) + 1
-        return f"its {wrote:,} ranks are folded onto {work.ranks:,}; " * (wrote > work.ranks)
+        if not self.writers and len(self.sizes) > 1:
+            return "they are assumed to be spread evenly over the ranks; "
+        wrote = max(self.writers, default=-1) + 1
+        if wrote > work.ranks:
+            return f"its {wrote:,} ranks are folded onto {work.ranks:,}; "
+        return ""
 
 
 def _world(shape: Shape, default: int) -> int:

@@ -70,7 +70,9 @@ class Entry:
 
     def is_like(self, other: "Entry") -> bool:
         """Tell whether both are of one size, and their files' names differ only in numbers."""
-        mine, theirs = ({filenames.template(name) for name in e.files} for e in (self, other))
+        mine, theirs = (
+            {filenames.template(name) for name in entry.files} for entry in (self, other)
+        )
         return mine == theirs and are_close(self.size_bytes, other.size_bytes)
 
 

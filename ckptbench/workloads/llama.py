@@ -40,18 +40,19 @@ class Llama(TransformerSizes, frozen=True):
         yield "lm_head", (self.vocabulary, self.hidden)
 
     def _layer(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        h, f, kv = self.hidden, self.ffn, self.hidden // self.heads * self.kv_heads
-        for name, rows in (("q", h), ("k", kv), ("v", kv), ("o", h)):
-            yield f"self_attn.{name}_proj", (rows, h)
+        hidden, ffn = self.hidden, self.ffn
+        kv_rows = hidden // self.heads * self.kv_heads
+        for name, rows in (("q", hidden), ("k", kv_rows), ("v", kv_rows), ("o", hidden)):
+            yield f"self_attn.{name}_proj", (rows, hidden)
+        up, down = (ffn, hidden), (hidden, ffn)
         if self.experts:
-            yield "block_sparse_moe.gate", (self.experts, h)
+            yield "block_sparse_moe.gate", (self.experts, hidden)
             for expert in range(self.experts):
-                for name, shape in (("w1", (f, h)), ("w2", (h, f)), ("w3", (f, h))):
+                for name, shape in (("w1", up), ("w2", down), ("w3", up)):
                     yield f"block_sparse_moe.experts.{expert}.{name}", shape
         else:
-            yield from (
-                ("mlp.gate_proj", (f, h)),
-                ("mlp.up_proj", (f, h)),
-                ("mlp.down_proj", (h, f)),
-            )
-        yield from (("input_layernorm", (h,)), ("post_attention_layernorm", (h,)))
+            yield "mlp.gate_proj", up
+            yield "mlp.up_proj", up
+            yield "mlp.down_proj", down
+        yield "input_layernorm", (hidden,)
+        yield "post_attention_layernorm", (hidden,)

@@ -76,9 +76,11 @@ def _leaving_out(found: Found, entries: Sequence[Entry]) -> Found:
 
 
 def _is_one_checkpoint(folder: Entry, holders: Sequence[Entry]) -> bool:
-    """Tell by what only a checkpoint's own folder has, whatever else is in it."""
+    """Tell whether a folder has files that only a checkpoint's own folder has."""
     if {METADATA, PIPELINE_INDEX} & folder.children.keys():
-        return not any(numbers_in(e.name).clock is not None and e.is_folder for e in holders)
+        return not any(
+            numbers_in(each.name).clock is not None and each.is_folder for each in holders
+        )
     files = [each.name for each in holders if not each.is_folder]
     if not any(filenames.is_training_state(name) and not numbers_in(name).step for name in files):
         return False
@@ -123,7 +125,8 @@ def _among_steps(folder: Entry, entries: Sequence[Entry], read_as: str | None) -
         step, which = steps[place], "Its newest"
         if place < len(steps) - 1:
             which = f"{steps[-1][0].name} looks unfinished or partial. The newest whole one"
-    others = [e for e in entries if e not in step and not any(e in each for each in steps)]
+    in_a_step = {entry for each in (step, *steps) for entry in each}
+    others = [entry for entry in entries if entry not in in_a_step]
     if len(steps) < 2 and others and _is_beside_its_step(step, others):
         return None
     kept = without_copies(step)
@@ -168,11 +171,13 @@ def _among_runs(
     if not rivals or is_a_step:
         return _whole(folder, copies)
     if read_as != NEWEST:
-        raise _two_readings([[e] for e in rivals], "checkpoints", f"--workload {rivals[-1].path}")
+        raise _two_readings(
+            [[rival] for rival in rivals], "checkpoints", f"--workload {rivals[-1].path}"
+        )
     newest = max(rivals, key=lambda each: each.path.stat().st_mtime_ns)
     found = inner.get(newest) or Found(folder.path, files_of([newest]))
     how = f"a folder of several checkpoints. The last to change, {newest.name}, is {found.how}"
-    return _leaving_out(replace(found, how=how), [e for e in entries if e is not newest])
+    return _leaving_out(replace(found, how=how), [each for each in entries if each is not newest])
 
 
 def _newest_of_each(folder: Entry, parts: dict[Entry, Found], copies: Sequence[Entry]) -> Found:

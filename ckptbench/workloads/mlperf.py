@@ -24,7 +24,7 @@ class _Table(TransformerSizes, frozen=True):
 
 
 class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
-    """Every division rounds down, as theirs do."""
+    """The files of an MLPerf Storage model. Every division rounds down, as in MLPerf's code."""
 
     hidden: int
     ffn: int
@@ -66,13 +66,18 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
     def files_of(self, rank: int) -> list[FilePlan]:
         writer = rank if self.zero == 3 else rank % (self.tp * self.pp)
         parts = {
-            part: tuple(_flat(f"rank{writer}.{part}.{n}", "bfloat16", e) for n, e in sizes.items())
+            part: tuple(
+                _flat(f"rank{writer}.{part}.{name}", "bfloat16", elements)
+                for name, elements in sizes.items()
+            )
             for part, sizes in self._parts(rank // self.tp % self.pp)
         }
         if self._has_one_model_file:
             parts = {"model": tuple(shard for shards in parts.values() for shard in shards)}
         states = ("master", "exp_avg", "exp_avg_sq")
-        optimizer = (_flat(f"rank{rank}.{n}", "float32", self._optimizer_elements) for n in states)
+        optimizer = (
+            _flat(f"rank{rank}.{state}", "float32", self._optimizer_elements) for state in states
+        )
         return [
             *(FilePlan(f"rank-{writer:05}/{part}", writer, parts[part]) for part in parts),
             FilePlan(f"rank-{rank:05}/optimizer", rank, tuple(optimizer)),
@@ -83,7 +88,9 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
         return 2 * elements + 12 * self._optimizer_elements * self.ranks
 
     def loaded_bytes(self) -> int:
-        stages = [sum(sum(sizes.values()) for _, sizes in self._parts(n)) for n in range(self.pp)]
+        stages = [
+            sum(sum(sizes.values()) for _, sizes in self._parts(stage)) for stage in range(self.pp)
+        ]
         elements = sum(stages[rank // self.tp % self.pp] for rank in range(self.ranks))
         return 2 * elements + 12 * self._optimizer_elements * self.ranks
 
@@ -101,22 +108,29 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
         return (stages[rank // self.tp % self.pp] for rank in range(writers))
 
     def _parts(self, stage: int) -> Iterator[Part]:
-        h, f, shares = self.hidden, self.ffn, self.dp if self.zero == 3 else 1
-        norm = self._scaled(h // shares)
+        hidden, ffn = self.hidden, self.ffn
+        shares = self.dp if self.zero == 3 else 1
+        norm = self._scaled(hidden // shares)
 
         def split(elements: int) -> int:
             return self._scaled(elements // self.tp // shares)
 
-        layer = {"input_norm": norm, "qkv": split(self._qkv), "dense": split(h * h)}
-        layer |= {"post_attention_norm": norm, "up": split(2 * h * f), "down": split(h * f)}
+        layer = {
+            "input_norm": norm,
+            "qkv": split(self._qkv),
+            "dense": split(hidden * hidden),
+            "post_attention_norm": norm,
+            "up": split(2 * hidden * ffn),
+            "down": split(hidden * ffn),
+        }
         if stage == 0:
-            yield "embedding", {"weight": split(h * self.vocabulary)}
+            yield "embedding", {"weight": split(hidden * self.vocabulary)}
         for number in range(self.layers):
             if stage_of_block(number, self.layers, self.pp) == stage:
                 yield f"layer-{number:03}", layer
         if stage == self.pp - 1:
             yield "norm", {"weight": norm}
-            yield "head", {"weight": split(h * self.vocabulary)}
+            yield "head", {"weight": split(hidden * self.vocabulary)}
 
     @property
     def _has_one_model_file(self) -> bool:
@@ -128,9 +142,9 @@ class MlperfWork(Work, frozen=True, kw_only=True, tag="mlperf"):
 
     @property
     def _full_parameters(self) -> int:
-        h = self.hidden
-        layer = 2 * h + self._qkv + h * h + 3 * self.ffn * h
-        return 2 * self.vocabulary * h + h + self.layers * layer
+        hidden = self.hidden
+        layer = 2 * hidden + self._qkv + hidden * hidden + 3 * self.ffn * hidden
+        return 2 * self.vocabulary * hidden + hidden + self.layers * layer
 
     @property
     def _optimizer_elements(self) -> int:

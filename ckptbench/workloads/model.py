@@ -81,7 +81,9 @@ class ModelWork(Work, frozen=True, kw_only=True, tag="model"):
     def file_count(self) -> int:
         if self.is_subset:
             return _subset_totals(self)[1]
-        return sum(len(files) * g.tp_parts * g.dp_parts for g, files in _divide(self).items())
+        return sum(
+            len(files) * mesh.tp_parts * mesh.dp_parts for mesh, files in _divide(self).items()
+        )
 
     def heaviest_ranks(self) -> list[int]:
         return [rank for rank in {0, (self.plan.pp - 1) * self.plan.tp} if rank < self.ranks]
@@ -108,7 +110,7 @@ class ModelWork(Work, frozen=True, kw_only=True, tag="model"):
             file
             for writer in sorted(writers)
             for file in self.written_by(writer)
-            if any(s.name in wanted and s.overlap(wanted[s.name]) for s in file.shards)
+            if any(each.name in wanted and each.overlap(wanted[each.name]) for each in file.shards)
         ]
 
     def divided_as(self, shape: Shape) -> "ModelWork":
@@ -126,8 +128,9 @@ def _divide(work: ModelWork) -> dict[RankMesh, TensorsByFile]:
     for tensor in work.tensors:
         block = tensor.block
         stage = ends[block] if block in ends else stage_of_block(block, blocks, plan.pp)
-        apart = plan.ep > 1 and tensor.expert is not None
-        group = (tensor.expert or 0) * plan.ep // experts if apart else None
+        group = None
+        if plan.ep > 1 and tensor.expert is not None:
+            group = tensor.expert * plan.ep // experts
         entries = members.setdefault(RankMesh.of(plan, tensor, stage, group), [])
         entries.append(("model", tensor))
         if work.optimizer == "adam":
@@ -138,8 +141,10 @@ def _divide(work: ModelWork) -> dict[RankMesh, TensorsByFile]:
 
 def _adam_states(tensor: Tensor) -> Iterator[Tensor]:
     """Yield Adam's tensors for a weight. One that is fp32 already needs no master copy."""
+    if not tensor.trained:
+        return
     master = () if tensor.dtype in ("float32", "float64") else ("master",)
-    for state in (*master, "exp_avg", "exp_avg_sq") if tensor.trained else ():
+    for state in (*master, "exp_avg", "exp_avg_sq"):
         yield structs.replace(tensor, name=f"optimizer.{state}.{tensor.name}", dtype="float32")
 
 
@@ -157,7 +162,7 @@ def _balanced(entries: list[tuple[str, Tensor]], writers: int) -> TensorsByFile:
 
 
 def _suffix(mesh: RankMesh) -> str:
-    """Tells apart the files that one rank writes for several meshes."""
+    """Make the suffix that tells apart the files that one rank writes for several meshes."""
     plan = mesh.plan
     marks = {
         "-experts": mesh.expert_group is not None,

@@ -22,9 +22,9 @@ _VERSION = re.compile(r"-v\d+(?=\.|$)")
 
 class Numbers(NamedTuple):
     clock: int | None
-    """Its finest word's place among the words that count progress."""
+    """The place in `_CLOCKS` of the name's finest word that counts progress."""
     step: tuple[int, ...]
-    """Orders the names of one clock."""
+    """The numbers by which the names of one clock are ordered."""
     unexplained: tuple[int, ...]
     """The whole numbers that count neither progress nor parts, as far as their words tell."""
     metrics: tuple[str, ...]
@@ -39,9 +39,13 @@ def numbers_in(name: str) -> Numbers:
     found = list(_LABELLED.finditer(name))
     whole = [(match[1], int(match[2])) for match in found if match[2]]
     metrics = tuple(match[0] for match in found if not match[2])
-    steps, epochs, saves = ([n for word, n in whole if words.search(word)] for words in _CLOCKS)
+    steps, epochs, saves = (
+        [number for word, number in whole if words.search(word)] for words in _CLOCKS
+    )
     known = (*_CLOCKS, _PARTS)
-    unexplained = [n for word, n in whole if not any(words.search(word) for words in known)]
+    unexplained = [
+        number for word, number in whole if not any(words.search(word) for words in known)
+    ]
     if _ONLY_PARTS.search(name):
         saves, unexplained = [], []
     if steps:  # Some jobs count their steps anew in each epoch.

@@ -18,14 +18,16 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     pp: int
     ep: int
     replicas: int
-    """Of an `fsdp` layout. In the others every data-parallel rank is one."""
+    """The copies of an `fsdp` layout. In other layouts every data-parallel rank holds a copy."""
 
     @classmethod
     def of(cls, shape: Shape, world: int) -> "Parallelism":
         layout = shape.layout or "fsdp"
         factors = degrees(shape)
         if world % math.prod(factors.values()):
-            product = " × ".join(f"--{name} {n}" for name, n in factors.items() if n > 1)
+            product = " × ".join(
+                f"--{name} {degree}" for name, degree in factors.items() if degree > 1
+            )
             raise UsageError(f"{world} ranks are no multiple of {product}")
         replicas, dp = factors.pop("replicas"), world // factors["tp"] // factors["pp"]
         if layout != "fsdp" and replicas not in (1, dp):
@@ -45,7 +47,7 @@ def degrees(shape: Shape) -> dict[str, int]:
 
 
 def stage_of_block(block: int, blocks: int, stages: int) -> int:
-    """Blocks spread evenly, and the first stages take the remainder."""
+    """Find a block's pipeline stage. Blocks spread evenly, and the first stages take the rest."""
     each, spare = divmod(blocks, stages)
     longer = spare * (each + 1)
     return block // (each + 1) if block < longer else spare + (block - longer) // each
@@ -135,5 +137,5 @@ class RankMesh(NamedTuple):
 
     @property
     def _folded(self) -> int:
-        """Tensor-parallel ranks are copies of a tensor that they do not split."""
+        """How many tensor-parallel ranks hold copies of a tensor, because they do not split it."""
         return self.plan.tp // self.tp_parts

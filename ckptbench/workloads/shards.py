@@ -18,7 +18,7 @@ class Shard(Struct, frozen=True):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     start: tuple[int, ...]
     size: tuple[int, ...]
 
@@ -35,11 +35,9 @@ class Shard(Struct, frozen=True):
         start = tuple(map(max, self.start, other.start))
         ends = (map(operator.add, each.start, each.size) for each in (self, other))
         size = tuple(map(operator.sub, map(min, *ends), start))
-        return (
-            Shard(self.name, self.dtype, self.shape, start, size)
-            if all(n > 0 for n in size)
-            else None
-        )
+        if any(length <= 0 for length in size):
+            return None
+        return Shard(self.name, self.dtype, self.shape, start, size)
 
     def rectangle(self) -> "Rectangle":
         item = DTYPES[self.dtype].size_bytes
@@ -63,13 +61,13 @@ class Rectangle(Struct, frozen=True):
 
     @property
     def position(self) -> int:
-        """Of the first byte, in the whole tensor."""
+        """The offset of the first byte in the whole tensor."""
         return self.first_row * self.stride_bytes + self.column_bytes
 
 
 class FilePlan(Struct, frozen=True):
     name: str
-    """Within a checkpoint's folder, without the engine's extension."""
+    """The path within a checkpoint's folder, without the engine's extension."""
     writer: int
     shards: tuple[Shard, ...]
 
@@ -101,7 +99,7 @@ class Work(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     @property
     def world_size(self) -> int:
-        """Of the job whose first `ranks` are played."""
+        """The size of the job whose first `ranks` are played."""
         return self.ranks
 
     @property

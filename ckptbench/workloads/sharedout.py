@@ -35,7 +35,8 @@ class SharedOutWork(Work, frozen=True, kw_only=True, tag="shared-out"):
 
     def each_file(self, rank: int) -> Iterator[FilePlan]:
         for played in range(rank, self.whole.ranks, self.ranks):
-            yield from (structs.replace(f, writer=rank) for f in self.whole.written_by(played))
+            for file in self.whole.written_by(played):
+                yield structs.replace(file, writer=rank)
 
     def files_of(self, rank: int) -> list[FilePlan]:
         return list(self.each_file(rank))

@@ -54,7 +54,9 @@ def is_only_for_resuming(entry: Entry) -> bool:
     if _ONLY_A_ROLE.fullmatch(entry.name.lower()) and _FOR_RESUMING.search(entry.name.lower()):
         return True
     state = [file.name for file in entry.walk() if file.holds_state]
-    return all(map(filenames.is_training_state, state)) and not any("mp_rank" in n for n in state)
+    return all(map(filenames.is_training_state, state)) and not any(
+        "mp_rank" in name for name in state
+    )
 
 
 def are_one_job(folders: Sequence[Entry]) -> bool:
@@ -70,7 +72,9 @@ def rivals_among(entries: Sequence[Entry], *, is_one_model: bool) -> list[Entry]
     The folders of a published model differ, so only like ones are rivals there.
     """
     tensors = [each for each in entries if each.holds_tensors]
-    folders = [e for e in tensors if e.is_folder and not _ONLY_A_ROLE.fullmatch(e.name.lower())]
+    folders = [
+        each for each in tensors if each.is_folder and not _ONLY_A_ROLE.fullmatch(each.name.lower())
+    ]
     if len(folders) > 1 and not is_one_model:
         return folders
     files = [
@@ -79,7 +83,11 @@ def rivals_among(entries: Sequence[Entry], *, is_one_model: bool) -> list[Entry]
         if each.name.endswith(_WHOLE_FILES) and not _SOME_ROLE.search(each.name.lower())
     ]
     by_size = sorted({*folders, *files}, key=lambda each: (each.size_bytes, each.name))
-    pairs = (p for p in itertools.pairwise(by_size) if p[0].is_like(p[1]) and not _are_parts(*p))
+    pairs = (
+        (one, other)
+        for one, other in itertools.pairwise(by_size)
+        if one.is_like(other) and not _are_parts(one, other)
+    )
     return list(dict.fromkeys(each for pair in pairs for each in pair))
 
 

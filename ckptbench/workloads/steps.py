@@ -24,9 +24,9 @@ _WRITTEN_LAST = (".metadata", "metadata.json", "trainer_state.json")
 
 class Series(NamedTuple):
     steps: list[Step]
-    """Oldest first."""
+    """The steps, oldest first."""
     is_sure: bool = True
-    """Otherwise they could as well be the parts of one checkpoint."""
+    """`False` where the steps could as well be the parts of one checkpoint."""
 
 
 def series_among(entries: Sequence[Entry]) -> Series:
@@ -66,7 +66,10 @@ def _unnamed_series(entries: Sequence[Entry]) -> Series:
 
 
 def _by_step(entries: Sequence[Entry]) -> list[Step]:
-    """A number with no word is a finer step if it has gaps, as in fairseq's `checkpoint_2_4000`."""
+    """Group entries by their step.
+
+    A number with no word is a finer step if it has gaps, as in fairseq's `checkpoint_2_4000`.
+    """
     numbered = [entry for entry in entries if _unexplained(entry)]
     is_one_series = len({series_of(entry.name) for entry in numbered}) == 1
     are_files = not any(entry.is_folder for entry in entries)

@@ -12,7 +12,7 @@ Positive = Annotated[int, Meta(ge=1, le=10**8)]
 
 
 def read_table(table: object, kind: type[S]) -> S:
-    """Keys take any letter case, and a number may stand in quotes."""
+    """Convert a table to `kind`. Keys take any letter case, and a number may stand in quotes."""
     if isinstance(table, dict):
         lowered = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
         if len(lowered) < len(table):

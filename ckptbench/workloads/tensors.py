@@ -33,11 +33,11 @@ class Named(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     trained: bool = True
-    """A parameter, and no buffer."""
+    """Whether it is a parameter, and no buffer."""
 
 
 class Tensor(Struct, frozen=True, array_like=True):
-    """Manifests store these, so that a kept checkpoint does not depend on the rules below."""
+    """A placed tensor. Manifests store these, so no kept checkpoint depends on the rules below."""
 
     name: str
     dtype: str
@@ -66,12 +66,17 @@ def arrange(named: Sequence[Named]) -> tuple[Tensor, ...]:
     return tuple(
         Tensor(
             *each,
-            block=blocks[place] if place else FIRST if _EMBEDDING.search(each.name) else LAST,
+            block=blocks[place] if place else _outer_block(each.name),
             tp_dim=_tp_dim(each),
             expert=int(expert[1]) if (expert := _EXPERT.search(each.name)) else None,
         )
         for each, place in zip(named, places, strict=True)
     )
+
+
+def _outer_block(name: str) -> int:
+    """Place a tensor that is in no repeated block: embeddings come first, and all else last."""
+    return FIRST if _EMBEDDING.search(name) else LAST
 
 
 def _unstacked(named: Sequence[Named], pattern: re.Pattern[str], word: str) -> list[Named]:

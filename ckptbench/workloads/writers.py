@@ -68,7 +68,8 @@ def _in_a_mesh(names: Sequence[str]) -> dict[str, int]:
     parts = sorted({(place.stage, place.tensor) for place in places.values()})
     numbers = {part: number for number, part in enumerate(parts)}
     ranks = {
-        name: p.replica * len(parts) + numbers[p.stage, p.tensor] for name, p in places.items()
+        name: place.replica * len(parts) + numbers[place.stage, place.tensor]
+        for name, place in places.items()
     }
 
     layers = _numbers(_LAYER, list(places))

@@ -23,15 +23,17 @@ from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalle
 from ckptbench.transfer.store import Store
 from ckptbench.units import format_size, listed
 
+RunState = Literal["live", "kept", "abandoned"]
+
 
 class LeftRun(Struct, kw_only=True):
     run_id: str
     location: str
     host: str
-    state: Literal["live", "kept", "abandoned"]
+    state: RunState
     files: int
     size_bytes: int
-    """Both count the old versions too, in a bucket that keeps them."""
+    """`files` and `size_bytes` count the old versions too, in a bucket that keeps them."""
     removable: bool
     removed: bool = False
 
@@ -107,13 +109,20 @@ def _folder(place: str) -> Target:
 
 def _inspect(store: Store, folder: str, marker: Marker, *, kept_too: bool) -> LeftRun:
     old_sizes = [each.size_bytes for each in store.old_versions(folder) if each.size_bytes]
-    live, sizes = marker.live, [*store.backend.listing(folder).values(), *old_sizes]
+    state = _state_of(marker)
+    sizes = [*store.backend.listing(folder).values(), *old_sizes]
     return LeftRun(
         run_id=marker.run_id,
         location=store.backend.url(folder),
         host=marker.host,
-        state="live" if live else "kept" if marker.keep else "abandoned",
+        state=state,
         files=len(sizes),
         size_bytes=sum(sizes),
-        removable=not live and (kept_too or not marker.keep),
+        removable=state == "abandoned" or (state == "kept" and kept_too),
     )
+
+
+def _state_of(marker: Marker) -> RunState:
+    if marker.live:
+        return "live"
+    return "kept" if marker.keep else "abandoned"

@@ -46,7 +46,7 @@ class Attempts:
         self._timeline.resume_clock()
 
     def attempt(self, fleet: Fleet) -> CkptbenchError | None:
-        """Train to the end. Returns the failure, if one ended the ranks that a restart may cure."""
+        """Train to the end. If the ranks fail in a way that a restart may cure, return why."""
         self._journal.attempts += 1
         self.write_journal()
         while True:
@@ -57,11 +57,12 @@ class Attempts:
                 run_ranks(DRILL_ENTRY, job, fleet, hear, recording.hear)
             except CkptbenchError as error:
                 if error.exit_code == RankError.exit_code:
-                    ending = self._grace and self._grace.ending()
-                    self.note_fault(cause := RankError(ending) if ending else error)
+                    ending = self._grace.ending() if self._grace else None
+                    cause = RankError(ending) if ending else error
+                    self.note_fault(cause)
                     return cause
-                own = self._milestone == "ready" and job.resume_step in job.retained
-                if not (error.exit_code == DataError.exit_code and own):
+                was_resuming = self._milestone == "ready" and job.resume_step in job.retained
+                if not (error.exit_code == DataError.exit_code and was_resuming):
                     raise
                 self._set_aside(job.resume_step or 0, error)
             else:
@@ -79,7 +80,8 @@ class Attempts:
         config, planned = self._case.config, self._timeline.fired_s is not None
         fault = Fault(step=self.drill.final_step + 1, planned=planned, error=redact(str(error)))
         if self._grace:
-            fault, self._grace = structs.replace(self._grace.fault, error=fault.error), None
+            fault = structs.replace(self._grace.fault, error=fault.error)
+            self._grace = None
             self._timeline.fired_s = None  # The job's end is no surprise, and is not searched for.
         elif planned:
             fault.step, fault.rank = self._journal.fired[-1], config.crash_rank
@@ -100,9 +102,11 @@ class Attempts:
         config, source = self._case.config, self._journal.source
         fleet.environment()  # Once the agents are up, a dead rank's last request has landed.
         retained = self.survey()
-        step = retained[-1] if retained else source.step if source else None
-        due = (n for n in config.crash_at if n > (step or 0) and n not in self._journal.fired)
-        crash_at, pauses = next(due, None), []
+        source_step = source.step if source else None
+        step = retained[-1] if retained else source_step
+        unfired = (each for each in config.crash_at if each not in self._journal.fired)
+        crash_at = next((each for each in unfired if each > (step or 0)), None)
+        pauses = []
         if crash_at and config.when == "mid-save" and not config.engine_spec.owns_io:
             pauses.append(Injection(PAUSED, config.crash_rank or 0, crash_at))
         self._milestone = ""

@@ -38,13 +38,13 @@ class Journal(Struct, kw_only=True):
     attempts: int = 0
     job_names: list[str] = []
     result: Result | None = None
-    """So far, where an outside launcher restarts the command."""
+    """The result so far, which is kept only where an outside launcher restarts the command."""
     timeline: Timeline = field(default_factory=Timeline)
     ended: bool = False
     has_own_strategy: bool | None = None
 
     def reopened(self) -> "Journal":
-        """Copy it for a new command, which has a result, a clock and an engine of its own."""
+        """Copy the journal for a new command, which has its own result, clock and engine."""
         return Journal(
             config=self.config,
             work=self.work,
@@ -82,7 +82,10 @@ def _decode(data: bytes, name: str) -> Journal:
 
 def find_attempt(store: Store, job_names: set[str], only: str | None) -> tuple[str, Journal] | None:
     """Find the run folder and the journal that an earlier attempt of this very job left."""
-    folders = [only] if only else [f for f in store.backend.folders("") if f.startswith(RUN_PREFIX)]
+    if only:
+        folders = [only]
+    else:
+        folders = [name for name in store.backend.folders("") if name.startswith(RUN_PREFIX)]
     for folder in reversed(folders[-_MOST_SEARCHED:]):
         try:
             journal = read_journal(store, folder)

@@ -69,10 +69,9 @@ class _Leader:
     def _attempt_all(self, attempts: Attempts, case: Case, folder: RunFolder, job: Job) -> None:
         launcher, config, drill = self._launcher, case.config, attempts.drill
         while error := attempts.attempt(self._runner.fleet):
-            outside = launcher.restarted
-            if drill.restarts >= (config.max_restarts or 0) or (
-                outside and launcher.restarts_left <= 0
-            ):
+            by_launcher = launcher.restarted
+            launcher_is_spent = by_launcher and launcher.restarts_left <= 0
+            if drill.restarts >= (config.max_restarts or 0) or launcher_is_spent:
                 folder.spare = True
                 attempts.survey()
                 if not config.sandbox:
@@ -81,7 +80,7 @@ class _Leader:
                     f"{error}; after {counted(drill.restarts, 'restart')} none is left"
                 ) from error
             drill.restarts += 1
-            if outside:
+            if by_launcher:
                 folder.hand_over()
                 return
             self._runner.start_fleet(config.ranks)  # A real restart pays for new processes too.

@@ -38,11 +38,13 @@ class Grace:
 
 
 def settle(case: Case, drill: Drill) -> None:
-    """Take each outcome from what the restart found on storage, and size what would have fitted."""
-    grace_s, fits = case.config.grace_s or 0, []
+    """Note whether each preemption's save committed, and the largest checkpoint that would have."""
+    grace_s = case.config.grace_s or 0
+    fits: list[float] = []
     save_s = median_or_none(save.save_s for save in case.saves)
-    for fault in (each for each in drill.faults if each.kind == "preempt" and each.left):
-        assert fault.left
+    for fault in drill.faults:
+        if fault.kind != "preempt" or not fault.left:
+            continue
         fault.saved_in_time = fault.step in fault.left.committed_steps
         if fault.agreed_s is None:  # The step alone outlasted the notice.
             fits.append(0.0)
@@ -50,11 +52,13 @@ def settle(case: Case, drill: Drill) -> None:
         left_s = grace_s - fault.agreed_s
         if not fault.saved_in_time and save_s:
             waited_s = left_s if fault.waited_s is None else fault.waited_s
-            fault.margin_s = estimate if (estimate := left_s - waited_s - save_s) < 0 else None
+            estimated_margin_s = left_s - waited_s - save_s
+            fault.margin_s = estimated_margin_s if estimated_margin_s < 0 else None
         if fault.margin_s is not None and left_s > fault.margin_s:
             fits.append(case.payload_bytes * max(left_s, 0) / (left_s - fault.margin_s))
         elif fault.saved_in_time:
             fits.append(case.payload_bytes)
         else:  # It did not fit, and nothing tells by how much.
             fits.append(math.nan)
-    drill.largest_fit_bytes = int(min(fits)) if fits and not any(map(math.isnan, fits)) else None
+    all_are_known = bool(fits) and not any(map(math.isnan, fits))
+    drill.largest_fit_bytes = int(min(fits)) if all_are_known else None

@@ -22,7 +22,7 @@ class Recovery:
         self._newest_step = step
 
     def survey(self, faults: Iterable[Fault], corrupt: list[str]) -> list[int]:
-        """Clear away what is torn. Returns the committed steps, whose newest has all its files."""
+        """Remove torn checkpoints, and list the committed steps. The newest has all its files."""
         self._listing_lag.wait(self._folder)
         self._check_newest(corrupt)
         checkpoints, left = self._checkpoints, Leftovers()
@@ -53,8 +53,10 @@ class Recovery:
         """Tell a checkpoint that the storage has lost from one that never committed."""
         checkpoints, step = self._checkpoints, self._newest_step
         self._newest_step = 0
-        steps = checkpoints.steps() if step else []
-        if not step or any(checkpoints.is_committed(each) for each in steps if each >= step):
+        if not step:
+            return
+        steps = checkpoints.steps()
+        if any(checkpoints.is_committed(each) for each in steps if each >= step):
             return
         error = lost(self._backend.url(self._folder), [step])
         corrupt.append(self.set_aside(step, error) if step in steps else str(error))

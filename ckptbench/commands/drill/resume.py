@@ -99,14 +99,19 @@ def _overridden(journal: Journal, given: Mapping[str, Any], target: Target) -> S
         raise UsageError("a streamed checkpoint is no training state, so no drill can resume it")
     engine = choose_reader(kept.engine, given.get("engine"))
     for field in _OF_THE_DATA:
-        if given.get(field, held := getattr(kept, field)) != held:
+        held = getattr(kept, field)
+        if given.get(field, held) != held:
             name = option_name(field)
             raise UsageError(f"--{name} differs from the checkpoint's, which is {held}")
     if kept.steps is None and "steps" not in given:
         raise UsageError("this checkpoint is no drill's, so say how far to train: --steps N")
-    changes: dict[str, Any] = {"inject": (), "staging_dir": None, "duration_s": None}
-    changes["phases"] = Config().phases
-    changes["device"] = "auto" if kept.device == "cuda" else "cpu"
+    changes: dict[str, Any] = {
+        "inject": (),
+        "staging_dir": None,
+        "duration_s": None,
+        "phases": Config().phases,
+        "device": "auto" if kept.device == "cuda" else "cpu",
+    }
     if target.backend != kept.backend:
         changes["part_size_bytes"] = 0
     config = replace(kept, **{**changes, **given, "workload": kept.workload, "engine": engine.name})

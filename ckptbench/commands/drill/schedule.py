@@ -37,11 +37,17 @@ def scheduled(config: Config, *, with_fault: bool = False) -> Config:
     """Fill in a drill's schedule. With none given, or `with_fault`, it crashes late in its run."""
     steps = config.steps or _STEPS
     every = config.save_every or min(_SAVE_EVERY, steps)
-    when = "step" if config.fault == "preempt" else config.when or "step"
+    preempts = config.fault == "preempt"
+    when = "step" if preempts else (config.when or "step")
     crash_at = config.crash_at
     if not crash_at and (with_fault or config.steps is None):
+        late_step = max(steps * 7 // 8, 1)
         late_save = max(steps * 3 // 4 // every, 1) * every
-        crash_at = (max(steps * 7 // 8, 1) if when == "step" else late_save,)
+        crash_at = (late_step if when == "step" else late_save,)
+    max_restarts = config.max_restarts
+    if max_restarts is None:
+        max_restarts = max(len(crash_at), _RESTARTS)
+    saves_on_notice = len(crash_at) if preempts else 0
     config = replace(
         config,
         steps=steps,
@@ -49,12 +55,10 @@ def scheduled(config: Config, *, with_fault: bool = False) -> Config:
         crash_at=tuple(sorted(crash_at)),
         crash_rank=config.ranks - 1 if config.crash_rank is None else config.crash_rank,
         fault=config.fault or "kill",
-        grace_s=config.grace_s or _GRACE_S if config.fault == "preempt" else None,
+        grace_s=(config.grace_s or _GRACE_S) if preempts else None,
         when=when,
-        max_restarts=max(len(crash_at), _RESTARTS)
-        if config.max_restarts is None
-        else config.max_restarts,
-        iterations=steps // every + len(crash_at) * (config.fault == "preempt"),
+        max_restarts=max_restarts,
+        iterations=steps // every + saves_on_notice,
         warmup=0,
         interval_s=None,
     )

@@ -20,7 +20,7 @@ class Setup:
     plan: CasePlan
     journal: Journal
     run_folder: str | None = None
-    """An existing one, to go on in."""
+    """The existing run folder in which the drill goes on, if any."""
     case_folder: str | None = None
 
     def take_up(self, job_names: set[str]) -> None:
@@ -38,7 +38,7 @@ class Setup:
 
 
 class Draft(Protocol):
-    """Making one checks all that can be checked before any rank starts."""
+    """A drill before the hosts are known. Its constructor checks all that it can without them."""
 
     ranks: int | None
 

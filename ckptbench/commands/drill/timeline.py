@@ -17,7 +17,7 @@ class Timeline(Struct, kw_only=True):
     failed_s: float | None = None
     ready_s: float | None = None
     step_seconds: dict[int, float] = {}
-    """Of the steps that have not been lost."""
+    """The length of each step that no fault has undone."""
 
     def resume_clock(self) -> None:
         if self.clock not in ("", host.boot_id()):
@@ -50,7 +50,9 @@ class Timeline(Struct, kw_only=True):
                 if fault.restart_s is not None and self.failed_s is not None:
                     fault.recovery_s = (fault.detect_s or 0) + now_s - self.failed_s
         drill.final_step = step
-        self.step_seconds = {n: seconds for n, seconds in self.step_seconds.items() if n <= step}
+        self.step_seconds = {
+            kept: seconds for kept, seconds in self.step_seconds.items() if kept <= step
+        }
 
     def end(self, drill: Drill) -> None:
         drill.useful_s = sum(self.step_seconds.values())

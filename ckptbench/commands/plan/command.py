@@ -33,16 +33,18 @@ def _facts(case: CasePreview) -> list[Block]:
     if needs.device_memory_bytes:
         memory += f", {format_size(needs.device_memory_bytes)} on the GPU"
     files = "files of the engine's choosing" if case.files is None else counted(case.files, "file")
-    share = "a subset of" if case.subset else "with the files of all"
+    ranks = f"{config.ranks:,} on {config.device}"
+    if config.world_size:
+        share = "a subset of" if case.subset else "with the files of all"
+        ranks += f", {share} {config.world_size:,}"
+    checkpoints = counted(needs.checkpoints, "checkpoint")
     facts = {
         "target": "a throw-away server" if config.sandbox else case.target,
         "checkpoint": f"{format_size(case.payload_bytes)} in {files}",
         "parameters": case.parameters and f"{case.parameters:,}",
-        "ranks": f"{config.ranks:,} on {config.device}"
-        + (f", {share} {config.world_size:,}" if config.world_size else ""),
+        "ranks": ranks,
         "memory": f"{memory}, for each rank",
-        "space": f"{format_size(needs.space_bytes)} at the peak, for "
-        + counted(needs.checkpoints, "checkpoint"),
+        "space": f"{format_size(needs.space_bytes)} at the peak, for {checkpoints}",
         "traffic": _traffic(case),
     }
     return [

@@ -41,7 +41,7 @@ from ckptbench.workloads.sharedout import SharedOutWork
 
 def restore(place: str, request: Request, observer: Observer, launcher: Launcher) -> Result:
     location, step = case_folder(locate(place, request), request.settings.get("from_step"))
-    timeout = {k: v for k, v in request.settings.items() if k == "hang_timeout_s"}
+    timeout = {name: value for name, value in request.settings.items() if name == "hang_timeout_s"}
     runner = Runner("restore", request, observer, launcher)
     with runner, leader_store(location, TransferSettings(**timeout)) as store:
         with refusing(location):
@@ -90,8 +90,9 @@ def _plan(
     given |= {"iterations": 1, "warmup": 0}
     if manifest.config.stream:
         given["device"] = "cpu"
+    applied = ("engine", "from_step", "all_steps")
     points, swept = sweep(
-        {k: v for k, v in request.settings.items() if k not in ("engine", "from_step", "all_steps")}
+        {name: value for name, value in request.settings.items() if name not in applied}
     )
     plans: dict[str, CasePlan] = {}
     for point in points:
@@ -109,7 +110,7 @@ def _plan(
 
 
 def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:
-    """Loads skip the staging area, unless the engine has only ever seen paths and needs it."""
+    """Fit the settings to the location. Only an engine that needs paths gets a staging folder."""
     config = on_target(config, location, work)
     needs_paths = config.engine_spec.owns_io and not location.kind.is_file_system
     return config if needs_paths else replace(config, staging_dir=None)
@@ -118,7 +119,8 @@ def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:
 def _divided(manifest: Manifest, config: Config, given: Collection[str]) -> AnyWork:
     """Divide the saved tensors among the ranks that load them."""
     saved = manifest.work
-    if all(getattr(config, f) == getattr(manifest.config, f) for f in ("ranks", *DIVIDING_FIELDS)):
+    dividing = ("ranks", *DIVIDING_FIELDS)
+    if all(getattr(config, field) == getattr(manifest.config, field) for field in dividing):
         return saved
     if config.stream and not any(field in given for field in DIVIDING_FIELDS):
         return SharedOutWork.of(saved, config.ranks)

@@ -56,7 +56,7 @@ class Role:
         return self.layout.size_bytes if whole else self.layout.snapshot_bytes
 
     def as_stored(self, shard: Shard) -> Shard:
-        """Sharded formats want whole tensors, so in a subset of a job each shard counts as one."""
+        """Describe a shard for a sharded format. In a job's subset it counts as a whole tensor."""
         if self.work.is_subset and shard.size != shard.shape:
             place = ",".join(map("{}+{}".format, shard.start, shard.size))
             return Shard.whole(f"{shard.name}@{place}", shard.dtype, shard.size)
@@ -112,7 +112,7 @@ class Engine(ABC):
         self.loaded_trainer_state: object = None
         self.saved_bytes = payload_bytes(self.layout.written)
         self.loaded_bytes = payload_bytes(self.layout.files)
-        """This rank's payload in a save, and in a load."""
+        """`saved_bytes` and `loaded_bytes` are this rank's payload in a save, and in a load."""
 
     def prepare_write(self, source: Arena, store: Store) -> None:
         """Do the untimed set-up, before the first save from this memory to this target."""

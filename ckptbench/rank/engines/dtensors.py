@@ -18,7 +18,9 @@ def distributed_state(arena: Arena, role: Role, *, with_groups: bool = False) ->
     Only `with_groups` can code compute on the DTensors, and then all ranks must call this at once.
     """
     local = tensors_of(role.layout.files, arena)
-    tensors = {role.as_stored(s).name: local[s.name] for s, _ in role.layout.placed_shards()}
+    tensors = {
+        role.as_stored(shard).name: local[shard.name] for shard, _ in role.layout.placed_shards()
+    }
     if not isinstance(role.work, ModelWork) or role.work.is_subset:
         return tensors
     meshes = {

@@ -22,7 +22,9 @@ class NativeEngine(Engine):
 
     def __init__(self, role: Role) -> None:
         super().__init__(role)
-        self._ranges = [(file_name(f), f.offset, f.size_bytes) for f in self.layout.files]
+        self._ranges = [
+            (file_name(file), file.offset, file.size_bytes) for file in self.layout.files
+        ]
         """Each file's name, and its offset and size in an arena."""
 
     def write(self, source: Arena, folder: StepFolder, step: int) -> WrittenFiles:
@@ -49,7 +51,7 @@ class NativeEngine(Engine):
 
     @property
     def trainer_files(self) -> list[str]:
-        return [_TRAINER_FILE] * self.role.work.has_trainer_state
+        return [_TRAINER_FILE] if self.role.work.has_trainer_state else []
 
     def extents_to_write(self, source: Arena, folder: StepFolder) -> list[Extent]:
         return _extents(self._ranges[: len(self.layout.written)], source, folder)

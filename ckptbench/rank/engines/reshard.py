@@ -25,7 +25,8 @@ class Resharder:
     def __init__(self, saved: ModelWork, state: State, store: Store) -> None:
         self._arena, self._store = state.arena, store
         wanted = {shard.name: (shard, start) for shard, start in state.layout.placed_shards()}
-        self.sources = [image_of(plan) for plan in saved.files_with(s for s, _ in wanted.values())]
+        plans = saved.files_with(shard for shard, _ in wanted.values())
+        self.sources = [image_of(plan) for plan in plans]
         self._headers = [bytearray(len(file.header)) for file in self.sources]
         self._pieces = [
             _Piece(file, PlainMemory(memoryview(header)), 0, len(header), 0)
@@ -47,7 +48,8 @@ class Resharder:
         ]
 
     def wrong_headers(self) -> list[FileImage]:
-        return [f for f, read in zip(self.sources, self._headers, strict=True) if read != f.header]
+        pairs = zip(self.sources, self._headers, strict=True)
+        return [file for file, header in pairs if header != file.header]
 
     def _cut(
         self, file: FileImage, stored: Shard, offset: int, own: Shard, start: int
@@ -61,7 +63,8 @@ class Resharder:
             yield _Piece(file, self._arena, start, box.rows * box.width_bytes, offset)
             return
         # Whole stored rows are read, since a request for each row would cost far more.
-        skip, indent = (box.column_bytes - each.column_bytes for each in (source, target))
+        skip = box.column_bytes - source.column_bytes
+        indent = box.column_bytes - target.column_bytes
         rows = self._arena.span(start, box.rows * target.width_bytes).view(box.rows, -1)
         batch = self._store.part_bytes // source.width_bytes
         for row in range(0, box.rows, batch or 1):

@@ -23,7 +23,7 @@ _LIBRARY_BACKENDS = {"mmap": "mmap", "read": "pread"}
 
 
 class SafetensorsEngine(OwnIoEngine):
-    """The library knows only paths, and renames its files. Where it cannot, our streams write."""
+    """Lets the library write where there are paths and renames, and our streams elsewhere."""
 
     trainer_file = _TRAINER_FILE
 
@@ -39,13 +39,16 @@ class SafetensorsEngine(OwnIoEngine):
             folder.store.backend.put(folder.key_of(_TRAINER_FILE), memoryview(text))
 
     def own_files(self, folder: StepFolder) -> list[str]:
-        has_trainer = self.role.keeps_trainer_state and self.role.work.has_trainer_state
-        return [*map(_name, self.layout.written), *[_TRAINER_FILE] * has_trainer]
+        names = [_name(file) for file in self.layout.written]
+        if self.role.keeps_trainer_state and self.role.work.has_trainer_state:
+            names.append(_TRAINER_FILE)
+        return names
 
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         for file in self.layout.files:
             state_dict_of(file, state.arena)
-        return [*map(_name, self.layout.files), *[_TRAINER_FILE] * self.role.work.has_trainer_state]
+        trainer = [_TRAINER_FILE] if self.role.work.has_trainer_state else []
+        return [*map(_name, self.layout.files), *trainer]
 
     def load(self, state: State, folder: StepFolder) -> None:
         for file in self.layout.files:

@@ -36,6 +36,10 @@ class _File(NamedTuple):
     size_bytes: int
     is_own: bool
 
+    @property
+    def payload_bytes(self) -> int:
+        return self.size_bytes - len(self.header)
+
     def describe(self, offset: int) -> str:
         """Say what lies at an offset."""
         position = offset - len(self.header)
@@ -54,8 +58,8 @@ class StreamedEngine(NativeEngine):
             _File(file_name(each), each.header, each.size_bytes, each.plan.writer == role.rank)
             for each in images
         ]
-        self.loaded_bytes = sum(f.size_bytes - len(f.header) for f in self._files)
-        self.saved_bytes = sum(f.size_bytes - len(f.header) for f in self._files if f.is_own)
+        self.loaded_bytes = sum(file.payload_bytes for file in self._files)
+        self.saved_bytes = sum(file.payload_bytes for file in self._files if file.is_own)
         self._parts: _Parts | None = None
         self._wrong: dict[_File, int] = {}
 
@@ -83,7 +87,10 @@ class StreamedEngine(NativeEngine):
     def _extents(self, files: list[_File], folder: StepFolder) -> list[Extent]:
         pattern = StreamPattern(self.config.seed, step_of(folder.key) or 0)
         shared = pattern, self._parts_for(folder.store), self._wrong
-        return [Extent(folder.key_of(f.name), _Content(f, *shared), 0, f.size_bytes) for f in files]
+        return [
+            Extent(folder.key_of(file.name), _Content(file, *shared), 0, file.size_bytes)
+            for file in files
+        ]
 
     def _parts_for(self, store: Store) -> "_Parts":
         if self._parts is None:
@@ -96,7 +103,7 @@ class StreamedEngine(NativeEngine):
 
 @functools.cache
 def _memory() -> memoryview:
-    """One for the process, whichever ranks it plays. Only what is touched takes memory."""
+    """Map the room for all parts, once for each process. Only what is touched takes memory."""
     memory = mmap.mmap(-1, largest_part_bytes(STREAM_BYTES) + 4 * MIB, mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -38,7 +38,7 @@ class TorchEngine(Engine):
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         for file in self.layout.files:
             state_dict_of(file, state.arena)
-        trainer = [_TRAINER_FILE] * self.role.work.has_trainer_state
+        trainer = [_TRAINER_FILE] if self.role.work.has_trainer_state else []
         return [*map(_name, self.layout.files), *trainer]
 
     def read(self, state: State, folder: StepFolder) -> None:
@@ -69,8 +69,10 @@ def _load(folder: StepFolder, name: str) -> Any:
 
 
 def _refuse_other_formats(stream: IO[bytes]) -> None:
-    """Before 2.6, `weights_only` does not stop code in a tar file or in TorchScript."""
+    """Refuse tar files and TorchScript, whose code `weights_only` lets run before torch 2.6."""
     is_zip = stream.read(4) == b"PK\x03\x04"
-    if not is_zip or any(n.endswith("constants.pkl") for n in zipfile.ZipFile(stream).namelist()):
+    if not is_zip or any(
+        name.endswith("constants.pkl") for name in zipfile.ZipFile(stream).namelist()
+    ):
         raise ValueError("it is not what torch.save writes")
     stream.seek(0)

@@ -52,7 +52,7 @@ class UsersEngine(OwnIoEngine):
             return self._await(self._call_save(state.arena, trial))
 
     def start(self, state: State, folder: StepFolder) -> InFlight:
-        """As in a training loop, the state may change as soon as `save` has returned."""
+        """Call the user's `save`. As in a training loop, the state may change once it returns."""
         with self.saving_into(folder):
             pending = self._call_save(state.arena, folder)
             self._await(getattr(pending, "staging_completion", None))
@@ -65,7 +65,7 @@ class UsersEngine(OwnIoEngine):
         return InFlight(done(None), self._waiter.submit(await_files))
 
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
-        """Any rank may read any file, so the ranks of a host share all of them out."""
+        """List this rank's share of all files on its host, since any rank may read any file."""
         self._state(state.arena)
         number, count = self.role.on_host
         return sorted(folder.listing())[number::count]
@@ -77,7 +77,9 @@ class UsersEngine(OwnIoEngine):
         self._replaced = [name for name, tensor in own.items() if given.get(name) is not tensor]
 
     def source_of(self, file: FileImage, shard: Shard) -> str:
-        hint = ", which put new tensors in `state` where it must fill them" * bool(self._replaced)
+        hint = (
+            ", which put new tensors in `state` where it must fill them" if self._replaced else ""
+        )
         return f"what {self.config.engine} loaded on rank {self.role.rank}{hint}"
 
     def _state(self, arena: Arena) -> StateDict:

@@ -18,7 +18,7 @@ Copy = tuple[torch.Tensor, torch.Tensor]
 
 
 class CudaDevice:
-    """Making one binds this process to its GPU, with every thread that starts later."""
+    """A rank's GPU, to which the constructor binds this process and every later thread."""
 
     def __init__(self, local_rank: int) -> None:
         try:

@@ -30,9 +30,13 @@ def _tensors(document: dict[str, Any]) -> list[tuple[str, str, list[int], bool]]
     names = (each.get(key) for each in (document, inner) for key in ("dtype", "torch_dtype"))
     dtype = getattr(torch, next(filter(None, names), "float32"))
     named = (getattr(transformers, name, None) for name in document.get("architectures") or ())
-    kind = next(filter(None, named), None)
+    model_class = next(filter(None, named), None)
     with torch.device("meta"):
-        model = kind._from_config(config) if kind else _default_model(transformers, config)
+        model = (
+            model_class._from_config(config)
+            if model_class
+            else _default_model(transformers, config)
+        )
     model.tie_weights()
     parameters = {id(parameter) for parameter in model.parameters()}
     tensors: dict[int, tuple[str, str, list[int], bool]] = {}

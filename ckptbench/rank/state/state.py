@@ -60,8 +60,9 @@ class State:
 
     def adopt(self, step: int) -> None:
         """Take the tensors as this step's, and put the files' headers between them."""
-        for file in () if self._separate else self.layout.files:
-            self._put(file.offset, np.frombuffer(file.header, np.uint8))
+        if not self._separate:
+            for file in self.layout.files:
+                self._put(file.offset, np.frombuffer(file.header, np.uint8))
         self.step = step
 
     def fill(self, step: int) -> None:
@@ -103,11 +104,15 @@ class State:
             if not shard.size_bytes:
                 continue
             if shard.dtype not in tiles:
-                old, new = (self._pattern.mask(shard.dtype, self.step + n) for n in (0, steps))
+                old = self._pattern.mask(shard.dtype, self.step)
+                new = self._pattern.mask(shard.dtype, self.step + steps)
                 tile = np.tile(old ^ new, _TILE_BYTES // PERIOD_BYTES + 1)
                 tiles[shard.dtype] = torch.from_numpy(tile).to(self.arena.device)
             data, box = self.arena.span(start, shard.size_bytes), shard.rectangle()
-            (_xor_run if box.contiguous else _xor_rows)(data, tiles[shard.dtype], box)
+            if box.contiguous:
+                _xor_run(data, tiles[shard.dtype], box)
+            else:
+                _xor_rows(data, tiles[shard.dtype], box)
             self._on_progress()
         self.arena.settle()
         self.step += steps
@@ -142,7 +147,11 @@ class State:
         return None
 
     def _allocate(self, size_bytes: int) -> Arena:
-        tensors = [(at, s.size_bytes) for s, at in self.layout.placed_shards() if s.size_bytes]
+        tensors = [
+            (start, shard.size_bytes)
+            for shard, start in self.layout.placed_shards()
+            if shard.size_bytes
+        ]
         if self.device:
             regions = tensors if self._separate else [(0, size_bytes)]
             return DeviceArena(self.device, regions, *self._buffers)

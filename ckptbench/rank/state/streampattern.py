@@ -28,7 +28,7 @@ _per_thread = threading.local()
 
 
 class StreamPattern:
-    """That of one step. Any thread may use it, and the work is done outside the GIL."""
+    """The bytes of one step. Any thread may use it, and the work is done outside the GIL."""
 
     def __init__(self, seed: int, step: int) -> None:
         self._prefix = f"stream/{seed}/{step}"

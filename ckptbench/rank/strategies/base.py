@@ -22,7 +22,7 @@ class StrategyInputs(NamedTuple):
 
 
 class Strategy(ABC):
-    """Its constructor does all its untimed set-up."""
+    """Decides when the trainer waits for a save. The constructor does all untimed set-up."""
 
     def __init__(self, inputs: StrategyInputs) -> None:
         self.engine, self.state, self.store = inputs.engine, inputs.state, inputs.store

@@ -83,7 +83,7 @@ class StagedStrategy(Strategy):
         return InFlight(done(None), upload)
 
     def finish(self, written: WrittenFiles, folder: StepFolder, group: RankGroup) -> DurableFiles:
-        """The upload is durable already. What the engine left unsynced was in the staging area."""
+        """Pass on the uploaded files, which are durable, and what the staging left unsynced."""
         return DurableFiles(written, unsynced_bytes=self._staged.unsynced_bytes)
 
     def tidy(self, folder: StepFolder) -> None:

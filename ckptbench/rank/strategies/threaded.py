@@ -7,7 +7,7 @@ from ckptbench.rank.strategies.base import Strategy, StrategyInputs
 
 
 class ThreadStrategy(Strategy):
-    """The trainer makes the copy."""
+    """The trainer copies the state, and a thread writes the copy."""
 
     def __init__(self, inputs: StrategyInputs) -> None:
         super().__init__(inputs)

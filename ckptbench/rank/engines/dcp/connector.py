@@ -15,7 +15,7 @@ from ckptbench.workloads.dcp_metadata import METADATA
 
 
 def _reach(storage: Any, store: Store) -> ConnectorBackend:
-    """These classes take no endpoint, so the client that they make would go to AWS."""
+    """Give a writer or reader the store's client. Its own takes no endpoint, so would go to AWS."""
     assert isinstance(store.backend, ConnectorBackend)
     storage.fs._client = store.backend.connector
     return store.backend

@@ -83,7 +83,8 @@ class DcpEngine(ShardedEngine):
         if _TRAINER in state_dict:
             state_dict[_TRAINER] = _blank(state_dict[_TRAINER])
         own = self._clients_storage(folder)
-        reader = (own.Reader if own else StoreReader)(folder.store, folder.key)
+        reader_class = own.Reader if own else StoreReader
+        reader = reader_class(folder.store, folder.key)
         with our_errors(loading=True):
             dcp.load(
                 state_dict,
@@ -97,7 +98,10 @@ class DcpEngine(ShardedEngine):
         if self._tensors is None:
             self._tensors = distributed_state(arena, self.role)
         trainer = self.role.trainer_state(step)
-        return self._tensors | ({_TRAINER: trainer} if trainer else {})
+        state_dict: dict[str, Any] = dict(self._tensors)
+        if trainer:
+            state_dict[_TRAINER] = trainer
+        return state_dict
 
     def _clients_storage(self, folder: StepFolder) -> Any:
         """Find the module with the client's own writer and reader, if it has such."""

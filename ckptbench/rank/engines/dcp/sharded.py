@@ -41,7 +41,8 @@ class ShardedEngine(Engine):
 
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         metadata = StoreReader(folder.store, folder.key).read_metadata()
-        own = {s.name: s for s in (self.role.as_stored(s) for s, _ in self.layout.placed_shards())}
+        stored = (self.role.as_stored(shard) for shard, _ in self.layout.placed_shards())
+        own = {shard.name: shard for shard in stored}
         self._sources = {name: set() for name in own}
         others = set()
         with parsing(METADATA):
@@ -51,7 +52,9 @@ class ShardedEngine(Engine):
                 elif shard := own.get(index.fqn):
                     chunks = metadata.state_dict_metadata[index.fqn].chunks
                     hinted = chunks[index.index or 0 :][:1]
-                    chunk = next(c for c in (*hinted, *chunks) if c.offsets == index.offset)
+                    chunk = next(
+                        each for each in (*hinted, *chunks) if each.offsets == index.offset
+                    )
                     box = Shard(
                         "", shard.dtype, shard.shape, tuple(chunk.offsets), tuple(chunk.sizes)
                     )

@@ -31,7 +31,10 @@ Name = str | os.PathLike[str]
 
 
 class StoreFileSystem(FileSystem):
-    """Paths are keys. Each folder is new, and our manifest commits it, so nothing is renamed."""
+    """Shows a store to DCP as a file system whose paths are keys.
+
+    Each folder is new, and our manifest commits it, so nothing is renamed.
+    """
 
     def __init__(self, store: Store | None) -> None:
         self.store = store
@@ -81,7 +84,7 @@ class StoreWriter(FileSystemWriter):
     def write_data(self, plan: SavePlan, planner: Any) -> Any:
         """Write, and raise any thread's error. DCP would lose it, and commit what is left."""
         tensors = (item.tensor_data for item in plan.items if item.tensor_data)
-        sizes = (math.prod(t.chunk.sizes) * t.properties.dtype.itemsize for t in tensors)
+        sizes = (math.prod(each.chunk.sizes) * each.properties.dtype.itemsize for each in tensors)
         self.fs.expected_bytes = sum(sizes)
         written = super().write_data(plan, planner)
         if self.fs.errors:

@@ -26,7 +26,7 @@ _worker_store: Store | None = None
 
 
 class WorkerWriter(StoreWriter):
-    """Made with no store in the rank. It takes the worker's as it arrives there."""
+    """A writer that the rank makes with no store, and that takes the worker's on arrival."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -41,7 +41,7 @@ def settle(writer: Any) -> Store:
 
 
 def start_worker(store: Store, config: Config, group: Any) -> RemoteMeter:
-    """Make a tiny first save, since that one starts DCP's process and takes seconds."""
+    """Start DCP's writer process with a tiny first save, since that takes seconds."""
     os.environ["DCP_USE_PREFIX_STORE"] = "1"  # Or it would open a port of its own to the network.
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:

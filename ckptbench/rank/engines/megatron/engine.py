@@ -30,7 +30,7 @@ _POLL_S = 0.002
 
 
 class MegatronEngine(ShardedEngine, OwnIoEngine):
-    """`async` forks a process for each save, and `async-process` keeps one: its two queues."""
+    """Saves through Megatron's queues: `async` forks for each save, `async-process` only once."""
 
     trainer_file = "common.pt" if library.HAS_OWN_QUEUE else "the trainer's entries"
 
@@ -73,8 +73,10 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
     def own_files(self, folder: StepFolder) -> list[str]:
         """Name this rank's files. Megatron leaves out a writer's file that would be empty."""
         rank = dist.get_rank()
-        names = [f"__{rank}_{n}.distcp" for n in range(MEGATRON_WRITERS)]
-        return _present(folder, names + [*_SMALL_FILES] * (rank == 0))
+        names = [f"__{rank}_{writer}.distcp" for writer in range(MEGATRON_WRITERS)]
+        if rank == 0:
+            names += _SMALL_FILES
+        return _present(folder, names)
 
     def start(self, state: State, folder: StepFolder) -> InFlight:
         # The lasting worker of its own queue would share a CPU's tensors with the trainer.

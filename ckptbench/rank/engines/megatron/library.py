@@ -56,7 +56,7 @@ def new_queue(*, persistent: bool, gpu_index: int | None) -> Any:
 
 
 def read_through(folder: StepFolder) -> None:
-    """Replace its readers, which would unpickle anything, and count no request."""
+    """Have Megatron read through our store. Its own readers unpickle anything, unmetered."""
     store, key = folder.store, folder.key
     torch_dist._get_filesystem_reader = lambda *_, **__: StoreReader(store, key)
     dist_checkpointing.serialization._get_filesystem_reader = lambda *_, **__: _CommonStateReader(
