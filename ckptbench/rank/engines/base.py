@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, TypeVar
 
-from ckptbench.errors import CkptbenchError, DataError, gpu_failure
+from ckptbench.errors import CkptbenchError, DataError, gpu_failure, host_failure
 from ckptbench.planning.config import Config
 from ckptbench.planning.enginecode import EngineCode
 from ckptbench.rank.engines.group import RankGroup
@@ -185,4 +185,4 @@ def _read_failure(name: str, error: Exception) -> CkptbenchError | None:
     if isinstance(error, CkptbenchError | MemoryError):
         return None
     cause = f"{type(error).__name__}: {on_one_line(error, 200)}"
-    return gpu_failure(error) or DataError(f"{name} cannot be read: {cause}")
+    return gpu_failure(error) or host_failure(error) or DataError(f"{name} cannot be read: {cause}")

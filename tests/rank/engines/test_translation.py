@@ -1,5 +1,7 @@
 """What a framework raises reaches the user as one of our errors, with its cause."""
 
+import errno
+
 import pytest
 
 from ckptbench.errors import DataError, MissingError, RankError
@@ -32,3 +34,8 @@ def test_an_error_with_no_translation_passes_and_is_not_its_own_cause():
 def test_a_failure_that_is_not_the_files_is_not_reported_as_damage(raised, reported):
     with pytest.raises(reported), parsing("model.pt"):
         raise raised
+
+
+def test_a_lack_of_descriptors_in_a_load_is_no_damage():
+    with pytest.raises(RankError, match="open files"), parsing("model.pt"):
+        raise OSError(errno.EMFILE, "Too many open files")
