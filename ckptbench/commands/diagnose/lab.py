@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,8 +47,11 @@ class TrialFailed(CkptbenchError):
 class Clock(Observer):
     """It keeps the trials quiet, and ends the one that runs when the time is up."""
 
-    def __init__(self, shown: Observer, limit_s: float) -> None:
-        self.shown, self.limit_s, self._start_s = shown, limit_s, time.monotonic()
+    def __init__(
+        self, shown: Observer, limit_s: float, now_s: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.shown, self.limit_s = shown, limit_s
+        self._now_s, self._start_s = now_s, now_s()
         self.last_moment_s = self._start_s + limit_s + _OVERTIME_S
         """On the monotonic clock, when even the clean-up is given up."""
         self.for_clean_up = self.for_last_check = 0.0
@@ -65,7 +68,7 @@ class Clock(Observer):
     @property
     def spent(self) -> float:
         """The share of the time limit that has passed."""
-        return (time.monotonic() - self._start_s) / self.limit_s
+        return (self._now_s() - self._start_s) / self.limit_s
 
     def progressed(self, progress: Progress) -> None:
         if self.is_up:

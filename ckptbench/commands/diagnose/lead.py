@@ -52,14 +52,13 @@ def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result
         lab = Lab(runner, clock, Experiments(planner, runner.capacity()))
         if folder.keeps_deleted:
             lab.limit_leftovers(is_allowed=request.invocation.allow_leftovers)
-        diagnosis = _of_the_last_period(lab)
+        diagnosis = diagnose_in(lab)
         diagnosis.options = planning.options_to_keep(request, folder.options)
-        diagnosis.trials = len(lab.costs)
         runner.result.diagnosis = diagnosis
     return runner.result
 
 
-def _of_the_last_period(lab: Lab) -> Diagnosis:
+def diagnose_in(lab: Lab) -> Diagnosis:
     """Start again whenever the storage becomes slower, as it does when burst credit ends."""
     fall = None
     while True:
@@ -73,6 +72,7 @@ def _of_the_last_period(lab: Lab) -> Diagnosis:
             lab.tell(f"starting again. {error}")
             lab.forget_trials()
     diagnosis = inquiry.diagnosis
+    diagnosis.trials = len(lab.costs)
     if fall:
         diagnosis.notes.append(
             f"{fall} during the diagnosis, as when a cache fills or burst credit ends. Nothing "
