@@ -13,7 +13,10 @@ _HEADER = "# The best settings that `ckptbench diagnose` confirmed."
 
 
 def to_config(results: Sequence[Result]) -> str:
-    """`run` gets the saves' settings, or the loads' if only they gain and saves lose nothing."""
+    """Write the best settings as a config file.
+
+    `run` gets the saves' settings, or the loads' if only loads gain and saves lose nothing.
+    """
     found = [result.diagnosis for result in results if result.diagnosis]
     if len(found) != 1:
         raise UsageError(f"a config file needs one finished diagnosis, and there are {len(found)}")
@@ -28,7 +31,8 @@ def to_config(results: Sequence[Result]) -> str:
     }
     lines = [_HEADER]
     for section, options in sections.items():
-        lines += ["", f"[{section}]"] * bool(options)
+        if options:
+            lines += ["", f"[{section}]"]
         whole = without_gaps(options)
         lines += [f"{_key(name)} = {_value(value)}" for name, value in whole.items()]
         if gaps := {name: value for name, value in options.items() if value != whole.get(name)}:
@@ -37,6 +41,7 @@ def to_config(results: Sequence[Result]) -> str:
 
 
 def flags_for(settings: Tunables, start: Tunables) -> str:
+    """Spell the settings that differ from the start as flags of the command."""
     changed = {field: value for field, value in settings.items() if value != start.get(field)}
     return command([], setting_options(changed))
 
@@ -46,5 +51,5 @@ def _key(name: str) -> str:
 
 
 def _value(value: object) -> str:
-    """JSON's strings, numbers and lists are TOML's too."""
+    """Write a value as TOML, whose strings, numbers and lists are those of JSON."""
     return json.dumps(value, ensure_ascii=False)

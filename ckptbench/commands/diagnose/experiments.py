@@ -1,4 +1,4 @@
-"""The cases that `diagnose` makes of the user's: with other settings, less data or plain files."""
+"""Plan variants of the user's case: with other settings, less data or plain files."""
 
 import math
 from collections.abc import Mapping
@@ -28,12 +28,14 @@ class Traffic(NamedTuple):
     """What one rank asks of the storage in a full-size save."""
 
     request_bytes: int
-    """The mean size of the request that a byte travels in."""
+    """The mean size of a request, weighted by size."""
     requests: int
-    """So many such requests make up its bytes."""
+    """The number of requests of that size that would hold the rank's bytes."""
 
 
 class Experiments:
+    """Plans the cases of a diagnosis. `start` is the user's own, at full size."""
+
     def __init__(self, planner: Planner, capacity: Capacity) -> None:
         self._planner, self._capacity = planner, capacity
         [self.start] = planner.plan(capacity).cases
@@ -41,7 +43,7 @@ class Experiments:
         self.full_bytes = work.payload_bytes()
         self.ranks = config.ranks
         self._packed_files = None
-        """Of each rank, where the engine packs its tensors into files of its own."""
+        """The number of files of each rank, if the engine packs tensors into files of its own."""
         if config.engine_spec.files_per_rank:
             self._packed_files = (data_files(config, work) or 0) // config.ranks
             self._files = [
@@ -52,9 +54,11 @@ class Experiments:
             self._files = [(file.payload_bytes, count) for file, count in kinds]
 
     def traffic(self, part_bytes: int) -> Traffic:
-        total = max(sum(size * count for size, count in self._files), 1)
-        mean = max(sum(min(size, part_bytes) * size * n for size, n in self._files) // total, 1)
-        return Traffic(mean, math.ceil(total / mean))
+        """Work out one rank's requests if its files are cut into parts of this size."""
+        total_bytes = max(sum(size * count for size, count in self._files), 1)
+        weighted = sum(min(size, part_bytes) * size * count for size, count in self._files)
+        request_bytes = max(weighted // total_bytes, 1)
+        return Traffic(request_bytes, math.ceil(total_bytes / request_bytes))
 
     def own(self, name: str, changes: Changes, size_bytes: float) -> CasePlan:
         """Plan the user's workload, shrunk to about this payload."""
@@ -88,7 +92,7 @@ class Experiments:
 
 
 def _shrunk(group: FileGroup, share: float) -> FileGroup:
-    """Drop files first, and shrink those that stay only then, so that requests keep their size."""
+    """Shrink a group by dropping files first, so that requests keep their size if they can."""
     count = max(math.ceil(group.count * share - 1e-9), 1)
     pages = max(round(group.count * group.size_bytes * share / count / PAGE_BYTES), 1)
     return FileGroup(group.name, count, min(pages * PAGE_BYTES, group.size_bytes), group.dtype)

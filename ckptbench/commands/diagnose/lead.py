@@ -1,17 +1,17 @@
-"""The order of a diagnosis: the curve, the ladder, the limit, the search and its confirmation."""
+"""Run a diagnosis in order: the curve, the ladder, the limit, the search and its confirmation."""
 
 from contextlib import suppress
 
 from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Result
 from ckptbench.commands.diagnose import request as planning
-from ckptbench.commands.diagnose.curve import FALL, Curve, RateFell
+from ckptbench.commands.diagnose.curve import FALL_FACTOR, Curve, RateFell
 from ckptbench.commands.diagnose.experiments import Experiments
 from ckptbench.commands.diagnose.lab import PHASES, Clock, Lab, OutOfTime, mean_rate
 from ckptbench.commands.diagnose.ladder import Ladder
 from ckptbench.commands.diagnose.limits import (
     RATE_FELL,
     falls_short_of_the_storage,
-    is_open,
+    is_inconclusive,
     judge,
     shares_of_a_save,
 )
@@ -27,8 +27,10 @@ from ckptbench.runner.runner import Runner
 from ckptbench.specs.stores import clients_of
 from ckptbench.units import MB, counted, format_size
 
-# The shares of the time until which the limit gets more rounds: in any case, and while in doubt.
-_EVIDENCE_UNTIL, _DOUBT_UNTIL = 0.3, 0.7
+# The usual rounds of evidence must end within this share of the time limit.
+_EVIDENCE_UNTIL = 0.3
+# Further rounds, for a limit that is still unclear, must end within this share.
+_UNCLEAR_UNTIL = 0.7
 _USUAL_ROUNDS, _MOST_ROUNDS, _HOST_ROUNDS = 3, 8, 3
 _TRIALS_OF_A_SEARCH = 6
 # The last check of the rate gets this many times what it takes where the rate has not fallen.
@@ -36,11 +38,9 @@ _LAST_CHECK_FACTOR = 2
 
 
 def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result:
-    """Raises for bad input; whatever goes wrong after that is in the result."""
-    clock, one_case = (
-        Clock(observer, planning.time_limit_s(request)),
-        planning.as_diagnosis(request),
-    )
+    """Diagnose one case. Bad input raises, and whatever goes wrong later is in the result."""
+    clock = Clock(observer, planning.time_limit_s(request))
+    one_case = planning.as_diagnosis(request)
     planner = Planner(one_case)
     draft = planner.plan(Capacity.likely(launcher.size))
     for notice in (*draft.notices, *planning.ignored_in_diagnosis(request)):
@@ -59,20 +59,21 @@ def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result
 
 
 def diagnose_in(lab: Lab) -> Diagnosis:
-    """Start again whenever the storage becomes slower, as it does when burst credit ends."""
+    """Diagnose, and start again whenever the storage becomes slower, as when burst credit ends."""
     fall = None
     while True:
         inquiry = _Inquiry(lab)
         try:
             with suppress(OutOfTime):
-                inquiry.hold()
+                inquiry.run()
             break
         except RateFell as error:
-            fall, lab.clock.for_last_check = error, 0
+            fall = error
+            lab.clock.last_check_share = 0
             lab.tell(f"starting again. {error}")
             lab.forget_trials()
     diagnosis = inquiry.diagnosis
-    diagnosis.trials = len(lab.costs)
+    diagnosis.trials = len(lab.trial_shares)
     if fall:
         diagnosis.notes.append(
             f"{fall} during the diagnosis, as when a cache fills or burst credit ends. Nothing "
@@ -84,13 +85,14 @@ def diagnose_in(lab: Lab) -> Diagnosis:
     return diagnosis
 
 
-def _doubts_the_ladder(evidence: Evidence) -> bool:
-    is_unsettled = is_open(evidence.engine_cost) or is_open(evidence.client_cost)
+def _needs_more_of_the_ladder(evidence: Evidence) -> bool:
+    """Tell whether more rounds of the ladder could settle an unclear limit."""
+    is_unsettled = is_inconclusive(evidence.engine_cost) or is_inconclusive(evidence.client_cost)
     return is_unsettled or falls_short_of_the_storage(evidence)
 
 
 class _Inquiry:
-    """Its `diagnosis` is sound at every moment, since the time may end at any."""
+    """One attempt at a diagnosis. Its `diagnosis` is always valid, as the time may end early."""
 
     def __init__(self, lab: Lab) -> None:
         self._lab, self._start = lab, tunables_of(lab.experiments.start.config)
@@ -106,23 +108,24 @@ class _Inquiry:
             time_limit_s=lab.clock.limit_s,
         )
 
-    def hold(self) -> None:
-        """Find the limit and search, and then make sure that both were of one period."""
+    def run(self) -> None:
+        """Find the limit, search, and then check that the storage has not become slower."""
         clock = self._lab.clock
         ladder = self._find_the_limit()
         # A fall leaves a total cap as it is, and may overturn any other answer.
         findings = self.diagnosis.findings.values()
         if all(each.limit in ("total-bandwidth", "unclear") for each in findings):
-            return self._search(ladder)
-        clock.for_last_check = _LAST_CHECK_FACTOR * self._curve.check_cost
+            self._search(ladder)
+            return
+        clock.last_check_share = _LAST_CHECK_FACTOR * self._curve.check_share
         if clock.is_up:
-            return None
+            return
         with suppress(OutOfTime):
             self._search(ladder)
-        clock.for_last_check = 0
-        had_time = clock.usable - clock.spent > FALL * self._curve.check_cost
+        clock.last_check_share = 0
+        had_time = clock.usable_share - clock.spent_share > FALL_FACTOR * self._curve.check_share
         try:
-            return self._curve.check_rate()
+            self._curve.check_rate()
         except OutOfTime:
             if had_time:
                 raise RateFell("The storage became much slower") from None
@@ -130,7 +133,7 @@ class _Inquiry:
 
     def _search(self, ladder: Ladder) -> None:
         lab, diagnosis = self._lab, self.diagnosis
-        if self._has("client-cpu"):
+        if self._has_limit("client-cpu"):
             diagnosis.notes += [
                 f"{client.name} is a lighter client. Install it, and the search tries it too."
                 for client in clients_of(lab.experiments.start.config.store_kind)
@@ -139,7 +142,7 @@ class _Inquiry:
         lab.tell("searching for better settings")
         search = Search(lab, self._curve, self._sizing, ladder, self._start)
         try:
-            search.climb(is_engine_bound=self._has("engine"))
+            search.climb(is_engine_bound=self._has_limit("engine"))
             search.confirm(diagnosis.findings)
         finally:
             diagnosis.settings_tried = len(search.tried)
@@ -148,42 +151,56 @@ class _Inquiry:
                 self._spell_out(finding)
 
     def _find_the_limit(self) -> Ladder:
+        """Trace the curve, and then measure rounds until the limit is clear or the time is up."""
         lab, curve = self._lab, self._curve
         lab.tell("measuring the rate against connections")
         curve.trace()
-        pace = curve.pace_at(curve.connections)
-        self._scale_down(pace)
+        expected_rate = curve.rate_at(curve.connections)
+        self._scale_down(expected_rate)
         lab.tell("sending the same bytes through each layer")
-        ladder = Ladder(lab, curve, self._start, self._sizing.bytes_for([self._start], pace))
+        ladder = Ladder(
+            lab, curve, self._start, self._sizing.bytes_for([self._start], expected_rate)
+        )
         self._note_idle_threads()
         self._measure_round(ladder, with_ladder=True)
         for number in range(2, _MOST_ROUNDS + 1):
-            if (with_ladder := self._next_round(number)) is None:
+            if self._is_usual_round(number):
+                self._measure_round(ladder, with_ladder=True)
+            elif self._can_settle_a_limit():
+                with_ladder = any(map(_needs_more_of_the_ladder, self._unclear_evidence()))
+                self._measure_round(ladder, with_ladder=with_ladder)
+            else:
                 break
-            self._measure_round(ladder, with_ladder=with_ladder)
-        for _ in range(_HOST_ROUNDS * self._has("total-bandwidth")):
-            curve.compare_hosts()
-            self._conclude(ladder)
+        if self._has_limit("total-bandwidth"):
+            for _ in range(_HOST_ROUNDS):
+                curve.compare_hosts()
+                self._conclude(ladder)
         return ladder
 
-    def _next_round(self, number: int) -> bool | None:
-        """Tell whether the next round needs the ladder. `None` means that no round follows."""
-        lab, findings = self._lab, self.diagnosis.findings.values()
+    def _is_usual_round(self, number: int) -> bool:
+        """Tell whether this round is measured even if the limit seems clear."""
         trials = 2 + len(self.diagnosis.save.evidence.ladder)
-        if number <= _USUAL_ROUNDS and lab.has_time_for(trials, _EVIDENCE_UNTIL):
+        if number <= _USUAL_ROUNDS and self._lab.has_time_for(trials, _EVIDENCE_UNTIL):
             return True
-        if number == 2 and self._has("engine"):  # One slow sync could have given that answer.
-            return True
+        return number == 2 and self._has_limit("engine")  # One slow sync could be the cause.
+
+    def _can_settle_a_limit(self) -> bool:
+        """Tell whether a limit is unclear, and another round could settle it in time."""
+        lab = self._lab
         # If too little time is left for a search, spend it on the unclear limit.
-        if not lab.has_time_for(2, _DOUBT_UNTIL) and lab.has_time_for(_TRIALS_OF_A_SEARCH):
-            return None
-        doubts = [each.evidence for each in findings if each.limit == "unclear"]
-        if any(map(_doubts_the_ladder, doubts)):
-            return True
-        return False if any(is_open(each.scaling) for each in doubts) else None
+        if not lab.has_time_for(2, _UNCLEAR_UNTIL) and lab.has_time_for(_TRIALS_OF_A_SEARCH):
+            return False
+        return any(
+            _needs_more_of_the_ladder(evidence) or is_inconclusive(evidence.scaling)
+            for evidence in self._unclear_evidence()
+        )
+
+    def _unclear_evidence(self) -> list[Evidence]:
+        findings = self.diagnosis.findings.values()
+        return [finding.evidence for finding in findings if finding.limit == "unclear"]
 
     def _measure_round(self, ladder: Ladder, *, with_ladder: bool) -> None:
-        """Conclude only after the curve's probes, which show that the rate has not fallen."""
+        """Measure a round. The curve's probes come last, as they show whether the rate fell."""
         if with_ladder:
             ladder.climb()
         self._curve.repeat()
@@ -197,19 +214,22 @@ class _Inquiry:
                 f"flight with --concurrency {config.concurrency}."
             )
 
-    def _has(self, limit: str) -> bool:
+    def _has_limit(self, limit: str) -> bool:
         return any(each.limit == limit for each in self.diagnosis.findings.values())
 
-    def _scale_down(self, pace: float) -> None:
+    def _scale_down(self, expected_rate: float) -> None:
+        """Start from smaller parts if the user's would take too long, and note that."""
         given = self.diagnosis.start
-        self._start = self._sizing.scaled_down(given, pace)
+        self._start = self._sizing.scaled_down(given, expected_rate)
         if self._start != given:
-            now, before = (format_size(int(s["part_size_bytes"])) for s in (self._start, given))
+            now = format_size(int(self._start["part_size_bytes"]))
+            before = format_size(int(given["part_size_bytes"]))
             self.diagnosis.notes.append(
                 f"To fit the time limit, parts of {now} stood in for your parts of {before}."
             )
 
     def _spell_out(self, finding: Finding) -> None:
+        """Give a finding's settings at full size, and as the user's libraries spell them."""
         given, config = self.diagnosis.start, self._lab.experiments.start.config
         if finding.confirmed:
             finding.settings = self._sizing.scaled_up(finding.settings, self._start, given)
@@ -218,6 +238,7 @@ class _Inquiry:
             finding.settings = given
 
     def _conclude(self, ladder: Ladder) -> None:
+        """Update the diagnosis from all rounds so far."""
         diagnosis, top = self.diagnosis, ladder.top
         if not top:
             return

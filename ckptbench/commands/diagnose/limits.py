@@ -8,11 +8,17 @@ from ckptbench.analysis.schema import Case, Evidence, Finding, Limit, Ratio
 from ckptbench.units import MIB
 
 SMALL_REQUEST_BYTES = MIB
-# A ratio is high if it is over the first with its interval over the third, and level if it is
-# under the second with its interval under the first.
-_HIGH, _LEVEL, _SURELY = 1.35, 1.2, 1.25
-# Small requests hold the GIL, so one core is a rank's all. Large ones can use all of the host's.
-_BUSY_RANK, _BUSY_HOST, _WORKING_RANK = 0.5, 0.75, 0.35
+# A ratio above this shows a real difference, if its 95% interval lies above the lower bound.
+_HIGH, _HIGH_LOWER_BOUND = 1.35, 1.25
+# A ratio below this shows no difference, if its interval also lies below `_HIGH`.
+_LEVEL = 1.2
+# Small requests hold the GIL, so a rank is busy with them at this share of one core.
+_BUSY_RANK = 0.5
+# Large requests can use all cores, so for them it takes this share of the host's.
+_BUSY_HOST = 0.75
+# Below this share of a core, a rank's CPU is not suspected.
+_WORKING_RANK = 0.35
+# The curve explains the checkpoint only if the client's rung has this share of the curve's rate.
 _NEAR_THE_CURVE = 0.6
 _SYNC_OPS = ("fsync", "fsync-dir", "complete", "compose")
 _NOISY = "the rounds differ too much, or lie between two answers"
@@ -24,25 +30,28 @@ RATE_FELL = "the storage's rate fell meanwhile, and the time ran out before it w
 
 
 def is_high(ratio: Ratio | None) -> bool:
-    return bool(ratio and ratio.value > _HIGH and ratio.low > _SURELY)
+    """Tell whether a ratio is clearly above 1."""
+    return bool(ratio and ratio.value > _HIGH and ratio.low > _HIGH_LOWER_BOUND)
 
 
 def is_level(ratio: Ratio | None) -> bool:
+    """Tell whether a ratio is clearly not much above 1."""
     return bool(ratio and ratio.value < _LEVEL and ratio.high < _HIGH)
 
 
-def is_open(ratio: Ratio | None) -> bool:
-    """Tell whether it was measured, and more rounds could yet make it high or level."""
+def is_inconclusive(ratio: Ratio | None) -> bool:
+    """Tell whether a ratio was measured, but is neither high nor level."""
     return bool(ratio) and not (is_high(ratio) or is_level(ratio))
 
 
 def judge(evidence: Evidence) -> Finding:
-    limit, doubt = _limit(evidence)
+    limit, why_unclear = _limit(evidence)
     cap = _whose_cap(evidence) if limit == "total-bandwidth" else None
-    return Finding(limit=limit, doubt=doubt, cap=cap, evidence=evidence)
+    return Finding(limit=limit, doubt=why_unclear, cap=cap, evidence=evidence)
 
 
 def _limit(evidence: Evidence) -> tuple[Limit, str | None]:
+    """Name the limit, with the reason if it is unclear."""
     if not (evidence.ladder and evidence.scaling):
         return "unclear", "the time ran out"
     engine, at_full_size = evidence.engine_cost, evidence.engine_cost_at_full_size
@@ -53,10 +62,10 @@ def _limit(evidence: Evidence) -> tuple[Limit, str | None]:
             return "unclear", _NOISY
     if engine and engine.value < 1 / _HIGH:
         return "unclear", "the engine outruns the plain files that the other experiments move"
-    limit, doubt = _below_the_engine(evidence, evidence.scaling)
+    limit, why_unclear = _below_the_engine(evidence, evidence.scaling)
     if limit == "total-bandwidth" and falls_short_of_the_storage(evidence):
         return "unclear", _FIXED_COST if is_high(engine) else _SEVERAL_LAYERS
-    return limit, doubt
+    return limit, why_unclear
 
 
 def falls_short_of_the_storage(evidence: Evidence) -> bool:
@@ -65,17 +74,20 @@ def falls_short_of_the_storage(evidence: Evidence) -> bool:
 
 
 def _below_the_engine(evidence: Evidence, scaling: Ratio) -> tuple[Limit, str | None]:
-    small = evidence.request_bytes < SMALL_REQUEST_BYTES
+    """Name the limit of plain files, with the reason if it is unclear."""
+    has_small_requests = evidence.request_bytes < SMALL_REQUEST_BYTES
     if is_high(scaling):
-        return "latency" if small else "per-connection", None
+        limit: Limit = "latency" if has_small_requests else "per-connection"
+        return limit, None
     if scaling.value > _LEVEL:
         return "unclear", _NOISY
-    lighter, is_working = evidence.client_cost, evidence.rank_cpu > _WORKING_RANK
-    is_busy = small and evidence.rank_cpu > _BUSY_RANK and not is_level(lighter)
-    if is_busy or evidence.host_cpu > _BUSY_HOST or (is_working and is_high(lighter)):
+    lighter_gain, is_working = evidence.client_cost, evidence.rank_cpu > _WORKING_RANK
+    is_busy = has_small_requests and evidence.rank_cpu > _BUSY_RANK and not is_level(lighter_gain)
+    if is_busy or evidence.host_cpu > _BUSY_HOST or (is_working and is_high(lighter_gain)):
         return "client-cpu", None
     # A rank that shares its cores with other programs can be the limit while it looks half idle.
-    may_be_cpu = is_working and (lighter.value > _LEVEL if lighter else small)
+    suggests_cpu = lighter_gain.value > _LEVEL if lighter_gain else has_small_requests
+    may_be_cpu = is_working and suggests_cpu
     plain = next(point for point in evidence.curve if point.connections == evidence.connections)
     fewer_will_do = any(
         4 * point.connections <= plain.connections and _LEVEL * point.mb_s > plain.mb_s
@@ -93,7 +105,7 @@ def _below_the_engine(evidence: Evidence, scaling: Ratio) -> tuple[Limit, str | 
 
 
 def _whose_cap(evidence: Evidence) -> Literal["host", "store"] | None:
-    """A cap is each host's if more hosts bring nearly their share."""
+    """Tell whose a total cap is. It is each host's if more hosts bring nearly their share."""
     gain = evidence.hosts_gain
     if gain and is_high(gain) and gain.value > 0.75 * evidence.hosts:
         return "host"
@@ -101,19 +113,28 @@ def _whose_cap(evidence: Evidence) -> Literal["host", "store"] | None:
 
 
 def shares_of_a_save(case: Case) -> dict[str, float]:
-    """Syncs run beside writes, so theirs is a share of the time of all requests."""
+    """Work out the shares of a save's time that its snapshot, its syncs and its commit take."""
     saves = case.measured_saves
     shares = {
-        "snapshot": median_or_none(max(r.snapshot_s for r in s.ranks) / s.save_s for s in saves),
-        "syncs": median_or_none(s.sync_s and s.sync_s / s.save_s for s in saves),
-        "commit": median_or_none(s.commit_s and s.commit_s / s.save_s for s in saves),
+        "snapshot": median_or_none(
+            max(rank.snapshot_s for rank in save.ranks) / save.save_s for save in saves
+        ),
+        "syncs": median_or_none(save.sync_s and save.sync_s / save.save_s for save in saves),
+        "commit": median_or_none(save.commit_s and save.commit_s / save.save_s for save in saves),
     }
     if shares["syncs"] is None:
-        busy = [
-            (each.op, sum(seconds_of(bucket) * count for bucket, count in each.buckets.items()))
-            for each in case.requests
-            if each.phase == "save"
-        ]
-        whole_s = max(sum(s for _, s in busy), case.config.ranks * sum(s.save_s for s in saves))
-        shares["syncs"] = sum(seconds for op, seconds in busy if op in _SYNC_OPS) / whole_s
+        shares["syncs"] = _share_of_sync_requests(case)
     return {name: min(share or 0.0, 1.0) for name, share in shares.items()}
+
+
+def _share_of_sync_requests(case: Case) -> float:
+    """Divide the time of the syncs by that of all requests, since syncs run beside writes."""
+    requests_s = syncs_s = 0.0
+    for requests in case.requests:
+        if requests.phase == "save":
+            seconds = sum(seconds_of(bucket) * count for bucket, count in requests.buckets.items())
+            requests_s += seconds
+            if requests.op in _SYNC_OPS:
+                syncs_s += seconds
+    ranks_s = case.config.ranks * sum(save.save_s for save in case.measured_saves)
+    return syncs_s / max(requests_s, ranks_s)

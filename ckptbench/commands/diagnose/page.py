@@ -24,6 +24,7 @@ _LIMITS = {
     "client-cpu": "the client's CPU",
     "engine": "the engine",
 }
+# Advice for one phase mentions the other if that keeps less than this share of its rate.
 _WORTH_SAYING = 0.9
 
 
@@ -34,6 +35,7 @@ def page(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
 
 
 def opening(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
+    """Yield the answer: the limits, what they mean, the advice and the caveats."""
     save, load = diagnosis.save, diagnosis.load
     yield Heading(_headline(save, load))
     alike = (save.limit, save.cap, save.doubt) == (load.limit, load.cap, load.doubt)
@@ -45,15 +47,16 @@ def opening(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
             yield Line(_meaning(finding, subject))
     yield from _advice(diagnosis)
     yield from (Line(note, "wary") for note in diagnosis.notes)
-    doubts = [text for text in caveats(case_runs([result])[-1:]) if "model's size" not in text]
+    cautions = [text for text in caveats(case_runs([result])[-1:]) if "model's size" not in text]
     if 0 < diagnosis.ladder_bytes < diagnosis.full_bytes:
-        sizes = map(format_size, (diagnosis.ladder_bytes, diagnosis.full_bytes))
-        doubts.insert(0, "with about {} of the checkpoint's {}".format(*sizes))
-    if doubts:
-        yield Line(caveat_line(doubts), "wary")
+        measured, full = format_size(diagnosis.ladder_bytes), format_size(diagnosis.full_bytes)
+        cautions.insert(0, f"with about {measured} of the checkpoint's {full}")
+    if cautions:
+        yield Line(caveat_line(cautions), "wary")
 
 
 def ladder(diagnosis: Diagnosis) -> Iterator[Block]:
+    """Yield the table of the rungs, and the shares of a save."""
     saves, loads = (each.evidence.ladder for each in diagnosis.findings.values())
     if not saves:
         return
@@ -73,15 +76,14 @@ def ladder(diagnosis: Diagnosis) -> Iterator[Block]:
 
 
 def curve(diagnosis: Diagnosis) -> Iterator[Block]:
+    """Yield the table of the rate against requests in flight, and the number of trials."""
     saves, loads = (each.evidence for each in diagnosis.findings.values())
-    rows = [
-        (
-            f"{save.connections:,}{' (yours)' * (save.connections == saves.connections)}",
-            rate(save.mb_s),
-            rate(load.mb_s),
-        )
-        for save, load in zip(saves.curve, loads.curve, strict=False)
-    ]
+    rows = []
+    for save, load in zip(saves.curve, loads.curve, strict=False):
+        label = f"{save.connections:,}"
+        if save.connections == saves.connections:
+            label += " (yours)"
+        rows.append((label, rate(save.mb_s), rate(load.mb_s)))
     if rows:
         yield Table(("requests in flight, a rank", "save MB/s", "load MB/s"), rows)
     effort = f"{counted(diagnosis.trials, 'trial')}, within {duration(diagnosis.time_limit_s)}"
@@ -89,30 +91,32 @@ def curve(diagnosis: Diagnosis) -> Iterator[Block]:
 
 
 def _headline(save: Finding, load: Finding) -> str:
-    rates = [
-        f" ({rate(each.evidence.ladder[-1].mb_s)} MB/s)" if each.evidence.ladder else ""
-        for each in (save, load)
-    ]
-    limits = _LIMITS
-    if save.evidence.path == "disk":
-        limits = _LIMITS | {"per-connection": "the speed of each request"}
+    saves, loads = _with_rate("saves", save), _with_rate("loads", load)
+    is_disk = save.evidence.path == "disk"
     if save.limit == load.limit:
-        both = f"aves{rates[0]} and loads{rates[1]}"
-        known = save.limit in _LIMITS
-        return (
-            f"S{both} are limited by {limits[save.limit]}."
-            if known
-            else f"What limits s{both} is unclear."
-        )
-    return " ".join(
-        f"{name}{speed} are limited by {limits[each.limit]}."
-        if each.limit in _LIMITS
-        else f"What limits {name.lower()}{speed} is unclear."
-        for name, speed, each in zip(("Saves", "Loads"), rates, (save, load), strict=True)
-    )
+        return _limit_sentence(f"{saves} and {loads}", save.limit, is_disk=is_disk)
+    of_saves = _limit_sentence(saves, save.limit, is_disk=is_disk)
+    of_loads = _limit_sentence(loads, load.limit, is_disk=is_disk)
+    return f"{of_saves} {of_loads}"
+
+
+def _with_rate(subject: str, finding: Finding) -> str:
+    """Add the rate of the user's own case to a word, if it was measured."""
+    rungs = finding.evidence.ladder
+    return f"{subject} ({rate(rungs[-1].mb_s)} MB/s)" if rungs else subject
+
+
+def _limit_sentence(subject: str, limit: str, *, is_disk: bool) -> str:
+    if limit not in _LIMITS:
+        return f"What limits {subject} is unclear."
+    cause = _LIMITS[limit]
+    if is_disk and limit == "per-connection":
+        cause = "the speed of each request"
+    return f"{subject[0].upper()}{subject[1:]} are limited by {cause}."
 
 
 def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
+    """Yield the confirmed settings with their gains, or say why there are none."""
     gains: dict[str, dict[str, Finding]] = {}
     for phase, finding in diagnosis.findings.items():
         if finding.confirmed:
@@ -125,7 +129,8 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
         phase, first = next(iter(findings.items()))
         cost = ""
         if len(findings) == 1 and first.other_phase and first.other_phase < _WORTH_SAYING:
-            cost = f", but {'load' if phase == 'save' else 'save'}s {times(first.other_phase)}"
+            other = "loads" if phase == "save" else "saves"
+            cost = f", but {other} {times(first.other_phase)}"
         yield Line(f"These settings made {' and '.join(claims)} in fresh rounds{cost}:", "good")
         yield from (Command(f"  {line}") for line in (flags, *first.in_framework))
     if not gains and diagnosis.settings_tried > 1:
@@ -138,36 +143,49 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
 
 
 def _evidence(finding: Finding) -> str:
-    seen = finding.evidence
+    """Give the measurements that show a limit."""
+    evidence = finding.evidence
     if finding.limit == "engine":
-        rungs = {rung.name: rung.mb_s for rung in seen.ladder}
-        engine, strategy = rungs.get("engine", rungs.get("client", 0)), rungs.get("strategy")
-        is_strategys = strategy and engine / strategy > rungs.get("client", 0) / (engine or 1)
-        lost = " Most of that is lost in the strategy." * bool(is_strategys)
-        return f"plain files move {_ratio(seen.engine_cost)} as fast on this storage.{lost}"
+        text = f"plain files move {_ratio(evidence.engine_cost)} as fast on this storage."
+        if _is_lost_in_the_strategy(evidence):
+            text += " Most of that is lost in the strategy."
+        return text
     scaling = (
-        f"{seen.more_connections:,} requests in flight give {_ratio(seen.scaling)} the rate of "
-        f"{seen.connections:,}"
+        f"{evidence.more_connections:,} requests in flight give {_ratio(evidence.scaling)} the "
+        f"rate of {evidence.connections:,}"
     )
-    if is_high(seen.engine_cost):
+    if is_high(evidence.engine_cost):
         scaling += (
-            f". Plain files move {_ratio(seen.engine_cost)} as fast as your engine does here, but "
-            "that is a fixed time, which weighs little at the checkpoint's full size"
+            f". Plain files move {_ratio(evidence.engine_cost)} as fast as your engine does here, "
+            "but that is a fixed time, which weighs little at the checkpoint's full size"
         )
     if finding.limit != "client-cpu":
         return f"{scaling}."
-    lighter = f", and a lighter client gives {_ratio(seen.client_cost)}" * is_high(seen.client_cost)
-    return f"a rank keeps {seen.rank_cpu:.0%} of a core busy; {scaling}{lighter}."
+    text = f"a rank keeps {evidence.rank_cpu:.0%} of a core busy; {scaling}"
+    if is_high(evidence.client_cost):
+        text += f", and a lighter client gives {_ratio(evidence.client_cost)}"
+    return f"{text}."
+
+
+def _is_lost_in_the_strategy(evidence: Evidence) -> bool:
+    """Tell whether the strategy's rung slows the rate by a larger factor than the engine's."""
+    rates = {rung.name: rung.mb_s for rung in evidence.ladder}
+    if "strategy" not in rates:
+        return False
+    client = rates.get("client", 0)
+    engine = rates.get("engine", client)
+    return engine / rates["strategy"] > client / (engine or 1)
 
 
 def _meaning(finding: Finding, subject: str) -> str:
+    """Say what will help against a limit, or why it is unclear."""
     meanings = {
         "total-bandwidth": f"More connections will not help. {_cap(finding)}",
         "per-connection": "More connections will help, and so will more hosts.",
         "latency": "More requests in flight will help, and so will fewer and larger files.",
         "client-cpu": "Faster storage will help little, but more cores will.",
         "engine": "Faster storage will help little until the engine is faster.",
-        "unclear": f"{subject} is unclear because {finding.doubt}. {_again(finding)}".strip(),
+        "unclear": f"{subject} is unclear because {finding.doubt}. {_time_hint(finding)}".strip(),
     }
     meaning = meanings[finding.limit]
     if finding.evidence.path == "disk":
@@ -175,29 +193,35 @@ def _meaning(finding: Finding, subject: str) -> str:
     return meaning
 
 
-def _again(finding: Finding) -> str:
-    is_times = any(word in (finding.doubt or "") for word in ("time ran", "time limit", "rounds"))
-    return "A longer --time-limit may tell." * is_times
+def _time_hint(finding: Finding) -> str:
+    """Suggest a longer time limit, if that could settle an unclear limit."""
+    reason = finding.doubt or ""
+    if any(words in reason for words in ("time ran", "time limit", "rounds")):
+        return "A longer --time-limit may tell."
+    return ""
 
 
 def _cap(finding: Finding) -> str:
-    seen: Evidence = finding.evidence
-    small = " With files this small it may be a cap on requests." * (
-        seen.request_bytes < SMALL_REQUEST_BYTES
-    )
-    if seen.path == "disk":
-        return f"The cap is the disk's, so a faster disk will help, or several.{small}"
-    if not seen.hosts_gain:
-        return (
-            f"The cap may be this host's link or the store's: only several hosts can tell.{small}"
-        )
+    """Say what is known about a total cap."""
+    text = _whose_cap(finding)
+    if finding.evidence.request_bytes < SMALL_REQUEST_BYTES:
+        text += " With files this small it may be a cap on requests."
+    return text
+
+
+def _whose_cap(finding: Finding) -> str:
+    evidence = finding.evidence
+    if evidence.path == "disk":
+        return "The cap is the disk's, so a faster disk will help, or several."
+    if not evidence.hosts_gain:
+        return "The cap may be this host's link or the store's: only several hosts can tell."
     whose = {
         "host": "each host's link, and more hosts will help",
         "store": "the store's or a shared link's, and more hosts will not help",
         None: "not clearly the hosts' or the store's",
     }
-    shown = f"{seen.hosts} hosts get {_ratio(seen.hosts_gain)} the rate of one"
-    return f"{shown}, so the cap is {whose[finding.cap]}.{small}"
+    shown = f"{evidence.hosts} hosts get {_ratio(evidence.hosts_gain)} the rate of one"
+    return f"{shown}, so the cap is {whose[finding.cap]}."
 
 
 def _ratio(ratio: Ratio | None) -> str:

@@ -30,7 +30,9 @@ def time_limit_s(request: Request) -> float:
 
 
 def as_diagnosis(request: Request) -> Request:
-    given = {k: v for k, v in request.settings.items() if k not in (*_SCHEDULE, "time_limit_s")}
+    """Reduce a request to its one case, without the options that make a schedule."""
+    dropped = (*_SCHEDULE, "time_limit_s")
+    given = {field: value for field, value in request.settings.items() if field not in dropped}
     counts = len(sweep(given)[0]), len(request.invocation.target), len(given.get("backend", ()))
     if max(counts) > 1:
         raise UsageError("`diagnose` starts from one case, so it takes no list and one target")
@@ -38,8 +40,11 @@ def as_diagnosis(request: Request) -> Request:
 
 
 def ignored_in_diagnosis(request: Request) -> Iterator[str]:
+    """Yield a notice if the user gave options that a diagnosis ignores."""
     names = [option_name(field) for field in _SCHEDULE if field in request.settings]
-    if names := names + ["rounds"] * (request.invocation.rounds > 1):
+    if request.invocation.rounds > 1:
+        names.append("rounds")
+    if names:
         yield f"the experiments choose their own schedule, and ignore --{', --'.join(names)}"
 
 

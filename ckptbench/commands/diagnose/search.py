@@ -1,19 +1,20 @@
-"""Climb from setting to setting in duels, and confirm the winners against the start."""
+"""Search for faster settings by hill climbing, and confirm the winners against the start."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import combinations
 
 from ckptbench.analysis.comparison.identity import frozen
 from ckptbench.analysis.comparison.rounds import in_turn
-from ckptbench.analysis.schema import Finding, Tunables
+from ckptbench.analysis.schema import Finding, Ratio, Tunables
 from ckptbench.commands.diagnose.curve import Curve
 from ckptbench.commands.diagnose.lab import (
     PHASES,
     Lab,
     OutOfTime,
-    Trial,
     TrialFailed,
+    TrialResult,
     mean_rate,
     ratio_of,
 )
@@ -23,201 +24,277 @@ from ckptbench.commands.diagnose.sizing import Sizing
 from ckptbench.errors import UsageError
 from ckptbench.units import MB
 
-# A duel is won by this much in two rounds, or by the second figure in one.
-_WINS, _WINS_AT_ONCE, _NO_WORSE = 1.07, 1.5, 0.95
-# A gain is reported if it is at least this, with its whole interval above the second figure.
-_LEAST_GAIN, _LEAST_LOW = 1.1, 1.03
-_RESERVED_ROUNDS, _LEAST_ROUNDS, _MOST_ROUNDS = 2, 3, 6
+# A neighbour replaces the leader if it is this many times as fast.
+_WINNING_GAIN = 1.07
+# A gain this large needs no second round.
+_CLEAR_GAIN = 1.5
+# Settings cost a phase nothing if they keep this share of its best rate.
+_NO_WORSE = 0.95
+# A smaller gain than this is not reported.
+_LEAST_GAIN = 1.1
+# The whole 95% interval of a reported gain lies above this.
+_LEAST_LOWER_BOUND = 1.03
+# The climb leaves time for this many confirming rounds.
+_RESERVED_ROUNDS = 2
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 6
+# An engine this many times slower than plain files may have a large fixed time.
+_COSTLY_ENGINE = 1.5
+
+_Gains = dict[str, float]
+"""A rival's rate over the leader's, by phase."""
+
+
+@dataclass
+class _Contender:
+    """Settings in a comparison, with their payload and their trial of each round."""
+
+    name: str
+    settings: Tunables
+    size_bytes: float
+    trials: list[TrialResult] = field(default_factory=list)
 
 
 class Search:
+    """Changes one setting at a time, and keeps a leader for saves and one for loads.
+
+    A leader is the fastest settings so far. Its rivals are the neighbours that are worth a trial.
+    """
+
     def __init__(
         self, lab: Lab, curve: Curve, sizing: Sizing, ladder: Ladder, start: Tunables
     ) -> None:
         self._lab, self._curve, self._sizing, self._ladder = lab, curve, sizing, ladder
         self._start, self._config = start, lab.experiments.start.config
         self._best = dict.fromkeys(PHASES, start)
-        self._paces = {frozen(start): ladder.top[-1].pace}
-        self._duels: set[frozenset[object]] = set()
+        """The leader of each phase."""
+        self._rates = {frozen(start): ladder.top[-1].payload_rate}
+        self._compared_pairs: set[frozenset[object]] = set()
         self.tried = {frozen(start)}
         self.is_whole = False
-        """Whether it ended by itself, and not for lack of time."""
-        self._skipped = False
+        """Whether the search ended by itself, and not for lack of time."""
+        self._has_skipped = False
 
     def climb(self, *, is_engine_bound: bool) -> None:
-        curve, experiments = self._curve, self._lab.experiments
-        if "concurrency" in self._start and curve.fastest() > curve.connections:
-            # The curve has shown where more connections stop helping, so the climb starts there.
-            rank_bytes = experiments.full_bytes / experiments.ranks
-            leap = self._start | spread_over(curve.fastest(), self._start, self._config, rank_bytes)
-            if curve.traffic(leap) == curve.traffic(self._start):
-                leap["part_size_bytes"] = self._start["part_size_bytes"]
-            gain = curve.pace_at(curve.in_flight(leap)) / curve.pace_at(curve.connections)
-            self._paces[frozen(leap)] = self._pace(self._start) * (1 if is_engine_bound else gain)
-            self._best = dict.fromkeys(PHASES, leap)
-        moved = True
-        while moved:
-            moved = False
-            for field in self._start:
-                while sum(self._step(field, holder) for holder in self._holders()):
-                    moved = True
+        """Move the leaders to faster neighbours, until none of them has one."""
+        if "concurrency" in self._start and self._curve.knee() > self._curve.connections:
+            self._start_at_the_knee(is_engine_bound=is_engine_bound)
+        has_moved = True
+        while has_moved:
+            has_moved = False
+            for setting in self._start:
+                while self._step(setting):
+                    has_moved = True
 
     def confirm(self, findings: dict[str, Finding]) -> None:
         """Measure the winners beside the start in fresh rounds, and enter the gains that hold."""
-        lab, start = self._lab, self._start
-        winners = [each for each in self._holders() if each != start]
+        winners = [leader for leader in self._leaders() if leader != self._start]
         if not winners:
-            self.is_whole = not self._skipped
+            self.is_whole = not self._has_skipped
             return
-        lab.tell("confirming the best settings in fresh rounds")
-        contenders, sizes = [start, *winners], self._sizes(winners, findings)
-        names = ["start", *(["best"] if len(winners) == 1 else ["best-save", "best-load"])]
-        trials: list[list[Trial]] = [[] for _ in contenders]
+        self._lab.tell("confirming the best settings in fresh rounds")
+        names = ["start", "best"] if len(winners) == 1 else ["start", "best-save", "best-load"]
+        sizes = self._confirming_sizes(winners, findings)
+        contenders = list(map(_Contender, names, [self._start, *winners], sizes))
         with suppress(OutOfTime):
-            for number in range(_MOST_ROUNDS):
-                if number >= 2 and not lab.has_time_for(len(contenders), 1.02):
-                    break
-                for n in in_turn(range(len(contenders)), number):
-                    if trial := self._try(names[n], contenders[n], sizes[n], keep=True):
-                        trials[n].append(trial)
-                if number + 1 >= _LEAST_ROUNDS and self._enter(findings, contenders, trials):
-                    break
-        is_settled = self._enter(findings, contenders, trials) and all(trials)
-        self.is_whole = not self._skipped and (is_settled or len(trials[0]) == _MOST_ROUNDS)
+            self._measure_confirming_rounds(contenders)
+        self._enter_gains(findings, contenders)
+        is_settled = self._is_settled(contenders) and all(each.trials for each in contenders)
+        has_all_rounds = len(contenders[0].trials) == _MOST_ROUNDS
+        self.is_whole = not self._has_skipped and (is_settled or has_all_rounds)
 
-    def _holders(self) -> list[Tunables]:
-        return list({frozen(each): each for each in self._best.values()}.values())
+    def _leaders(self) -> list[Tunables]:
+        """List the leaders, or the only one if both phases share it."""
+        save, load = (self._best[phase] for phase in PHASES)
+        return [save] if save == load else [save, load]
 
-    def _pace(self, settings: Tunables) -> float:
-        return self._paces.get(frozen(settings), 0)
+    def _rate_of(self, settings: Tunables) -> float:
+        """Give the last known rate of some settings, or 0."""
+        return self._rates.get(frozen(settings), 0)
 
-    def _step(self, field: str, holder: Tunables) -> bool:
-        """Set the holder against its neighbours in one field. Returns whether one took over."""
-        phases = [phase for phase in PHASES if self._best[phase] == holder]
-        rivals = [r for r in neighbours(field, holder, self._config) if self._is_rival(r, holder)]
-        reserve = _RESERVED_ROUNDS * (1 + len(self._holders()))
+    def _start_at_the_knee(self, *, is_engine_bound: bool) -> None:
+        """Begin the climb where the curve has shown that more connections stop helping."""
+        curve, start, experiments = self._curve, self._start, self._lab.experiments
+        rank_bytes = experiments.full_bytes / experiments.ranks
+        at_knee = start | spread_over(curve.knee(), start, self._config, rank_bytes)
+        if curve.traffic(at_knee) == curve.traffic(start):
+            at_knee["part_size_bytes"] = start["part_size_bytes"]
+        rate = self._rate_of(start)
+        if not is_engine_bound:
+            rate *= curve.rate_at(curve.in_flight(at_knee)) / curve.rate_at(curve.connections)
+        self._rates[frozen(at_knee)] = rate
+        self._best = dict.fromkeys(PHASES, at_knee)
+
+    def _step(self, setting: str) -> bool:
+        """Compare each leader with its rivals in one setting. Returns whether a leader changed."""
+        has_moved = False
+        for leader in self._leaders():
+            has_moved |= self._challenge(leader, setting)
+        return has_moved
+
+    def _challenge(self, leader: Tunables, setting: str) -> bool:
+        """Compare a leader with its rivals in one setting. Returns whether one took over."""
+        phases = [phase for phase in PHASES if self._best[phase] == leader]
+        nearby = neighbours(setting, leader, self._config)
+        rivals = [each for each in nearby if self._is_rival(each, leader)]
         if not (phases and rivals):
             return False
-        if not self._lab.has_time_for(len(rivals) + 1 + reserve):
-            self._skipped = True
+        reserved_trials = _RESERVED_ROUNDS * (1 + len(self._leaders()))
+        if not self._lab.has_time_for(len(rivals) + 1 + reserved_trials):
+            self._has_skipped = True
             return False
-        self._duels |= {frozenset(map(frozen, two)) for two in combinations([holder, *rivals], 2)}
-        gains = self._duel(holder, rivals, phases)
-        before = dict(self._best)
-        for phase in phases:
-            index = max(gains, key=lambda n: gains[n][phase], default=None)
-            if index is not None and gains[index][phase] > _WINS and self._best[phase] == holder:
-                # The other phase follows if that costs it nothing, since one search is cheaper.
-                for other in phases:
-                    best = max(1, *(each[other] for each in gains.values()))
-                    if self._best[other] == holder and gains[index][other] >= _NO_WORSE * best:
-                        self._best[other] = rivals[index]
-        return self._best != before
+        self._compared_pairs |= {_pair(*two) for two in combinations([leader, *rivals], 2)}
+        gains = self._compare(leader, rivals, phases)
+        successors = _successors(gains, phases)
+        for phase, index in successors.items():
+            self._best[phase] = rivals[index]
+        return bool(successors)
 
-    def _is_rival(self, rival: Tunables, holder: Tunables) -> bool:
-        """Tell whether it is new, makes other requests, and can be measured in time."""
-        lab, curve = self._lab, self._curve
-        if frozenset(map(frozen, (holder, rival))) in self._duels:
+    def _is_rival(self, neighbour: Tunables, leader: Tunables) -> bool:
+        """Tell whether a neighbour is new, behaves differently, and can be measured in time."""
+        if _pair(leader, neighbour) in self._compared_pairs:
             return False
         try:
-            configs = [lab.experiments.own("", s, lab.most_bytes).config for s in (rival, holder)]
+            if self._behaviour(neighbour) == self._behaviour(leader):
+                return False
         except UsageError:
             return False
-        effects = [
-            (
-                c.client,
-                curve.in_flight(s),
-                curve.traffic(s),
-                [getattr(c, knob.field) for knob in c.engine_spec.knobs],
-            )
-            for c, s in zip(configs, (rival, holder), strict=True)
-        ]
-        if effects[0] == effects[1] or "concurrency" not in rival:
-            return effects[0] != effects[1]
         sizing = self._sizing
-        is_no_larger = sizing.fair_bytes(rival) <= sizing.fair_bytes(holder)
-        fits = is_no_larger or sizing.is_affordable(rival, self._pace(holder))
-        self._skipped |= not fits
-        return fits
+        if "concurrency" not in neighbour:
+            return True
+        if sizing.fair_bytes(neighbour) <= sizing.fair_bytes(leader):
+            return True
+        if sizing.is_affordable(neighbour, self._rate_of(leader)):
+            return True
+        self._has_skipped = True
+        return False
 
-    def _duel(
-        self, holder: Tunables, rivals: list[Tunables], phases: Sequence[str]
-    ) -> dict[int, dict[str, float]]:
-        """Give each rival's rate over the holder's. Only a narrow winner gets a second round."""
-        size_bytes = self._size([holder, *rivals], holder)
-        trials: dict[int, list[Trial]] = {n: [] for n in (-1, *range(len(rivals)))}
+    def _behaviour(self, settings: Tunables) -> tuple[object, ...]:
+        """Sum up what some settings do to the I/O. Raises `UsageError` if they cannot run."""
+        config = self._lab.experiments.own("", settings, self._lab.most_bytes).config
+        knobs = [getattr(config, knob.field) for knob in config.engine_spec.knobs]
+        return config.client, self._curve.in_flight(settings), self._curve.traffic(settings), knobs
 
-        def play(players: Sequence[int]) -> dict[int, dict[str, float]]:
-            for n in players:
-                settings = holder if n < 0 else rivals[n]
-                if trial := self._try("trial", settings, size_bytes, pace=self._pace(holder)):
-                    trials[n].append(trial)
-            ratios = {n: {p: ratio_of(trials[n], trials[-1], p) for p in PHASES} for n in trials}
-            return {
-                n: {phase: ratio.value if ratio else 0.0 for phase, ratio in each.items()}
-                for n, each in ratios.items()
-                if n >= 0
-            }
+    def _compare(
+        self, leader: Tunables, rivals: list[Tunables], phases: Sequence[str]
+    ) -> list[_Gains]:
+        """Measure each rival's gains over the leader. Only narrow winners get a second round."""
+        size_bytes = self._common_size([leader, *rivals], leader)
+        baseline = _Contender("trial", leader, size_bytes)
+        others = [_Contender("trial", rival, size_bytes) for rival in rivals]
+        for contender in (baseline, *others):
+            self._measure(contender, self._rate_of(leader))
+        leads = [max(_gains(other, baseline)[phase] for phase in phases) for other in others]
+        ahead = [other for other, lead in zip(others, leads, strict=True) if lead > _WINNING_GAIN]
+        if ahead and max(leads) < _CLEAR_GAIN:
+            for contender in (*ahead, baseline):
+                self._measure(contender, self._rate_of(leader))
+        return [_gains(other, baseline) for other in others]
 
-        gains = play(list(trials))
-        leads = {n: max(each[phase] for phase in phases) for n, each in gains.items()}
-        if max(leads.values()) < _WINS_AT_ONCE and (
-            close := [n for n in leads if leads[n] > _WINS]
-        ):
-            gains = play([*close, -1])
-        return gains
-
-    def _size(self, contenders: list[Tunables], holder: Tunables) -> float:
-        if "concurrency" not in holder:
+    def _common_size(self, compared: list[Tunables], leader: Tunables) -> float:
+        """Size one payload for all of the compared settings, at the leader's rate."""
+        if "concurrency" not in leader:
             return self._ladder.size_bytes
-        return self._sizing.bytes_for(contenders, self._pace(holder))
+        return self._sizing.bytes_for(compared, self._rate_of(leader))
 
-    def _sizes(self, winners: list[Tunables], findings: dict[str, Finding]) -> list[float]:
-        """All get the same data, unless the start is too slow for what is fair to a winner.
+    def _confirming_sizes(
+        self, winners: list[Tunables], findings: dict[str, Finding]
+    ) -> list[float]:
+        """Size the payloads of the start and of each winner.
 
-        An engine's fixed time would flatter the larger trial, so then they always get the same.
+        All get the same, unless the start is too slow for a payload that is fair to a winner.
+        An engine's fixed time would flatter the larger trial, so then they get the same anyway.
         """
-        start, pace = self._start, self._pace(self._start)
-        if all(self._sizing.is_affordable(each, pace) for each in winners):
-            return [self._size([start, *winners], start)] * (1 + len(winners))
-        costs = (each.evidence.engine_cost for each in findings.values())
-        if any(cost and cost.value > _WINS_AT_ONCE for cost in costs):
-            return [min(pace * self._lab.longest_s, self._lab.most_bytes)] * (1 + len(winners))
-        return [self._ladder.size_bytes, *(self._size([each], each) for each in winners)]
+        start, start_rate, count = self._start, self._rate_of(self._start), 1 + len(winners)
+        if all(self._sizing.is_affordable(winner, start_rate) for winner in winners):
+            return [self._common_size([start, *winners], start)] * count
+        costs = (finding.evidence.engine_cost for finding in findings.values())
+        if any(cost and cost.value > _COSTLY_ENGINE for cost in costs):
+            return [min(start_rate * self._lab.longest_s, self._lab.most_bytes)] * count
+        own_sizes = [self._common_size([winner], winner) for winner in winners]
+        return [self._ladder.size_bytes, *own_sizes]
 
-    def _try(
-        self, name: str, settings: Tunables, size_bytes: float, pace: float = 0, keep: bool = False
-    ) -> Trial | None:
-        """A setting that fails is out of the contest, and ends nothing else."""
-        lab = self._lab
+    def _measure_confirming_rounds(self, contenders: list[_Contender]) -> None:
+        for index in range(_MOST_ROUNDS):
+            if index >= _RESERVED_ROUNDS and not self._lab.has_time_for(len(contenders), 1.02):
+                break
+            for contender in in_turn(contenders, index):
+                self._measure(contender, keep=True)
+            if index + 1 >= _LEAST_ROUNDS and self._is_settled(contenders):
+                break
+
+    def _measure(
+        self, contender: _Contender, expected_rate: float = 0, *, keep: bool = False
+    ) -> None:
+        """Add a trial to a contender. If it fails, the search goes on without it."""
+        lab, settings = self._lab, contender.settings
+        expected_rate = expected_rate or self._rate_of(self._start)
         try:
-            plan = lab.experiments.own(name, settings, size_bytes)
-            trial = lab.measure(plan, pace=pace or self._pace(self._start), keep=keep)
+            plan = lab.experiments.own(contender.name, settings, contender.size_bytes)
+            trial = lab.measure(plan, expected_rate=expected_rate, keep=keep)
         except (TrialFailed, UsageError) as error:
             lab.tell(f"one setting is left out: {error}")
-            return None
+            return
         self.tried.add(frozen(settings))
-        self._paces[frozen(settings)] = trial.pace
-        return trial
+        self._rates[frozen(settings)] = trial.payload_rate
+        contender.trials.append(trial)
 
-    def _enter(
-        self, findings: dict[str, Finding], contenders: list[Tunables], trials: list[list[Trial]]
-    ) -> bool:
-        """Enter the gains that hold. Returns whether more rounds would change nothing."""
-        is_settled = True
-        for (phase, finding), other in zip(findings.items(), PHASES[::-1], strict=True):
-            best = self._best[phase]
-            own, start = trials[contenders.index(best)], trials[0]
-            if best == self._start or not (ratio := ratio_of(own, start, phase)):
-                continue
-            if ratio.value >= _LEAST_GAIN and ratio.low > _LEAST_LOW:
-                side_effect = ratio_of(own, start, other)
-                finding.settings, finding.gain, finding.confirmed = best, ratio.value, ratio
-                finding.mb_s = mean_rate(own, phase) / MB
-                finding.other_phase = side_effect.value if side_effect else None
+    def _winners(self, contenders: list[_Contender]) -> Iterator[tuple[str, _Contender, Ratio]]:
+        """Yield each phase that has a measured winner, with that and its gain over the start."""
+        start, *winners = contenders
+        for phase in PHASES:
+            for winner in winners:
+                gain = ratio_of(winner.trials, start.trials, phase)
+                if gain and winner.settings == self._best[phase]:
+                    yield phase, winner, gain
+
+    def _is_settled(self, contenders: list[_Contender]) -> bool:
+        """Tell whether each gain is either confirmed, or too small to be worth more rounds."""
+        gains = [gain for _, _, gain in self._winners(contenders)]
+        return all(_is_confirmed(gain) or gain.value < _LEAST_GAIN for gain in gains)
+
+    def _enter_gains(self, findings: dict[str, Finding], contenders: list[_Contender]) -> None:
+        """Write the confirmed gains into the findings, and elsewhere the start's fresh rate."""
+        start = contenders[0]
+        for phase, winner, gain in self._winners(contenders):
+            finding = findings[phase]
+            if _is_confirmed(gain):
+                other_phase = "load" if phase == "save" else "save"
+                finding.settings, finding.gain, finding.confirmed = (
+                    winner.settings,
+                    gain.value,
+                    gain,
+                )
+                finding.mb_s = mean_rate(winner.trials, phase) / MB
+                finding.other_phase = _gains(winner, start)[other_phase]
             else:
-                finding.settings, finding.gain, finding.confirmed = self._start, 1.0, None
-                finding.mb_s = mean_rate(start, phase) / MB
-                finding.other_phase = None
-                is_settled &= ratio.value < _LEAST_GAIN
-        return is_settled
+                finding.mb_s = mean_rate(start.trials, phase) / MB
+
+
+def _pair(one: Tunables, other: Tunables) -> frozenset[object]:
+    return frozenset((frozen(one), frozen(other)))
+
+
+def _gains(contender: _Contender, baseline: _Contender) -> _Gains:
+    """Divide a contender's rates by the baseline's. The gains are 0 if either has no trial."""
+    ratios = {phase: ratio_of(contender.trials, baseline.trials, phase) for phase in PHASES}
+    return {phase: ratio.value if ratio else 0.0 for phase, ratio in ratios.items()}
+
+
+def _successors(gains: list[_Gains], phases: Sequence[str]) -> dict[str, int]:
+    """Choose the rival, by its index, that takes over in each phase. A phase may get none."""
+    chosen: dict[str, int] = {}
+    by_phase = {phase: [rival[phase] for rival in gains] for phase in phases}
+    for phase in phases:
+        highest = max(by_phase[phase])
+        if phase in chosen or highest <= _WINNING_GAIN:
+            continue
+        index = chosen[phase] = by_phase[phase].index(highest)
+        # The other phase follows if that costs it nothing, since one search is cheaper than two.
+        for other in phases:
+            if gains[index][other] >= _NO_WORSE * max(1, *by_phase[other]):
+                chosen.setdefault(other, index)
+    return chosen
+
+
+def _is_confirmed(gain: Ratio) -> bool:
+    return gain.value >= _LEAST_GAIN and gain.low > _LEAST_LOWER_BOUND

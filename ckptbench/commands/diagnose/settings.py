@@ -10,11 +10,12 @@ _LEAST_PART_BYTES, _MOST_PART_BYTES = MIB, 128 * MIB
 
 
 def tunables_of(config: Config) -> Tunables:
-    """List those that reach this case's I/O, in the order in which the search takes them."""
+    """List the settings that reach this case's I/O, in the order of the search."""
     engine, on_folder = config.engine_spec, config.store_kind.is_file_system
     fields = [knob.field for knob in engine.knobs]
     if engine.is_ceiling or config.strategy_spec.stages or not (on_folder or engine.owns_io):
-        fields += ["client"] * has_choice_of_client(config.store_kind)
+        if has_choice_of_client(config.store_kind):
+            fields.append("client")
         fields += ["concurrency", "part_size_bytes"]
     return {field: getattr(config, field) for field in fields}
 
@@ -26,15 +27,19 @@ def neighbours(field: str, settings: Tunables, config: Config) -> list[Tunables]
     if field == "client":
         values = [client.name for client in clients_of(config.store_kind) if client.is_installed]
     elif field == "concurrency":
-        values = [n for n in (2 * int(now), int(now) // 2) if 1 <= n <= MOST_CONNECTIONS]
+        values = [
+            count for count in (2 * int(now), int(now) // 2) if 1 <= count <= MOST_CONNECTIONS
+        ]
     elif field == "part_size_bytes":
-        values = [valid_part_bytes(n, config) for n in (int(now) // 2, 2 * int(now))]
+        values = [valid_part_bytes(size, config) for size in (int(now) // 2, 2 * int(now))]
     else:
-        [values] = [list(k.spellings) for k in config.engine_spec.knobs if k.field == field]
+        [knob] = [knob for knob in config.engine_spec.knobs if knob.field == field]
+        values = list(knob.spellings)
     return [settings | {field: value} for value in dict.fromkeys(values) if value != now]
 
 
 def valid_part_bytes(size_bytes: float, config: Config) -> int:
+    """Round a part size down to whole MiB, within the limits of the search and of the store."""
     least_bytes = max(config.store_kind.part_limits.least_bytes, _LEAST_PART_BYTES)
     return max(min(int(size_bytes), _MOST_PART_BYTES) // MIB * MIB, least_bytes)
 

@@ -11,6 +11,8 @@ _VOCABULARY = 1024
 
 
 class SmallTransformer:
+    """Trains on one random batch, to load the device and the interpreter as a real job does."""
+
     def __init__(self, gpu: CudaDevice | None) -> None:
         device = gpu.device if gpu else torch.device("cpu")
         self._gpu, self._device = gpu, device
@@ -19,7 +21,12 @@ class SmallTransformer:
         with device:
             layers = (
                 nn.TransformerEncoderLayer(
-                    width, width // 32, 4 * width, 0.0, batch_first=True, norm_first=True
+                    d_model=width,
+                    nhead=width // 32,
+                    dim_feedforward=4 * width,
+                    dropout=0.0,
+                    batch_first=True,
+                    norm_first=True,
                 )
                 for _ in range(depth)
             )
@@ -31,6 +38,7 @@ class SmallTransformer:
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-7)
 
     def forward_and_backward(self, passes: int) -> None:
+        """Run so many forward and backward passes, and wait until the device has done them."""
         on_gpu = self._device.type == "cuda"
         for _ in range(passes):
             with torch.autocast(self._device.type, enabled=on_gpu):
@@ -40,13 +48,14 @@ class SmallTransformer:
             # to the save in flight. Only the calling thread's is known to be the trainer's.
             with torch.autograd.set_multithreading_enabled(False):
                 loss.backward()
-        self._finish()
+        self._await_gpu()
 
     def update(self) -> None:
+        """Take the optimizer's step, and wait until the device has done it."""
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._finish()
+        self._await_gpu()
 
-    def _finish(self) -> None:
+    def _await_gpu(self) -> None:
         if self._gpu:
             self._gpu.await_compute()
