@@ -35,6 +35,7 @@ _USUAL_ROUNDS, _MOST_ROUNDS, _HOST_ROUNDS = 3, 8, 3
 _TRIALS_OF_A_SEARCH = 6
 # The last check of the rate gets this many times what it takes where the rate has not fallen.
 _LAST_CHECK_FACTOR = 2
+_MUCH_SLOWER = "The storage became much slower"
 
 
 def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result:
@@ -111,10 +112,14 @@ class _Inquiry:
     def run(self) -> None:
         """Find the limit, search, and then check that the storage has not become slower."""
         clock = self._lab.clock
-        ladder = self._find_the_limit()
-        # A fall leaves a total cap as it is, and may overturn any other answer.
-        findings = self.diagnosis.findings.values()
-        if all(each.limit in ("total-bandwidth", "unclear") for each in findings):
+        try:
+            ladder = self._find_the_limit()
+        except OutOfTime:
+            # Later rounds repeat earlier trials, so a far longer one shows that the rate fell.
+            if self._could_be_overturned() and self._was_last_trial_far_longer():
+                raise RateFell(_MUCH_SLOWER) from None
+            raise
+        if not self._could_be_overturned():
             self._search(ladder)
             return
         clock.last_check_share = _LAST_CHECK_FACTOR * self._curve.check_share
@@ -128,8 +133,17 @@ class _Inquiry:
             self._curve.check_rate()
         except OutOfTime:
             if had_time:
-                raise RateFell("The storage became much slower") from None
+                raise RateFell(_MUCH_SLOWER) from None
             raise
+
+    def _could_be_overturned(self) -> bool:
+        """Tell whether a fall in the rate could change a limit. It leaves a total cap as it is."""
+        findings = self.diagnosis.findings.values()
+        return any(finding.limit not in ("total-bandwidth", "unclear") for finding in findings)
+
+    def _was_last_trial_far_longer(self) -> bool:
+        *earlier, last = self._lab.trial_shares
+        return last > FALL_FACTOR * max(earlier)
 
     def _search(self, ladder: Ladder) -> None:
         lab, diagnosis = self._lab, self.diagnosis

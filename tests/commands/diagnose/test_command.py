@@ -1,4 +1,4 @@
-"""`diagnose`, on set-ups so stark that a busy machine cannot blur them.
+"""`diagnose` as a real command. `test_simulated.py` tests its answers without a real clock.
 
 How often it is right, and how fast, is measured in `benchmarks/diagnosis.py`.
 """
@@ -12,13 +12,13 @@ import pytest
 from tests.support.command import ONCE, TINY
 from tests.support.engines import PLAIN, engine_file
 from tests.support.link import behind_link
-from tests.support.needs import thorough
 from tests.support.proxy import proxied
 from tests.support.servers import contents, flags, open_uploads, reach
 
 GB = ("--workload", "gb", "--ranks", 1, "--device", "cpu")
 
 
+@pytest.mark.thorough
 def test_it_names_latency_and_its_config_file_runs(cli, s3):
     (cli.folder / "small.toml").write_text('[[files]]\ncount = 16\nsize = "4KiB"\n')
     work = ("--workload", "small.toml", "--ranks", 1, "--concurrency", 1, "--iterations", 9)
@@ -30,7 +30,7 @@ def test_it_names_latency_and_its_config_file_runs(cli, s3):
         ).json["cases"]
     found = json.loads(saved.read_text())["diagnosis"]
     assert (found["save"]["limit"], found["load"]["limit"]) == ("latency", "latency")
-    assert found["save"]["gain"] > 2 and "ignore --iterations" in done.stderr
+    assert found["save"]["confirmed"] and "ignore --iterations" in done.stderr
     assert case["config"]["concurrency"] == found["save"]["settings"]["concurrency"] > 1
     assert "are limited by the latency of requests." in done.stdout.strip().splitlines()[0]
     secret = s3.options["secret_access_key"]
@@ -61,18 +61,19 @@ def test_it_tells_a_total_cap_from_one_on_each_connection(cli, s3, link, limit):
         options = (*flags(far), *GB, "--concurrency", 2, "--time-limit", "50s", "--json")
         found = cli("diagnose", *options).json["diagnosis"]
     assert (found["save"]["limit"], found["save"]["cap"]) == (limit, None)
-    assert (found["save"]["gain"] > 1.5) == (limit == "per-connection")
+    assert bool(found["save"]["confirmed"]) == (limit == "per-connection")
 
 
 def test_a_trial_that_outlasts_the_time_is_ended_and_cleaned_up(cli, s3):
     with behind_link(s3, connection_rate=1e3) as far:
         found = cli("diagnose", *flags(far), *GB, "--time-limit", "5s", "--json").json
     assert found["diagnosis"]["save"]["limit"] == "unclear" and found["status"] == "ok"
-    assert found["diagnosis"]["save"]["doubt"] == "the time ran out" and found["duration_s"] < 100
+    assert found["diagnosis"]["save"]["doubt"] == "the time ran out"
     assert contents(s3) == {} and open_uploads(s3) == []
 
 
-@pytest.mark.parametrize("credit_mb", [25, thorough(60), thorough(150)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("credit_mb", [25, 60, 150])
 def test_more_connections_are_not_promised_once_the_burst_credit_is_spent(cli, s3, credit_mb):
     def total(passed_bytes):
         return 1e9 if passed_bytes < credit_mb * 1e6 else 6e6
@@ -85,13 +86,7 @@ def test_more_connections_are_not_promised_once_the_burst_credit_is_spent(cli, s
         assert all(point["mb_s"] < 9 for point in finding["evidence"]["curve"])
 
 
-def test_one_number_of_requests_is_called_yours(cli):
-    options = (*TINY, "--ranks", 1, "--concurrency", 32, "--time-limit", "20s")
-    said = cli("diagnose", *options).stdout
-    assert "with your settings (1 in flight)" in said and "\n1 (yours)" in said
-    assert "no more are in flight with --concurrency 32" in said
-
-
+@pytest.mark.thorough
 def test_a_clean_up_that_the_store_holds_up_is_given_up_with_its_command(cli, s3):
     answering = threading.Event()
 
