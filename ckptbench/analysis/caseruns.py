@@ -86,15 +86,15 @@ class CaseRun(NamedTuple):
 
     @property
     def injected(self) -> bool:
-        return bool(self.case.config.inject) or _warns(self.case, "injected")
+        return bool(self.case.config.inject) or self.warns("injected")
 
     @property
     def sandbox(self) -> bool:
-        return self.case.config.sandbox or _warns(self.case, "sandbox")
+        return self.case.config.sandbox or self.warns("sandbox")
 
-
-def _warns(case: Case, code: str) -> bool:
-    return any(warning.code == code for warning in case.warnings)
+    def warns(self, code: str) -> bool:
+        """Tell whether the case carries a warning with this code."""
+        return any(warning.code == code for warning in self.case.warnings)
 
 
 def case_runs(results: Iterable[Result]) -> list[CaseRun]:

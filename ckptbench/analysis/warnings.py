@@ -35,6 +35,8 @@ class WarningKind:
     """Loads may have come from the client's memory."""
     holds_for_trials: bool = True
     """Whether it means anything in the short trials of a diagnosis."""
+    is_default: bool = False
+    """It is true of a run with default options, so reports say it in the "Measured" line only."""
     doubt: str = ""
     """What advice says of such a case, after its name."""
     check: Callable[[Case], Messages] | None = None
@@ -252,7 +254,12 @@ def _reread(case: Case) -> Messages:
         yield f"Some checkpoints were loaded again, which favours a server's cache.{advice}"
 
 
-@_warning("cpu-stall", holds_for_trials=False, doubt="ran on CPU, so its stall is not a GPU's")
+@_warning(
+    "cpu-stall",
+    is_default=True,
+    holds_for_trials=False,
+    doubt="ran on CPU, so its stall is not a GPU's",
+)
 def _cpu_stall(case: Case) -> Messages:
     if not case.measured_saves or case.config.device != "cpu" or case.config.stream:
         return
@@ -270,14 +277,16 @@ def _saves_in_background(case: Case) -> bool:
 
 
 @_warning(
-    "idle-compute", doubt="ran with --compute idle, which leaves out the slowdown of training"
+    "idle-compute",
+    is_default=True,
+    doubt="ran with --compute idle, which leaves out the slowdown of training",
 )
 def _idle_compute(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.compute == "idle":
         yield "The trainer slept, so this shows no contention with training; --compute train does."
 
 
-@_warning("best-case-stall", holds_for_trials=False, severity="hint")
+@_warning("best-case-stall", is_default=True, holds_for_trials=False, severity="hint")
 def _best_case_stall(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.interval_s is None and not case.drill:
         yield (

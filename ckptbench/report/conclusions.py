@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptbench.analysis.caveats import caveat_line
+from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.comparison.axes import RUN, label, word
 from ckptbench.analysis.comparison.compare import Comparison
 from ckptbench.analysis.comparison.conclusions import CASE, Conclusion
@@ -10,6 +10,7 @@ from ckptbench.analysis.comparison.identity import Setting, Settings, varying
 from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.report.document import Block, Heading, Line
 from ckptbench.report.figures import setting_name, times
+from ckptbench.report.phrases import conditions
 from ckptbench.units import listed
 
 _NOUNS = {"target": "store", "ranks": "number of ranks"}
@@ -17,13 +18,12 @@ _FIRST = ("save_s", "load_s")
 _MOST_PARTS = 4
 
 
-def opening(comparison: Comparison) -> Iterator[Block]:
+def opening(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
     """Yield what a page says first: a sentence for each setting, and then what qualifies them."""
     first, *others = sentences(comparison.conclusions) or ["These cases share no figure."]
     yield Heading(first)
     yield from map(Line, others)
-    if comparison.caveats:
-        yield Line(caveat_line(comparison.caveats), "wary")
+    yield from conditions(comparison.caveats, [run for run in runs if not run.fault])
     for name, fault in comparison.left_out.items():
         yield Line(f"Left out: {name}: {fault}", "wary")
 

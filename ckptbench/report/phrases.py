@@ -1,16 +1,22 @@
 """The sentences about a case that every kind of report shares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from ckptbench.analysis.caseruns import case_runs
+from ckptbench.analysis.caseruns import CaseRun, case_runs
+from ckptbench.analysis.caveats import caveat_line
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import Case, Drill, Result, Spread
 from ckptbench.analysis.warnings import warning_kind
+from ckptbench.report.document import Line
 from ckptbench.report.figures import duration, rate
 from ckptbench.units import counted, format_size, listed
 
 _MOST_NAMED = 3
 _WHEN_SAVED = {"none": "written", "unknown": "confirmed"}
+_BEST_CASE_REASONS = {
+    "idle-compute": "the trainer slept (see --compute)",
+    "best-case-stall": "no save waited for the one before (see --interval)",
+}
 
 
 def answer(case: Case) -> str:
@@ -108,6 +114,34 @@ def problems(result: Result) -> list[str]:
     return faults
 
 
+def conditions(caveats: Sequence[str], runs: Sequence[CaseRun]) -> Iterator[Line]:
+    """Yield the line that says how the runs were measured, unless it was as in a real job."""
+    sentences = [caveat_line(caveats)] if caveats else []
+    on_stand_ins = {
+        run.case.config.engine.title()
+        for run in runs
+        if run.warns("cpu-stall") and run.case.config.engine_spec.fakes_cuda_on_cpu
+    }
+    for engine in sorted(on_stand_ins):
+        sentences.append(f"{engine} ran on stand-ins for its CUDA calls.")
+    if reasons := _best_case_reasons(runs):
+        sentences.append(f"Background saves are a best case: {' and '.join(reasons)}.")
+    if sentences:
+        yield Line(" ".join(sentences), "wary")
+
+
+def _best_case_reasons(runs: Sequence[CaseRun]) -> list[str]:
+    in_background = [
+        run for run in runs if run.case.measured_saves and not run.case.config.strategy_spec.blocks
+    ]
+    reasons = []
+    for code, reason in _BEST_CASE_REASONS.items():
+        applies = [run.warns(code) for run in in_background]
+        if any(applies):
+            reasons.append(reason if all(applies) else f"in some cases {reason}")
+    return reasons
+
+
 def run_warnings(result: Result) -> list[tuple[str, str]]:
     """List a result's warnings. A diagnosis leaves out those that need a whole run."""
     if result.command != "diagnose":
@@ -117,12 +151,17 @@ def run_warnings(result: Result) -> list[tuple[str, str]]:
 
 
 def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
-    """List each warning's code and text once, with its cases' names unless all have it."""
+    """List each warning's code and text once, with its cases' names unless all have it.
+
+    Those that are true by default are left to `conditions`.
+    """
     cases = list(cases)
     holders: dict[str, dict[str, list[str]]] = {}
     for case in cases:
         for warning in case.warnings:
-            holders.setdefault(warning.code, {}).setdefault(warning.message, []).append(case.id)
+            if not warning_kind(warning.code).is_default:
+                by_message = holders.setdefault(warning.code, {})
+                by_message.setdefault(warning.message, []).append(case.id)
     lines = []
     for code, messages in holders.items():
         for message, ids in list(messages.items())[:_MOST_NAMED]:

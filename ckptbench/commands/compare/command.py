@@ -1,5 +1,7 @@
 """`ckptbench compare`."""
 
+from functools import partial
+
 from ckptbench.analysis.caseruns import pick
 from ckptbench.analysis.comparison import compare as analysis
 from ckptbench.analysis.figures.metrics import METRIC
@@ -27,13 +29,14 @@ def compare(places: list[str], raw: Raw) -> int:
     """Say which store, engine or strategy is ahead, and by how much."""
     request = parse_request(raw, _OPTIONS)
     given = request.settings
-    presenter = Presenter(request.invocation, page_formats(page), places)
     runs = pick(join_phases(read_results(places, request, console.note)), given.get("case", ()))
+    page_of_runs = partial(page, runs=runs)
+    presenter = Presenter(request.invocation, page_formats(page_of_runs), places)
     comparison = analysis.compare(runs, given.get("metric", ()), pool=given.get("pool", False))
     for code, message in phrases.warnings(run.case for run in runs):
         if warning_kind(code).severity != "hint":
             console.warn(code, message)
-    presenter.present(comparison, page)
+    presenter.present(comparison, page_of_runs)
     return 0
 
 

@@ -1,7 +1,8 @@
 """A comparison: the conclusions, the figures, and then the settings that differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.comparison.compare import Comparison, Figure
 from ckptbench.analysis.comparison.contrast import LEAST_LEAD
 from ckptbench.analysis.figures.metrics import METRICS
@@ -10,9 +11,9 @@ from ckptbench.report.document import Block, Line, Table
 from ckptbench.report.figures import NONE, measure, setting, setting_name, times
 
 
-def page(comparison: Comparison) -> Iterator[Block]:
+def page(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
     rows = comparison.rows
-    yield from opening(comparison)
+    yield from opening(comparison, runs)
     for metric in comparison.metrics:
         cells = [(row.label, *_cells(metric, row.figures.get(metric))) for row in rows]
         per_byte = comparison.per_byte and METRICS[metric].per_byte and METRICS[metric].unit == "s"

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from ckptbench.analysis.caseruns import CaseRun, case_runs
-from ckptbench.analysis.caveats import caveat_line, caveats
+from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.comparison.axes import labels_of
 from ckptbench.analysis.comparison.compare import compare
 from ckptbench.analysis.comparison.identity import definition, frozen, surroundings
@@ -67,11 +67,10 @@ def to_html(results: Sequence[Result]) -> str:
 
 def _opening(results: Sequence[Result], sound: list[CaseRun]) -> Iterator[Block]:
     if len(sound) > 1:
-        yield from opening(compare(sound))
+        yield from opening(compare(sound), sound)
     else:
         yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")
-        if doubts := caveats(sound):
-            yield Line(caveat_line(doubts), "wary")
+        yield from phrases.conditions(caveats(sound), sound)
     yield from _origins(results, sound)
 
 

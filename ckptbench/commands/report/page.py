@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.caseruns import CaseRun, case_runs
-from ckptbench.analysis.caveats import caveat_line, caveats
+from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.comparison.axes import labels_of
 from ckptbench.analysis.comparison.compare import compare
 from ckptbench.analysis.figures.bottleneck import NEAR_CEILING
@@ -33,15 +33,15 @@ def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     shown = [r for r in runs if r.case.summary.save_s or r.case.summary.load_s or r.case.drill]
     is_sweep = sum(not run.fault for run in runs) > 1
     if is_sweep and not result.diagnosis:
-        yield from opening(compare(runs))
+        yield from opening(compare(runs), runs)
     if shown and len(runs) > 1:
         yield from overview(runs)
     for run in shown if in_detail or not is_sweep else ():
         case = run.case
         yield Heading(case.id if case.status == "ok" else f"{case.id} ({case.status})")
         yield Line(phrases.answer(case))
-        if not is_sweep and (doubts := caveats([run])):
-            yield Line(caveat_line(doubts), "wary")
+        if not is_sweep:
+            yield from phrases.conditions(caveats([run]), [run])
         yield Line(phrases.setting(case), "quiet")
         yield from details(case)
 

@@ -49,7 +49,8 @@ def test_a_browser_draws_every_chart_of_real_results_offline(tmp_path):
         "Throughput over a sweep",
         "Trend",
     ]
-    assert "cpu-stall" in sections["Warnings"] and "torch 2." in sections["Environment"]
+    assert "cpu-stall" not in sections.get("Warnings", "")
+    assert "torch 2." in sections["Environment"]
 
 
 def test_users_text_stays_text_in_the_page_and_its_charts(tmp_path):
