@@ -24,7 +24,8 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    """List those that need no mount or server. A folder stands in for a named example bucket."""
+    lines = "".join(blocks(page, "sh")).replace("=s3://bucket/", "=bucket/").splitlines()
     ours = (
         line for line in lines if line.startswith("ckptbench ") and not re.search("://|/mnt/", line)
     )
@@ -66,8 +67,22 @@ def test_the_json_schema_is_current_and_real_results_meet_it():
         jsonschema.validate(json.loads(path.read_text()), schema)
 
 
-def test_the_manual_names_every_engine_strategy_warning_and_metric():
-    manual = "".join(page.read_text() for page in PAGES)
-    metrics = [name for name in METRICS if not re.search(r"_p\d\d_", name)]
-    names = [*ENGINES, *STRATEGIES, *WARNINGS, *metrics]
-    assert [name for name in names if f"`{name}`" not in manual] == []
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("engines.md", ENGINES),
+        ("method.md", STRATEGIES),
+        ("warnings.md", WARNINGS),
+        ("metrics.md", [name for name in METRICS if not re.search(r"_p\d\d_", name)]),
+    ],
+    ids=["engines", "strategies", "warnings", "metrics"],
+)
+def test_a_reference_page_has_every_name_of_its_kind(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    names = [page.name for page in ROOT.glob("docs/*.md")]
+    assert [name for name in names if f"(docs/{name}" not in readme] == []
