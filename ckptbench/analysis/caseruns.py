@@ -41,8 +41,10 @@ class CaseRun(NamedTuple):
     @property
     def place(self) -> str:
         """That path, with the server's address. A sandbox has none that lasts."""
+        if self.sandbox:
+            return ""
         endpoint = self.case.storage.endpoint
-        return "" if self.sandbox else f"{self.path} at {endpoint}" if endpoint else self.path
+        return f"{self.path} at {endpoint}" if endpoint else self.path
 
     @property
     def fault(self) -> str | None:
@@ -55,11 +57,9 @@ class CaseRun(NamedTuple):
             return "a load failed verification"
         if case.drill and not case.drill.verified:
             return "the final state was not verified"
-        return (
-            None
-            if case.loads or (case.saves and not case.config.has_loads)
-            else "no load was verified"
-        )
+        if case.loads or (case.saves and not case.config.has_loads):
+            return None
+        return "no load was verified"
 
     @property
     def missed_deadline(self) -> str | None:

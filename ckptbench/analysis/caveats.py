@@ -12,7 +12,7 @@ def caveats(runs: Sequence[CaseRun], *, after_drops: bool = False) -> list[str]:
     for run in runs:
         for text in _of(run, after_drops):
             found[text] = found.get(text, 0) + 1
-    return [text + " in some cases" * (count < len(runs)) for text, count in found.items()]
+    return [text if n == len(runs) else f"{text} in some cases" for text, n in found.items()]
 
 
 def caveat_line(texts: Sequence[str]) -> str:

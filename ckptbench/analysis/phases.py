@@ -23,7 +23,8 @@ def join_phases(results: Sequence[Result]) -> list[Result]:
     taken: set[int] = set()
     joined = []
     for result in results:
-        for case in result.cases if result.command == "run" else ():
+        writers = result.cases if result.command == "run" else []
+        for case in writers:
             own = [run for run in reads if _was_written_by(run.case, case)]
             taken |= {id(run.case) for run in own if run.result.run_id in result.joined}
             own = [run for run in own if run.result.run_id not in result.joined]

@@ -56,10 +56,10 @@ def _decode(document: Any, name: str) -> Result:
             f"{name} has schema version {version}, which is newer than this ckptbench reads "
             f"({SCHEMA_VERSION}); upgrade ckptbench"
         )
-    cases = document.get("cases")
-    for case in cases if isinstance(cases, list) else ():
-        if isinstance(case, dict):
-            case.pop("summary", None)
+    if isinstance(cases := document.get("cases"), list):
+        for case in cases:
+            if isinstance(case, dict):
+                case.pop("summary", None)
     try:
         result = msgspec.convert(document, Result, str_keys=True)
         moment(result.started_at)

@@ -56,7 +56,9 @@ def warnings_for(case: Case) -> list[CaseWarning]:
     """Work a case's warnings out from its figures, and keep those that the run has added."""
     found = []
     for kind in WARNINGS.values():
-        for message in kind.check(case) if kind.check else ():
+        if not kind.check:
+            continue
+        for message in kind.check(case):
             text, ranks = (message, []) if isinstance(message, str) else message
             found.append(CaseWarning(code=kind.code, message=text, ranks=ranks))
     return found + [each for each in case.warnings if warning_kind(each.code).text]
@@ -321,7 +323,8 @@ def _noisy(case: Case) -> Messages:
         if times and times.stdev > max(NOISY_VARIATION * times.mean, _NOISE_FLOOR_S)
     ]
     if noisy and not case.summary.drop:
-        yield f"The {' and '.join(noisy)}. More --iterations steady the median."
+        more = "--steps" if case.drill else "--iterations"
+        yield f"The {' and '.join(noisy)}. More {more} steady the median."
 
 
 @_warning("straggler")

@@ -9,7 +9,7 @@ from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_of
 from ckptbench.errors import DataError, Notice, UsageError
 from ckptbench.planning.targets import Target
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 
 _MOST_LISTED = 10
 
@@ -35,7 +35,7 @@ class Found(NamedTuple):
     """Those that were asked for too, and that are gone."""
 
 
-def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> Found:
+def find_checkpoint(store: OpenStore, wanted: int | None, notice: Notice) -> Found:
     """Find one step, or the newest. If that one is lost, no older one stands in for it."""
     folder = _only_case(store)
     checkpoints, place = Checkpoints(store, folder), store.backend.url(folder)
@@ -56,7 +56,7 @@ def find_checkpoint(store: Store, wanted: int | None, notice: Notice) -> Found:
     raise DataError(f"{checkpoints.url(wanted or steps[-1])}/{MANIFEST} is missing")
 
 
-def find_all(store: Store, first: int | None, notice: Notice) -> Found:
+def find_all(store: OpenStore, first: int | None, notice: Notice) -> Found:
     """Find every checkpoint from a step on, and those that should be there too."""
     folder = _only_case(store)
     checkpoints, kept = Checkpoints(store, folder), read_kept(store, folder)
@@ -90,7 +90,7 @@ def _passed_over(step: int) -> str:
     return f"step {step} is passed over: it has no {MANIFEST}, so it is no checkpoint"
 
 
-def _only_case(store: Store) -> str:
+def _only_case(store: OpenStore) -> str:
     """Find the case in a location: the location itself, or the only one in a run's folder."""
 
     def is_case(folder: str) -> bool:

@@ -15,7 +15,7 @@ from ckptbench.checkpoints.marker import RUN_PREFIX
 from ckptbench.checkpoints.steps import Checkpoints
 from ckptbench.errors import DataError, MissingError, RejectedError
 from ckptbench.transfer.leaderstore import leader_store
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.units import GIB, listed
 
 _LIST = re.compile(r"\.kept-([^/]+)\.json")
@@ -26,17 +26,17 @@ class _Kept(Struct, kw_only=True):
     steps: list[int]
 
 
-def write_kept(store: Store, folder: str, steps: list[int]) -> None:
+def write_kept(store: OpenStore, folder: str, steps: list[int]) -> None:
     store.backend.publish(_key(folder), memoryview(msgspec.json.encode(_Kept(steps=steps))))
 
 
-def forget_kept(store: Store, folder: str) -> None:
+def forget_kept(store: OpenStore, folder: str) -> None:
     """Delete the list, before retention makes it wrong."""
     if store.backend.exists(_key(folder)):
         store.backend.retract(_key(folder))
 
 
-def read_kept(store: Store, folder: str) -> list[int] | None:
+def read_kept(store: OpenStore, folder: str) -> list[int] | None:
     """Read the list. A killed run has none, nor has one of release 1.1, or a case moved alone."""
     if not folder:
         above, name = store.backend.target.parent()
@@ -54,7 +54,7 @@ def read_kept(store: Store, folder: str) -> list[int] | None:
     return None
 
 
-def cases_with_a_list(store: Store) -> list[str]:
+def cases_with_a_list(store: OpenStore) -> list[str]:
     """Name the cases that have kept steps, if the store is opened at a run's folder."""
     if not store.backend.target.parent()[1].startswith(RUN_PREFIX):
         return []
@@ -76,7 +76,7 @@ def lost(place: str, steps: list[int]) -> DataError:
     return DataError(f"data was lost: {subject} committed and kept in {place}, and {verb} gone")
 
 
-def folder_id(store: Store, folder: str) -> str | None:
+def folder_id(store: OpenStore, folder: str) -> str | None:
     """Identify a case's newest manifest. Every host sees the same id, and a copy has another."""
     mount = store.file_system
     if not mount or mount.kind.is_fuse:  # A FUSE mount may make its inode numbers up.

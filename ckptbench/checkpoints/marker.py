@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from ckptbench import host
 from ckptbench.backends.versions import OldVersion
 from ckptbench.errors import RejectedError
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.units import MIB
 
 MARKER = ".ckptbench-run.json"
@@ -61,25 +61,25 @@ class Marker(Struct, kw_only=True):
         return time.time() - self.refreshed_at < _STALE_S
 
 
-def live_neighbours(store: Store, own_folder: str) -> list[str]:
+def live_neighbours(store: OpenStore, own_folder: str) -> list[str]:
     """List the other runs that are going on in this target."""
     folders = [name for name in store.backend.folders("") if name.startswith(RUN_PREFIX)]
     markers = (read_marker(store, name) for name in folders[-_MOST_READ:] if name != own_folder)
     return [marker.run_id for marker in markers if marker and marker.live]
 
 
-def write_marker(store: Store, marker: Marker) -> None:
+def write_marker(store: OpenStore, marker: Marker) -> None:
     marker.refreshed_at = time.time()
     key = f"{RUN_PREFIX}{marker.run_id}/{MARKER}"
     store.backend.publish(key, memoryview(msgspec.json.encode(marker)))
 
 
-def read_marker(store: Store, folder: str) -> Marker | None:
+def read_marker(store: OpenStore, folder: str) -> Marker | None:
     """Read a folder's marker. `None` if it has none, or one that was copied from another."""
     return _decode(store.read_published(f"{folder}/{MARKER}", MIB), folder)
 
 
-def read_deleted_marker(store: Store, folder: str, old: Iterable[OldVersion]) -> Marker | None:
+def read_deleted_marker(store: OpenStore, folder: str, old: Iterable[OldVersion]) -> Marker | None:
     """Read the marker of a run that has ended, and of which a bucket keeps only old versions."""
     versions, key = store.backend.versions, f"{folder}/{MARKER}"
     copies = [each for each in old if each.key == key and 0 < each.size_bytes <= MIB]

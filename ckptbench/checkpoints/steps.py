@@ -15,7 +15,7 @@ from ckptbench.checkpoints.manifest import (
 )
 from ckptbench.errors import DataError, MissingError
 from ckptbench.transfer.copying import copy_files
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.units import GIB, counted, format_size
 
 _STEP_FOLDER = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,17})")
@@ -43,7 +43,7 @@ def damaged(place: str, problems: dict[str, str]) -> DataError:
 
 
 class Checkpoints:
-    def __init__(self, store: Store, folder: str = "") -> None:
+    def __init__(self, store: OpenStore, folder: str = "") -> None:
         """`folder` is the case's, within the store."""
         self._store, self._backend, self._folder = store, store.backend, folder
 

@@ -17,7 +17,7 @@ from ckptbench.textfile import check_writable, decode, read_text, write_text
 from ckptbench.units import format_size
 
 if TYPE_CHECKING:
-    from ckptbench.transfer.store import Store
+    from ckptbench.transfer.store import OpenStore
 
 
 class Archive:
@@ -41,7 +41,8 @@ class Archive:
                 return []
             raise UsageError(f"{self.name} does not exist")
         results = []
-        for name, text in self._files(self._path) if self._path else self._objects():
+        documents = self._files(self._path) if self._path else self._objects()
+        for name, text in documents:
             try:
                 results += decode_results(text, name)
             except NotAResultError as error:
@@ -124,7 +125,7 @@ def _is_result_name(name: str) -> bool:
 
 
 @contextmanager
-def _opened(target: Target) -> Iterator["Store"]:
+def _opened(target: Target) -> Iterator["OpenStore"]:
     from ckptbench.transfer.leaderstore import leader_store, refusing
 
     with leader_store(target, TransferSettings()) as store, refusing(target):

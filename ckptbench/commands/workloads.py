@@ -29,7 +29,8 @@ def workloads(raw: Raw) -> int:
     """List the preset workloads."""
     request = parse_request(raw, _OPTIONS)
     presets = [load_workload(name) for name in preset_files()]
-    listed = sorted(map(_listed, presets), key=lambda each: each.size_bytes * bool(each.parameters))
+    listed = [_listed(preset) for preset in presets]
+    listed.sort(key=lambda each: each.size_bytes if each.parameters else 0)  # Models come last.
     if request.invocation.json:
         console.write(to_json({"workloads": listed}))
         return 0

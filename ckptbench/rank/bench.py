@@ -23,8 +23,9 @@ from ckptbench.rank.state.cuda import CudaDevice, hide_gpus
 from ckptbench.rank.state.pattern import Pattern
 from ckptbench.rank.state.state import State
 from ckptbench.rank.strategies.writerprocess import WriterProcess
+from ckptbench.transfer.extents import largest_part_bytes
 from ckptbench.transfer.injector import arm
-from ckptbench.transfer.store import Store, largest_part_bytes, open_store
+from ckptbench.transfer.store import OpenStore, open_store
 
 S = TypeVar("S", bound=RankSample)
 
@@ -73,7 +74,7 @@ class Bench:
             self.engine = own
             self.state.rearrange(own.layout)
 
-    def connect(self, location: Target) -> Store:
+    def connect(self, location: Target) -> OpenStore:
         store = open_store(location, self.config, self.link.meter)
         share_access(store, self.config)
         store.connect()

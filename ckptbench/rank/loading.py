@@ -14,7 +14,7 @@ from ckptbench.errors import DataError, MissingError
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.engines.base import StepFolder
 from ckptbench.rank.strategies.staged import StagingArea
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 
 
 class Loader:
@@ -32,7 +32,7 @@ class Loader:
                     for_loads=True,
                 )
 
-    def load(self, step: int, source: Store | None = None) -> bool:
+    def load(self, step: int, source: OpenStore | None = None) -> bool:
         """Load a step from the target, or from `source`. Returns whether all ranks got it right."""
         bench, link = self._bench, self._bench.link
         folder = bench.folder(step)._replace(store=source or bench.store)

@@ -87,9 +87,9 @@ def _lead(setting: str, won: list[Conclusion]) -> str:
     claims: list[str] = []
     rival = None
     for each in won:
-        ahead = f" ahead of {_name(setting, each.runner_up)}" * (
-            not claims or each.runner_up != rival
-        )
+        ahead = ""
+        if not claims or each.runner_up != rival:
+            ahead = f" ahead of {_name(setting, each.runner_up)}"
         where = f" with {_places(each.where)}" if each.where else ""
         praise = METRICS[each.metric].praise or f"has the best {each.metric}"
         claims.append(f"{praise}{where} ({times(each.ratio or 1)}{ahead})")

@@ -19,8 +19,8 @@ class Line(NamedTuple):
     tone: Tone = ""
 
 
-class Command(NamedTuple):
-    """One to copy, which is never wrapped."""
+class ShellLine(NamedTuple):
+    """A command to copy, which is never wrapped."""
 
     text: str
     tone: Tone = ""
@@ -33,7 +33,7 @@ class Table(NamedTuple):
     """This many columns hold words, and may wrap. The others hold figures."""
 
 
-Block = Heading | Line | Command | Table
+Block = Heading | Line | ShellLine | Table
 
 
 def printable(text: str) -> str:

@@ -34,13 +34,9 @@ def percent(share: float | None, sign: str = "") -> str:
 
 
 def times(factor: float) -> str:
-    return (
-        f"{factor:,.0f}×"
-        if factor >= 100
-        else f"{factor:#.3g}×"
-        if factor >= 1
-        else f"{factor:#.2g}×"
-    )
+    if factor >= 100:
+        return f"{factor:,.0f}×"
+    return f"{factor:#.3g}×" if factor >= 1 else f"{factor:#.2g}×"
 
 
 def setting(name: str, value: Setting) -> str:

@@ -24,7 +24,7 @@ def answer(case: Case) -> str:
         return _timings(case)
     reached = f"Reached step {drill.final_step:,} after {counted(drill.restarts, 'restart')}"
     goodput = "" if drill.goodput is None else f", with a goodput of {drill.goodput:.1%}"
-    state = " The final state is that of a run with no fault." * drill.verified
+    state = " The final state is that of a run with no fault." if drill.verified else ""
     return f"{_notices(case, drill)}{reached}{goodput}.{state} {_timings(case)}"
 
 
@@ -36,7 +36,8 @@ def _notices(case: Case, drill: Drill) -> str:
     text = f"{saved} of {counted(len(outcomes), 'save')} committed within the notice of {grace}"
     margins = [f.margin_s for f in outcomes if f.margin_s is not None]
     if saved == len(outcomes) and margins:
-        text += f", with {'at least ' * (saved > 1)}{duration(min(margins))} to spare"
+        at_least = "at least " if saved > 1 else ""
+        text += f", with {at_least}{duration(min(margins))} to spare"
     if drill.largest_fit_bytes == 0:
         return f"{text}. The step alone outlasts the notice, so no checkpoint would fit. "
     if drill.largest_fit_bytes:
@@ -70,7 +71,8 @@ def _timings(case: Case) -> str:
         parts.append(f"It reads {summary.read_amplification:.2f}× the bytes needed.")
     if summary.load_s and not case.saves:
         steps = list(dict.fromkeys(load.step for load in case.verified_loads))
-        parts.append(f"Verified: step{'s' * (len(steps) > 1)} {listed(steps)}.")
+        noun = "steps" if len(steps) > 1 else "step"
+        parts.append(f"Verified: {noun} {listed(steps)}.")
     return " ".join(parts) or "Nothing was measured."
 
 
@@ -103,7 +105,8 @@ def origin(result: Result) -> str:
     text = f"Started {moment(result.started_at):%Y-%m-%d %H:%M %Z}"
     labels = ", ".join(f"{key}={value}" for key, value in result.labels.items())
     text += f" on {where}." if hosts else "."
-    text += f" Its loads are those of the restore {listed(result.joined)}." * bool(result.joined)
+    if result.joined:
+        text += f" Its loads are those of the restore {listed(result.joined)}."
     return text + (f" Labels: {labels}" if labels else "")
 
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
+from ckptbench.transfer.extents import Extent, PlainMemory, largest_part_bytes
 from ckptbench.transfer.leaderstore import unless_stalled
-from ckptbench.transfer.store import Extent, PlainMemory, Store, largest_part_bytes, open_store
+from ckptbench.transfer.store import OpenStore, open_store
 from ckptbench.units import MIB
 from ckptbench.workloads.shards import Work
 
@@ -47,7 +48,7 @@ def _shares_its_files(settings: TransferSettings, work: Work, streams: int) -> b
     return 2 * sum(large) > sum(sizes) and 2 * len(large) <= streams
 
 
-def _rates_mb_s(store: Store, streams: int) -> tuple[float, float] | None:
+def _rates_mb_s(store: OpenStore, streams: int) -> tuple[float, float] | None:
     """Time writes into one file and into several. Return `None` unless several are much faster."""
     share_bytes = _PARTS_FOR_EACH_STREAM * _PART_BYTES
     size_bytes = streams * share_bytes
@@ -68,7 +69,7 @@ def _rates_mb_s(store: Store, streams: int) -> tuple[float, float] | None:
     return size_bytes / min(one_s) / 1e6, size_bytes / min(several_s) / 1e6
 
 
-def _time_s(store: Store, files: list[Extent]) -> float:
+def _time_s(store: OpenStore, files: list[Extent]) -> float:
     start_s = time.monotonic()
     try:
         store.write(files)

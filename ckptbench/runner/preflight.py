@@ -11,9 +11,9 @@ from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity
 from ckptbench.planning.config import Config
-from ckptbench.planning.leftovers import StayingData
 from ckptbench.planning.needs import Needs
 from ckptbench.planning.request import Invocation, Request
+from ckptbench.planning.stayingdata import StayingData
 from ckptbench.runner.runfolder import RunFolder
 from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size, listed

@@ -6,13 +6,13 @@ from ckptbench.backends.base import Backend
 from ckptbench.checkpoints.manifest import MANIFEST
 from ckptbench.checkpoints.marker import MARKER
 from ckptbench.errors import Notice, RejectedError
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 
 # A request of a killed rank can still land after the first listing.
 _PASSES = 3
 
 
-def remove_folder(store: Store, folder: str) -> None:
+def remove_folder(store: OpenStore, folder: str) -> None:
     """Delete a folder: manifests first, and the marker last so that `clean` can finish."""
     backend, marker = store.backend, f"{folder}/{MARKER}"
     for _ in range(_PASSES):

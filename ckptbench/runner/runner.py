@@ -24,9 +24,9 @@ from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.job import Job, OwnFolders
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan
-from ckptbench.planning.leftovers import StayingData
 from ckptbench.planning.needs import Needs, needs_of, over_rounds
 from ckptbench.planning.request import Request
+from ckptbench.planning.stayingdata import StayingData
 from ckptbench.planning.targets import Target
 from ckptbench.runner import preflight, sandbox
 from ckptbench.runner.calibration import calibrate

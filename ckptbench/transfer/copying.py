@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from ckptbench.transfer.store import Extent, Store, largest_part_bytes
+from ckptbench.transfer.extents import Extent, largest_part_bytes
+from ckptbench.transfer.store import OpenStore
 
 
 class _StoredFile:
     """A file on one store, as the memory that another writes from."""
 
-    def __init__(self, store: Store, key: str, part_bytes: int) -> None:
+    def __init__(self, store: OpenStore, key: str, part_bytes: int) -> None:
         self._store, self._key, self._part_bytes = store, key, part_bytes
 
     @contextmanager
@@ -24,7 +25,10 @@ class _StoredFile:
 
 
 def copy_files(
-    source: Store, destination: Store, sizes: Mapping[str, int], renamed: Callable[[str], str] = str
+    source: OpenStore,
+    destination: OpenStore,
+    sizes: Mapping[str, int],
+    renamed: Callable[[str], str] = str,
 ) -> None:
     part_bytes = largest_part_bytes(destination.part_bytes)
     files = [

@@ -14,7 +14,7 @@ from ckptbench import stopping
 from ckptbench.errors import RejectedError, StorageError, UsageError
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.transfer.store import Store, open_store
+from ckptbench.transfer.store import OpenStore, open_store
 from ckptbench.units import format_duration
 
 T = TypeVar("T")
@@ -24,14 +24,14 @@ _FIRST_ATTEMPTS = 4
 _LAST_ATTEMPTS = 6
 
 
-def leader_store(target: Target, config: TransferSettings) -> Store:
+def leader_store(target: Target, config: TransferSettings) -> OpenStore:
     """Open a target through its kind's default client, whichever one the ranks measure."""
     store = open_store(target, replace(config, client=None))
     store.backend.failures = _FIRST_ATTEMPTS
     return store
 
 
-def be_patient(store: Store, *, wanted: bool = True) -> None:
+def be_patient(store: OpenStore, *, wanted: bool = True) -> None:
     """Have a store that is known to work ride an outage out, as the ranks do, or stop that."""
     store.backend.failures = sys.maxsize if wanted else _LAST_ATTEMPTS
 
@@ -46,7 +46,7 @@ def refusing(target: Target) -> Iterator[None]:
 
 
 def unless_stalled(
-    store: Store,
+    store: OpenStore,
     call: Callable[[], T],
     deadline_s: float = math.inf,
     on_failing: Callable[[float], None] | None = None,

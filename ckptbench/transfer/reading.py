@@ -16,7 +16,7 @@ from typing import IO, Any, cast
 
 from ckptbench.backends.base import too_short
 from ckptbench.backends.local import LocalBackend, posix
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.transfer.stream import HasOwnStreams, Stream
 from ckptbench.units import KIB
 
@@ -27,7 +27,7 @@ _STRAY_BYTES = 64 * KIB
 
 @contextmanager
 def open_reader(
-    store: Store, key: str, ranges: Sequence[tuple[int, int]] | None = None
+    store: OpenStore, key: str, ranges: Sequence[tuple[int, int]] | None = None
 ) -> Iterator[IO[bytes]]:
     """Open a file. `ranges`, as offsets and sizes in order, promise what will be read."""
     if isinstance(store.backend, HasOwnStreams):
@@ -84,7 +84,7 @@ class FileReader(Reader):
 
     _fd = -1
 
-    def __init__(self, store: Store, backend: LocalBackend, key: str) -> None:
+    def __init__(self, store: OpenStore, backend: LocalBackend, key: str) -> None:
         self._store, self._backend, self._key = store, backend, key
         self._fd = backend.request("open", key, partial(backend.open_to_read, key))
         self.size_bytes = os.fstat(self._fd).st_size
@@ -116,7 +116,9 @@ class FileReader(Reader):
 
 
 class RangeReader(Reader):
-    def __init__(self, store: Store, key: str, ranges: Sequence[tuple[int, int]] | None) -> None:
+    def __init__(
+        self, store: OpenStore, key: str, ranges: Sequence[tuple[int, int]] | None
+    ) -> None:
         self._store, self._key = store, key
         self._window: dict[int, Future[memoryview]] = {}
         self.size_bytes = store.backend.size(key)

@@ -2,21 +2,19 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import EntryPoint
 from operator import attrgetter
-from typing import NamedTuple, Protocol
 
-from ckptbench.backends.base import UNFINISHED, Backend, Upload
+from ckptbench.backends.base import UNFINISHED, Backend
 from ckptbench.backends.local import LocalBackend
 from ckptbench.backends.local.batches import Batches
 from ckptbench.backends.local.batchreader import READING_THREADS, Read
 from ckptbench.backends.local.files import SMALL_BYTES
 from ckptbench.backends.lookout import look_out
 from ckptbench.backends.meter import Meter
-from ckptbench.backends.retry import persist
 from ckptbench.backends.versions import OldVersion
 from ckptbench.errors import (
     MissingError,
@@ -29,44 +27,17 @@ from ckptbench.planning.targets import Target
 from ckptbench.specs.stores import ENTRY_POINT_GROUP, client_for, entry_of
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.buffers import Buffers
+from ckptbench.transfer.extents import Extent, PlainMemory, cut_into_parts, largest_part_bytes
 from ckptbench.transfer.listinglag import ListingLag
+from ckptbench.transfer.partedfile import Around, PartedFile
 from ckptbench.transfer.workers import Task, Workers
-from ckptbench.units import GIB, MIB
+from ckptbench.units import MIB
 from ckptbench.workloads.image import round_up
 
 
-class Memory(Protocol):
-    """Bytes that can be shown to the host one range at a time."""
+class OpenStore:
+    """A backend with the threads and buffers that move its files."""
 
-    def reading(self, start: int, size: int) -> AbstractContextManager[memoryview]: ...
-
-    def writing(self, start: int, size: int) -> AbstractContextManager[memoryview]: ...
-
-
-class PlainMemory:
-    def __init__(self, view: memoryview) -> None:
-        self.view = view
-
-    def reading(self, start: int, size: int) -> AbstractContextManager[memoryview]:
-        return nullcontext(self.view[start : start + size])
-
-    writing = reading
-
-
-class Extent(NamedTuple):
-    """A range of memory and its file. A write covers the whole file; a read may start inside."""
-
-    key: str
-    memory: Memory
-    start: int
-    size_bytes: int
-    file_offset: int = 0
-
-
-Around = Callable[[], AbstractContextManager[None]]
-
-
-class Store:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.meter = backend.meter
@@ -83,7 +54,7 @@ class Store:
         if self.file_system and self.client.batches_small_files:
             self.batches = Batches(self.file_system)
 
-    def __enter__(self) -> "Store":
+    def __enter__(self) -> "OpenStore":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -108,7 +79,7 @@ class Store:
 
     def part_bytes_for(self, size_bytes: int) -> int:
         """Pick a file's part size: the configured one, or more if it would have too many parts."""
-        least = -(-size_bytes // self.backend.max_parts)
+        least = math.ceil(size_bytes / self.backend.max_parts)
         return self.part_bytes if least <= self.part_bytes else round_up(least, MIB)
 
     @property
@@ -124,7 +95,7 @@ class Store:
         # A header's worth past the part size is no reason for a multipart upload.
         most_bytes, ordered = largest_part_bytes(self.part_bytes), _largest_first(files)
         large = [file for file in ordered if file.size_bytes > most_bytes]
-        uploads = [_PartedFile(self, file, len(large)) for file in large]
+        uploads = [PartedFile(self, file, len(large)) for file in large]
         tasks = [task for upload in uploads for task in upload.tasks(around)]
         tasks += self._puts(ordered[len(uploads) :])
         try:
@@ -247,7 +218,9 @@ class Store:
         return [partial(self.batches.read, small[at : at + count]) for at in starts], others
 
     def _gets(self, extent: Extent) -> Iterator[Task]:
-        parts = _cut(extent.size_bytes, self.part_bytes, largest_part_bytes(self.part_bytes))
+        parts = cut_into_parts(
+            extent.size_bytes, self.part_bytes, largest_part_bytes(self.part_bytes)
+        )
         return (partial(self._get, extent, offset, size) for offset, size in parts)
 
     def _read_in_order(self, extents: list[Extent]) -> None:
@@ -263,7 +236,7 @@ class Store:
             self.backend.get(extent.key, extent.file_offset + offset, view)
 
 
-def open_store(target: Target, config: TransferSettings, meter: Meter | None = None) -> Store:
+def open_store(target: Target, config: TransferSettings, meter: Meter | None = None) -> OpenStore:
     """Open a target through its client. An SDK is imported only when its client is used."""
     target.remember_secrets()
     client = client_for(target.kind, config.client)
@@ -274,84 +247,7 @@ def open_store(target: Target, config: TransferSettings, meter: Meter | None = N
         kind: type[Backend] = entry.load()
     except ImportError as error:
         raise UsageError(f"the {target.backend} backend cannot be loaded: {error}") from error
-    return Store(kind(target, config, meter or Meter()))
-
-
-class _PartedFile:
-    """Its first task begins the upload and its last one finishes it, so that few are open."""
-
-    def __init__(self, store: Store, file: Extent, siblings: int) -> None:
-        self._store, self._file = store, file
-        self._connections = -(-store.workers.count // siblings)
-        step = store.part_bytes_for(file.size_bytes)
-        most = largest_part_bytes(step) if store.backend.longer_last_part else step
-        self._parts = list(_cut(file.size_bytes, step, most))
-        self._left = len(self._parts)
-        self._lock = threading.Lock()
-        self._upload: Upload | None = None
-        self._begun = False
-        self.temporary_keys: Sequence[str] = ()
-
-    def tasks(self, around: Around | None) -> list[Task]:
-        tasks: list[Task] = [partial(self._put, index) for index in range(len(self._parts))]
-
-        def in_order() -> None:
-            with around() if around else nullcontext():
-                for task in tasks:
-                    task()
-
-        def afresh() -> None:
-            if self._upload:
-                self._upload.abort()
-            self._upload, self._begun, self._left = None, False, len(self._parts)
-            in_order()
-
-        backend = self._store.backend
-        if self._store.client.retries_itself:
-            # We cannot repeat one part of its upload, but we can repeat the file.
-            return [partial(persist, backend, "put", self._file.key, afresh)]
-        return [in_order] if around or backend.ordered_parts else tasks
-
-    def abort(self) -> None:
-        if self._upload:
-            with suppress(StorageError):
-                self._upload.abort()
-
-    def _put(self, index: int) -> None:
-        file, (offset, size) = self._file, self._parts[index]
-        with self._lock:
-            if not self._begun:
-                self._begun = True
-                begun = self._store.backend.begin(file.key, file.size_bytes)
-                begun.connections = self._connections
-                begun.parts_stay = isinstance(file.memory, PlainMemory)
-                self._upload = begun
-        if (upload := self._upload) is None:
-            return  # The task that failed to begin it reports why.
-        self._store.announce(file.key, writing=True, size_bytes=size)
-        with file.memory.reading(file.start + offset, size) as view:
-            upload.put(index, offset, view)
-        with self._lock:
-            self._left -= 1
-            last = self._left == 0
-        if last:
-            self.temporary_keys = upload.finish()
-            self._upload = None
-
-
-def largest_part_bytes(part_bytes: int) -> int:
-    """Add the remainder that one request may take on, where S3's 5 GiB leave room for it."""
-    return part_bytes if part_bytes > 4 * GIB else part_bytes + part_bytes // 64
-
-
-def _cut(size_bytes: int, part_bytes: int, last_bytes: int) -> Iterator[tuple[int, int]]:
-    """Yield each part's offset and size. The last, of up to `last_bytes`, takes the remainder."""
-    offset = 0
-    while size_bytes - offset > last_bytes:
-        yield offset, part_bytes
-        offset += part_bytes
-    if size_bytes > offset:
-        yield offset, size_bytes - offset
+    return OpenStore(kind(target, config, meter or Meter()))
 
 
 def _lasting_view(extent: Extent) -> memoryview:

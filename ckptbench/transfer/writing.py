@@ -16,7 +16,7 @@ from typing import IO, Any
 from ckptbench.backends.base import Upload
 from ckptbench.backends.local import LocalBackend, posix
 from ckptbench.errors import StorageError, UnreachableError
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.transfer.stream import HasOwnStreams, Stream
 from ckptbench.units import KIB
 
@@ -24,7 +24,7 @@ _BUFFER_BYTES = 64 * KIB
 
 
 @contextmanager
-def open_writer(store: Store, key: str, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
+def open_writer(store: OpenStore, key: str, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
     """Open a file, which is durable when the block ends well. `seal` then syncs its name."""
     if isinstance(store.backend, HasOwnStreams):
         with store.backend.own_stream(key, "wb") as own:
@@ -76,7 +76,7 @@ class Writer(Stream):
 
 
 class FileWriter(Writer):
-    def __init__(self, store: Store, backend: LocalBackend, key: str) -> None:
+    def __init__(self, store: OpenStore, backend: LocalBackend, key: str) -> None:
         self._store, self._backend, self._key = store, backend, key
         self._fd: int | None = backend.create(key, direct=False)
 
@@ -105,7 +105,7 @@ class FileWriter(Writer):
 
 
 class PartWriter(Writer):
-    def __init__(self, store: Store, key: str, expected_bytes: int) -> None:
+    def __init__(self, store: OpenStore, key: str, expected_bytes: int) -> None:
         self._store, self._key = store, key
         self._part_bytes = store.part_bytes_for(2 * expected_bytes)
         self._window = 1 if store.backend.ordered_parts else store.workers.count

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from ckptbench.errors import MissingError, RejectedError, TransientError
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
 from tests.support.command import ONCE, TINY
 from tests.support.proxy import Answer, first, proxied, s3_error

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from ckptbench.errors import StorageError
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
 from tests.support.command import MODEL, ONCE, TINY
 from tests.support.needs import program, thorough

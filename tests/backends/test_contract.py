@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from ckptbench.errors import MissingError
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.transfer.reading import open_reader
-from ckptbench.transfer.store import Extent, PlainMemory
 from ckptbench.transfer.writing import open_writer
 from ckptbench.units import MIB
 from tests.support.servers import store_at, through_fsspec

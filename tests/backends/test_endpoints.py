@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from ckptbench.runner.sandbox import free_port
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from tests.support.command import ONCE
 from tests.support.link import behind_link
 from tests.support.proxy import Answer, proxied

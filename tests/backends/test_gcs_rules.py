@@ -11,7 +11,7 @@ from google.oauth2.credentials import Credentials
 
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import KIB, MIB
 from tests.support.proxy import Answer, proxied
 from tests.support.servers import contents, flags, store_at, with_options

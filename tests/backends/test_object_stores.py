@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ckptbench.errors import RejectedError
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import GIB, KIB, MIB
 from tests.support.proxy import Answer, first, proxied, s3_error
 from tests.support.servers import open_uploads, store_at, with_options

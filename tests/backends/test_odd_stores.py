@@ -17,7 +17,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
 from tests.support.command import ONCE, TINY
 from tests.support.needs import thorough

@@ -7,7 +7,7 @@ import time
 import pytest
 from msgspec import structs
 
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
 from tests.support.command import TINY, wait_until
 from tests.support.needs import thorough

@@ -11,6 +11,8 @@ EXPECTED = """\
 [b]x
 Training waits 100 ms for each save, which is durable after 1 s to 3 s (500 MB/s over all). \
 A load takes 500 ms (2,000 MB/s).
+Background saves are a best case: the trainer slept (see --compute) and no save waited for the \
+one before (see --interval).
 954 MiB in 4 files, 2 ranks on cuda; ext4 at /, direct I/O
 
        median     min     max  mean MB/s  first rank  last rank

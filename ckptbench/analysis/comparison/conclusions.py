@@ -57,10 +57,12 @@ class Conclusion(Struct, kw_only=True):
 
 def conclude(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> list[Conclusion]:
     """Each group is the sound runs of one case."""
+    if not groups:
+        return []
     axes = Axes([group[0] for group in groups])
     found: list[Conclusion] = []
     tangles: dict[tuple[str, ...], None] = {}
-    for setting in axes.points[0] if groups else ():
+    for setting in axes.points[0]:
         if _alike_but_for(axes, [setting]):
             found += _conclude_on([setting], groups, axes, metrics)
         elif tangle := _fewest_differences(axes, setting):

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from ckptbench.analysis import student
 from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.analysis.comparison.noise import UNKNOWN_STDEV, pooled_with_prior
 from ckptbench.analysis.comparison.rounds import paired_costs
 from ckptbench.analysis.figures.metrics import Metric
 
 LEAST_LEAD = 1.2
 """Runs differ by more than their iterations show, so without repeats no smaller lead counts."""
 
-UNSEEN_IN_ROUNDS = 0.27
-"""Rounds show most of that noise, so they need only this power of that lead: 5%."""
-# Of the log of one sample: what is assumed beside a few samples, and in place of any.
-_USUAL_SPREAD, _UNKNOWN_SPREAD, _PRIOR_FREEDOM = 0.08, 0.2, 3
+_LEAST_LEAD_IN_ROUNDS = 1.05
+"""Cases measured in turns share their drift, so a lead of 5% is enough."""
+_DRIFT_IN_ROUNDS = math.log(_LEAST_LEAD_IN_ROUNDS) / math.log(LEAST_LEAD)
+# The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = math.sqrt(math.pi / 2)
 _STDEV_PER_DEVIATION = 1.4826
 
@@ -25,9 +26,10 @@ class Contrast(NamedTuple):
     gain: float
     """The log of the other's cost over this one's."""
     error: float
+    """The standard error of `gain`."""
     freedom: float
-    unseen: float
-    """The share of the least lead that noise outside its error may account for."""
+    drift: float
+    """The share of the drift between runs that `error` leaves out: 1 for all, 0 for none."""
     above_floor: bool
 
     def noise(self, tries: int = 1) -> float:
@@ -38,17 +40,19 @@ class Contrast(NamedTuple):
         return student.critical(0.025 / tries, round(self.freedom, 1)) * self.error
 
     def is_clear(self, least: float = LEAST_LEAD, tries: int = 1) -> bool:
-        least_gain = max(self.noise(tries), self.unseen * math.log(least))
+        least_gain = max(self.noise(tries), self.drift * math.log(least))
         return self.above_floor and self.gain > least_gain
 
 
 def contrast(metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]) -> Contrast:
-    """Each side is the runs of one case. Where payloads differ, costs count by the byte."""
+    """Contrast the runs of two cases. Where payloads differ, costs count by the byte."""
     cases = own[0].case, other[0].case
     costs = [[metric.cost(run.case) or 0 for run in side] for side in (own, other)]
     cost, others_cost = map(statistics.geometric_mean, costs)
-    sizes = max(cases[0].payload_bytes, 1) / max(cases[1].payload_bytes, 1)
-    others_cost *= sizes if metric.per_byte else 1
+    size_ratio = 1.0
+    if metric.per_byte:
+        size_ratio = max(cases[0].payload_bytes, 1) / max(cases[1].payload_bytes, 1)
+    others_cost *= size_ratio
     gain = math.log(others_cost / cost)
     above_floor = abs(others_cost - cost) > max(map(metric.floor_in, cases))
     if len(own) > 1 and len(other) > 1:
@@ -56,8 +60,8 @@ def contrast(metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]) -
         error = math.sqrt(sum(statistics.variance(side) / len(side) for side in logs))
         return Contrast(gain, error, len(own) + len(other) - 2, 0, above_floor)
     if pairing := paired_costs(metric, other, own):
-        gain = pairing.mean + math.log(sizes) * metric.per_byte
-        return Contrast(gain, pairing.error, pairing.freedom, UNSEEN_IN_ROUNDS, above_floor)
+        gain = pairing.mean + math.log(size_ratio)
+        return Contrast(gain, pairing.error, pairing.freedom, _DRIFT_IN_ROUNDS, above_floor)
     logs = [[math.log(sample) for sample in metric.samples(case)] for case in cases]
     spread, freedom = _spread(logs)
     error = _MEDIAN_ERROR * spread * math.sqrt(sum(1 / len(side) for side in logs))
@@ -70,21 +74,19 @@ def together(contrasts: Sequence[Contrast]) -> Contrast:
         gain=statistics.fmean(each.gain for each in contrasts),
         error=math.hypot(*(each.error for each in contrasts)) / len(contrasts),
         freedom=sum(each.freedom for each in contrasts),
-        unseen=max(each.unseen for each in contrasts),
+        drift=max(each.drift for each in contrasts),
         above_floor=any(each.above_floor for each in contrasts),
     )
 
 
 def _spread(sides: Sequence[Sequence[float]]) -> tuple[float, float]:
-    """Estimate one sample's standard deviation so that an outlier does not count."""
+    """Estimate one sample's standard deviation by the median absolute deviation."""
     deviations = [
         deviation
         for side in sides
         for deviation in sorted(abs(value - statistics.median(side)) for value in side)[1:]
     ]
     if not deviations:
-        return _UNKNOWN_SPREAD, 30
-    own, freedom = _STDEV_PER_DEVIATION * statistics.median(deviations), len(deviations) / 2
-    squares = freedom * own**2 + _PRIOR_FREEDOM * _USUAL_SPREAD**2
-    # The usual spread may raise a calm case's own, and never lowers a noisy one's.
-    return max(math.sqrt(squares / (freedom + _PRIOR_FREEDOM)), own), freedom + _PRIOR_FREEDOM
+        return UNKNOWN_STDEV, 30
+    stdev = _STDEV_PER_DEVIATION * statistics.median(deviations)
+    return pooled_with_prior(stdev, freedom=len(deviations) / 2)

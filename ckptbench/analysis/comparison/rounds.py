@@ -7,13 +7,11 @@ from typing import NamedTuple, TypeVar
 
 from ckptbench.analysis import student
 from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.analysis.comparison.noise import UNKNOWN_STDEV, pooled_with_prior
 from ckptbench.analysis.figures.metrics import Metric
 from ckptbench.analysis.schema import Ratio
 
 T = TypeVar("T")
-
-# Of the log of one round's ratio: what is assumed beside a few rounds, and in place of any.
-_USUAL_SPREAD, _UNKNOWN_SPREAD, _PRIOR_FREEDOM = 0.05, 0.2, 3
 
 
 def in_turn(contenders: Sequence[T], round_index: int) -> Sequence[T]:
@@ -30,12 +28,11 @@ class Pairing(NamedTuple):
 
     @classmethod
     def of(cls, above: Sequence[float], below: Sequence[float]) -> "Pairing":
-        """A round that only one side finished is left out."""
+        """Pair two sides' costs. A round that only one side finished is left out."""
         logs = [math.log(one / other) for one, other in zip(above, below, strict=False)]
-        own, freedom = statistics.stdev(logs) if logs[1:] else _UNKNOWN_SPREAD, len(logs) - 1
-        squares = freedom * own**2 + _PRIOR_FREEDOM * _USUAL_SPREAD**2
-        spread = max(math.sqrt(squares / (freedom + _PRIOR_FREEDOM)), own)
-        return cls(statistics.fmean(logs), spread / math.sqrt(len(logs)), freedom + _PRIOR_FREEDOM)
+        own_stdev = statistics.stdev(logs) if len(logs) > 1 else UNKNOWN_STDEV
+        stdev, freedom = pooled_with_prior(own_stdev, len(logs) - 1)
+        return cls(statistics.fmean(logs), stdev / math.sqrt(len(logs)), freedom)
 
     @property
     def ratio(self) -> Ratio:

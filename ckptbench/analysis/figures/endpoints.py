@@ -68,7 +68,9 @@ def slow_endpoints(case: Case) -> Iterator[tuple[EndpointRate, float]]:
     """Yield each endpoint that lags, with how many times longer its requests take than others'."""
     for phase in ("save", "load"):
         rates = [r for r in endpoint_rates(case, phase) if r.compared >= _LEAST_REQUESTS]
-        for rate in rates if len(rates) > 1 else ():
+        if len(rates) < 2:
+            continue
+        for rate in rates:
             others = statistics.median(r.request_mb_s or 0 for r in rates if r is not rate)
             if rate.request_mb_s and others > _SLOW_FROM * rate.request_mb_s:
                 yield rate, others / rate.request_mb_s

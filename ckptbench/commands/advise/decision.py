@@ -32,7 +32,8 @@ def to_decision_page(advice: Advice) -> str:
         for each, (least, most), row in zip(shown, losses, table.rows, strict=True)
     ]
     caption = "Shorter is better. Each store is shown with its best way to save."
-    caption += " The pale part is still uncertain." * any(bar.more_percent for bar in bars)
+    if any(bar.more_percent for bar in bars):
+        caption += " The pale part is still uncertain."
     if left := len(stores) - len(shown):
         caption += f" Left out: {counted(left, 'slower store')}."
     qualifications = list(words.qualifications(advice))[:_MOST_QUALIFICATIONS]

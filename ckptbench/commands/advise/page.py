@@ -7,7 +7,7 @@ from ckptbench.analysis.warnings import WARNINGS, warning_kind
 from ckptbench.commands.advise.advice import LEAST_GOODPUT, Advice, Choice
 from ckptbench.commands.advise.cluster import GPU_HOURS_PER_FAILURE, Forecast
 from ckptbench.report.conclusions import nouns_of
-from ckptbench.report.document import Block, Command, Heading, Line, Table
+from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
 from ckptbench.report.figures import duration
 from ckptbench.units import MB, counted, format_rate, format_size, format_speed, listed
 
@@ -17,7 +17,7 @@ _CONTAINED_IN_CAVEATS = ("sandbox", "cpu-stall")
 def page(advice: Advice) -> Iterator[Block]:
     yield Heading(recommendation(advice))
     yield from qualifications(advice)
-    labels = [each.label + " (ceiling)" * each.ceiling for each in advice.choices]
+    labels = [f"{each.label} (ceiling)" if each.ceiling else each.label for each in advice.choices]
     times, outcome = table(advice, advice.choices, labels), slice(4, None)
     yield Table(("case", *times.headers[outcome]), [(r[0], *r[outcome]) for r in times.rows])
     yield Table(("one checkpoint", *times.headers[1:4]), [row[:4] for row in times.rows])
@@ -44,7 +44,8 @@ def recommendation(advice: Advice) -> str:
         plan = f"save every {_span(duration, first, 'interval_s')}"
         plan += f", for a goodput of {_span(_percent, first, 'goodput')}"
         who = f"Choose {first.store} ({first.method})" if has_rival else first.label
-        who += " is the best" * bool(advice.winner and not has_rival)
+        if advice.winner and not has_rival:
+            who += " is the best"
         return f"{who}: {plan}.{_saving(advice) if has_rival else ''}{_volatile(first)}"
     if even:
         own = next(each for each in advice.choices if each.store == even.store)
@@ -69,7 +70,7 @@ def qualifications(advice: Advice) -> Iterator[Block]:
         yield Line(
             f"Give its vendor's figure as --store-limit, or settle it on {even.hosts:,} hosts:"
         )
-        yield Command(even.command)
+        yield ShellLine(even.command)
     for name, cause in advice.left_out.items():
         yield Line(f"Left out: {name}: {cause}", "wary")
 
@@ -176,7 +177,7 @@ def _saving(advice: Advice) -> str:
 
 def _volatile(choice: Choice) -> str:
     volatile = any(warning_kind(code).volatile for code in choice.warnings)
-    return " But its saves are not durable." * volatile
+    return " But its saves are not durable." if volatile else ""
 
 
 def _percent(share: float) -> str:

@@ -20,7 +20,7 @@ from ckptbench.runner.removal import abort_uploads, remove_folder
 from ckptbench.specs.stores import LOCAL
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.units import format_size, listed
 
 RunState = Literal["live", "kept", "abandoned"]
@@ -53,7 +53,7 @@ def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> li
         return _sweep(store, folders, notice, kept_too=kept_too, delete=delete)
 
 
-def _run_folders(store: Store) -> list[str]:
+def _run_folders(store: OpenStore) -> list[str]:
     folders = set(store.backend.folders(""))
     if store.backend.versions:
         with suppress(RejectedError, MissingError):
@@ -61,13 +61,13 @@ def _run_folders(store: Store) -> list[str]:
     return sorted(folder for folder in folders if folder.startswith(RUN_PREFIX))
 
 
-def _marker_of(store: Store, folder: str) -> Marker | None:
+def _marker_of(store: OpenStore, folder: str) -> Marker | None:
     marker = read_marker(store, folder)
     return marker or read_deleted_marker(store, folder, store.old_versions(folder))
 
 
 def _sweep(
-    store: Store, folders: list[str], notice: Notice, *, kept_too: bool, delete: bool
+    store: OpenStore, folders: list[str], notice: Notice, *, kept_too: bool, delete: bool
 ) -> list[LeftRun]:
     staying: dict[str, int] = {}
 
@@ -107,7 +107,7 @@ def _folder(place: str) -> Target:
     return Target(name="", backend=LOCAL.name, place=place)
 
 
-def _inspect(store: Store, folder: str, marker: Marker, *, kept_too: bool) -> LeftRun:
+def _inspect(store: OpenStore, folder: str, marker: Marker, *, kept_too: bool) -> LeftRun:
     old_sizes = [each.size_bytes for each in store.old_versions(folder) if each.size_bytes]
     state = _state_of(marker)
     sizes = [*store.backend.listing(folder).values(), *old_sizes]

@@ -7,7 +7,7 @@ from ckptbench.analysis.caveats import caveat_line, caveats
 from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Ratio, Result
 from ckptbench.commands.diagnose.configfile import flags_for
 from ckptbench.commands.diagnose.limits import SMALL_REQUEST_BYTES, is_high
-from ckptbench.report.document import Block, Command, Heading, Line, Table
+from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
 from ckptbench.report.figures import NONE, duration, rate, times
 from ckptbench.units import counted, format_size
 
@@ -132,7 +132,7 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
             other = "loads" if phase == "save" else "saves"
             cost = f", but {other} {times(first.other_phase)}"
         yield Line(f"These settings made {' and '.join(claims)} in fresh rounds{cost}:", "good")
-        yield from (Command(f"  {line}") for line in (flags, *first.in_framework))
+        yield from (ShellLine(f"  {line}") for line in (flags, *first.in_framework))
     if not gains and diagnosis.settings_tried > 1:
         others = counted(diagnosis.settings_tried - 1, "other setting")
         yield Line(f"Keep your settings: of {others}, none proved faster.")

@@ -12,7 +12,7 @@ from ckptbench.commands.drill.timeline import Timeline
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.textfile import parse_stored_json
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.units import GIB
 from ckptbench.workloads.kinds import AnyWork
 
@@ -54,11 +54,11 @@ class Journal(Struct, kw_only=True):
         )
 
 
-def write_journal(store: Store, run_folder: str, journal: Journal) -> None:
+def write_journal(store: OpenStore, run_folder: str, journal: Journal) -> None:
     store.backend.publish(f"{run_folder}/{JOURNAL}", memoryview(msgspec.json.encode(journal)))
 
 
-def read_journal(store: Store, run_folder: str) -> Journal | None:
+def read_journal(store: OpenStore, run_folder: str) -> Journal | None:
     key, damage = f"{run_folder}/{JOURNAL}", None
     for data in store.read_published(key, GIB):
         try:
@@ -80,7 +80,9 @@ def _decode(data: bytes, name: str) -> Journal:
         raise UsageError(f"{name} is damaged: {error}") from None
 
 
-def find_attempt(store: Store, job_names: set[str], only: str | None) -> tuple[str, Journal] | None:
+def find_attempt(
+    store: OpenStore, job_names: set[str], only: str | None
+) -> tuple[str, Journal] | None:
     """Find the run folder and the journal that an earlier attempt of this very job left."""
     if only:
         folders = [only]

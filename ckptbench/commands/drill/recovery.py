@@ -8,11 +8,11 @@ from ckptbench.checkpoints.manifest import MANIFEST
 from ckptbench.checkpoints.steps import Checkpoints
 from ckptbench.errors import CkptbenchError, DataError, Notice
 from ckptbench.runner.removal import abort_uploads
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 
 
 class Recovery:
-    def __init__(self, store: Store, folder: str, notice: Notice) -> None:
+    def __init__(self, store: OpenStore, folder: str, notice: Notice) -> None:
         self._backend, self._folder, self._notice = store.backend, folder, notice
         self._checkpoints, self._listing_lag = Checkpoints(store, folder), store.listing_lag
         self._newest_step = 0

@@ -119,8 +119,8 @@ def _doubts(runs: Sequence[CaseRun]) -> list[str]:
 
 
 def _check_metrics(names: Sequence[str], runs: Sequence[CaseRun]) -> None:
-    for name in names if runs else ():
-        if all(METRICS[name].cost(run.case) is None for run in runs):
+    for name in names:
+        if runs and all(METRICS[name].cost(run.case) is None for run in runs):
             raise UsageError(f"--metric {name}: none of these cases measured it")
 
 

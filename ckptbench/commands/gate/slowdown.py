@@ -103,13 +103,9 @@ def _direction(trial: Trial, before: float, after: float, margin: float) -> Verd
     if abs(after - before) <= trial.metric.floor_in(trial.case) * _ROUNDING:
         return "pass"
     factor = (1 + margin) * _ROUNDING
-    return (
-        "regression"
-        if after > before * factor
-        else "improved"
-        if before > after * factor
-        else "pass"
-    )
+    if after > before * factor:
+        return "regression"
+    return "improved" if before > after * factor else "pass"
 
 
 def _check(trial: Trial, before: float, after: float, verdict: Verdict, margin: float) -> Check:

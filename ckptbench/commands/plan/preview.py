@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
 from ckptbench.planning.config import Config
-from ckptbench.planning.leftovers import StayingData
 from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import Needs, Traffic, needs_of, over_rounds, traffic_of
 from ckptbench.planning.request import Request
+from ckptbench.planning.stayingdata import StayingData
 from ckptbench.specs.stores import GCS
 
 

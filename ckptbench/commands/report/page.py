@@ -36,7 +36,9 @@ def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
         yield from opening(compare(runs), runs)
     if shown and len(runs) > 1:
         yield from overview(runs)
-    for run in shown if in_detail or not is_sweep else ():
+    if is_sweep and not in_detail:
+        return
+    for run in shown:
         case = run.case
         yield Heading(case.id if case.status == "ok" else f"{case.id} ({case.status})")
         yield Line(phrases.answer(case))
@@ -71,8 +73,9 @@ def details(case: Case) -> Iterator[Block]:
     headers = ("", "median", "min", "max", "mean MB/s", "first rank", "last rank")
     if any(rows):
         yield Table(headers, [row for row in rows if row])
-    for phase in ("save", "load") if case.ceiling else ():
-        mb_s, share = (getattr(case.ceiling, f"{phase}_{name}") for name in ("mb_s", "share"))
+    for phase in ("save", "load"):
+        mb_s = getattr(case.ceiling, f"{phase}_mb_s", None)
+        share = getattr(case.ceiling, f"{phase}_share", None)
         if mb_s and share:
             limit = "ckptbench may have been" if share > NEAR_CEILING else "ckptbench was not"
             yield Line(
@@ -104,13 +107,17 @@ def overview(runs: Sequence[CaseRun]) -> Iterator[Block]:
 def _medians(run: CaseRun, shown: Sequence[Metric]) -> Sequence[str]:
     case = run.case
     if run.fault:
-        return "unverified" if case.status == "ok" else case.status, *[NONE] * (len(shown) + 1)
-    medians = (
-        "= save" if _is_whole_save(metric, case) else duration(s.median if s else None)
-        for metric in shown
-        for s in [metric.spread(case)]
-    )
+        status = "unverified" if case.status == "ok" else case.status
+        return [status] + [NONE] * (len(shown) + 1)
+    medians = [_median(metric, case) for metric in shown]
     return *medians, rate(case.summary.save_mb_s), rate(case.summary.load_mb_s)
+
+
+def _median(metric: Metric, case: Case) -> str:
+    if _is_whole_save(metric, case):
+        return "= save"
+    spread = metric.spread(case)
+    return duration(spread.median if spread else None)
 
 
 def _is_whole_save(metric: Metric, case: Case) -> bool:
@@ -206,8 +213,9 @@ def _notices(drill: Drill) -> Table:
 def _left(left: Leftovers | None) -> str:
     if left is None:
         return NONE
-    parts = [format_size(left.torn_bytes)] * bool(left.torn_steps)
-    return (
-        ", ".join(parts + [counted(left.open_uploads, "upload")] * bool(left.open_uploads))
-        or "nothing"
-    )
+    parts = []
+    if left.torn_steps:
+        parts.append(format_size(left.torn_bytes))
+    if left.open_uploads:
+        parts.append(counted(left.open_uploads, "upload"))
+    return ", ".join(parts) or "nothing"

@@ -32,7 +32,7 @@ from ckptbench.specs.engines import ENGINES
 from ckptbench.specs.schedule import Sampling
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shape import DIVIDING_FIELDS
@@ -76,7 +76,7 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
     return runner.result
 
 
-def _find(store: Store, step: int | None, request: Request, observer: Observer) -> Found:
+def _find(store: OpenStore, step: int | None, request: Request, observer: Observer) -> Found:
     find = find_all if request.settings.get("all_steps") else find_checkpoint
     return find(store, step, observer.notice)
 

@@ -18,7 +18,7 @@ from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.rank.state.tensors import trainer_state
 from ckptbench.specs.method import Method
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.image import FileImage, Layout, lay_out, payload_bytes
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.shards import Shard
@@ -69,7 +69,7 @@ class Role:
 class StepFolder(NamedTuple):
     """Where one checkpoint lies: on the target, or in a host's staging area."""
 
-    store: Store
+    store: OpenStore
     key: str
     is_staging: bool = False
 
@@ -114,7 +114,7 @@ class Engine(ABC):
         self.loaded_bytes = payload_bytes(self.layout.files)
         """`saved_bytes` and `loaded_bytes` are this rank's payload in a save, and in a load."""
 
-    def prepare_write(self, source: Arena, store: Store) -> None:
+    def prepare_write(self, source: Arena, store: OpenStore) -> None:
         """Do the untimed set-up, before the first save from this memory to this target."""
         return
 
@@ -158,7 +158,7 @@ class Engine(ABC):
         return {self.trainer_file: f"it does not hold the trainer's state of step {step}"}
 
 
-def share_access(store: Store, method: Method) -> None:
+def share_access(store: OpenStore, method: Method) -> None:
     """Let a user's own engine reach the target. The built-in ones go through the store."""
     if method.engine_spec.is_opaque:
         store.backend.share_access()

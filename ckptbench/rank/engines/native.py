@@ -8,7 +8,7 @@ from ckptbench.rank.engines.base import Engine, Role, StepFolder, WrittenFiles, 
 from ckptbench.rank.engines.reshard import Resharder
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.workloads.image import FileImage
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shards import Shard

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ckptbench.rank.state.state import State
-from ckptbench.transfer.store import Extent, Memory, PlainMemory, Store
+from ckptbench.transfer.extents import Extent, Memory, PlainMemory
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.image import FileImage, image_of
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shards import Shard
@@ -22,7 +23,7 @@ class _Piece(NamedTuple):
 
 
 class Resharder:
-    def __init__(self, saved: ModelWork, state: State, store: Store) -> None:
+    def __init__(self, saved: ModelWork, state: State, store: OpenStore) -> None:
         self._arena, self._store = state.arena, store
         wanted = {shard.name: (shard, start) for shard, start in state.layout.placed_shards()}
         plans = saved.files_with(shard for shard, _ in wanted.values())
@@ -81,7 +82,7 @@ class Resharder:
 class _Columns:
     """Takes whole stored rows in one request, and keeps some of their columns."""
 
-    def __init__(self, store: Store, into: torch.Tensor, skip: int) -> None:
+    def __init__(self, store: OpenStore, into: torch.Tensor, skip: int) -> None:
         self._store, self._into, self._skip = store, into, skip
 
     @contextmanager

@@ -21,7 +21,8 @@ from ckptbench.rank.engines.native import NativeEngine, file_name
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.rank.state.streampattern import StreamPattern
-from ckptbench.transfer.store import Extent, Store, largest_part_bytes
+from ckptbench.transfer.extents import Extent, largest_part_bytes
+from ckptbench.transfer.store import OpenStore
 from ckptbench.units import MIB, format_size
 from ckptbench.workloads.image import image_of, round_up
 
@@ -63,7 +64,7 @@ class StreamedEngine(NativeEngine):
         self._parts: _Parts | None = None
         self._wrong: dict[_File, int] = {}
 
-    def prepare_write(self, source: Arena, store: Store) -> None:
+    def prepare_write(self, source: Arena, store: OpenStore) -> None:
         self._parts_for(store)
 
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
@@ -92,7 +93,7 @@ class StreamedEngine(NativeEngine):
             for file in files
         ]
 
-    def _parts_for(self, store: Store) -> "_Parts":
+    def _parts_for(self, store: OpenStore) -> "_Parts":
         if self._parts is None:
             sizes = [file.size_bytes for file in self._files] or [1]
             part_bytes = min(max(sizes), largest_part_bytes(store.part_bytes_for(max(sizes))))

@@ -10,7 +10,7 @@ from ckptbench.rank.engines.statedicts import fill_in, state_dict_of
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.transfer.reading import open_reader
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.transfer.writing import open_writer
 from ckptbench.workloads.image import FileImage
 from ckptbench.workloads.shards import Shard
@@ -21,7 +21,7 @@ _TRAINER_FILE = "trainer.pt"
 class TorchEngine(Engine):
     trainer_file = _TRAINER_FILE
 
-    def prepare_write(self, source: Arena, store: Store) -> None:
+    def prepare_write(self, source: Arena, store: OpenStore) -> None:
         for file in self.layout.written:
             state_dict_of(file, source)
 

@@ -17,7 +17,7 @@ from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.rank.state.tensors import tensors_of
 from ckptbench.specs.engines import DISTRIBUTED_TORCH
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.image import FileImage
 from ckptbench.workloads.shards import Shard
 
@@ -41,7 +41,7 @@ class UsersEngine(OwnIoEngine):
         self._replaced: list[str] = []
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="engine")
 
-    def prepare_write(self, source: Arena, store: Store) -> None:
+    def prepare_write(self, source: Arena, store: OpenStore) -> None:
         self._state(source)
 
     def save(self, source: Arena, folder: StepFolder, step: int) -> None:

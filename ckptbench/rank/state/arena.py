@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 import torch
 
 from ckptbench.rank.state.cuda import Copy, CopyStream, CudaDevice
-from ckptbench.transfer.store import PlainMemory
+from ckptbench.transfer.extents import PlainMemory
 from ckptbench.units import MIB
 from ckptbench.workloads.image import PAGE_BYTES, round_up
 

@@ -7,13 +7,13 @@ from ckptbench.rank.engines.base import DurableFiles, Engine, InFlight, StepFold
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.state.state import State
 from ckptbench.rank.strategies.writerprocess import WriterProcess
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 
 
 class StrategyInputs(NamedTuple):
     engine: Engine
     state: State
-    store: Store
+    store: OpenStore
     group: RankGroup
     """For collectives on the trainer's thread."""
     writer: WriterProcess | None = None

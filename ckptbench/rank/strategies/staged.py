@@ -14,7 +14,7 @@ from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.strategies.base import Strategy, StrategyInputs
 from ckptbench.specs.stores import LOCAL
 from ckptbench.transfer.copying import copy_files
-from ckptbench.transfer.store import Store, open_store
+from ckptbench.transfer.store import OpenStore, open_store
 from ckptbench.workloads.image import PAGE_BYTES, round_up
 
 
@@ -25,7 +25,7 @@ class StagingArea:
     """
 
     def __init__(
-        self, target: Store, config: Config, scratch: str, rank: int, *, for_loads: bool = False
+        self, target: OpenStore, config: Config, scratch: str, rank: int, *, for_loads: bool = False
     ) -> None:
         direct = config.direct or not config.store_kind.is_file_system
         local = replace(

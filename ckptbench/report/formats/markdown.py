@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptbench.report.document import Block, Command, Heading, Line, Table, printable
+from ckptbench.report.document import Block, Heading, Line, ShellLine, Table, printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # An underscore inside a word starts nothing, and metrics' names are full of them.
@@ -17,7 +17,7 @@ def to_markdown(blocks: Iterable[Block]) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, Heading):
         return f"### {_escaped(block.text)}"
-    if isinstance(block, Command):
+    if isinstance(block, ShellLine):
         return f"    {' '.join(printable(block.text).splitlines())}"
     return _table(block) if isinstance(block, Table) else _inline(block)
 

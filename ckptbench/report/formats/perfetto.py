@@ -1,4 +1,4 @@
-"""A trace in the Trace TraceEvent format, which Perfetto opens: a process for each rank."""
+"""A trace in the Trace Event format, which Perfetto opens: a process for each rank."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from ckptbench.report.document import Block, Command, Heading, Line, Table, printable
+from ckptbench.report.document import Block, Heading, Line, ShellLine, Table, printable
 
 _RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 _STYLES = {"": "", "quiet": "dim", "good": "green", "bad": "red", "wary": "yellow"}
@@ -24,11 +24,11 @@ def to_terminal(blocks: Iterable[Block], width: int = 80) -> Iterator[Text | Ric
         previous = block
 
 
-def _text(block: str | Line | Heading | Command) -> Text:
+def _text(block: str | Line | Heading | ShellLine) -> Text:
     text, tone = (block, "") if isinstance(block, str) else block
     weight = "bold " if isinstance(block, Heading) else ""
     style = (weight + _STYLES[tone]).strip()
-    return Text(printable(text), style, no_wrap=isinstance(block, Command))
+    return Text(printable(text), style, no_wrap=isinstance(block, ShellLine))
 
 
 def _table(block: Table, width: int) -> RichTable:

@@ -2,7 +2,7 @@
 
 import jinja2
 
-from ckptbench.report.document import Command, Heading, Table, printable
+from ckptbench.report.document import Heading, ShellLine, Table, printable
 from ckptbench.version import __version__
 
 
@@ -15,6 +15,6 @@ def render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name, kind in (("grid", Table), ("heading", Heading), ("command", Command)):
+    for name, kind in (("grid", Table), ("heading", Heading), ("command", ShellLine)):
         pages.tests[name] = lambda block, kind=kind: isinstance(block, kind)
     return pages.get_template(template).render(version=__version__, **values)

@@ -12,7 +12,7 @@ from msgspec import structs
 from ckptbench import host
 from ckptbench.backends.local import batchreader, posix
 from ckptbench.errors import MissingError, RejectedError
-from ckptbench.transfer.store import Extent, PlainMemory
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
 from ckptbench.workloads.image import lay_out
 from ckptbench.workloads.shards import FilePlan, Shard

@@ -10,11 +10,11 @@ from ckptbench.errors import DataError, StorageError
 from ckptbench.rank.engines.base import parsing
 from ckptbench.rank.engines.dcp import worker
 from ckptbench.rank.engines.dcp.storage import SafeLoadPlanner, StoreReader
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.dcp_metadata import METADATA
 
 
-def _reach(storage: Any, store: Store) -> ConnectorBackend:
+def _reach(storage: Any, store: OpenStore) -> ConnectorBackend:
     """Give a writer or reader the store's client. Its own takes no endpoint, so would go to AWS."""
     assert isinstance(store.backend, ConnectorBackend)
     storage.fs._client = store.backend.connector
@@ -22,7 +22,9 @@ def _reach(storage: Any, store: Store) -> ConnectorBackend:
 
 
 class Writer(S3StorageWriter):  # type: ignore[misc]
-    def __init__(self, store: Store, folder: str, threads: int, *, in_worker: bool = False) -> None:
+    def __init__(
+        self, store: OpenStore, folder: str, threads: int, *, in_worker: bool = False
+    ) -> None:
         super().__init__("", store.backend.target.child(folder).place, thread_count=threads)
         self.fs._client = self._backend = None
         if not in_worker:
@@ -47,7 +49,7 @@ class Writer(S3StorageWriter):  # type: ignore[misc]
 
 
 class Reader(S3StorageReader):  # type: ignore[misc]
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: OpenStore, folder: str) -> None:
         super().__init__("", store.backend.target.child(folder).place)
         self._backend, self._safe = _reach(self, store), StoreReader(store, folder)
 

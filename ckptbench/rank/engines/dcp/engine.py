@@ -20,7 +20,7 @@ from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
 from ckptbench.specs.engines import DcpOptions
 from ckptbench.transfer.remotemeter import RemoteMeter
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.dcp_metadata import METADATA
 
 _TRAINER = "trainer"
@@ -40,7 +40,7 @@ class DcpEngine(ShardedEngine):
         self._worker: RemoteMeter | None = None
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="dcp")
 
-    def prepare_write(self, source: Arena, store: Store) -> None:
+    def prepare_write(self, source: Arena, store: OpenStore) -> None:
         state_dict = self._state_dict(source, 0)
         if self._strategy.needs_process:
             with our_errors():

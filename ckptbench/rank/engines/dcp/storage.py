@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from ckptbench.errors import DataError, StorageError
 from ckptbench.rank.engines.base import parsing
 from ckptbench.transfer.reading import Reader, open_reader
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.transfer.writing import open_writer
 from ckptbench.workloads.dcp_metadata import METADATA, load_metadata
 
@@ -36,7 +36,7 @@ class StoreFileSystem(FileSystem):
     Each folder is new, and our manifest commits it, so nothing is renamed.
     """
 
-    def __init__(self, store: Store | None) -> None:
+    def __init__(self, store: OpenStore | None) -> None:
         self.store = store
         self.errors: list[BaseException] = []
         self.written: list[str] = []
@@ -76,7 +76,7 @@ class StoreFileSystem(FileSystem):
 class StoreWriter(FileSystemWriter):
     fs: StoreFileSystem
 
-    def __init__(self, store: Store | None, folder: str, threads: int) -> None:
+    def __init__(self, store: OpenStore | None, folder: str, threads: int) -> None:
         # Our streams sync. DCP's own sync of a stream with no descriptor is a machine-wide one.
         super().__init__(folder, thread_count=threads, sync_files=False)
         self.fs = StoreFileSystem(store)
@@ -98,7 +98,7 @@ class StoreWriter(FileSystemWriter):
 class StoreReader(FileSystemReader):
     fs: StoreFileSystem
 
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: OpenStore, folder: str) -> None:
         super().__init__(folder)
         self.fs = StoreFileSystem(store)
         self._store, self._folder = store, folder

@@ -17,12 +17,12 @@ from ckptbench.planning.targets import Target
 from ckptbench.rank.engines.dcp.storage import StoreWriter
 from ckptbench.transfer.injector import arm
 from ckptbench.transfer.remotemeter import RemoteMeter, serve_meter
-from ckptbench.transfer.store import Store, open_store
+from ckptbench.transfer.store import OpenStore, open_store
 
 # The worker has only host tensors. With a look-ahead, DCP would make a context on GPU 0 there.
 _NO_GPU_COPIES = 0
 
-_worker_store: Store | None = None
+_worker_store: OpenStore | None = None
 
 
 class WorkerWriter(StoreWriter):
@@ -33,14 +33,14 @@ class WorkerWriter(StoreWriter):
         self.fs.store = settle(self)
 
 
-def settle(writer: Any) -> Store:
+def settle(writer: Any) -> OpenStore:
     """Fit a writer to the worker in which it has arrived. Returns the worker's store."""
     assert _worker_store
     writer.per_thread_copy_ahead = _NO_GPU_COPIES
     return _worker_store
 
 
-def start_worker(store: Store, config: Config, group: Any) -> RemoteMeter:
+def start_worker(store: OpenStore, config: Config, group: Any) -> RemoteMeter:
     """Start DCP's writer process with a tiny first save, since that takes seconds."""
     os.environ["DCP_USE_PREFIX_STORE"] = "1"  # Or it would open a port of its own to the network.
     ours, theirs = multiprocessing.Pipe()

@@ -22,7 +22,7 @@ from ckptbench.rank.state.state import State
 from ckptbench.rank.state.tensors import tensors_of
 from ckptbench.specs.engines import MEGATRON_WRITERS
 from ckptbench.transfer.remotemeter import writer_died
-from ckptbench.transfer.store import Store
+from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.dcp_metadata import METADATA
 
 _SMALL_FILES = (METADATA, "metadata.json", "common.pt")
@@ -46,7 +46,7 @@ class MegatronEngine(ShardedEngine, OwnIoEngine):
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="megatron")
         self._saved = False
 
-    def prepare_write(self, source: Arena, store: Store) -> None:
+    def prepare_write(self, source: Arena, store: OpenStore) -> None:
         """Make a tiny first save, since that one starts helper processes and takes seconds."""
         self._state_dict(source, 0)
         if store.file_system and store.file_system.kind.may_be_bucket:
