@@ -102,7 +102,7 @@ from tests.support import standin
 standin.install()
 import sys
 from ckptbench.runner.ranks import modules_to_preload
-from ckptbench.launch import agent, follower
+from ckptbench.rank import agent, follower
 from ckptbench.specs.engines import ENGINES
 from ckptbench.planning.config import Config
 

@@ -11,7 +11,7 @@ from tests.support.command import ROOT
 
 CALL = re.compile(
     r"^ +([\w.()]+\.(settle\(\)|(synchronize|await_all|await_compute|set_device)\(.*)"
-    r"|threading\.setprofile.*|self\._arrived\.record.*|self\._finish\(\)|hide_gpus\(\))$",
+    r"|threading\.setprofile.*|self\._arrived\.record.*|self\._await_gpu\(\)|hide_gpus\(\))$",
     re.M,
 )
 MUTANTS = [
