@@ -6,7 +6,8 @@ import signal
 
 def main() -> None:
     # Until a command has something to clean up, Ctrl-C just ends it, even within an import.
-    signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
     from ckptbench import app as command
 
     command.main()

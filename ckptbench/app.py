@@ -17,6 +17,7 @@ from ckptbench.commands.diagnose import command as diagnose
 from ckptbench.commands.drill import command as drill
 from ckptbench.commands.gate import command as gate
 from ckptbench.commands.plan import command as plan
+from ckptbench.commands.record import command as record
 from ckptbench.commands.report import command as report
 from ckptbench.commands.restore import command as restore
 from ckptbench.commands.run import command as run
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 for module in (
     run,
+    record,
     plan,
     diagnose,
     restore,

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import secrets
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,7 @@ def write_text(path: Path, text: str) -> None:
             return
         real = path.resolve()
         real.parent.mkdir(parents=True, exist_ok=True)
-        temporary = real.with_name(f".ckptbench-{os.getpid()}.tmp")
+        temporary = real.with_name(f".ckptbench-{secrets.token_hex(6)}.tmp")
         try:
             temporary.write_bytes(data)
             try:

@@ -43,6 +43,13 @@ class WarningKind:
     """Finds it in a case's figures. One that only the run itself can see has a `text` instead."""
     text: str = ""
 
+    def found_in(self, case: Case) -> Iterator[CaseWarning]:
+        if not self.check:
+            return
+        for message in self.check(case):
+            text, ranks = (message, []) if isinstance(message, str) else message
+            yield CaseWarning(code=self.code, message=text, ranks=ranks)
+
 
 WARNINGS: dict[str, WarningKind] = {}
 
@@ -54,13 +61,7 @@ def warning_kind(code: str) -> WarningKind:
 
 def warnings_for(case: Case) -> list[CaseWarning]:
     """Work a case's warnings out from its figures, and keep those that the run has added."""
-    found = []
-    for kind in WARNINGS.values():
-        if not kind.check:
-            continue
-        for message in kind.check(case):
-            text, ranks = (message, []) if isinstance(message, str) else message
-            found.append(CaseWarning(code=kind.code, message=text, ranks=ranks))
+    found = [warning for kind in WARNINGS.values() for warning in kind.found_in(case)]
     return found + [each for each in case.warnings if warning_kind(each.code).text]
 
 
@@ -167,7 +168,7 @@ def _retries(case: Case) -> Messages:
 
 @_warning("throttled", doubt="was throttled, and may get faster as its bucket scales up")
 def _throttled(case: Case) -> Messages:
-    total_s = sum(save.save_s for save in case.measured_saves)
+    total_s = sum(save.durable_s for save in case.measured_saves)
     total_s += sum(load.load_s for load in case.verified_loads)
     if measured_s := min(case.summary.throttled_s, total_s):
         yield (
@@ -366,3 +367,9 @@ LEFT_BEHIND = _declare("left-behind", text="Some data may be left in {}")
 DELETES_KEPT = _declare(
     "deletes-kept", severity="hint", text="The bucket keeps, and bills, what was deleted, as {}."
 )
+PARTLY_RECORDED = _declare(
+    "partly-recorded", severity="alarm", flatters=True, text="The recording is not whole: {}."
+)
+# A recording's findings, which `commands/record/findings.py` looks for and words.
+for _code in ("deleted-too-early", "written-twice", "one-writer", "waits-for-previous"):
+    _declare(_code)

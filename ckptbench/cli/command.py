@@ -35,6 +35,8 @@ class Command:
     examples: tuple[str, ...] = ()
     most_needed: tuple[str, ...] = ()
     """The options that `--help` leads with, before the groups."""
+    runs_a_job: bool = False
+    """Its argument is a command, which gets the signals and all options after its first word."""
 
     def add_to(self, app: typer.Typer) -> None:
         def callback(context: typer.Context, **given: Any) -> None:
@@ -54,7 +56,8 @@ class Command:
         callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         callback.__annotations__ = {each.name: each.annotation for each in parameters}
         examples = "\n\n".join(f"$ ckptbench {self.name} {example}" for example in self.examples)
-        text, lenient = inspect.getdoc(self.call), {"allow_extra_args": True}
+        text = inspect.getdoc(self.call)
+        lenient = {"allow_extra_args": True, "allow_interspersed_args": not self.runs_a_job}
         app.command(
             self.name, cls=PlainCommand, help=text, epilog=examples, context_settings=lenient
         )(callback)
@@ -65,7 +68,8 @@ class Command:
         for field, value in raw.items():
             if self.options[field].sweep and isinstance(value, list):
                 raw[field] = ",".join(value)
-        handle_signals()
+        if not self.runs_a_job:
+            handle_signals()
         try:
             return console.checked(self.call(*arguments, raw))
         except (Exception, KeyboardInterrupt) as error:

@@ -23,8 +23,9 @@ _LOG_WIDTH, _NO_EDGE = 200, 100_000
 _losses: list[str] = []
 
 
-def show(blocks: Iterable[Block]) -> None:
-    _print(to_terminal(blocks, _console(sys.stdout).width), sys.stdout)
+def show(blocks: Iterable[Block], stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    _print(to_terminal(blocks, _console(stream).width), stream)
 
 
 def _console(stream: TextIO) -> Console:

@@ -151,7 +151,7 @@ def _latest(case: Case, sample: Save | Load | None) -> str:
         speed = rate(rate_mb_s(case.payload_bytes, load.load_s))
         return f"load {load.step}: {duration(load.load_s)}, {speed} MB/s, verified"
     save = case.saves[-1]
-    speed = rate(rate_mb_s(case.payload_bytes, save.save_s))
+    speed = rate(rate_mb_s(case.payload_bytes, save.durable_s))
     name = "warm-up" if save.warmup else "save"
     stall = "" if case.config.strategy_spec.blocks else f", stall {duration(save.stall_s)}"
     return f"{name} {save.step}: {duration(save.save_s)}, {speed} MB/s{stall}"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ckptbench.analysis.resultfile import MAX_RESULT_BYTES, NotAResultError, decode_results
 from ckptbench.analysis.schema import Result
+from ckptbench.commands.record.result import results_in
 from ckptbench.errors import MissingError, Notice, UsageError
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
@@ -40,6 +41,8 @@ class Archive:
             if missing_ok:
                 return []
             raise UsageError(f"{self.name} does not exist")
+        if self._path and self._path.is_dir() and (recordings := results_in(self._path)):
+            return recordings
         results = []
         documents = self._files(self._path) if self._path else self._objects()
         for name, text in documents:

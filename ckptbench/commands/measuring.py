@@ -3,33 +3,24 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 
 from ckptbench.analysis.rerun import restore_command
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.cli import console
 from ckptbench.cli.progress import ProgressView
+from ckptbench.commands.outputs import Outputs, ResultExport, is_json
 from ckptbench.commands.report import page as result_page
-from ckptbench.commands.report.formats import RESULT_FORMATS, formats_of, save_partial
 from ckptbench.errors import DataError, UsageError, exit_code_of, message_of
 from ckptbench.launch.joined import follow
 from ckptbench.launch.launcher import Launcher
-from ckptbench.planning.request import Invocation, Request
+from ckptbench.planning.request import Request
 from ckptbench.planning.secrets import Secrets
 from ckptbench.redaction import redact
 from ckptbench.report import phrases
-from ckptbench.report.exports import Export, format_named, plan_exports
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.runner.launching import open_launcher, outside_job
 from ckptbench.runner.observer import Observer
-from ckptbench.textfile import check_writable
-
-RESULTS_FOLDER = Path("results")
-
-_Export = Export[Sequence[Result]]
-_JSON, _CONFIG = (format_named(name, RESULT_FORMATS) for name in ("json", "config"))
-
 
 Measure = Callable[[Request, Observer, Launcher], Result]
 
@@ -63,14 +54,14 @@ def _lead(
     command: str, request: Request, measure: Measure, launcher: Launcher
 ) -> tuple[int, str | None]:
     invocation = request.invocation
-    outputs = _Outputs(command, invocation)
+    outputs = Outputs(command, invocation)
     view = ProgressView(outputs.save_partial)
     result = measure(request, view, launcher)
     saved, unsaved = outputs.save(result)
     # The warnings come first, so that the screen ends with the answer.
     for code, message in phrases.run_warnings(result):
         console.warn(code, message)
-    if invocation.json or (unsaved and not any(map(_is_json, saved))):
+    if invocation.json or (unsaved and not any(map(is_json, saved))):
         console.write(to_json(result))
     else:
         console.write("\n" if saved else "", sys.stderr)
@@ -85,46 +76,7 @@ def _lead(
     return result.exit_code or (UsageError.exit_code if unsaved else 0), result.error
 
 
-class _Outputs:
-    def __init__(self, command: str, invocation: Invocation) -> None:
-        self._named = plan_exports(invocation.output, formats_of(command))
-        self._default = not invocation.no_save and not any(map(_is_json, self._named))
-        if self._default:
-            try:
-                check_writable(RESULTS_FOLDER / "result.json")
-            except UsageError as error:
-                raise UsageError(f"{error}; give -o FILE.json or --no-save") from None
-
-    def save(self, result: Result) -> tuple[list[_Export], list[str]]:
-        """Write the exports. Returns those that were written, and why the others were not."""
-        saved, problems = [], []
-        for export in self._exports(result):
-            try:
-                export.write([result])
-                saved.append(export)
-            except UsageError as error:
-                problems.append(str(error))
-        return saved, problems
-
-    def save_partial(self, result: Result) -> None:
-        save_partial(self._exports(result), result)
-
-    def _exports(self, result: Result) -> list[_Export]:
-        started = any(case.location for case in result.cases)
-        default = Export(_JSON, RESULTS_FOLDER / f"{result.run_id}.json")
-        exports = [default, *self._named] if self._default and started else self._named
-        if not result.diagnosis:
-            return [export for export in exports if export.format is not _CONFIG]
-        if self._default and started and all(each.format is not _CONFIG for each in exports):
-            return [*exports, Export(_CONFIG, default.path.with_suffix(".toml"))]
-        return exports
-
-
-def _is_json(export: _Export) -> bool:
-    return export.format is _JSON
-
-
-def _tell_places(result: Result, saved: list[_Export]) -> None:
+def _tell_places(result: Result, saved: list[ResultExport]) -> None:
     for case in result.cases:
         if case.kept and result.command != "restore":
             evidence = case.exit_code == DataError.exit_code

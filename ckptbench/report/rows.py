@@ -15,6 +15,7 @@ Cell = str | float | bool | None
 Row = dict[str, Cell]
 
 _OF_ALL_RANKS = ("kind", "step", "warmup", "verified")
+_SETTINGS_OF_A_JOB = ("backend", "target", "workload", "ranks", "device", "engine", "strategy")
 
 
 def sample_rows(results: Sequence[Result]) -> list[Row]:
@@ -105,22 +106,25 @@ def _sample(case: Case, sample: Save | Load) -> Row:
     load = sample if isinstance(sample, Load) else None
     seconds = sample.save_s if isinstance(sample, Save) else sample.load_s
     done = [rank.done_s for rank in sample.ranks if rank.payload_bytes]
+    counts = not load or load.verified or case.job
+    summed = ("cpu_s",) if case.job else ("cpu_s", "requests", "retries")
     return {
         "kind": "save" if save else "load",
         "step": sample.step,
         "warmup": bool(save and save.warmup),
         **{name: getattr(sample, name, None) for name, metric in METRICS.items() if metric.phase},
-        "mb_s": rate_mb_s(case.payload_bytes, seconds) if not load or load.verified else None,
+        "mb_s": rate_mb_s(case.payload_bytes, seconds) if seconds and counts else None,
         "verified": load.verified if load else None,
         "first_rank_s": min(done, default=None),
         "last_rank_s": max(done, default=None),
         "retention_s": save.retention_s if save else None,
         **{
             name: sum(getattr(rank, name) for rank in sample.ranks) if sample.ranks else None
-            for name in ("cpu_s", "requests", "retries")
+            for name in summed
         },
         "sample_started_at": stamp(sample.started_at) if sample.started_at else None,
         "stored_bytes": save.stored_bytes if save else None,
+        "unsynced_bytes": save.unsynced_bytes if save else None,
         "read_bytes": load.read_bytes if load else None,
     }
 
@@ -128,6 +132,8 @@ def _sample(case: Case, sample: Save | Load) -> Row:
 def _settings(result: Result, case: Case) -> Row:
     config = case.config.flat()
     config["warmup_saves"] = config.pop("warmup")  # A sample's own `warmup` says if it is one.
+    if case.job:
+        config = {name: config[name] for name in _SETTINGS_OF_A_JOB}
     return (
         {"payload_bytes": case.payload_bytes, "files": case.files}
         | config

@@ -1,6 +1,7 @@
 """What each rank of a case was doing, and when."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import Case, RankSample
@@ -18,6 +19,13 @@ class Phase(NamedTuple):
         return self.kind in ("stall", "load")
 
 
+def steps(case: Case) -> Iterator[Phase]:
+    """Yield a recorded job's steps. In a long job each stands for several."""
+    for before, point in pairwise(case.job.timeline if case.job else []):
+        if point.step > before.step:
+            yield Phase(0, "step", point.step, before.end_s, max(point.end_s - before.end_s, 0))
+
+
 def phases(case: Case) -> Iterator[Phase]:
     for save in case.saves:
         for part in save.ranks:
@@ -25,7 +33,10 @@ def phases(case: Case) -> Iterator[Phase]:
             yield _phase(part, "warm-up" if save.warmup else "save", save.step, part.done_s)
             yield _phase(part, "stall", save.step, own_s)
             if part.backpressure_s:
-                start_s = part.start_s + max(save.save_s - part.backpressure_s, own_s)
+                # A job waits before its save. A run counts the wait with the save that caused it.
+                start_s = part.start_s - part.backpressure_s
+                if not case.job:
+                    start_s = part.start_s + max(save.durable_s - part.backpressure_s, own_s)
                 yield Phase(part.rank, "stall", save.step, start_s, part.backpressure_s)
     for load in case.loads:
         for reader in load.ranks:

@@ -35,7 +35,7 @@ def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
         fleet,
         lambda body: samples.append(msgspec.json.decode(body, type=Sample)),
     )
-    saves = Spread.of(each.save.save_s for each in samples if each.save and not each.save.warmup)
+    saves = Spread.of(each.save.durable_s for each in samples if each.save and not each.save.warmup)
     loads = Spread.of(each.load.load_s for each in samples if each.load)
     summary, size_bytes = case.summary, case.payload_bytes
     case.ceiling = Ceiling(

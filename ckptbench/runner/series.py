@@ -42,7 +42,7 @@ class SeriesRecorder:
         if not self._is_metered and sample and sample.started_at:
             start_s = max((sample.started_at - self._started_at).total_seconds(), 0)
             if isinstance(sample, Save):
-                self.add(start_s, start_s + sample.save_s, Moved(written_bytes=self._size_bytes))
+                self.add(start_s, start_s + sample.durable_s, Moved(written_bytes=self._size_bytes))
             else:
                 self.add(start_s, start_s + sample.load_s, Moved(read_bytes=self._size_bytes))
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.analysis.schema import Case
 from ckptbench.planning.config import SETTINGS
 from ckptbench.planning.repeat import LEFT_OUT
 from ckptbench.units import listed
@@ -27,6 +28,8 @@ class Difference(Struct, frozen=True):
 def definition(run: CaseRun) -> Settings:
     """List what must agree for two cases with one id to be compared."""
     case, config = run.case, run.case.config.flat()
+    if case.job:
+        return _definition_of_a_job(run)
     return {field: config[field] for field in _DEFINING} | {
         "command": run.result.command,
         "hosts": run.hosts,
@@ -41,13 +44,37 @@ def definition(run: CaseRun) -> Settings:
     }
 
 
+def _definition_of_a_job(run: CaseRun) -> Settings:
+    """The model and its place define a job. How it saves, and how much, is what is under test."""
+    case = run.case
+    return {
+        "command": run.result.command,
+        "backend": case.config.backend,
+        "device": case.config.device,
+        "ranks": case.config.ranks,
+        "hosts": run.hosts,
+        "parameters": case.parameters,
+        "filesystem": case.storage.filesystem,
+        "durability": case.storage.durability,
+    }
+
+
+def _settings_beside_the_work(case: Case) -> Settings:
+    config = case.config.flat()
+    if case.job:
+        # Logs inside a checkpoint make its size differ a little from run to run.
+        size_bytes = int(float(f"{case.payload_bytes:.3g}"))
+        own = {field: config[field] for field in ("engine", "strategy")}
+        return own | {"payload_bytes": size_bytes, "files": case.files}
+    return {k: v for k, v in config.items() if k not in (*_DEFINING, *_IMMATERIAL)}
+
+
 def surroundings(run: CaseRun) -> Settings:
     """List what may explain a change, and does not forbid a comparison."""
     case, environment = run.case, run.result.environment
-    config = case.config.flat()
     hosts = environment.hosts
     return (
-        {field: value for field, value in config.items() if field not in (*_DEFINING, *_IMMATERIAL)}
+        _settings_beside_the_work(case)
         | {
             "path": None if run.sandbox else run.path,
             "endpoint": None if run.sandbox else case.storage.endpoint,

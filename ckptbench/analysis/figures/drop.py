@@ -48,7 +48,7 @@ def find_drop(case: Case) -> Drop | None:
 
 def _samples(case: Case) -> Iterator[_Stretch]:
     times: list[tuple[Timed, float, bool]]
-    times = [(save, save.save_s, not save.warmup) for save in case.saves]
+    times = [(save, save.durable_s, not save.warmup) for save in case.saves]
     samples = times or [(load, load.load_s, load.verified) for load in case.loads]
     for number, (sample, seconds, counts) in enumerate(samples):
         if counts and seconds > 0 and (size_bytes := case.payload_bytes):

@@ -90,6 +90,10 @@ class Metric:
 
     def floor_in(self, case: Case) -> float:
         """A stall that lasts the whole save, as under `sync`, is as noisy as the save."""
+        if case.job and self.name == "lost_s":  # It is a difference of two steps' times.
+            return max(_PHASE_FLOOR_S, 2 * case.job.step_noise_s)
+        if case.job:
+            return max(self.floor, _PHASE_FLOOR_S)
         saves = case.summary.save_s
         is_whole_save = self.is_wait and saves and (self.cost(case) or 0) >= saves.median
         return max(self.floor, _PHASE_FLOOR_S) if is_whole_save else self.floor
@@ -141,7 +145,7 @@ def _most_of_a_notice(case: Case) -> list[float]:
 
 
 def _longest_outage(case: Case) -> list[float]:
-    if case.options is None:  # Release 1.1 did not look for outages.
+    if case.options is None or case.job:  # Release 1.1 did not look, and a recording cannot.
         return []
     return [max((outage.duration_s for outage in case.outages), default=0.0)]
 

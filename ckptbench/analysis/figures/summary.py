@@ -21,7 +21,7 @@ def summarize(case: Case) -> Summary:
         if metric.phase and name in Summary.__struct_fields__
     }
     save_s, load_s = spreads["save_s"], spreads["load_s"]
-    drop = find_drop(case)
+    drop = None if case.job else find_drop(case)
     save_mb_s = rate_mb_s(case.payload_bytes, save_s.mean) if save_s else None
     return Summary(
         **spreads,
@@ -40,7 +40,7 @@ def summarize(case: Case) -> Summary:
         save_last_rank_s=_rank_done(saves, max),
         load_first_rank_s=_rank_done(loads, min),
         load_last_rank_s=_rank_done(loads, max),
-        min_interval_s=max((save.save_s for save in saves), default=None),
+        min_interval_s=save_s.max if save_s else None,
         peak_host_bytes=max((rank.peak_host_bytes for rank in case.ranks), default=None),
         peak_device_bytes=max((rank.peak_device_bytes for rank in case.ranks), default=None),
         retries=sum(requests.retries for requests in case.requests),

@@ -10,6 +10,7 @@ from ckptbench.analysis.schema.diagnosis import Diagnosis
 from ckptbench.analysis.schema.drill import Drill, Fault
 from ckptbench.analysis.schema.environment import Environment, RankInfo, StorageInfo
 from ckptbench.analysis.schema.figures import Ceiling, Score, Straggler, Summary
+from ckptbench.analysis.schema.job import RecordedJob
 from ckptbench.analysis.schema.samples import EndpointUse, Load, Outage, Requests, Save, Slice
 from ckptbench.planning.config import Config
 from ckptbench.planning.repeat import Options
@@ -61,6 +62,8 @@ class Case(Struct, kw_only=True):
     stragglers: list[Straggler] = []
     ceiling: Ceiling | None = None
     drill: Drill | None = None
+    job: RecordedJob | None = None
+    """Set in a recording of a user's own job."""
     summary: Summary = field(default_factory=Summary)
 
     @property
@@ -76,7 +79,8 @@ class Case(Struct, kw_only=True):
 
     @property
     def verified_loads(self) -> list[Load]:
-        return [load for load in self.loads if load.verified]
+        """The loads that count. A recorded job's own cannot be checked, and count as they are."""
+        return [load for load in self.loads if load.verified or self.job]
 
     @property
     def retained_saves(self) -> list[Save]:

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from ckptbench.analysis.schema.bounds import Count, Moment, Offset, Seconds
+from ckptbench.analysis.schema.job import RecordedSave
 
 
 class Requests(Struct, kw_only=True):
@@ -69,6 +70,8 @@ class RankSave(RankSample, kw_only=True):
     """What its steps took longer, in all, while this save was in flight."""
     sync_s: Seconds | None = None
     unsynced_bytes: Count | None = None
+    files: Count | None = None
+    host_rise_bytes: Count | None = None
 
 
 class RankLoad(RankSample, kw_only=True):
@@ -94,7 +97,8 @@ class Timed(Struct, kw_only=True):
 class Save(Timed, kw_only=True):
     warmup: bool = False
     stall_s: Seconds
-    save_s: Seconds
+    save_s: Seconds | None
+    """Until it was durable. Only a recording may not have seen that."""
     commit_s: Seconds | None = None
     """The part of `save_s` that wrote the manifest."""
     retention_s: Seconds | None = None
@@ -111,7 +115,14 @@ class Save(Timed, kw_only=True):
     """The part of `save_s` that found and synced the files of an engine that does its own I/O."""
     unsynced_bytes: Count | None = None
     """What that engine had left in the page cache, where the kernel tells."""
+    recorded: RecordedSave | None = None
     ranks: list[RankSave] = []
+
+    @property
+    def durable_s(self) -> float:
+        """`save_s`, for code that meets only saves which ckptbench has made itself."""
+        assert self.save_s is not None
+        return self.save_s
 
 
 class Load(Timed, kw_only=True):

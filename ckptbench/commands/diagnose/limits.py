@@ -117,10 +117,12 @@ def shares_of_a_save(case: Case) -> dict[str, float]:
     saves = case.measured_saves
     shares = {
         "snapshot": median_or_none(
-            max(rank.snapshot_s for rank in save.ranks) / save.save_s for save in saves
+            max(rank.snapshot_s for rank in save.ranks) / save.durable_s for save in saves
         ),
-        "syncs": median_or_none(save.sync_s and save.sync_s / save.save_s for save in saves),
-        "commit": median_or_none(save.commit_s and save.commit_s / save.save_s for save in saves),
+        "syncs": median_or_none(save.sync_s and save.sync_s / save.durable_s for save in saves),
+        "commit": median_or_none(
+            save.commit_s and save.commit_s / save.durable_s for save in saves
+        ),
     }
     if shares["syncs"] is None:
         shares["syncs"] = _share_of_sync_requests(case)
@@ -136,5 +138,5 @@ def _share_of_sync_requests(case: Case) -> float:
             requests_s += seconds
             if requests.op in _SYNC_OPS:
                 syncs_s += seconds
-    ranks_s = case.config.ranks * sum(save.save_s for save in case.measured_saves)
+    ranks_s = case.config.ranks * sum(save.durable_s for save in case.measured_saves)
     return syncs_s / max(requests_s, ranks_s)

@@ -15,7 +15,7 @@ from ckptbench.analysis.caseruns import (
 )
 from ckptbench.analysis.comparison.axes import labels_of
 from ckptbench.analysis.comparison.identity import definition, differences, frozen, surroundings
-from ckptbench.analysis.figures.metrics import GATED, METRICS
+from ckptbench.analysis.figures.metrics import GATED, METRICS, Metric
 from ckptbench.analysis.schema import Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.commands.gate.history import History
@@ -184,7 +184,7 @@ def _trials(
     group: Repeats, baseline: Sequence[CaseRun], against: Against, rules: Rules
 ) -> Iterator[Trial | Check]:
     case = group[-1].case
-    for metric in [METRICS[name] for name in rules.metric] or GATED:
+    for metric in [METRICS[name] for name in rules.metric] or _gated([*baseline, *group]):
         before, after = (
             [cost for run in runs if (cost := metric.lasting_cost(run.case)) is not None]
             for runs in (baseline, group)
@@ -199,6 +199,17 @@ def _trials(
                 verdict="failed" if before else "incomparable",
                 reason=f"the {'new run' if before else 'baseline'} did not measure it",
             )
+
+
+def _gated(runs: Sequence[CaseRun]) -> Sequence[Metric]:
+    """Pick the default metrics. Of recordings, take only what the job decides in every one."""
+    if not runs[-1].case.job:
+        return GATED
+    names = ["stall_s", "lost_s"]
+    if not any(run.warns("engine-unsynced") for run in runs):  # Or the kernel's timer decides it.
+        names.append("save_s")
+    metrics = [METRICS[name] for name in names]
+    return [metric for metric in metrics if all(metric.cost(run.case) for run in runs)]
 
 
 def _incomparable(

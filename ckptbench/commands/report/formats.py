@@ -53,7 +53,8 @@ def formats_of(command: str) -> list[Format[Sequence[Result]]]:
 
 def save_partial(exports: Iterable[Export[Sequence[Result]]], result: Result) -> None:
     """Write a run that is still going to those of its exports that are JSON files."""
+    partial = cut_short(result) if result.command != "record" else result
     for export in (each for each in exports if each.format.name == "json"):
         if export.path.is_file() or not export.path.exists():
             with suppress(UsageError):
-                write_text(export.path, to_json(cut_short(result), indent=None))
+                write_text(export.path, to_json(partial, indent=None))

@@ -15,6 +15,8 @@ from ckptbench.analysis.schema import Diagnosis, Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.commands.diagnose import charts as diagnosischarts
 from ckptbench.commands.diagnose import page as diagnosis
+from ckptbench.commands.record import charts as recordingcharts
+from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
@@ -56,6 +58,10 @@ def to_html(results: Sequence[Result]) -> str:
         ]
         folded = (section._replace(is_open=False) for section in sections)
         sections = [*_evidence(diagnosed.diagnosis), *folded]
+    if recordings := {name: run for name, run in latest.items() if run.case.job}:
+        if len(latest) == 1:
+            first = [*_recording_opening(*recordings.values()), *_origins(shown, latest.values())]
+        sections = [*_recording_sections(recordings), *sections]
     return render(
         "page.html.jinja",
         title="Checkpoint storage report",
@@ -72,6 +78,26 @@ def _opening(results: Sequence[Result], sound: list[CaseRun]) -> Iterator[Block]
         yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")
         yield from phrases.conditions(caveats(sound), sound)
     yield from _origins(results, sound)
+
+
+def _recording_opening(run: CaseRun) -> Iterator[Block]:
+    yield from recording.opening(run.case)
+    yield from (Line(text, "wary") for _, text in phrases.warnings([run.case]))
+
+
+def _recording_sections(recordings: dict[str, CaseRun]) -> Iterator[Section]:
+    drawn = (recordingcharts.steps(name, run.case) for name, run in recordings.items())
+    yield Section(
+        "Steps and saves",
+        "Each step's time, with any save before it. In a long job a point is the longest of "
+        "several steps.",
+        list(filter(None, drawn)),
+        is_open=True,
+    )
+    for name, run in recordings.items():
+        title = "Checkpoints" if len(recordings) == 1 else f"Checkpoints of {name}"
+        blocks = [*recording.details(run.case)] if run.case.saves else []
+        yield Section(title, blocks=blocks, is_open=len(recordings) == 1)
 
 
 def _evidence(found: Diagnosis) -> Iterator[Section]:
@@ -119,14 +145,16 @@ def _sections(
     trends: list[Chart],
     results: Sequence[Result],
 ) -> Iterator[Section]:
-    yield Section(
-        "Stall, save and load",
-        "Stall is how long training waits for a checkpoint, save is the time until it is durable, "
-        "and load is a cold restore. Shorter is better. Times are medians, and whiskers the range.",
-        [charts.costs(sound)] if sound else [],
-        [next(result_page.overview(list(latest.values())))],
-        is_open=True,
-    )
+    if len(latest) > 1 or not any(run.case.job for run in latest.values()):
+        yield Section(
+            "Stall, save and load",
+            "Stall is how long training waits for a checkpoint, save is the time until it is "
+            "durable, and load is a restore. Shorter is better. Times are medians, and whiskers "
+            "the range.",
+            [charts.costs(sound)] if sound else [],
+            [next(result_page.overview(list(latest.values())))],
+            is_open=True,
+        )
     yield Section(
         "Over time",
         "Bars are the bytes moved in each slice of time, idle time included. Dots above are the "
@@ -156,6 +184,8 @@ def _sections(
 
 def _cases(sound: dict[str, CaseRun]) -> Iterator[Block]:
     for name, run in sound.items():
+        if run.case.job:
+            continue
         yield Heading(name if name == run.case.id else f"{name} ({run.case.id})")
         yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")
         yield from result_page.details(run.case)

@@ -11,6 +11,7 @@ from ckptbench.analysis.figures.endpoints import endpoint_rates
 from ckptbench.analysis.figures.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.commands.diagnose import page as diagnosis
+from ckptbench.commands.record import page as recording
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
@@ -25,6 +26,9 @@ _MOST_HOSTS = 16
 
 def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     """Show the figures alone, for a command that tells its warnings on standard error."""
+    if result.command == "record":
+        yield from (block for case in result.cases for block in recording.page(case))
+        return
     if result.diagnosis:
         yield from diagnosis.page(result, result.diagnosis)
     if result.command == "diagnose" and not in_detail:
@@ -122,7 +126,8 @@ def _median(metric: Metric, case: Case) -> str:
 
 def _is_whole_save(metric: Metric, case: Case) -> bool:
     """Under `sync` the stall is the save and one more barrier, which would read as a paradox."""
-    return metric.is_wait and bool(case.saves) and case.config.strategy_spec.blocks
+    blocks = case.config.strategy_spec.blocks and not case.job
+    return metric.is_wait and bool(case.saves) and blocks
 
 
 def _row(

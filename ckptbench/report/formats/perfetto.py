@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.caseruns import case_runs, distinct_names
 from ckptbench.analysis.schema import Case, RankSample, Result
-from ckptbench.report.timeline import phases
+from ckptbench.report.timeline import phases, steps
 
 TraceEvent = dict[str, object]
 
 _TRAINER, _WRITER, _FIRST_REQUESTS = 0, 1, 2
+_STEPS = _FIRST_REQUESTS  # A recording has steps, and no requests.
 
 
 def to_perfetto(results: Sequence[Result]) -> str:
@@ -28,6 +29,9 @@ def _events(name: str, case: Case, first: int) -> Iterator[TraceEvent]:
         track = first + phase.rank, _TRAINER if phase.in_trainer else _WRITER
         threads[track] = "trainer" if phase.in_trainer else "writer"
         yield _slice(phase.kind, track, phase.start_s, phase.duration_s, {"step": phase.step})
+    for step in steps(case):
+        threads[first, _STEPS] = "steps"
+        yield _slice(step.kind, (first, _STEPS), step.start_s, step.duration_s, {"step": step.step})
     parts: list[RankSample] = [part for save in case.saves for part in save.ranks]
     for part in (*parts, *(part for load in case.loads for part in load.ranks)):
         for span in part.trace:

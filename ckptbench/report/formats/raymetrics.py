@@ -33,7 +33,7 @@ def _metrics(case: Case) -> dict[str, float | None]:
     phases = {
         "save_to_disk": [rank.snapshot_s for rank in saves],
         "report": [max(rank.done_s - rank.snapshot_s, 0) for rank in saves]
-        or [save.save_s for save in case.measured_saves],
+        or [save.save_s for save in case.measured_saves if save.save_s is not None],
         "load": [rank.done_s for rank in loads] or [load.load_s for load in case.verified_loads],
     }
     rank_bytes = case.payload_bytes / max(case.config.ranks, 1)

@@ -1,0 +1,35 @@
+"""DeepSpeed's ZeRO on a CPU, under torchrun. It resumes if it can."""
+
+import os
+import time
+
+import common
+import torch
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+import deepspeed
+from deepspeed.comm import torch as collectives
+
+parser = common.parser()
+parser.add_argument("--stage", type=int, default=2)
+options = parser.parse_args()
+collectives.build_shm_op = lambda: None  # That would need a compiler.
+deepspeed.init_distributed("gloo")
+model = common.layers(options)
+groups = [{"params": [p for p in model.parameters() if p.dim() == dims]} for dims in (1, 2)]
+zero = {"stage": options.stage, "reduce_bucket_size": 5e6, "allgather_bucket_size": 5e6}
+engine, *_ = deepspeed.initialize(
+    model=model,
+    optimizer=torch.optim.AdamW(groups),
+    config={"train_micro_batch_size_per_gpu": 4, "zero_optimization": zero},
+)
+with common.timed(options, "load"):
+    engine.load_checkpoint(options.folder)
+while engine.global_steps < options.steps:
+    time.sleep(options.step_s)
+    engine.backward(engine(torch.ones(4, options.width)).square().mean())
+    engine.step()
+    if engine.global_steps % options.every == 0:
+        with common.timed(options, "save", engine.global_steps):
+            engine.save_checkpoint(options.folder)

@@ -1,0 +1,73 @@
+"""What a recording of a user's job adds to its case, and to each of its saves."""
+
+from msgspec import Struct
+
+from ckptbench.analysis.schema.bounds import Count, Offset, Seconds
+
+
+class RecordedSave(Struct, kw_only=True):
+    start_s: Offset
+    """Since the case's `started_at`."""
+    written_s: Seconds | None = None
+    """From then until its last call had ended, in the background too."""
+    files: Count = 0
+    is_inferred: bool = False
+    """No known call made it. It is a slow step that wrote many bytes."""
+    phases: dict[str, Seconds] = {}
+    """The stall of the rank that waited longest, by what that rank did."""
+    background_phases: dict[str, Seconds] = {}
+    outside_s: Seconds | None = None
+    """The part of `lost_s` that lay between the same two steps, but in no call of the save."""
+    slowdown_s: Seconds | None = None
+    """The part of `lost_s` by which later steps were slower."""
+    evaluation_s: Seconds = 0.0
+    """The evaluation beside it, which no other figure includes."""
+    host_rise_bytes: Count | None = None
+    """The most by which a rank's resident memory rose."""
+    duplicate_bytes: Count = 0
+    unsynced_files: list[str] = []
+
+
+class StepPoint(Struct, array_like=True):
+    """One step, or in a long job several in a row."""
+
+    step: Count
+    end_s: Offset
+    median_s: Seconds
+    longest_s: Seconds
+
+
+class SavedTensor(Struct, array_like=True, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[Count, ...]
+    is_sharded: bool = False
+    """Several ranks each write a part of it."""
+
+
+class Content(Struct, kw_only=True):
+    """The tensors that each of some ranks writes to a file. Under DCP they write them together."""
+
+    file: str
+    ranks: list[Count]
+    size_bytes: Count
+    tensors: list[SavedTensor]
+
+
+class RecordedJob(Struct, kw_only=True):
+    stacks: list[str] = []
+    """The stack that the job calls, and then those that this one called."""
+    steps: Count = 0
+    step_s: Seconds | None = None
+    """The median step with no save beside it."""
+    step_noise_s: Seconds = 0.0
+    """The range of the middle half of those steps."""
+    period_s: Seconds | None = None
+    """The median time from one checkpoint to the next. With only one, all time of training."""
+    period_steps: Count | None = None
+    unfinished_saves: Count = 0
+    other_saves: Count = 0
+    """Those that are no checkpoint: small files, and an export after the last step."""
+    why_no_save: str | None = None
+    timeline: list[StepPoint] = []
+    contents: list[Content] = []

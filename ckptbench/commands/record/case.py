@@ -1,0 +1,224 @@
+"""Put a recording's one case together, from the events of all the job's processes."""
+
+import os
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import pairwise
+
+from ckptbench.analysis.figures.summary import median_or_none, summarize
+from ckptbench.analysis.schema import Case, RankInfo, RecordedJob, StorageInfo
+from ckptbench.analysis.warnings import PARTLY_RECORDED, add_warning, warning_kind
+from ckptbench.commands.record.attempts import Attempt
+from ckptbench.commands.record.contents import contents_of
+from ckptbench.commands.record.deletions import EarlyRemoval, early_removals
+from ckptbench.commands.record.findings import Evidence, findings
+from ckptbench.commands.record.resumes import resume_of
+from ckptbench.commands.record.saves import Origin, measured_save
+from ckptbench.commands.record.selection import select
+from ckptbench.commands.record.steptimes import StepTimes, timeline
+from ckptbench.commands.record.written import Written, mount_of
+from ckptbench.planning.config import Config
+from ckptbench.probe.places import is_url
+from ckptbench.probe.stacks import STACKS
+from ckptbench.report.document import printable
+from ckptbench.specs.filesystems import durability_of
+from ckptbench.specs.strategies import ASYNC, ASYNC_PROCESS, SYNC
+from ckptbench.units import listed
+
+UNKNOWN_STACK = "unknown"
+_MOST_POINTS = 2000
+_KEPT_IN_FULL = 100
+"""Only so many first and last saves keep each rank's part."""
+_LEAST_DOUBT_S = 0.05
+_BACKENDS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set[str]) -> Case:
+    selection = select(attempts)
+    written = selection.checkpoints
+    job = RecordedJob(
+        stacks=_stacks(written),
+        steps=sum(len(attempt.step_ends) for attempt in attempts),
+        unfinished_saves=selection.unfinished,
+        other_saves=selection.others,
+    )
+    main = max(attempts, key=_weight, default=None)
+    location = _location(written)
+    case = Case(
+        id="job",
+        config=_config(job, written, main, location),
+        options={},
+        started_at=started_at,
+        location=printable(location),
+        payload_bytes=0,
+        parameters=(main.lead.identity.parameters or None) if main else None,
+        storage=_storage(written),
+        ranks=_rank_infos(main) if main else [],
+        job=job,
+    )
+    removals = _add_samples(case, job, attempts, written)
+    if written:
+        usual = sorted(written, key=lambda each: each.stored_bytes)[len(written) // 2]
+        case.payload_bytes = usual.stored_bytes - usual.copied_bytes
+        case.files, job.contents = len(usual.distinct_files), contents_of(usual)
+    missing = _missing_ranks(main) if main else []
+    case.warnings += findings(Evidence(case, written, removals, has_all_ranks=not missing))
+    case.warnings += warning_kind("not-durable").found_in(case)
+    for fault in [*sorted(faults), *_unseen_ranks(missing)]:
+        add_warning(case, PARTLY_RECORDED, printable(fault))
+    for save in case.saves[_KEPT_IN_FULL:-_KEPT_IN_FULL]:
+        save.ranks = []
+    case.summary = summarize(case)
+    return case
+
+
+def _add_samples(
+    case: Case, job: RecordedJob, attempts: Sequence[Attempt], written: Sequence[Written]
+) -> list[EarlyRemoval]:
+    """Add each attempt's saves, resume and steps. Returns what was deleted too early."""
+    removals: list[EarlyRemoval] = []
+    usual_gaps_s: list[float] = []
+    places = [act.call.place or "" for each in written for act in each.checkpoint.saves]
+    assert case.started_at
+    for attempt in attempts:
+        since_start_s = max(attempt.wall_start - case.started_at.timestamp(), 0.0)
+        origin = Origin(attempt.lead.identity.born - since_start_s, case.started_at)
+        own = [each for each in written if each.checkpoint.attempt is attempt]
+        times = StepTimes(attempt, [each.checkpoint for each in own])
+        for index, each in enumerate(own):
+            case.saves.append(measured_save(each, times, times.loss(index), origin))
+        if resume := resume_of(attempt, places, origin):
+            case.loads.append(resume)
+        usual_gaps_s += times.usual_gaps_s
+        doubt_s = _LEAST_DOUBT_S + (median_or_none(times.usual_gaps_s) or 0)
+        removals += early_removals(attempt, own, doubt_s)
+        job.timeline += timeline(attempt, origin.moment, max(_MOST_POINTS // len(attempts), 1))
+    job.step_s = median_or_none(max(gap_s, 0.0) for gap_s in usual_gaps_s)
+    if len(usual_gaps_s) > 1:
+        low, _, high = statistics.quantiles(usual_gaps_s, method="inclusive")
+        job.step_noise_s = max(high - low, 0.0)
+    _set_period(job, written)
+    return removals
+
+
+def _set_period(job: RecordedJob, written: Sequence[Written]) -> None:
+    checkpoints = [each.checkpoint for each in written]
+    pairs = [(a, b) for a, b in pairwise(checkpoints) if a.attempt is b.attempt]
+    if pairs:
+        job.period_s = statistics.median(b.start - a.start for a, b in pairs)
+        job.period_steps = statistics.median_low(b.step - a.step for a, b in pairs) or None
+    elif checkpoints and (ends := checkpoints[0].attempt.step_ends):
+        last = max([ends[-1], *(act.end for act in checkpoints[0].stalls)])
+        job.period_s = last - min(ends[0], checkpoints[0].start) + (job.step_s or 0)
+
+
+def _weight(attempt: Attempt) -> tuple[bool, int, int]:
+    """The attempt that stands for the job is one that trained, and of those the largest."""
+    return attempt.has_stepped, attempt.world_size, len(attempt.ranks)
+
+
+def _stacks(written: Sequence[Written]) -> list[str]:
+    saves = [act.call for each in written for act in each.checkpoint.saves]
+    if not saves:
+        return []
+    order, sizes = list(STACKS), Counter[str]()
+    for call in saves:
+        sizes[call.stack] += sum(call.files.values())
+    frameworks = [name for name in order if name in sizes and not STACKS[name].is_plain]
+    outer = frameworks[0] if frameworks else max(sizes, key=sizes.__getitem__)
+    inner = {name for call in saves for name in call.stacks} - {outer}
+    return [outer, *sorted(inner, key=order.index)]
+
+
+def _location(written: Sequence[Written]) -> str:
+    """Give the folder that holds the checkpoints."""
+    if not written:
+        return ""
+    places = [
+        act.call.place
+        for each in written[-2:]
+        for act in each.checkpoint.saves
+        if act.call.place and act.rank is each.checkpoint.saves[0].rank
+    ]
+    if not places:
+        return ""
+    alike = [os.path.dirname(place) for place in places if is_url(place) == is_url(places[-1])]
+    shared = alike[-1]
+    while "/" in shared and not all(f"{each}/".startswith(f"{shared}/") for each in alike):
+        shared = shared.rpartition("/")[0]
+    return shared or "/"
+
+
+def _config(
+    job: RecordedJob, written: Sequence[Written], main: Attempt | None, location: str
+) -> Config:
+    scheme = location.partition("://")[0] if is_url(location) else None
+    backend = _BACKENDS.get(scheme, "fsspec") if scheme else "local"
+    strategies = Counter(_strategy(each) for each in written)
+    return Config(
+        engine=job.stacks[0] if job.stacks else UNKNOWN_STACK,
+        strategy=strategies.most_common(1)[0][0] if strategies else SYNC.name,
+        backend=backend,
+        target=backend,
+        workload="job",
+        ranks=main.world_size if main else 1,
+        device=main.lead.identity.device if main else "cpu",
+    )
+
+
+def _strategy(written: Written) -> str:
+    checkpoint = written.checkpoint
+    if any(act.in_helper for act in checkpoint.background):
+        return ASYNC_PROCESS.name
+    is_pending = any(act.call.is_pending for act in checkpoint.foreground)
+    return ASYNC.name if is_pending or checkpoint.background else SYNC.name
+
+
+def _storage(written: Sequence[Written]) -> StorageInfo:
+    writers = [act for each in written for act in each.writers]
+    mount = next(filter(None, map(mount_of, reversed(writers))), None)
+    if not mount:
+        is_remote = any(is_url(path) for act in writers for path in act.call.files)
+        return StorageInfo(durability="acknowledged" if is_remote else "unknown")
+    return StorageInfo(
+        filesystem=mount.filesystem,
+        mount_point=printable(mount.point),
+        io_mode="buffered",
+        durability=durability_of(mount.filesystem, mount.options),
+        cache="uncontrolled",
+    )
+
+
+def _rank_infos(attempt: Attempt) -> list[RankInfo]:
+    infos = []
+    for rank in attempt.ranks:
+        calls = [call for call in rank.log.calls if call.saves]
+        infos.append(
+            RankInfo(
+                rank=rank.number,
+                host=rank.description.host,
+                pid=rank.description.pid,
+                cpus=rank.description.cpus,
+                device=rank.identity.device,
+                idle_host_bytes=min((call.resident_bytes or 0 for call in calls), default=0),
+                peak_host_bytes=max((call.peak_bytes or 0 for call in calls), default=0),
+                peak_device_bytes=0,
+            )
+        )
+    return infos
+
+
+def _missing_ranks(attempt: Attempt) -> list[int]:
+    seen = {rank.number for rank in attempt.ranks}
+    return [number for number in range(attempt.world_size) if number not in seen]
+
+
+def _unseen_ranks(missing: Sequence[int]) -> Iterator[str]:
+    if missing:
+        noun = "rank" if len(missing) == 1 else "ranks"
+        yield (
+            f"nothing came from {noun} {listed(missing)}, so the sizes may be too small. Give "
+            "every host the same --spool, on a shared file system"
+        )

@@ -1,0 +1,214 @@
+"""Gather an attempt's calls into checkpoints: all saves of all ranks between the same two steps."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ckptbench.commands.record.attempts import Act, Attempt, Rank
+from ckptbench.commands.record.events import SlowWrite
+from ckptbench.probe.call import COPYING, DELETING, Role
+
+# A thread that goes on within this time is still at the same checkpoint.
+_MOST_PAUSE_S = 0.05
+_DIGITS = re.compile(r"\d+")
+
+_Key = tuple[int, int]
+"""The steps that were done, and in a job with no steps the number of the checkpoint."""
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    attempt: Attempt
+    step: int
+    foreground: list[Act] = field(default_factory=list)
+    background: list[Act] = field(default_factory=list)
+    waits: list[Act] = field(default_factory=list)
+    """Where training waited for its background part."""
+    waits_for_previous: list[Act] = field(default_factory=list)
+    completions: list[Act] = field(default_factory=list)
+    """The waits that also committed it, whichever checkpoint they delayed."""
+    slow_writes: list[tuple[Rank, SlowWrite]] = field(default_factory=list)
+    is_cut_off: bool = False
+
+    @property
+    def acts(self) -> list[Act]:
+        acts = [*self.foreground, *self.background, *self.completions]
+        return sorted(acts, key=lambda act: act.start)
+
+    @property
+    def stalls(self) -> list[Act]:
+        return [*self.waits_for_previous, *self.foreground, *self.waits]
+
+    @property
+    def saves(self) -> list[Act]:
+        return [act for act in self.acts if act.call.saves]
+
+    @property
+    def is_inferred(self) -> bool:
+        return bool(self.slow_writes)
+
+    @property
+    def start(self) -> float:
+        if self.is_inferred:
+            return self.attempt.step_ends[self.step - 1]
+        return self.acts[0].start
+
+    @property
+    def written_end(self) -> float:
+        """When its last call ended that did more than delete."""
+        if self.is_inferred:
+            return self.attempt.step_ends[self.step]
+        return max(act.end for act in self.acts if act.call.saves or not _only_deletes(act))
+
+    @property
+    def awaited(self) -> list[Act]:
+        """The calls that left work to the background, of which nothing has been seen since."""
+        done = [act.rank for act in (*self.background, *self.completions) if _writes(act)]
+        awaited = []
+        for act in self.foreground:
+            if act.call.is_pending and act.rank in done:
+                done.remove(act.rank)
+            elif act.call.is_pending:
+                awaited.append(act)
+        return awaited
+
+
+def _only_deletes(act: Act) -> bool:
+    return DELETING in act.call.phases and not act.call.data_end
+
+
+def _writes(act: Act) -> bool:
+    return act.call.saves or act.call.completes is not None
+
+
+def checkpoints_of(attempt: Attempt) -> list[Checkpoint]:
+    keys = dict(_keys_of_foreground(attempt))
+    found: dict[_Key, Checkpoint] = {}
+    for act, key in keys.items():
+        if act.call.saves and key not in found:
+            found[key] = Checkpoint(attempt, act.call.step)
+    for act, key in keys.items():
+        if key in found and act.call.role is not Role.WAIT:
+            found[key].foreground.append(act)
+    pending = _Pending(list(found.values()))
+    _add_background(attempt, found, pending)
+    _add_waits(attempt, keys, found, pending)
+    _add_slow_writes(attempt, found)
+    for rank in attempt.ranks:
+        for begun in rank.log.unfinished.values():
+            latest = max((key for key in found if key[0] == begun.step), default=None)
+            if latest and attempt.has_stepped:
+                found[latest].is_cut_off = True
+    return sorted(found.values(), key=lambda checkpoint: checkpoint.start)
+
+
+def _keys_of_foreground(attempt: Attempt) -> Iterator[tuple[Act, _Key]]:
+    roles = (Role.SAVE, Role.EXPORT, Role.BESIDE, Role.WAIT)
+    acts = [act for act in attempt.acts if act.call.role in roles and not act.in_background]
+    if attempt.has_stepped:
+        yield from ((act, (act.call.step, 0)) for act in acts)
+        return
+    for rank in attempt.ranks:
+        for number, group in enumerate(_split_at_repeats([a for a in acts if a.rank is rank])):
+            yield from ((act, (0, number)) for act in group)
+
+
+def _split_at_repeats(acts: list[Act]) -> list[list[Act]]:
+    """With no steps to part them, a checkpoint begins where a name comes again, digits aside."""
+    groups: list[list[Act]] = [[]]
+    for act in acts:
+        if _repeats(act, groups[-1]):
+            earlier, leading = groups[-1], []
+            while not earlier[-1].call.saves and _leads_into_a_save(earlier[-1]):
+                leading.append(earlier.pop())
+            groups.append(leading[::-1])
+        groups[-1].append(act)
+    return groups
+
+
+def _leads_into_a_save(act: Act) -> bool:
+    return act.call.role is Role.WAIT or COPYING in act.call.phases
+
+
+def _repeats(act: Act, earlier: list[Act]) -> bool:
+    names = {_DIGITS.sub("", each.call.place or "") for each in earlier if each.call.saves}
+    return act.call.saves and _DIGITS.sub("", act.call.place or "") in names
+
+
+class _Pending:
+    """The calls that left work to the background, by their rank."""
+
+    def __init__(self, checkpoints: list[Checkpoint]) -> None:
+        self._all: dict[Rank, list[tuple[Act, Checkpoint]]] = {}
+        for checkpoint in checkpoints:
+            for act in checkpoint.foreground:
+                if act.call.is_pending:
+                    self._all.setdefault(act.rank, []).append((act, checkpoint))
+        self._unclaimed = {rank: list(own) for rank, own in self._all.items()}
+
+    def claim(self, act: Act, place: str | None) -> Checkpoint | None:
+        """Find the oldest that this call has now written."""
+        own = self._unclaimed.get(act.rank, [])
+        for index, (opener, checkpoint) in enumerate(own):
+            if opener.call.place == place and opener.start <= act.start:
+                del own[index]
+                return checkpoint
+        return None
+
+    def newest_before(self, act: Act) -> Checkpoint | None:
+        for opener, checkpoint in reversed(self._all.get(act.rank, [])):
+            if opener.start <= act.start and act.call.place in (None, opener.call.place):
+                return checkpoint
+        return None
+
+
+def _add_background(attempt: Attempt, found: dict[_Key, Checkpoint], pending: _Pending) -> None:
+    latest: dict[Rank, tuple[Act, Checkpoint]] = {}
+    for act in attempt.acts:
+        if not act.in_background or not (act.call.saves or act.call.role is Role.BESIDE):
+            continue
+        checkpoint = pending.claim(act, act.call.place) if act.call.saves else None
+        if not checkpoint and act.rank in latest:
+            previous, its_checkpoint = latest[act.rank]
+            own = [each for each in its_checkpoint.background if each.rank is act.rank]
+            if act.start - previous.end < _MOST_PAUSE_S and not _repeats(act, own):
+                checkpoint = its_checkpoint
+        if not checkpoint and act.call.saves:  # The job has started a thread of its own.
+            step = act.call.step or attempt.step_at(act.start)
+            key = (step, 0 if attempt.has_stepped else len(found))
+            checkpoint = found.setdefault(key, Checkpoint(attempt, step))
+        if checkpoint:
+            checkpoint.background.append(act)
+            latest[act.rank] = act, checkpoint
+
+
+def _add_waits(
+    attempt: Attempt, keys: dict[Act, _Key], found: dict[_Key, Checkpoint], pending: _Pending
+) -> None:
+    waits_at_once = False
+    for act in attempt.acts:
+        if act.call.role is not Role.WAIT:
+            continue
+        owner = pending.claim(act, act.call.completes) if act.call.completes else None
+        if owner:
+            owner.completions.append(act)
+        owner = owner or pending.newest_before(act)
+        if not owner or act not in keys:
+            continue
+        here = found.get(keys[act])
+        if here and here is not owner:
+            here.waits_for_previous.append(act)
+        elif act.call.step < len(attempt.step_ends):
+            owner.waits.append(act)
+            waits_at_once |= here is owner
+        elif waits_at_once:  # Otherwise training is over, and this wait delays none.
+            owner.waits.append(act)
+
+
+def _add_slow_writes(attempt: Attempt, found: dict[_Key, Checkpoint]) -> None:
+    for rank in attempt.ranks:
+        for write in rank.log.writes:
+            if write.step < len(attempt.step_ends):
+                checkpoint = found.setdefault((write.step, 0), Checkpoint(attempt, write.step))
+                if not checkpoint.acts:
+                    checkpoint.slow_writes.append((rank, write))

@@ -1,0 +1,47 @@
+"""List the tensors of one checkpoint, by name, type and shape."""
+
+import os
+import re
+from typing import Any
+
+from ckptbench.analysis.schema import Content, SavedTensor
+from ckptbench.commands.record.written import Written
+from ckptbench.report.document import printable
+
+_DIGITS = re.compile(r"\d+")
+
+
+def contents_of(written: Written) -> list[Content]:
+    """Files that differ only in their ranks share an entry, and so do all files of a DCP folder."""
+    second_copies = {act for copies in written.copies for act in copies[1:]}
+    entries: dict[object, Content] = {}
+    for act in written.checkpoint.acts:
+        if act in second_copies:
+            continue
+        for path, number in act.call.layouts.items():
+            if not (layout := act.log.layouts.get(number)):
+                continue
+            tensors = list(map(_tensor, layout.tensors))
+            name = printable(os.path.basename(path))
+            is_folder = path not in act.call.files
+            key = path if is_folder else (_DIGITS.sub("", name), *tensors)
+            while not is_folder and key in entries and act.rank.number in entries[key].ranks:
+                key = (key, "again")
+            size_bytes = act.call.files.get(path) or _bytes_below(path, written)
+            entry = entries.setdefault(
+                key, Content(file=name, ranks=[], size_bytes=size_bytes, tensors=[])
+            )
+            entry.ranks = sorted({*entry.ranks, act.rank.number})
+            entry.tensors = list(dict.fromkeys([*entry.tensors, *tensors]))
+    return list(entries.values())
+
+
+def _bytes_below(folder: str, written: Written) -> int:
+    shards = (file for file in written.distinct_files if file.path.startswith(f"{folder}/__"))
+    return sum(file.size_bytes for file in shards)
+
+
+def _tensor(described: list[Any]) -> SavedTensor:
+    name, dtype, shape, *own_shape = described
+    is_sharded = bool(own_shape) and own_shape[0] != shape
+    return SavedTensor(printable(name), dtype.removeprefix("torch."), tuple(shape), is_sharded)

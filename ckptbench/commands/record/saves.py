@@ -1,0 +1,157 @@
+"""Turn each checkpoint's calls into the figures of a save."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from ckptbench.analysis.schema import RankSave, RecordedSave, Save
+from ckptbench.commands.record.attempts import Act
+from ckptbench.commands.record.checkpoints import Checkpoint
+from ckptbench.commands.record.steptimes import Loss, StepTimes
+from ckptbench.commands.record.written import Written
+from ckptbench.probe.call import COPYING, WAITING
+from ckptbench.report.document import printable
+
+BACKGROUND, PREVIOUS = "background", "previous"
+"""The phases of waiting for the save's own background part, and for the save before."""
+_MOST_NAMED = 3
+
+
+class Origin(NamedTuple):
+    """The start of the recording, on one attempt's clock and on the wall."""
+
+    moment: float
+    started_at: datetime
+
+    def wall(self, moment: float) -> datetime:
+        return self.started_at + timedelta(seconds=moment - self.moment)
+
+
+def measured_save(written: Written, times: StepTimes, loss: Loss | None, origin: Origin) -> Save:
+    checkpoint = written.checkpoint
+    start, durable_at = checkpoint.start, written.durable_at
+    if checkpoint.is_inferred:
+        ranks = _inferred_ranks(written, loss, origin)
+    else:
+        ranks = _ranks(written, times, origin)
+    slowest = max(ranks, key=lambda rank: rank.stall_s)
+    rises = [rank.host_rise_bytes for rank in ranks if rank.host_rise_bytes is not None]
+    recorded = RecordedSave(
+        start_s=start - origin.moment,
+        written_s=None if checkpoint.awaited else checkpoint.written_end - start,
+        files=len(written.distinct_files),
+        is_inferred=checkpoint.is_inferred,
+        phases=_stall_phases(checkpoint, slowest.rank, times),
+        background_phases=_background_phases(checkpoint),
+        evaluation_s=times.evaluation_beside_s(checkpoint),
+        host_rise_bytes=max(rises, default=None),
+        duplicate_bytes=written.copied_bytes + written.rewritten_bytes,
+        unsynced_files=list(map(printable, written.unsynced_files[:_MOST_NAMED])),
+    )
+    lost_s = None
+    if loss:
+        lost_s = max(loss.beside_s + loss.later_s, slowest.stall_s)
+        recorded.outside_s = min(
+            max(loss.beside_s - slowest.stall_s, 0.0), lost_s - slowest.stall_s
+        )
+        recorded.slowdown_s = max(lost_s - slowest.stall_s - recorded.outside_s, 0.0)
+    own_steps = [act.call.job_step for act in checkpoint.acts if act.call.job_step is not None]
+    return Save(
+        step=max(own_steps, default=checkpoint.step),
+        started_at=origin.wall(start),
+        stall_s=slowest.stall_s,
+        lost_s=lost_s,
+        save_s=None if durable_at is None else max(durable_at - start, 0.0),
+        stored_bytes=written.stored_bytes,
+        unsynced_bytes=written.unsynced_bytes,
+        recorded=recorded,
+        ranks=ranks,
+    )
+
+
+def _by_rank(acts: Iterable[Act]) -> dict[int, list[Act]]:
+    groups: dict[int, list[Act]] = {}
+    for act in acts:
+        groups.setdefault(act.rank.number, []).append(act)
+    return groups
+
+
+def _ranks(written: Written, times: StepTimes, origin: Origin) -> list[RankSave]:
+    checkpoint = written.checkpoint
+    stalls, earlier = _by_rank(checkpoint.stalls), _by_rank(checkpoint.waits_for_previous)
+    files = Counter(file.act.rank.number for file in written.files)
+    ranks = []
+    for number, acts in sorted(_by_rank(checkpoint.acts).items()):
+        waited = stalls.get(number, [])
+        ranks.append(
+            RankSave(
+                rank=number,
+                start_s=acts[0].start - origin.moment,
+                done_s=max(act.end for act in acts) - acts[0].start,
+                stall_s=sum(map(times.stall_s, waited)),
+                backpressure_s=sum(map(times.stall_s, earlier.get(number, []))),
+                snapshot_s=sum(act.call.phases.get(COPYING, 0.0) for act in waited),
+                payload_bytes=written.bytes_by_rank[number],
+                stored_bytes=written.bytes_by_rank[number],
+                files=files[number],
+                host_rise_bytes=_memory_rise([act for act in acts if not act.in_helper]),
+                cpu_s=sum(act.call.cpu_s for act in acts),
+                requests=0,
+                retries=0,
+            )
+        )
+    return ranks
+
+
+def _inferred_ranks(written: Written, loss: Loss | None, origin: Origin) -> list[RankSave]:
+    checkpoint = written.checkpoint
+    whole_step_s = checkpoint.written_end - checkpoint.start
+    stall_s = max(loss.beside_s, 0.0) if loss else whole_step_s
+    return [
+        RankSave(
+            rank=number,
+            start_s=checkpoint.start - origin.moment,
+            done_s=stall_s,
+            stall_s=stall_s,
+            backpressure_s=0.0,
+            snapshot_s=0.0,
+            payload_bytes=size_bytes,
+            stored_bytes=size_bytes,
+            cpu_s=0.0,
+            requests=0,
+            retries=0,
+        )
+        for number, size_bytes in sorted(written.bytes_by_rank.items())
+    ]
+
+
+def _memory_rise(acts: Sequence[Act]) -> int | None:
+    sampled = [act.call for act in acts if act.call.resident_bytes and act.call.peak_bytes]
+    if not sampled:
+        return None
+    return max(max(call.peak_bytes or 0 for call in sampled) - (sampled[0].resident_bytes or 0), 0)
+
+
+def _stall_phases(checkpoint: Checkpoint, rank: int, times: StepTimes) -> dict[str, float]:
+    own = [act for act in checkpoint.foreground if act.rank.number == rank]
+    phases = _summed_phases(own)
+    if evaluation_s := sum(times.evaluation_s(act.start, act.end) for act in own):
+        phases[WAITING] = max(phases.get(WAITING, 0.0) - evaluation_s, 0.0)
+    for name, waits in ((BACKGROUND, checkpoint.waits), (PREVIOUS, checkpoint.waits_for_previous)):
+        if waited_s := sum(times.stall_s(act) for act in waits if act.rank.number == rank):
+            phases[name] = waited_s
+    return phases
+
+
+def _background_phases(checkpoint: Checkpoint) -> dict[str, float]:
+    of_ranks = map(_summed_phases, _by_rank(checkpoint.background).values())
+    return max(of_ranks, key=lambda phases: sum(phases.values()), default={})
+
+
+def _summed_phases(acts: Iterable[Act]) -> dict[str, float]:
+    phases: dict[str, float] = {}
+    for act in acts:
+        for name, seconds in act.call.phases.items():
+            phases[name] = phases.get(name, 0.0) + max(seconds, 0.0)
+    return phases

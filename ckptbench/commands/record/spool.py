@@ -1,0 +1,189 @@
+"""The spool: a folder with one session for each run of a job, which all its recorders share.
+
+The first recorder makes the session, and shows that it lives by a count that rises. Others join it
+only while it does, so a spool can be used again, and no two hosts' clocks are compared.
+"""
+
+import errno
+import os
+import re
+import secrets
+import shlex
+import shutil
+import time
+import zipfile
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ckptbench import host
+from ckptbench.errors import UsageError
+from ckptbench.textfile import write_text
+
+BEAT_S = 1.0
+_PATIENCE_S = 5 * BEAT_S
+_HEADER, _RECORDERS = "ckptbench-session", "recorders"
+_JOB_ID_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "PMIX_NAMESPACE")
+
+
+class Header(Struct, kw_only=True):
+    run_id: str
+    started_at: str
+    labels: dict[str, str]
+    first_recorder: str
+
+
+class RecorderState(Struct, kw_only=True):
+    pid_space: str
+    pid: int
+    start_ticks: int | None
+    elapsed_s: float = 0.0
+    exit_code: int | None = None
+    """That of its job, once it has ended."""
+    has_left: bool = False
+    """It needs the session no more."""
+
+
+class Session:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.header = msgspec.json.decode((folder / _HEADER).read_bytes(), type=Header)
+        except msgspec.DecodeError as error:
+            raise UsageError(f"{folder / _HEADER} is damaged: {error}") from None
+
+    @property
+    def shown(self) -> str:
+        return shlex.quote(str(self.folder))
+
+    def recorders(self) -> list[RecorderState]:
+        names = [name for name in os.listdir(self.folder / _RECORDERS) if not name.startswith(".")]
+        return [state for name in names if (state := self._recorder(name))]
+
+    def _recorder(self, name: str) -> RecorderState | None:
+        with suppress(OSError, msgspec.DecodeError):
+            data = (self.folder / _RECORDERS / name).read_bytes()
+            return msgspec.json.decode(data, type=RecorderState)
+        return None
+
+    def is_live(self) -> bool:
+        name = self.header.first_recorder
+        first = self._recorder(name)
+        if not first or first.exit_code is not None:
+            return False
+        if first.pid_space == host.pid_space():
+            return host.start_ticks(first.pid) == first.start_ticks
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            time.sleep(BEAT_S / 10)
+            if (now := self._recorder(name)) and now != first:
+                return now.exit_code is None
+        return False
+
+
+def sessions_in(folder: Path) -> list[Session]:
+    """Open a session's folder, or each session in a spool. Any other folder has none."""
+    headers = [folder / _HEADER, *sorted(folder.glob(f"[!.]*/{_HEADER}"))]
+    return [Session(header.parent) for header in headers if header.is_file()]
+
+
+def job_id() -> str | None:
+    """Give what a scheduler or a launcher calls this job, on each of its hosts alike."""
+    values = [os.environ[name] for name in _JOB_ID_VARIABLES if os.environ.get(name)]
+    return re.sub(r"\W", "_", "_".join(values))[:100] or None
+
+
+class Membership:
+    """One recorder's place in a session."""
+
+    def __init__(self, spool: Path, job: str, header: Header) -> None:
+        self._name = header.first_recorder
+        self._start = time.monotonic()
+        self._state = RecorderState(
+            pid_space=host.pid_space(), pid=os.getpid(), start_ticks=host.start_ticks(os.getpid())
+        )
+        spool.mkdir(parents=True, exist_ok=True)
+        self.session = self._join(spool, job, header)
+        self.is_first = self.session.header.first_recorder == self._name
+        self.probe = self.session.folder / f"probe-{self._name}.zip"
+        _pack_probe(self.probe)
+
+    def _join(self, spool: Path, job: str, header: Header) -> Session:
+        numbers = (path.name.removeprefix(f"{job}-") for path in spool.glob(f"{job}-*"))
+        number = max((int(text) for text in numbers if text.isdecimal()), default=1)
+        while True:
+            folder = spool / f"{job}-{number}"
+            if self._create(folder, header):
+                return Session(folder)
+            with suppress(FileNotFoundError, NotADirectoryError, UsageError):
+                session = Session(folder)
+                # The job will run code from this folder, so it must be the user's own.
+                if folder.stat().st_uid == self._owner and session.is_live():
+                    self._write_state(folder)
+                    return session
+            number += 1
+
+    def _create(self, folder: Path, header: Header) -> bool:
+        """Make a session whole, or not at all. Returns false if that name is taken."""
+        draft = folder.with_name(f".{secrets.token_hex(8)}")
+        try:
+            (draft / _RECORDERS).mkdir(parents=True)
+            self._owner = draft.stat().st_uid  # NFS may map the user to another.
+            (draft / _HEADER).write_bytes(msgspec.json.encode(header))
+            (draft / _RECORDERS / self._name).write_bytes(msgspec.json.encode(self._state))
+            draft.rename(folder)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY) or folder.exists():
+                return False
+            raise
+        return True
+
+    def _write_state(self, folder: Path) -> None:
+        self._state.elapsed_s = time.monotonic() - self._start
+        write_text(folder / _RECORDERS / self._name, msgspec.json.encode(self._state).decode())
+
+    def beat(self) -> None:
+        with suppress(UsageError):
+            if self.session.folder.exists():
+                self._write_state(self.session.folder)
+
+    def note_exit(self, exit_code: int) -> None:
+        self._state.exit_code = exit_code
+        self.beat()
+
+    def recorders(self) -> list[RecorderState]:
+        """List all recorders. This one's own state holds even if a full spool has not taken it."""
+        own = self._state.pid_space, self._state.pid
+        others = [each for each in self.session.recorders() if (each.pid_space, each.pid) != own]
+        return [self._state, *others]
+
+    def await_others(self, most_s: float) -> None:
+        deadline = time.monotonic() + most_s
+        while time.monotonic() < deadline:
+            if all(each.exit_code is not None for each in self.recorders()):
+                return
+            time.sleep(BEAT_S / 10)
+
+    def leave(self) -> bool:
+        """Say that this recorder is done. The last one to do so removes the session."""
+        self._state.has_left = True
+        self.beat()
+        with suppress(OSError):
+            if all(each.has_left for each in self.recorders()):
+                shutil.rmtree(self.session.folder)
+                return True
+        return False
+
+
+def _pack_probe(path: Path) -> None:
+    """Copy the probe into one file, which a container or another host can import too."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for source in resources.files("ckptbench.probe").iterdir():
+            if source.name == "startup.py":
+                archive.writestr("sitecustomize.py", source.read_bytes())
+            elif source.name.endswith(".py"):
+                archive.writestr(f"ckptbench_probe/{source.name}", source.read_bytes())

@@ -1,0 +1,118 @@
+"""What a checkpoint cost training, from the steps around it.
+
+Gap `n` is the time from the end of step `n` to the end of the next, with any save between them.
+"""
+
+import math
+import statistics
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ckptbench.analysis.schema import StepPoint
+from ckptbench.commands.record.attempts import Act, Attempt
+from ckptbench.commands.record.checkpoints import Checkpoint
+
+_NEIGHBOURS, _MOST_USUAL_STEPS = 2, 20
+_SLOW_FACTOR, _SLOW_MARGIN_S = 1.2, 0.002
+
+
+class Loss(NamedTuple):
+    beside_s: float
+    """By how much the save's own gap was longer than a usual one."""
+    later_s: float
+
+
+class StepTimes:
+    def __init__(self, attempt: Attempt, checkpoints: Sequence[Checkpoint]) -> None:
+        self._attempt, self._ends = attempt, attempt.step_ends
+        self._checkpoints = list(checkpoints)
+        self._evaluations = list(_evaluations_without_saves(attempt))
+        self._evaluation_ends = [end for _, end in self._evaluations]
+        self._usual_before = [self._usual_gaps_before(n) for n in range(len(checkpoints) + 1)]
+
+    def evaluation_s(self, start: float, end: float) -> float:
+        total = 0.0
+        for index in range(bisect_left(self._evaluation_ends, start), len(self._evaluations)):
+            own_start, own_end = self._evaluations[index]
+            if own_start >= end:
+                break
+            total += min(end, own_end) - max(start, own_start)
+        return total
+
+    def evaluation_beside_s(self, checkpoint: Checkpoint) -> float:
+        step = checkpoint.step
+        if not 0 < step <= len(self._ends):
+            return 0.0
+        end = self._ends[step] if step < len(self._ends) else math.inf
+        return self.evaluation_s(self._ends[step - 1], end)
+
+    def stall_s(self, act: Act) -> float:
+        """A rank that waits in a save while the first rank evaluates does not wait for the save."""
+        return max(act.end - act.start - self.evaluation_s(act.start, act.end), 0.0)
+
+    @property
+    def usual_gaps_s(self) -> list[float]:
+        return [gap_s for gaps in self._usual_before for gap_s in gaps]
+
+    def loss(self, index: int) -> Loss | None:
+        """Give `None` where no step follows or precedes it, or where no step is free of saves."""
+        step = self._checkpoints[index].step
+        nearby = self._usual_before[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
+        usual = [gap_s for gaps in nearby for gap_s in gaps] or self.usual_gaps_s
+        if not usual or not 0 < step < len(self._ends):
+            return None
+        usual_s, limit = statistics.median_low(usual), self._next_step(index)
+        last = min(self._last_busy_gap(index), limit - 1)
+        # A save may slow later steps too, as when the kernel writes its pages out.
+        while last + 1 < limit and self._gap_s(last + 1) > _SLOW_FACTOR * usual_s + _SLOW_MARGIN_S:
+            last += 1
+        later_s = sum(self._gap_s(gap) - usual_s for gap in range(step + 1, last + 1))
+        return Loss(self._gap_s(step) - usual_s, later_s)
+
+    def _gap_s(self, gap: int) -> float:
+        start, end = self._ends[gap - 1], self._ends[gap]
+        return end - start - self.evaluation_s(start, end)
+
+    def _next_step(self, index: int) -> int:
+        """Give the gap of the checkpoint after this one, or the number past the last gap."""
+        if index + 1 < len(self._checkpoints):
+            return min(self._checkpoints[index + 1].step, len(self._ends))
+        return len(self._ends)
+
+    def _last_busy_gap(self, index: int) -> int:
+        checkpoint = self._checkpoints[index]
+        ends = (act.end for act in (*checkpoint.acts, *checkpoint.waits))
+        last = max(checkpoint.step, self._attempt.step_at(max(ends, default=0.0)))
+        # A host runs ahead of its GPU. A save makes it wait, and the next step is then shorter.
+        return last if self._attempt.lead.identity.device == "cpu" else last + 1
+
+    def _usual_gaps_before(self, index: int) -> list[float]:
+        """Take the later half of the steps since the previous save, which that has not slowed."""
+        first = self._last_busy_gap(index - 1) + 1 if index else 1
+        limit = self._next_step(index - 1)
+        count = min(math.ceil((limit - first) / 2), _MOST_USUAL_STEPS)
+        return [self._gap_s(gap) for gap in range(limit - max(count, 0), limit)]
+
+
+def timeline(attempt: Attempt, origin: float, most_points: int) -> Iterator[StepPoint]:
+    ends = attempt.step_ends
+    stride = max(math.ceil(len(ends) / most_points), 1)
+    for first in range(1, len(ends), stride):
+        limit = min(first + stride, len(ends))
+        gaps_s = [max(ends[gap] - ends[gap - 1], 0.0) for gap in range(first, limit)]
+        figures = ends[limit - 1] - origin, statistics.median(gaps_s), max(gaps_s)
+        yield StepPoint(limit, *(round(seconds, 6) for seconds in figures))
+
+
+def _evaluations_without_saves(attempt: Attempt) -> Iterator[tuple[float, float]]:
+    """Yield the first rank's stretches of evaluation. Lightning saves from inside them."""
+    own = [act for act in attempt.acts if act.rank is attempt.lead and not act.in_background]
+    starts = [act.start for act in own]
+    for evaluation in attempt.lead.log.evaluations:
+        start = evaluation.start
+        for act in own[bisect_left(starts, start) : bisect_left(starts, evaluation.end)]:
+            yield start, act.start
+            start = act.end
+        if start < evaluation.end:
+            yield start, evaluation.end

@@ -1,0 +1,169 @@
+"""What a checkpoint wrote: its files, what it wrote twice, and when that was durable."""
+
+import os
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+from ckptbench.commands.record.attempts import Act
+from ckptbench.commands.record.checkpoints import Checkpoint
+from ckptbench.commands.record.events import Look
+from ckptbench.probe.pagecache import Mount
+from ckptbench.probe.places import is_url
+
+LEAST_SHARE = 0.01
+"""A smaller part of a checkpoint is a note beside its data."""
+
+
+class File(NamedTuple):
+    path: str
+    size_bytes: int
+    act: Act
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Two hosts' own disks hold two files of one name."""
+        return disk_of(self.act), self.path
+
+
+def mount_of(act: Act) -> Mount | None:
+    return Mount(*act.looks[0].mount) if act.looks else None
+
+
+def disk_of(act: Act) -> str:
+    mount = mount_of(act)
+    return act.rank.description.host if mount and mount.is_of_one_host else ""
+
+
+class Written:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.writers = [act for act in checkpoint.acts if act.call.files]
+
+    @cached_property
+    def files(self) -> list[File]:
+        """Each rank's files. One that two ranks wrote stands here twice."""
+        own: dict[tuple[int, str], File] = {}
+        for act in self.writers:
+            for path, size_bytes in act.call.files.items():
+                own.setdefault((act.rank.number, path), File(path, size_bytes, act))
+        files = list(own.values())
+        known = {file.path for file in files}
+        for act in self.writers:
+            for look in act.looks:
+                files += [File(p, size, act) for p, size in look.found.items() if p not in known]
+                known |= look.found.keys()
+        return files
+
+    @cached_property
+    def distinct_files(self) -> list[File]:
+        return list({file.identity: file for file in self.files}.values())
+
+    @cached_property
+    def bytes_by_rank(self) -> Counter[int]:
+        sizes: Counter[int] = Counter()
+        for file in self.files:
+            sizes[file.act.rank.number] += file.size_bytes
+        for rank, write in self.checkpoint.slow_writes:
+            sizes[rank.number] += write.size_bytes
+        return sizes
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        if self.checkpoint.is_inferred:
+            return self.bytes_by_rank.total()
+        return sum(file.size_bytes for file in self.distinct_files)
+
+    @property
+    def rewritten_bytes(self) -> int:
+        """What several ranks wrote to the same file."""
+        return self.bytes_by_rank.total() - self.stored_bytes
+
+    @cached_property
+    def copies(self) -> list[list[Act]]:
+        """Group the calls that wrote the very same tensors."""
+        openers = {
+            (act.rank, act.call.place): act.call.signature
+            for act in self.checkpoint.foreground
+            if act.call.is_pending
+        }
+        groups: dict[object, list[Act]] = {}
+        for act in self.writers:
+            signature = openers.get((act.rank, act.call.place), act.call.signature)
+            groups.setdefault((act.rank, signature) if signature else act, []).append(act)
+        return list(groups.values())
+
+    @cached_property
+    def copied_bytes(self) -> int:
+        """What is stored a second time, under another name."""
+        total = sum(act.call.duplicate_bytes for act in self.writers)
+        for copies in self.copies:
+            sizes = {act.call.place: sum(act.call.files.values()) for act in copies}
+            total += sum(sizes.values()) - max(sizes.values())
+        return total
+
+    @property
+    def durable_at(self) -> float | None:
+        moments = [self._durable_at(act) for act in self.writers]
+        if not moments or None in moments or self.checkpoint.awaited:
+            return None
+        return max(moment or 0.0 for moment in moments)
+
+    def _durable_at(self, act: Act) -> float | None:
+        if _is_remote(act):
+            return self._written_end
+        look = next((look for look in act.looks if look.is_durable), None)
+        if not look:
+            return None
+        if look.dirty_at is None or look.dirty_at + act.shift_s < self._written_end:
+            return self._written_end
+        return (look.dirty_at + look.at) / 2 + act.shift_s
+
+    @cached_property
+    def _written_end(self) -> float:
+        return self.checkpoint.written_end
+
+    @property
+    def unsynced_bytes(self) -> int | None:
+        """What was only in memory when the last call of the save had ended."""
+        local = [act for act in self.writers if not _is_remote(act)]
+        looks = [self._look_at_the_end(act) for act in local]
+        if not self.writers or None in looks:
+            return None
+        return min(sum(look.unsynced_bytes or 0 for look in looks if look), self.stored_bytes)
+
+    @property
+    def unsynced_files(self) -> list[str]:
+        looks = [look for act in self.writers if (look := self._look_at_the_end(act))]
+        looks.sort(key=lambda look: look.unsynced_bytes or 0, reverse=True)
+        paths = (path for look in looks for path in look.unsynced_files)
+        return list(dict.fromkeys(map(os.path.basename, paths)))
+
+    def _look_at_the_end(self, act: Act) -> Look | None:
+        known = [look for look in act.looks if look.unsynced_bytes is not None]
+        if not known or self._durable_at(act) == self._written_end:
+            return known[-1] if known else None
+        dirty = [look for look in known if not look.is_durable]
+        later = (look for look in dirty if look.at + act.shift_s >= self._written_end)
+        return next(later, dirty[-1])
+
+    def is_unsafe_at(self, moment: float, clock: str, doubt_s: float) -> bool:
+        """Tell whether it is known that a crash at this moment would have lost it.
+
+        The moment was taken on `clock`. A time on another clock is `doubt_s` less sure.
+        """
+        least_bytes = LEAST_SHARE * self.stored_bytes
+        second_copies = {act for copies in self.copies for act in copies[1:]}
+        for act in self.checkpoint.acts:
+            size_bytes = max(sum(act.call.files.values()), act.call.synced_bytes)
+            if act in second_copies or size_bytes < least_bytes:
+                continue
+            times = [act.call.data_end, *(look.dirty_at for look in act.looks)]
+            margin_s = 0.0 if act.rank.description.clock == clock else doubt_s
+            if any(time and time + act.shift_s > moment + margin_s for time in times):
+                return True
+        return False
+
+
+def _is_remote(act: Act) -> bool:
+    return all(map(is_url, act.call.files))

@@ -1,0 +1,106 @@
+"""How a call of a framework is declared, and what is noted of it."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, Callable, NamedTuple
+
+
+class Role(str, Enum):
+    """What a call means when no other wrapped call surrounds it."""
+
+    SAVE = "save"
+    EXPORT = "export"
+    """A save of the weights alone, which after the last step is no checkpoint."""
+    BESIDE = "beside"
+    """It belongs to a checkpoint only if a save lies between the same two steps."""
+    WAIT = "wait"
+    """It waits for a background save, or completes one."""
+    PART = "part"
+    """It means nothing by itself."""
+    WORKER = "worker"
+    """A thread or process that writes for a save, which is timed where it was called."""
+    LOAD = "load"
+    APPLY = "apply"
+    """It puts what was loaded into the model or the optimizer."""
+    STEP = "step"
+    EVALUATE = "evaluate"
+    EVAL_MODE = "eval-mode"
+
+
+COPYING, SERIALISING, WRITING = "copying", "serialising", "writing"
+SYNCING, WAITING, DELETING, OTHER = "syncing", "waiting", "deleting", "other"
+
+
+class Given(NamedTuple):
+    """The arguments of one call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def get(self, index: int | None, name: str) -> Any:
+        if index is not None and index < len(self.args):
+            return self.args[index]
+        return self.kwargs.get(name)
+
+
+class Call(NamedTuple):
+    module: str
+    attribute: str
+    role: Role
+    phase: str = OTHER
+    """Where its time goes, but for that of the wrapped calls inside it."""
+    place: Callable[[Given], str | None] | None = None
+    """Finds the path or URL that it writes or reads."""
+    needs_place: bool = False
+    """With no place it works in memory, and by itself is no save or load."""
+    after: Callable[[Frame, Any], None] | None = None
+    """Notes what its arguments and its result tell."""
+    is_essential: bool = False
+    """A release of its package that lacks it cannot be recorded in full."""
+    stack: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.module.partition('.')[0]}.{self.attribute}"
+
+
+class Notes:
+    """What is known of an outermost call, and of all the calls inside it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.place: str | None = None
+        self.phases: dict[str, float] = {}
+        self.stacks: set[str] = set()
+        self.files: dict[str, int] = {}
+        """The size of each file that it wrote or read."""
+        self.layouts: dict[str, int] = {}
+        """For each file, the number of its list of tensors."""
+        self.in_memory: tuple[int, int | None] | None = None
+        """The size and the layout of what it serialised into memory."""
+        self.signatures: dict[int, int] = {}
+        """The size of each state that it saved, by a number that equal states share."""
+        self.duplicate_bytes = 0
+        self.changes: list[tuple[float, str, str | None]] = []
+        """When it renamed a path to another, or deleted it."""
+        self.data_end: float | None = None
+        """When it last wrote or synced data."""
+        self.synced_bytes = 0
+        self.job_step: int | None = None
+        self.is_pending = False
+        """It left the writing to the background."""
+        self.future: Any = None
+        self.has_loaded = False
+        self.peak_resident_bytes = 0
+        self.event: dict[str, Any] = {}
+
+
+class Frame:
+    """One wrapped call in progress."""
+
+    def __init__(self, call: Call, given: Given, place: str | None, notes: Notes) -> None:
+        self.call, self.given, self.place, self.notes = call, given, place, notes
+        self.phase = call.phase
+        self.start = 0.0
+        self.inner_s = 0.0

@@ -1,0 +1,167 @@
+"""Follow the files of each save until they have left the page cache.
+
+The job's threads only add names here. The probe's own thread does all the looking.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import OrderedDict, deque
+from contextlib import suppress
+from typing import Any, Iterator
+
+from .pagecache import mount_of, unsynced_bytes
+from .places import is_url
+
+_MOST_FOLDERS, _MOST_WATCHES, _MOST_RENAMES, _MOST_SYNCED = 1024, 64, 256, 4096
+_LEAST_PAUSE_S, _MOST_PAUSE_S = 0.01, 1.0
+_PAUSE_OVER_AGE, _PAUSE_OVER_COST = 0.05, 50
+_CLOCK_TICK_S = 0.02
+_MOST_NAMED = 3
+_NEVER = float("inf")
+
+
+def negligible_bytes(size_bytes: int) -> int:
+    """A save counts as durable once no more than this of it is left in memory."""
+    return min(size_bytes // 100, 2**20)
+
+
+class Watch:
+    """The files of one call, by the names that they had when they were written."""
+
+    def __init__(self, event: dict[str, Any], lists_folder: bool) -> None:
+        self.call: int = event["number"]
+        self.start: float = event["start"]
+        self.end: float = event["end"]
+        self.sizes: dict[str, int] = dict(event["files"])
+        self.folder: str | None = event.get("completes") or event["place"]
+        self.lists_folder = lists_folder
+        self.step: int = event["step"]
+        self.inodes: dict[str, int] = {}
+        self.dirty_at: float | None = None
+        self.due = 0.0
+
+
+class Files:
+    def __init__(self) -> None:
+        self._folders: OrderedDict[str, None] = OrderedDict()
+        self._renames: deque[tuple[float, str, str]] = deque(maxlen=_MOST_RENAMES)
+        self._synced: deque[tuple[int, int, int]] = deque(maxlen=_MOST_SYNCED)
+        self._watches: deque[Watch] = deque(maxlen=_MOST_WATCHES)
+
+    @property
+    def knows_any(self) -> bool:
+        return bool(self._folders)
+
+    def note_place(self, path: str) -> None:
+        for known in (path, os.path.dirname(path)):
+            self._folders[known] = None
+            self._folders.move_to_end(known)
+        while len(self._folders) > _MOST_FOLDERS:
+            self._folders.popitem(last=False)
+
+    def is_near(self, path: str) -> bool:
+        """Tell whether a path is that of a save, or lies in one or beside one."""
+        return path in self._folders or os.path.dirname(path) in self._folders
+
+    def note_renamed(self, old: str, new: str) -> None:
+        self._renames.append((time.monotonic(), old, new))
+        self.note_place(new)
+
+    def note_synced(self, status: os.stat_result) -> None:
+        self._synced.append(_version(status))
+
+    def watch(self, event: dict[str, Any], *, lists_folder: bool) -> None:
+        for earlier in list(self._watches):
+            if earlier.due == _NEVER and earlier.step != event["step"]:
+                self._watches.remove(earlier)
+        if event["files"] and not any(map(is_url, event["files"])):
+            self._watches.append(Watch(event, lists_folder))
+
+    @property
+    def next_due(self) -> float:
+        return min((watch.due for watch in self._watches), default=_NEVER)
+
+    def looks(self, *, after_call: bool) -> Iterator[dict[str, Any]]:
+        """Look at the files that are due. Only what is news becomes an event."""
+        for watch in list(self._watches):
+            start = time.monotonic()
+            if not after_call and start < watch.due:
+                continue
+            event = self._look(watch)
+            is_dirty = watch.dirty_at == event["at"]
+            is_over = False
+            if is_dirty and not event["mount"].is_memory:
+                pause_s = min(_PAUSE_OVER_AGE * (start - watch.end), _MOST_PAUSE_S)
+                cost_s = time.monotonic() - start
+                watch.due = start + max(_LEAST_PAUSE_S, pause_s, _PAUSE_OVER_COST * cost_s)
+            elif event["is_durable"] or watch.dirty_at:
+                is_over = True
+                self._watches.remove(watch)
+            else:
+                watch.due = _NEVER  # The kernel does not tell, but the job may yet sync.
+            if after_call or is_over:
+                yield event
+
+    def _look(self, watch: Watch) -> dict[str, Any]:
+        mount = mount_of(os.path.dirname(next(iter(watch.sizes))))
+        found = self._others_in_folder(watch) if watch.lists_folder else {}
+        watch.lists_folder = False
+        watch.sizes.update(found)
+        start = time.monotonic()
+        counts = {name: self._unsynced(watch, name) for name in watch.sizes}
+        dirty = {name: count for name, count in counts.items() if count}
+        negligible = negligible_bytes(sum(watch.sizes.values()))
+        unknown_bytes = sum(watch.sizes[name] for name, count in counts.items() if count is None)
+        is_dirty = sum(dirty.values()) > negligible
+        is_known = is_dirty or unknown_bytes <= negligible
+        if is_dirty:
+            watch.dirty_at = start
+        return {
+            "kind": "look",
+            "call": watch.call,
+            "at": start,
+            "dirty_at": watch.dirty_at,
+            "unsynced_bytes": sum(dirty.values()) if is_known else None,
+            "unsynced_files": sorted(dirty, key=dirty.__getitem__, reverse=True)[:_MOST_NAMED],
+            "is_durable": is_known and not is_dirty,
+            "found": found,
+            "mount": mount,
+        }
+
+    def _unsynced(self, watch: Watch, name: str) -> int | None:
+        path = self._renamed(name, watch.start)
+        try:
+            status = os.stat(path)
+            is_replaced = watch.inodes.setdefault(name, status.st_ino) != status.st_ino
+            if is_replaced or status.st_size < watch.sizes[name] / 2:
+                return None  # A later save has taken its name.
+            count = unsynced_bytes(path, status.st_size, mount_of(os.path.dirname(path)))
+        except OSError:
+            return None
+        return 0 if count is None and _version(status) in self._synced else count
+
+    def _renamed(self, path: str, since: float) -> str:
+        for at, old, new in list(self._renames):
+            if at >= since and (path == old or path.startswith(f"{old}/")):
+                path = new + path[len(old) :]
+        return path
+
+    def _others_in_folder(self, watch: Watch) -> dict[str, int]:
+        """Find what was written beside the files that we saw, by the storage's own clock."""
+        found = {}
+        with suppress(OSError):
+            newest = max(os.stat(self._renamed(n, watch.start)).st_mtime for n in watch.sizes)
+            earliest = newest - (watch.end - watch.start) - _CLOCK_TICK_S
+            known = {self._renamed(name, watch.start) for name in watch.sizes}
+            for entry in os.scandir(self._renamed(watch.folder or "", watch.start)):
+                if entry.path not in known and entry.is_file(follow_symlinks=False):
+                    status = entry.stat()
+                    if status.st_mtime >= earliest:
+                        found[f"{watch.folder}/{entry.name}"] = status.st_size
+        return found
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_dev, status.st_ino, status.st_size

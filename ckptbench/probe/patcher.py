@@ -1,0 +1,105 @@
+"""Put wrappers around the declared calls. A wrapper always calls through, whatever else fails."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import inspect
+import os
+import sys
+from types import ModuleType
+from typing import Any, Callable
+
+from . import compiling
+from .call import Call, Given, Role
+from .filecalls import wrap_file_calls
+from .stacks import STACKS
+from .tracker import Tracker
+
+Function = Callable[..., Any]
+
+
+class Patcher:
+    def __init__(self, spool: str) -> None:
+        self._tracker = Tracker(spool)
+        os.register_at_fork(after_in_child=self._tracker.start_afresh)
+        atexit.register(self._tracker.close)
+        self._calls: dict[str, list[Call]] = {}
+        for stack in STACKS.values():
+            for call in stack.calls:
+                self._calls.setdefault(call.module, []).append(call._replace(stack=stack.name))
+
+    def watches(self, module_name: str) -> bool:
+        return module_name == "torch" or module_name in self._calls
+
+    def patch(self, module: ModuleType) -> None:
+        if module.__name__ == "torch":
+            self._tracker.guarded("syncs and deletions", wrap_file_calls, self._tracker)
+            self._tracker.guarded("steps", self._hook_optimizers)
+            self._tracker.guarded("compiled code", compiling.attach)
+        for call in self._calls.get(module.__name__, ()):
+            self._tracker.guarded(call.name, self._patch_call, module, call)
+
+    def _hook_optimizers(self) -> None:
+        optimizers = sys.modules["torch.optim.optimizer"]
+        optimizers.register_optimizer_step_post_hook(_step_hook(self._tracker))
+
+    def _patch_call(self, module: ModuleType, call: Call) -> None:
+        *owners, name = call.attribute.split(".")
+        try:
+            owner = functools.reduce(getattr, owners, module)
+            original = inspect.getattr_static(owner, name)
+        except AttributeError:
+            if call.is_essential:
+                self._tracker.note_missing(call)
+            return
+        if isinstance(original, staticmethod):
+            setattr(owner, name, staticmethod(self._wrapped(original.__func__, call)))
+        else:
+            setattr(owner, name, self._wrapped(original, call))
+
+    def _wrapped(self, original: Function, call: Call) -> Function:
+        if call.role in (Role.STEP, Role.EVALUATE, Role.EVAL_MODE):
+            return _around_training(self._tracker, original, call)
+        tracker = self._tracker
+
+        @functools.wraps(original)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if compiling.is_tracing():
+                return original(*args, **kwargs)
+            frame = tracker.enter(call, Given(args, kwargs))
+            if frame is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException:
+                tracker.leave(frame, None, has_failed=True)
+                raise
+            tracker.leave(frame, result)
+            return result
+
+        return recorded
+
+
+def _step_hook(tracker: Tracker) -> Function:
+    def after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        if not compiling.is_tracing():
+            tracker.guarded("steps", tracker.steps.optimizer_stepped, optimizer)
+
+    return after_step
+
+
+def _around_training(tracker: Tracker, original: Function, call: Call) -> Function:
+    """Wrap a framework's own step or evaluation, or the switch of a model to evaluation."""
+
+    @functools.wraps(original)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if compiling.is_tracing():
+            return original(*args, **kwargs)
+        tracker.guarded(call.name, tracker.steps.enter, call.role, args)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            tracker.guarded(call.name, tracker.steps.leave, call.role)
+
+    return recorded

@@ -1,0 +1,89 @@
+"""Facts about the job's process and its host, from the kernel and from what it has imported."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import sys
+import time
+from typing import Any, NamedTuple
+
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+class Io(NamedTuple):
+    """This process's counts of bytes: through system calls, and to and from storage."""
+
+    read: int = 0
+    written: int = 0
+    fetched: int = 0
+    stored: int = 0
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _field(text: str, name: str) -> int:
+    match = re.search(rf"^{name}:\s+(\d+)", text, re.M)
+    return int(match[1]) if match else 0
+
+
+def io_counts() -> Io:
+    text = read("/proc/self/io")
+    return Io(*(_field(text, name) for name in ("rchar", "wchar", "read_bytes", "write_bytes")))
+
+
+def resident_bytes() -> int:
+    fields = read("/proc/self/statm").split()
+    return int(fields[1]) * mmap.PAGESIZE if fields else 0
+
+
+def peak_resident_bytes() -> int:
+    return _field(read("/proc/self/status"), "VmHWM") * 1024
+
+
+def distributed() -> Any:
+    """Give `torch.distributed`, if this process has joined a group."""
+    module: Any = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def launched_rank() -> int | None:
+    values = (os.environ.get(name, "") for name in RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdigit()), None)
+
+
+def is_data_worker() -> bool:
+    workers = sys.modules.get("torch.utils.data._utils.worker")
+    return getattr(workers, "_worker_info", None) is not None
+
+
+def version_of(package: str) -> str | None:
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return str(version) if version else None
+
+
+def described() -> dict[str, Any]:
+    """Describe this process. Those with the same `clock` share their monotonic time."""
+    system = os.uname()
+    model = re.search(r"^model name\s*:\s*(.+)$", read("/proc/cpuinfo"), re.M)
+    offsets = read("/proc/self/timens_offsets").split()
+    return {
+        "kind": "process",
+        "pid": os.getpid(),
+        "parent": os.getppid(),
+        "clock": " ".join([system.nodename, read("/proc/sys/kernel/random/boot_id"), *offsets]),
+        "wall_offset": time.time() - time.monotonic(),
+        "host": system.nodename,
+        "system": f"{system.sysname} {system.release}",
+        "cpu": model[1] if model else system.machine,
+        "cpus": len(os.sched_getaffinity(0)),
+        "memory_bytes": _field(read("/proc/meminfo"), "MemTotal") * 1024,
+        "python": ".".join(map(str, sys.version_info[:3])),
+    }

@@ -1,0 +1,319 @@
+"""Each training stack, declared once: the calls that a recording wraps, and its cures."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple
+
+from . import places, readers
+from .call import COPYING, DELETING, WAITING, WRITING, Call, Role
+from .places import argument
+
+
+class Cures(NamedTuple):
+    """The change that ends each finding, as the stack's users would spell it."""
+
+    sync: str = "call os.fsync on each file after it is written, and then on its folder"
+    keep: str = "delete the older checkpoint only after the newer is synced"
+    replace: str = "write to a new name, sync that file, and only then os.replace the old one"
+    share: str = "save with torch.distributed.checkpoint, so that each rank writes its part"
+    once: str = "write it once, and give it its second name with os.link or os.symlink"
+
+
+class Stack(NamedTuple):
+    name: str
+    """Also the name of its engine."""
+    title: str
+    packages: tuple[str, ...]
+    calls: tuple[Call, ...]
+    cures: Cures = Cures()
+    is_plain: bool = False
+    """It only writes and reads files, so the job's own code makes a checkpoint of them."""
+
+
+def _file_calls(module: str, save: str, load: str, file: str) -> Iterator[Call]:
+    written, read = argument(1, file), argument(0, file)
+    yield Call(
+        module,
+        save,
+        Role.SAVE,
+        WRITING,
+        written,
+        needs_place=True,
+        after=readers.saved_file,
+        is_essential=True,
+    )
+    yield Call(module, load, Role.LOAD, place=read, needs_place=True, after=readers.loaded_file)
+
+
+TORCH = Stack(
+    "torch",
+    "torch.save",
+    ("torch", "fsspec", "s3fs", "gcsfs"),
+    (
+        *_file_calls("torch.serialization", "save", "load", "f"),
+        Call("torch.nn.modules.module", "Module.load_state_dict", Role.APPLY),
+        Call("torch.nn.modules.module", "Module.eval", Role.EVAL_MODE),
+        Call("torch.optim.optimizer", "Optimizer.load_state_dict", Role.APPLY),
+        Call("torch.distributed.distributed_c10d", "barrier", Role.PART, WAITING),
+        Call(
+            "fsspec.spec",
+            "AbstractBufferedFile.close",
+            Role.BESIDE,
+            WRITING,
+            places.of_written_stream,
+            needs_place=True,
+            after=readers.closed_stream,
+        ),
+    ),
+    is_plain=True,
+)
+
+SAFETENSORS = Stack(
+    "safetensors",
+    "safetensors",
+    ("safetensors",),
+    tuple(_file_calls("safetensors.torch", "save_file", "load_file", "filename")),
+    is_plain=True,
+)
+
+
+def _dcp_calls(package: str = "torch.distributed.checkpoint") -> Iterator[Call]:
+    saver, files = f"{package}.state_dict_saver", f"{package}.filesystem"
+    place, of_writer = places.of_dcp, places.of_dcp_writer
+    yield Call(saver, "save", Role.SAVE, place=place, after=readers.dcp_saved, is_essential=True)
+    yield Call(saver, "save_state_dict", Role.SAVE, place=place, after=readers.dcp_saved)
+    yield Call(saver, "async_save", Role.SAVE, COPYING, place, after=readers.dcp_started)
+    yield Call(f"{package}.state_dict_loader", "load", Role.LOAD, place=place, after=readers.loaded)
+    writer = "_FileSystemWriter"
+    yield Call(
+        files, f"{writer}.write_data", Role.PART, WRITING, of_writer, after=readers.dcp_wrote
+    )
+    yield Call(files, f"{writer}.finish", Role.PART, WRITING)
+    yield Call(files, "_write_files_from_queue", Role.WORKER, WRITING)
+    for name in ("gather_object", "scatter_object", "broadcast_object", "all_gather_object"):
+        yield Call(f"{package}.utils", f"_DistWrapper.{name}", Role.PART, WAITING)
+    for name in ("state_dict", "model_state_dict", "optimizer_state_dict"):
+        yield Call(f"{package}.state_dict", f"get_{name}", Role.BESIDE, COPYING)
+        yield Call(f"{package}.state_dict", f"set_{name}", Role.APPLY)
+
+
+DCP = Stack(
+    "dcp",
+    "DCP",
+    ("s3torchconnector",),
+    tuple(_dcp_calls()),
+    Cures(
+        sync="give FileSystemWriter sync_files=True, which is its default",
+        keep="delete the older checkpoint only after the newer save's future is done",
+        replace="give each save a checkpoint_id of its own",
+        share="shard the state with fully_shard, and save what get_state_dict returns",
+    ),
+)
+FUTURE_WAIT = Call("concurrent.futures", "Future.result", Role.WAIT, WRITING, stack=DCP.name)
+
+
+def _trainer_calls(module: str = "transformers.trainer") -> Iterator[Call]:
+    yield Call(
+        module,
+        "Trainer._save_checkpoint",
+        Role.SAVE,
+        after=readers.trainer_saved,
+        is_essential=True,
+    )
+    yield Call(module, "Trainer.save_model", Role.EXPORT, place=argument(1, "output_dir"))
+    yield Call("transformers.trainer_callback", "CallbackHandler.on_save", Role.BESIDE)
+    yield Call("transformers.trainer_utils", "rotate_checkpoints", Role.PART, DELETING)
+    yield Call(module, "Trainer._rotate_checkpoints", Role.PART, DELETING)
+    resumed = argument(1, "resume_from_checkpoint")
+    yield Call(
+        module, "Trainer._load_from_checkpoint", Role.LOAD, place=resumed, after=readers.loaded
+    )
+    for name in ("_load_optimizer_and_scheduler", "_load_rng_state"):
+        yield Call(module, f"Trainer.{name}", Role.LOAD, place=argument(1, "checkpoint"))
+    yield Call(module, "Trainer._evaluate", Role.EVALUATE)
+    yield Call(module, "Trainer.evaluate", Role.EVALUATE)
+
+
+TRAINER = Stack(
+    "trainer",
+    "Trainer",
+    ("transformers",),
+    tuple(_trainer_calls()),
+    Cures(
+        sync="in a TrainerCallback's on_save, call os.fsync on each file of the new checkpoint",
+        keep="set save_total_limit=2 or more, and sync each checkpoint in on_save",
+        share="train with fsdp and state_dict_type SHARDED_STATE_DICT, or with DeepSpeed's ZeRO",
+        once="Trainer writes the weights beside DeepSpeed's own; save_only_model=True leaves "
+        "DeepSpeed's out, but then the job cannot resume",
+    ),
+)
+
+PRETRAINED = Stack(
+    "pretrained",
+    "save_pretrained",
+    ("transformers",),
+    (
+        Call(
+            "transformers.modeling_utils",
+            "PreTrainedModel.save_pretrained",
+            Role.EXPORT,
+            COPYING,
+            argument(1, "save_directory"),
+        ),
+    ),
+    is_plain=True,
+)
+
+
+def _accelerate_calls(module: str = "accelerate.accelerator") -> Iterator[Call]:
+    yield Call(
+        module,
+        "Accelerator.save_state",
+        Role.SAVE,
+        place=argument(1, "output_dir"),
+        after=readers.accelerate_saved,
+        is_essential=True,
+    )
+    yield Call(module, "Accelerator.save_model", Role.EXPORT, place=argument(1, "save_directory"))
+    yield Call(module, "Accelerator.get_state_dict", Role.BESIDE, COPYING)
+    folder = argument(1, "input_dir")
+    yield Call(module, "Accelerator.load_state", Role.LOAD, place=folder, after=readers.loaded)
+
+
+ACCELERATE = Stack(
+    "accelerate",
+    "Accelerate",
+    ("accelerate",),
+    tuple(_accelerate_calls()),
+    Cures(
+        sync="after save_state, call os.fsync on each file of the folder that it returns",
+        keep="set total_limit=2 or more, as it deletes before it saves, and sync each checkpoint",
+        share="train with FSDP and state_dict_type SHARDED_STATE_DICT, or with DeepSpeed's ZeRO",
+    ),
+)
+
+
+def _lightning_calls(pytorch: str, fabric: str) -> Iterator[Call]:
+    """Lightning is published under two names."""
+    yield Call(
+        f"{pytorch}.trainer.trainer",
+        "Trainer.save_checkpoint",
+        Role.SAVE,
+        place=argument(1, "filepath"),
+        after=readers.lightning_saved,
+        is_essential=True,
+    )
+    module, connector = f"{pytorch}.trainer.connectors.checkpoint_connector", "_CheckpointConnector"
+    dump = f"{connector}.dump_checkpoint"
+    yield Call(module, dump, Role.PART, COPYING, after=readers.gathered_state)
+    restore = f"{connector}._restore_modules_and_callbacks"
+    yield Call(module, restore, Role.LOAD, place=argument(1, "checkpoint_path"))
+    yield Call(module, f"{connector}.restore_training_state", Role.APPLY)
+    module, save = f"{pytorch}.plugins.io.async_plugin", "AsyncCheckpointIO.save_checkpoint"
+    yield Call(module, save, Role.PART, COPYING, after=readers.left_to_background)
+    module, remove = f"{pytorch}.callbacks.model_checkpoint", "ModelCheckpoint._remove_checkpoint"
+    yield Call(module, remove, Role.BESIDE, DELETING)
+    yield Call(f"{pytorch}.loops.evaluation_loop", "_EvaluationLoop.run", Role.EVALUATE)
+    module, save = f"{fabric}.plugins.io.torch_io", "TorchCheckpointIO.save_checkpoint"
+    yield Call(module, save, Role.SAVE, WRITING, argument(2, "path"))
+    yield Call(f"{fabric}.fabric", "Fabric.save", Role.SAVE, place=argument(1, "path"))
+    yield Call(f"{fabric}.fabric", "Fabric.load", Role.LOAD, place=argument(1, "path"))
+
+
+LIGHTNING = Stack(
+    "lightning",
+    "Lightning",
+    ("lightning", "pytorch_lightning"),
+    (
+        *_lightning_calls("lightning.pytorch", "lightning.fabric"),
+        *_lightning_calls("pytorch_lightning", "lightning_fabric"),
+    ),
+    Cures(
+        sync="give Trainer(plugins=...) a TorchCheckpointIO whose save_checkpoint ends with "
+        "os.fsync of the file",
+        keep="sync each checkpoint in your CheckpointIO, and keep two: "
+        'ModelCheckpoint(save_top_k=2, monitor="step", mode="max")',
+        replace="sync each checkpoint in your CheckpointIO, and put {step} in the filename",
+        share='use FSDPStrategy(state_dict_type="sharded") or ModelParallelStrategy',
+        once='give ModelCheckpoint save_last="link"',
+    ),
+)
+
+
+def _deepspeed_calls(module: str = "deepspeed.runtime.engine") -> Iterator[Call]:
+    engine = "DeepSpeedEngine"
+    yield Call(
+        module,
+        f"{engine}.save_checkpoint",
+        Role.SAVE,
+        place=places.of_deepspeed,
+        after=readers.deepspeed_saved,
+        is_essential=True,
+    )
+    yield Call(module, f"{engine}.save_16bit_model", Role.EXPORT, place=argument(1, "save_dir"))
+    yield Call(module, f"{engine}._zero3_consolidated_16bit_state_dict", Role.BESIDE, COPYING)
+    yield Call(module, f"{engine}._checkpoint_tag_validation", Role.PART, WAITING)
+    yield Call(module, f"{engine}.load_checkpoint", Role.LOAD, place=argument(1, "load_dir"))
+    # ZeRO steps its inner optimizer once for each group of parameters.
+    yield Call(module, f"{engine}._take_model_step", Role.STEP)
+
+
+DEEPSPEED = Stack(
+    "deepspeed",
+    "DeepSpeed",
+    ("deepspeed",),
+    tuple(_deepspeed_calls()),
+    Cures(
+        sync="call save_checkpoint(save_latest=False), os.fsync the tag's files on each host, and "
+        "only then write `latest`",
+        replace="give each save a tag of its own",
+        share='set "zero_optimization": {"stage": 1} or higher',
+    ),
+)
+
+
+def _megatron_calls(package: str = "megatron.core.dist_checkpointing") -> Iterator[Call]:
+    module, folder = f"{package}.serialization", argument(1, "checkpoint_dir")
+    yield Call(
+        module, "save", Role.SAVE, place=folder, after=readers.megatron_saved, is_essential=True
+    )
+    yield Call(module, "load", Role.LOAD, place=folder, after=readers.loaded)
+    # From 0.17 its background saves are those of nvidia-resiliency-ext.
+    resiliency = "nvidia_resiliency_ext.checkpointing.async_ckpt"
+    for module in (f"{package}.strategies.async_utils", f"{resiliency}.core"):
+        yield Call(module, "AsyncCallsQueue.schedule_async_request", Role.BESIDE, COPYING)
+        yield Call(module, "AsyncCallsQueue.maybe_finalize_async_calls", Role.WAIT, WRITING)
+        yield Call(module, "AsyncRequest.execute_sync", Role.WAIT, WRITING)
+    for module in (f"{package}.strategies.filesystem_async", f"{resiliency}.filesystem_async"):
+        writer, place = "FileSystemWriterAsync", places.of_dcp_writer
+        prepare, retrieve = f"{writer}.prepare_write_data", f"{writer}.retrieve_write_results"
+        yield Call(module, prepare, Role.PART, COPYING, place, after=readers.dcp_planned)
+        yield Call(module, retrieve, Role.PART, WRITING, place, after=readers.dcp_results)
+        yield Call(module, f"{writer}.write_preloaded_data", Role.WORKER, WRITING)
+
+
+MEGATRON = Stack(
+    "megatron",
+    "Megatron-Core",
+    ("megatron.core",),
+    tuple(_megatron_calls()),
+    Cures(
+        keep="delete the older checkpoint only after maybe_finalize_async_calls has finished "
+        "the newer",
+        share="wrap the save strategy in FullyParallelSaveStrategyWrapper",
+    ),
+)
+
+_DECLARED = (
+    TRAINER,
+    LIGHTNING,
+    ACCELERATE,
+    DEEPSPEED,
+    MEGATRON,
+    DCP,
+    PRETRAINED,
+    SAFETENSORS,
+    TORCH,
+)
+STACKS = {stack.name: stack for stack in _DECLARED}
+"""A stack comes before those that it is built on."""

@@ -1,0 +1,297 @@
+"""Time the wrapped calls. Each outermost one becomes an event, with all that happened inside it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from itertools import count
+from typing import Any, Callable, Iterator
+
+from . import process, tensors
+from .call import WRITING, Call, Frame, Given, Notes, Role
+from .files import Files
+from .places import is_url
+from .spoolfile import Event, SpoolFile
+from .stacks import FUTURE_WAIT, STACKS
+from .steps import Steps
+
+_IDLE_PAUSE_S, _BUSY_PAUSE_S = 0.25, 0.02
+_LEAST_WAIT_S = 0.001
+_MOST_LOADS = 1000
+_SAVES, _LOADS = (Role.SAVE, Role.EXPORT), (Role.LOAD, Role.APPLY)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+
+
+class Tracker:
+    def __init__(self, spool: str) -> None:
+        self._spool = spool
+        self._faults: dict[str, str] = {}
+        self._start(inherited_steps=0)
+
+    def _start(self, inherited_steps: int) -> None:
+        self._file = SpoolFile(self._spool, self._chores, self._pause_s)
+        self.steps = Steps(self._file.put, self._introduce, inherited_steps)
+        self.files = Files()
+        self._thread = _Thread()
+        self._numbers = count(1)
+        self._active: dict[int, Notes] = {}
+        self._loads = 0
+        self._born = time.monotonic()
+        self._identity: Event = {}
+        self._rank = process.launched_rank() or 0
+        self._world_size: int | None = None
+        self._told_faults: set[str] = set()
+        self._is_described = False
+
+    def start_afresh(self) -> None:
+        """Give a forked process a file and a thread of its own, once it has something to tell."""
+        tensors.forget()
+        self._start(self.steps.count or self.steps.inherited)
+
+    def close(self) -> None:
+        if self._faults and not self._told_faults and not process.is_data_worker():
+            self.guarded("closing", self._file.put, {})
+        self.guarded("closing", self._file.close)
+
+    @property
+    def is_inside(self) -> bool:
+        return bool(self._thread.frames)
+
+    def guarded(self, what: str, action: Callable[..., None], *arguments: Any) -> None:
+        """Do a part of the probe's work. One that has failed is reported, and not tried again."""
+        if what not in self._faults:
+            try:
+                action(*arguments)
+            except Exception as error:
+                self._faults[what] = f"{what} could not be recorded: {_described(error)}"
+
+    def note_missing(self, call: Call) -> None:
+        package = STACKS[call.stack].packages[0]
+        release = f"{package} {process.version_of(package) or 'as installed'}"
+        self._faults[call.name] = f"{release} is not known: it has no {call.attribute}"
+
+    def enter(self, call: Call, given: Given) -> Frame | None:
+        """Begin to time a call, unless it has nothing to do with a checkpoint."""
+        frames = self._thread.frames
+        if frames:
+            # DCP's writer calls `torch.save` for each tensor.
+            if frames[-1].call.role is Role.WORKER and call.role is Role.SAVE:
+                return None
+        elif call.role is Role.PART or (call.role in _LOADS and self._is_past_resume()):
+            return None
+        try:
+            return self._enter(call, given, frames)
+        except Exception as error:
+            if not isinstance(error, (OSError, TypeError)) or call.module != "os":
+                self._faults[call.name] = f"{call.name} could not be recorded: {_described(error)}"
+            return None
+
+    def leave(self, frame: Frame, result: Any, *, has_failed: bool = False) -> None:
+        end = time.monotonic()
+        frames, notes, call = self._thread.frames, frame.notes, frame.call
+        if not frames or frames[-1] is not frame:  # It was entered before a fork.
+            return
+        if call.after and not has_failed:
+            self.guarded(f"the details of {call.name}", call.after, frame, result)
+        frames.pop()
+        own_s = end - frame.start - frame.inner_s
+        notes.phases[frame.phase] = notes.phases.get(frame.phase, 0.0) + own_s
+        if frame.phase == WRITING:
+            notes.data_end = end
+        if frames:
+            frames[-1].inner_s += end - frame.start
+        elif call.role is Role.WORKER:
+            self.steps.serialised_bytes += notes.in_memory[0] if notes.in_memory else 0
+        else:
+            self._active.pop(notes.number, None)
+            self.guarded(f"the end of {call.name}", self._report, frame, end, has_failed)
+
+    def _is_past_resume(self) -> bool:
+        return self.steps.count > 0 or self._loads >= _MOST_LOADS
+
+    def _enter(self, call: Call, given: Given, frames: list[Frame]) -> Frame | None:
+        if not frames and (self._file.failure or process.is_data_worker()):
+            return None
+        place = call.place(given) if call.place else None
+        if call.needs_place and place is None:
+            if call.role is Role.BESIDE:
+                return None
+            if not frames:
+                # Pickling a tensor saves its storage into memory, and is of no interest.
+                if call.role is Role.LOAD or not isinstance(given.get(0, "obj"), dict):
+                    return None
+                call = call._replace(role=Role.WORKER)
+        notes = frames[0].notes if frames else self._begin(call, place)
+        if call.role in (*_SAVES, Role.LOAD):
+            notes.place = notes.place or place
+            notes.stacks.add(call.stack)
+        frame = Frame(call, given, place, notes)
+        frames.append(frame)
+        frame.start = time.monotonic()
+        return frame
+
+    def _begin(self, call: Call, place: str | None) -> Notes:
+        notes, steps = Notes(next(self._numbers)), self.steps
+        notes.event = {
+            "kind": "call",
+            "number": notes.number,
+            "name": call.name,
+            "stack": call.stack,
+            "role": call.role.value,
+            "step": steps.count or steps.inherited,
+            "step_end": steps.last_end,
+            "in_background": threading.get_ident() != steps.thread,
+            "cpu_s": time.process_time(),
+        }
+        if call.role in _LOADS:
+            self._loads += 1
+            notes.event["io"] = process.io_counts()
+        elif call.role in _SAVES or (call.role is Role.BESIDE and call.module != "os"):
+            notes.event["resident_bytes"] = process.resident_bytes()
+            notes.event["peak_bytes"] = process.peak_resident_bytes()
+            self._active[notes.number] = notes
+        if call.role in _SAVES:
+            steps.saves_in_progress += 1
+            self._introduce()
+            self._file.put({"kind": "begin", "number": notes.number, "step": notes.event["step"]})
+        return notes
+
+    def _report(self, frame: Frame, end: float, has_failed: bool) -> None:
+        notes, role, event = frame.notes, frame.call.role, frame.notes.event
+        if role in _SAVES:
+            self.steps.saves_in_progress -= 1
+        if role in _SAVES or (role is Role.WAIT and notes.files):
+            self.steps.save_count += 1
+        if role is Role.WAIT and end - frame.start < _LEAST_WAIT_S and not notes.files:
+            return
+        if role is Role.LOAD and not notes.has_loaded:
+            return
+        if role in _LOADS:
+            before, after = event.pop("io"), process.io_counts()
+            event["read_bytes"] = after.read - before.read
+            event["fetched_bytes"] = after.fetched - before.fetched
+            self._introduce()
+        else:
+            self._settle_files(notes)
+        if "peak_bytes" in event:
+            event["peak_bytes"] = _peak_during(notes, peak_before=event["peak_bytes"])
+        event.update(_facts_of(notes), start=frame.start, end=end, has_failed=has_failed)
+        event["cpu_s"] = time.process_time() - event["cpu_s"]
+        if notes.future is not None:
+            self._time_waits(notes.future, notes.place)
+        while tensors.new_layouts:
+            self._file.put(tensors.new_layouts.pop(0))
+        if role in _SAVES:
+            self._file.hand_over(event)
+        else:
+            self._file.put(event)
+
+    def _settle_files(self, notes: Notes) -> None:
+        if notes.in_memory and notes.place and not (notes.files or notes.is_pending):
+            notes.files[notes.place], layout = notes.in_memory
+            if layout is not None:
+                notes.layouts[notes.place] = layout
+        for path in (notes.place, *notes.files):
+            if path and not is_url(path):
+                self.files.note_place(path)
+
+    def _time_waits(self, response: Any, place: str | None) -> None:
+        """Time the job's waits for a background save, on that save's own futures."""
+        names = ("staging_completion", "upload_completion")
+        for future in [getattr(response, n) for n in names if hasattr(response, n)] or [response]:
+            future.__class__ = _with_timed_result(self, future.__class__)
+            future.checkpoint_place = place
+
+    def _introduce(self) -> None:
+        """Tell this process's rank and its libraries, whenever those have changed."""
+        group = process.distributed()
+        if group:
+            self._rank, self._world_size = group.get_rank(), group.get_world_size()
+        packages = {name for stack in STACKS.values() for name in stack.packages}
+        versions = {name: process.version_of(name) for name in sorted(packages)}
+        identity = {
+            "kind": "identity",
+            "rank": self._rank,
+            "world_size": self._world_size,
+            "born": self._born,
+            "first_step_end": self.steps.first_end,
+            "parameters": self.steps.parameters,
+            "device": self.steps.device,
+            "versions": {name: version for name, version in versions.items() if version},
+        }
+        if identity != self._identity:
+            self._identity = identity
+            self._file.put(identity)
+
+    def _pause_s(self) -> float:
+        pause_s = _BUSY_PAUSE_S if self._active or self.steps.is_in_eval_mode else _IDLE_PAUSE_S
+        return max(min(pause_s, self.files.next_due - time.monotonic()), 0.001)
+
+    def _chores(self, written: list[Event]) -> Iterator[Event]:
+        """Do, on the probe's own thread, what the job need not wait for."""
+        calls = [event for event in written if event["kind"] == "call"]
+        for event in calls:
+            if event["role"] != Role.LOAD and not event["has_failed"]:
+                self.files.watch(event, lists_folder=self._rank == 0)
+        is_closing = any(event["kind"] == "closing" for event in written)
+        yield from self.files.looks(after_call=bool(calls) or is_closing)
+        if not self._is_described:
+            self._is_described = True
+            yield process.described()
+        for notes in list(self._active.values()):
+            notes.peak_resident_bytes = max(notes.peak_resident_bytes, process.resident_bytes())
+        self.steps.sample_writes()
+        # The ranks of a job step together, so one rank's times stand for all.
+        yield from (event for event in self.steps.take_ends() if self._rank == 0)
+        for what in set(self._faults) - self._told_faults:
+            self._told_faults.add(what)
+            yield {"kind": "fault", "message": self._faults[what]}
+
+
+@functools.lru_cache(maxsize=None)
+def _with_timed_result(tracker: Tracker, kind: Any) -> type:
+    """Make a subclass of a future. A wrapper on the future itself would keep it alive."""
+
+    def result(future: Any, *args: Any, **kwargs: Any) -> Any:
+        frame = tracker.enter(FUTURE_WAIT, Given(args, kwargs))
+        try:
+            return kind.result(future, *args, **kwargs)
+        finally:
+            if frame:
+                frame.notes.place = frame.notes.place or future.checkpoint_place
+                tracker.leave(frame, None)
+
+    return type(kind.__name__, (kind,), {"result": result, "checkpoint_place": None})
+
+
+def _peak_during(notes: Notes, peak_before: int) -> int:
+    """The kernel's mark is exact, but tells only of a peak above all earlier ones."""
+    peak = process.peak_resident_bytes()
+    return peak if peak > peak_before else max(notes.peak_resident_bytes, process.resident_bytes())
+
+
+def _facts_of(notes: Notes) -> Event:
+    names = (
+        *("place", "phases", "files", "layouts", "duplicate_bytes", "changes"),
+        *("data_end", "synced_bytes", "job_step", "is_pending"),
+    )
+    facts = {name: getattr(notes, name) for name in names}
+    return {
+        **facts,
+        "stacks": sorted(notes.stacks),
+        "signature": next(iter(notes.signatures), None),
+    }
+
+
+def _described(error: Exception) -> str:
+    """An error's text might hold the job's data, so only its type and its line are told."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    where = f" in {trace.tb_frame.f_code.co_name}" if trace else ""
+    return type(error).__name__ + where
