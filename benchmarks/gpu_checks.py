@@ -5,14 +5,16 @@ import math
 import os
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import gpu
 from benchmarks.harness import COMMAND, Lacking, Row, Setup
+from benchmarks.record import JOBS, own_stalls_s
 from ckptbench.specs.engines import ENGINES
 from ckptbench.units import GIB, MIB, format_duration
 
@@ -64,7 +66,25 @@ class Checks:
         yield from self._check("train", "run", *self._work, *_SHORT, *sweep)[0]
         drill = ("--steps", 6, "--save-every", 2, "--crash-at", 5, "--strategy", "async")
         yield from self._check("drill", "drill", *self._work, *drill, "--ranks", 2)[0]
+        yield from self._recordings()
         yield from self._benchmark()
+
+    def _recordings(self) -> Iterator[Line]:
+        for job, package in (("trainer", "accelerate"), ("lightning", "lightning")):
+            name = f"record-{job}"
+            if not find_spec(package):
+                yield Line(name, "skipped", "it is not installed")
+                continue
+            folder, timer = self._target / name, self._target / f"{name}.timer"
+            script = (sys.executable, JOBS / f"{job}_job.py", folder, "--timer", timer)
+            one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+            command = (*script, "--device", self._device)
+            lines, cases = self._check(name, "record", job=command, CUDA_VISIBLE_DEVICES=one_gpu)
+            if cases and cases[0]["status"] == "ok":
+                seen, own = len(cases[0]["saves"]), len(own_stalls_s(timer))
+                if seen != own or "partly-recorded" in str(cases[0]["warnings"]):
+                    lines = [Line(name, "FAILED", f"{seen} of its {own} saves were seen in full")]
+            yield from lines
 
     def _shared_gpu_and_reshard(self) -> Iterator[Line]:
         one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
@@ -81,10 +101,13 @@ class Checks:
             else:
                 yield Line(name, "not run", "its checkpoint was not saved")
 
-    def _check(self, name: str, *arguments: object, **env: str) -> tuple[list[Line], list[Any]]:
+    def _check(
+        self, name: str, *arguments: object, job: Sequence[object] = (), **env: str
+    ) -> tuple[list[Line], list[Any]]:
         """Run one command, and keep its result and its output. Returns a line for each case."""
         result, log = self._output / f"{name}.json", self._output / f"{name}.log"
-        command = [*COMMAND, *map(str, arguments), "--device", self._device, "-v", "-o", result]
+        ending = ("--", *job) if job else ("--device", self._device)
+        command = list(map(str, (*COMMAND, *arguments, "-v", "-o", result, *ending)))
         allowed_s = min(_COMMAND_S, self._end_s - _BENCHMARK_S / 2 - time.monotonic())
         if allowed_s <= 0:
             return [Line(name, "not run", "the time was up")], []

@@ -67,6 +67,7 @@ def test_the_whole_list_passes_on_a_cpu(tmp_path):
     assert code == 0 and "No check failed" in table, table
     for check in ("megatron: async-process", "own_engine: async", "reshard-dcp", "drill", "train"):
         assert f"\n{check}" in table
+    assert "\nrecord-trainer: sync" in table and "\nrecord-lightning: sync" in table
 
 
 @pytest.mark.thorough

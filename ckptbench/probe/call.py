@@ -19,11 +19,12 @@ class Role(str, Enum):
     PART = "part"
     """It means nothing by itself."""
     WORKER = "worker"
-    """A thread or process that writes for a save, which is timed where it was called."""
+    """Nothing inside it is a step or a save of its own, as in a thread that writes for DCP."""
     LOAD = "load"
     APPLY = "apply"
     """It puts what was loaded into the model or the optimizer."""
     STEP = "step"
+    ZERO_GRAD = "zero-grad"
     EVALUATE = "evaluate"
     EVAL_MODE = "eval-mode"
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import stat
+import sys
 import time
 from typing import Any, Callable
 
@@ -52,7 +53,12 @@ def wrap_file_calls(tracker: Tracker) -> None:
     ):
         for name in names:
             _replace(tracker, Call("os", name, Role.BESIDE, phase, place, True, after))
-    _replace(tracker, Call("os", "sync", Role.BESIDE, SYNCING))
+    _replace(tracker, Call("os", "sync", Role.BESIDE, SYNCING, after=_synced_all))
+
+
+def _synced_all(frame: Frame, _result: Any) -> None:
+    frame.notes.synced_bytes = sys.maxsize
+    frame.notes.data_end = time.monotonic()
 
 
 def _descriptor(given: Given) -> int:
@@ -71,6 +77,9 @@ def _replace(tracker: Tracker, call: Call) -> None:
     original = getattr(os, call.attribute)
     wrapper = _Builtin(tracker, original, call)
     setattr(os, call.attribute, wrapper)
+    script = vars(sys.modules["__main__"])
+    if script.get(call.attribute) is original:  # It has `from os import fsync` above torch.
+        script[call.attribute] = wrapper
     if original in os.supports_dir_fd:
         os.supports_dir_fd.add(wrapper)
 

@@ -61,6 +61,9 @@ class Files:
         while len(self._folders) > _MOST_FOLDERS:
             self._folders.popitem(last=False)
 
+    def was_saved(self, path: str) -> bool:
+        return path in self._folders
+
     def is_near(self, path: str) -> bool:
         """Tell whether a path is that of a save, or lies in one or beside one."""
         return path in self._folders or os.path.dirname(path) in self._folders
@@ -96,11 +99,13 @@ class Files:
                 pause_s = min(_PAUSE_OVER_AGE * (start - watch.end), _MOST_PAUSE_S)
                 cost_s = time.monotonic() - start
                 watch.due = start + max(_LEAST_PAUSE_S, pause_s, _PAUSE_OVER_COST * cost_s)
-            elif event["is_durable"] or watch.dirty_at:
+            elif event["is_durable"] or is_dirty:
                 is_over = True
                 self._watches.remove(watch)
             else:
-                watch.due = _NEVER  # The kernel does not tell, but the job may yet sync.
+                # The kernel does not tell, or the files are gone. A sync or a rename may yet.
+                watch.due = _NEVER
+                is_over = watch.dirty_at is not None
             if after_call or is_over:
                 yield event
 

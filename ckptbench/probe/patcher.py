@@ -59,7 +59,7 @@ class Patcher:
             setattr(owner, name, self._wrapped(original, call))
 
     def _wrapped(self, original: Function, call: Call) -> Function:
-        if call.role in (Role.STEP, Role.EVALUATE, Role.EVAL_MODE):
+        if call.role in (Role.STEP, Role.ZERO_GRAD, Role.EVALUATE, Role.EVAL_MODE):
             return _around_training(self._tracker, original, call)
         tracker = self._tracker
 
@@ -83,23 +83,25 @@ class Patcher:
 
 def _step_hook(tracker: Tracker) -> Function:
     def after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        if not compiling.is_tracing():
+        # DCP and DeepSpeed make an empty step, to give an optimizer its state.
+        if not compiling.is_tracing() and not tracker.is_inside:
             tracker.guarded("steps", tracker.steps.optimizer_stepped, optimizer)
 
     return after_step
 
 
 def _around_training(tracker: Tracker, original: Function, call: Call) -> Function:
-    """Wrap a framework's own step or evaluation, or the switch of a model to evaluation."""
+    """Wrap a call that tells of a step or of evaluation."""
+    name = call.name
 
     @functools.wraps(original)
     def recorded(*args: Any, **kwargs: Any) -> Any:
-        if compiling.is_tracing():
+        if compiling.is_tracing() or tracker.is_inside:
             return original(*args, **kwargs)
-        tracker.guarded(call.name, tracker.steps.enter, call.role, args)
+        tracker.guarded(name, tracker.steps.enter, call.role, args)
         try:
             return original(*args, **kwargs)
         finally:
-            tracker.guarded(call.name, tracker.steps.leave, call.role)
+            tracker.guarded(name, tracker.steps.leave, call.role)
 
     return recorded

@@ -103,7 +103,14 @@ class SpoolFile:
 
     def _write(self, events: Iterable[Event]) -> None:
         assert self._descriptor is not None
-        lines = (json.dumps(event, separators=(",", ":"), default=str) + "\n" for event in events)
+        lines = (
+            json.dumps(event, separators=(",", ":"), default=_plain) + "\n" for event in events
+        )
         data = memoryview("".join(lines).encode())
         while data:
             data = data[os.write(self._descriptor, data) :]
+
+
+def _plain(value: Any) -> object:
+    """An event may hold a function, for a figure that the job should not wait for."""
+    return value() if callable(value) else str(value)

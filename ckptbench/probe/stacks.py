@@ -26,6 +26,8 @@ class Stack(NamedTuple):
     packages: tuple[str, ...]
     calls: tuple[Call, ...]
     cures: Cures = Cures()
+    syncs_unseen: bool = False
+    """It syncs its files in processes that report nothing."""
     is_plain: bool = False
     """It only writes and reads files, so the job's own code makes a checkpoint of them."""
 
@@ -54,6 +56,7 @@ TORCH = Stack(
         Call("torch.nn.modules.module", "Module.load_state_dict", Role.APPLY),
         Call("torch.nn.modules.module", "Module.eval", Role.EVAL_MODE),
         Call("torch.optim.optimizer", "Optimizer.load_state_dict", Role.APPLY),
+        Call("torch.optim.optimizer", "Optimizer.zero_grad", Role.ZERO_GRAD),
         Call("torch.distributed.distributed_c10d", "barrier", Role.PART, WAITING),
         Call(
             "fsspec.spec",
@@ -254,6 +257,7 @@ def _deepspeed_calls(module: str = "deepspeed.runtime.engine") -> Iterator[Call]
     yield Call(module, f"{engine}._zero3_consolidated_16bit_state_dict", Role.BESIDE, COPYING)
     yield Call(module, f"{engine}._checkpoint_tag_validation", Role.PART, WAITING)
     yield Call(module, f"{engine}.load_checkpoint", Role.LOAD, place=argument(1, "load_dir"))
+    yield Call(module, f"{engine}._configure_optimizer", Role.WORKER)
     # ZeRO steps its inner optimizer once for each group of parameters.
     yield Call(module, f"{engine}._take_model_step", Role.STEP)
 
@@ -302,6 +306,7 @@ MEGATRON = Stack(
         "the newer",
         share="wrap the save strategy in FullyParallelSaveStrategyWrapper",
     ),
+    syncs_unseen=True,
 )
 
 _DECLARED = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from typing import Any, Callable, Iterator, NamedTuple
 
 from . import process
@@ -14,6 +14,7 @@ from .spoolfile import Event
 
 _MOST_UNWRITTEN_STEPS = 200_000
 _STEPS_TO_TAKE_OVER = 8
+_ZEROINGS_TO_STAND_IN = 3
 _SLOW_FACTOR, _SLOW_MARGIN_S = 1.1, 0.005
 _LEAST_WRITE_BYTES = 2**20
 _LEAST_SHARE_OF_MODEL = 0.25
@@ -51,6 +52,8 @@ class Steps:
         self._optimizer_id = 0
         self._rival_steps: dict[int, int] = {}
         self._in_own_step = False
+        self._hook_runs = False
+        self._zeroings: Counter[int] = Counter()
         self._usual_s = float("inf")
         self._samples = deque([self._sample()], maxlen=2)
         self._evaluation_depth = 0
@@ -59,6 +62,17 @@ class Steps:
         self._switched_back: float | None = None
 
     def optimizer_stepped(self, optimizer: Any) -> None:
+        self._hook_runs = True
+        self._count_step_of(optimizer)
+
+    def _zeroed_gradients(self, optimizer: Any) -> None:
+        """A compiled optimizer runs no hook, but its `zero_grad` is never compiled."""
+        if not self._hook_runs:
+            self._zeroings[id(optimizer)] += 1
+            if self._zeroings[id(optimizer)] >= _ZEROINGS_TO_STAND_IN:
+                self._count_step_of(optimizer)
+
+    def _count_step_of(self, optimizer: Any) -> None:
         identity = id(optimizer)
         if identity != self._optimizer_id:
             rival_steps = self._rival_steps[identity] = self._rival_steps.get(identity, 0) + 1
@@ -72,7 +86,9 @@ class Steps:
 
     def enter(self, role: Role, args: tuple[Any, ...]) -> None:
         if role is Role.STEP:
-            self._in_own_step = True
+            self._in_own_step = self._hook_runs = True
+        elif role is Role.ZERO_GRAD:
+            self._zeroed_gradients(args[0])
         elif role is Role.EVALUATE:
             self._evaluation_depth += 1
             if self._evaluation_depth == 1:

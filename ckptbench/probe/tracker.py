@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import time
 from itertools import count
@@ -130,10 +131,18 @@ class Tracker:
         if call.role in (*_SAVES, Role.LOAD):
             notes.place = notes.place or place
             notes.stacks.add(call.stack)
+        if call.role is Role.SAVE and call.needs_place and place and self._overwrites(place):
+            notes.event["overwrites"] = True
         frame = Frame(call, given, place, notes)
         frames.append(frame)
         frame.start = time.monotonic()
         return frame
+
+    def _overwrites(self, place: str) -> bool:
+        """A file that the job has opened itself is empty by now."""
+        if is_url(place):
+            return False
+        return self.files.was_saved(place) or (os.path.exists(place) and os.path.getsize(place) > 0)
 
     def _begin(self, call: Call, place: str | None) -> Notes:
         notes, steps = Notes(next(self._numbers)), self.steps
@@ -179,14 +188,16 @@ class Tracker:
         else:
             self._settle_files(notes)
         if "peak_bytes" in event:
-            event["peak_bytes"] = _peak_during(notes, peak_before=event["peak_bytes"])
+            event["peak_bytes"] = functools.partial(_peak_during, notes, event["peak_bytes"])
         event.update(_facts_of(notes), start=frame.start, end=end, has_failed=has_failed)
+        notes.event = {}
         event["cpu_s"] = time.process_time() - event["cpu_s"]
         if notes.future is not None:
             self._time_waits(notes.future, notes.place)
+            notes.future = None
         while tensors.new_layouts:
             self._file.put(tensors.new_layouts.pop(0))
-        if role in _SAVES:
+        if role in _SAVES and not notes.is_pending:  # A background writer would keep the GIL.
             self._file.hand_over(event)
         else:
             self._file.put(event)

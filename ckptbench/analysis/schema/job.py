@@ -19,7 +19,7 @@ class RecordedSave(Struct, kw_only=True):
     outside_s: Seconds | None = None
     """The part of `lost_s` that lay between the same two steps, but in no call of the save."""
     slowdown_s: Seconds | None = None
-    """The part of `lost_s` by which later steps were slower."""
+    """The part of `lost_s` by which steps during and after it were slower."""
     evaluation_s: Seconds = 0.0
     """The evaluation beside it, which no other figure includes."""
     host_rise_bytes: Count | None = None
@@ -62,9 +62,9 @@ class RecordedJob(Struct, kw_only=True):
     """The median step with no save beside it."""
     step_noise_s: Seconds = 0.0
     """The range of the middle half of those steps."""
-    period_s: Seconds | None = None
-    """The median time from one checkpoint to the next. With only one, all time of training."""
-    period_steps: Count | None = None
+    between_s: Seconds | None = None
+    """The median time from one checkpoint to the next, without their cost. With one, all of it."""
+    between_steps: Count | None = None
     unfinished_saves: Count = 0
     other_saves: Count = 0
     """Those that are no checkpoint: small files, and an export after the last step."""

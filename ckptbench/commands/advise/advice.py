@@ -130,6 +130,8 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
 
 
 def _lack(run: CaseRun) -> str | None:
+    if run.case.job:
+        return "it is a recording, and measures no store by itself"
     summary = run.case.summary
     if run.injected:
         return "it had faults injected"

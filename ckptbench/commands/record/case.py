@@ -8,9 +8,10 @@ from datetime import datetime
 from itertools import pairwise
 
 from ckptbench.analysis.figures.summary import median_or_none, summarize
-from ckptbench.analysis.schema import Case, RankInfo, RecordedJob, StorageInfo
+from ckptbench.analysis.schema import Case, RankInfo, RecordedJob, Save, StorageInfo
 from ckptbench.analysis.warnings import PARTLY_RECORDED, add_warning, warning_kind
 from ckptbench.commands.record.attempts import Attempt
+from ckptbench.commands.record.checkpoints import Checkpoint
 from ckptbench.commands.record.contents import contents_of
 from ckptbench.commands.record.deletions import EarlyRemoval, early_removals
 from ckptbench.commands.record.findings import Evidence, findings
@@ -89,6 +90,8 @@ def _add_samples(
         times = StepTimes(attempt, [each.checkpoint for each in own])
         for index, each in enumerate(own):
             case.saves.append(measured_save(each, times, times.loss(index), origin))
+            if not attempt.has_stepped:
+                case.saves[-1].step = case.saves[-1].step or len(case.saves)
         if resume := resume_of(attempt, places, origin):
             case.loads.append(resume)
         usual_gaps_s += times.usual_gaps_s
@@ -99,19 +102,21 @@ def _add_samples(
     if len(usual_gaps_s) > 1:
         low, _, high = statistics.quantiles(usual_gaps_s, method="inclusive")
         job.step_noise_s = max(high - low, 0.0)
-    _set_period(job, written)
+    _set_pace(job, [each.checkpoint for each in written], case.saves)
     return removals
 
 
-def _set_period(job: RecordedJob, written: Sequence[Written]) -> None:
-    checkpoints = [each.checkpoint for each in written]
-    pairs = [(a, b) for a, b in pairwise(checkpoints) if a.attempt is b.attempt]
-    if pairs:
-        job.period_s = statistics.median(b.start - a.start for a, b in pairs)
-        job.period_steps = statistics.median_low(b.step - a.step for a, b in pairs) or None
-    elif checkpoints and (ends := checkpoints[0].attempt.step_ends):
-        last = max([ends[-1], *(act.end for act in checkpoints[0].stalls)])
-        job.period_s = last - min(ends[0], checkpoints[0].start) + (job.step_s or 0)
+def _set_pace(job: RecordedJob, checkpoints: Sequence[Checkpoint], saves: Sequence[Save]) -> None:
+    times_s, steps = [], []
+    for (earlier, later), save in zip(pairwise(checkpoints), saves, strict=False):
+        if earlier.attempt is later.attempt:
+            times_s.append(later.stall_start - earlier.stall_start - (save.lost_s or save.stall_s))
+            steps.append(later.step - earlier.step)
+    if times_s:
+        job.between_s = max(statistics.median(times_s), 0.0)
+        job.between_steps = statistics.median_low(steps) or None
+    elif job.step_s and saves:
+        job.between_s = job.step_s * job.steps / len(saves)
 
 
 def _weight(attempt: Attempt) -> tuple[bool, int, int]:
@@ -172,8 +177,7 @@ def _strategy(written: Written) -> str:
     checkpoint = written.checkpoint
     if any(act.in_helper for act in checkpoint.background):
         return ASYNC_PROCESS.name
-    is_pending = any(act.call.is_pending for act in checkpoint.foreground)
-    return ASYNC.name if is_pending or checkpoint.background else SYNC.name
+    return ASYNC.name if checkpoint.is_in_background else SYNC.name
 
 
 def _storage(written: Sequence[Written]) -> StorageInfo:

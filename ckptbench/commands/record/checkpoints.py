@@ -48,10 +48,21 @@ class Checkpoint:
         return bool(self.slow_writes)
 
     @property
+    def is_in_background(self) -> bool:
+        return bool(self.background) or any(act.call.is_pending for act in self.foreground)
+
+    @property
     def start(self) -> float:
         if self.is_inferred:
             return self.attempt.step_ends[self.step - 1]
         return self.acts[0].start
+
+    @property
+    def stall_start(self) -> float:
+        """The end of the step before it, or with none the start of its first wait."""
+        if 0 < self.step <= len(self.attempt.step_ends):
+            return self.attempt.step_ends[self.step - 1]
+        return min(act.start for act in (*self.stalls, *self.acts))
 
     @property
     def written_end(self) -> float:

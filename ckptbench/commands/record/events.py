@@ -72,6 +72,7 @@ class CallEvent(_Event, tag="call"):
     synced_bytes: int
     changes: list[tuple[float, str, str | None]]
     completes: str | None = None
+    overwrites: bool = False
     resident_bytes: int | None = None
     peak_bytes: int | None = None
     read_bytes: int = 0

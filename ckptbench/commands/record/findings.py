@@ -64,21 +64,25 @@ def _unsynced(evidence: Evidence) -> str | None:
     if case.storage.durability == "none":
         return None
     saves = [save for save in case.saves if _is_unsynced(save)]
-    if not saves:
-        return None
-    size_bytes = statistics.median(save.unsynced_bytes or 0 for save in saves)
-    stayed = [save.save_s for save in saves if save.save_s is not None]
-    until = ""
-    if stayed:
-        until = (
-            f" until the kernel wrote it out, after {format_duration(statistics.median(stayed))}"
+    flushed = sum(written.is_only_flushed for written in evidence.written)
+    if flushed > len(saves):
+        size_bytes: float = case.payload_bytes
+        fault = (
+            f"In {_how_often(flushed, case)}, no file was synced. The kernel began to write at "
+            "once, but a crash of the host in the next seconds can leave the files empty."
         )
+    elif saves:
+        size_bytes = statistics.median(save.unsynced_bytes or 0 for save in saves)
+        fault = (
+            f"When {_how_often(len(saves), case)} returned, {format_size(size_bytes)} was still "
+            "only in memory, which a crash of the host would have lost."
+        )
+    else:
+        return None
     return (
-        f"When {_how_often(len(saves), case)} returned, {format_size(size_bytes)} was still only "
-        f"in memory. A crash of the host would have lost it{until}. To mend that, "
-        f"{evidence.cures.sync}. The price is a longer stall, by the time that the storage needs "
-        f"for those bytes: {format_duration(size_bytes / 500e6)} at 500 MB/s, and "
-        f"{format_duration(size_bytes / 50e6)} at 50 MB/s. `ckptbench run --target "
+        f"{fault} To mend that, {evidence.cures.sync}. The price is a longer stall, by the time "
+        f"that the storage needs for those bytes: {format_duration(size_bytes / 500e6)} at 500 "
+        f"MB/s, and {format_duration(size_bytes / 50e6)} at 50 MB/s. `ckptbench run --target "
         f"{shlex.quote(case.location)}` measures its rate."
     )
 

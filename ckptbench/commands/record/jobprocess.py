@@ -4,11 +4,12 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
+from queue import SimpleQueue
 
 from ckptbench.errors import CkptbenchError
 
@@ -34,35 +35,39 @@ class JobProcess:
     """It shares this process's group, terminal and descriptors, and gets each signal once."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._early_signals: list[int] = []
+        self._signals: SimpleQueue[int] = SimpleQueue()
         self._witness = _Witness()
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup: the job inherits that.
-                signal.signal(number, self._forward)
+                signal.signal(number, lambda got, _: self._signals.put(got))
         try:
             self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
             self._witness.close()
             raise NotStartedError(command[0], error) from None
-        for early in self._early_signals:
-            self._process.send_signal(early)
+        self._forwarder = threading.Thread(target=self._forward, daemon=True)
+        self._forwarder.start()
 
     def wait(self) -> int:
         """Give the job's exit code, or as a shell does 128 and the signal that ended it."""
-        assert self._process
         code = self._process.wait()
+        self._signals.put(0)
+        self._forwarder.join()
         self._witness.close()
         return code if code >= 0 else 128 - code
 
-    def _forward(self, number: int, _: FrameType | None) -> None:
-        if not self._process:
-            self._early_signals.append(number)
-        elif self._process.returncode is None:
+    def _forward(self) -> None:
+        leave_signals_to_the_main_thread()
+        while number := self._signals.get():
             with suppress(ProcessLookupError):
                 is_in_our_group = os.getpgid(self._process.pid) == os.getpgrp()
                 if not (self._witness.has_got(number) and is_in_our_group):
-                    os.kill(self._process.pid, number)
+                    self._process.send_signal(number)
+
+
+def leave_signals_to_the_main_thread() -> None:
+    """Python runs handlers there, and its wait for the job ends only for a signal of its own."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
 
 
 class _Witness:
@@ -73,6 +78,7 @@ class _Witness:
 
     def __init__(self) -> None:
         self._pid: int | None = None
+        self._seen: set[int] = set()
         self._start()
 
     def _start(self) -> None:
@@ -89,17 +95,24 @@ class _Witness:
         os.close(reading)
 
     def has_got(self, number: int) -> bool:
-        time.sleep(_SPREAD_S)
+        if number not in self._seen:
+            time.sleep(_SPREAD_S)
+            if pending := self._pending():
+                self._seen |= pending
+                self.close()  # A signal stays pending, so the next one needs a new witness.
+                self._start()
+        has_got = number in self._seen
+        self._seen.discard(number)
+        return has_got
+
+    def _pending(self) -> set[int]:
         try:
             status = Path(f"/proc/{self._pid}/status").read_text()
         except OSError:
-            return False
-        pending = re.search(r"^ShdPnd:\s*(\w+)", status, re.M)
-        if not pending or not int(pending[1], 16) & (1 << (number - 1)):
-            return False
-        self.close()
-        self._start()
-        return True
+            return set()
+        found = re.search(r"^ShdPnd:\s*(\w+)", status, re.M)
+        mask = int(found[1], 16) if found else 0
+        return {number for number in _FORWARDED if mask & (1 << (number - 1))}
 
     def close(self) -> None:
         pid, self._pid = self._pid, None

@@ -63,8 +63,8 @@ def _cost(case: Case, job: RecordedJob) -> str:
     which = "each checkpoint" if len(case.saves) > 1 else "its one checkpoint"
     size = f" of {format_size(case.payload_bytes)}" if case.payload_bytes else ""
     text = f"Your job ({who}) {verb} {duration(loss_s)} at {which}{size}"
-    if job.period_s:
-        share = min(loss_s / job.period_s, 1.0)
+    if job.between_s:
+        share = loss_s / (loss_s + job.between_s)
         percent = f"{100 * share:.2g}%" if 1e-5 < share < 0.1 else f"{share:.0%}"
         text += f", which is {percent} of its time"
     return f"{text}."
@@ -129,8 +129,8 @@ def _qualifications(case: Case, job: RecordedJob) -> Iterator[str]:
 
 def _setting(case: Case, job: RecordedJob) -> str:
     parts = [counted(len(case.saves), "checkpoint")]
-    if job.period_steps:
-        parts[0] += f", one every {counted(job.period_steps, 'step')}"
+    if job.between_steps:
+        parts[0] += f", one every {counted(job.between_steps, 'step')}"
     if job.step_s is not None:
         parts.append(f"a usual step takes {duration(job.step_s)} on {case.config.device}")
     if case.location:
@@ -180,13 +180,14 @@ def _checkpoint_row(save: Save) -> Sequence[str]:
 
 def _notes_on_durability(case: Case) -> Iterator[Line]:
     unseen = [save for save in case.saves if save.save_s is None]
-    if any(save.unsynced_bytes for save in unseen):
-        text = "A save with no time until durable was still in memory when it was last seen."
-        yield Line(text, "quiet")
+    if any(save.unsynced_bytes is not None for save in unseen):
+        yield Line("A save with no time until durable was never seen to be durable.", "quiet")
     elif unseen and case.storage.filesystem:
-        yield Line(f"When a save is durable cannot be seen on {case.storage.filesystem}.", "quiet")
+        text = f"On this {case.storage.filesystem}, only a sync shows when a save is durable."
+        yield Line(text, "quiet")
     last = case.saves[-1]
-    if last.recorded and 0 < (last.unsynced_bytes or 0) <= negligible_bytes(last.stored_bytes or 0):
+    is_nearly_synced = 0 < (last.unsynced_bytes or 0) <= negligible_bytes(last.stored_bytes or 0)
+    if last.recorded and last.save_s is not None and is_nearly_synced:
         yield Line(
             f"The tensors were synced, but not all of {listed(last.recorded.unsynced_files)}. A "
             "resume may need that too.",
@@ -207,7 +208,7 @@ def _phase_rows(case: Case) -> list[Sequence[str]]:
 
     rows = [row(name, label) for name, label in _PHASES.items()]
     rows.append(("the job's own code around it", median(lambda each: each.outside_s), NONE))
-    rows.append(("slower steps after it", median(lambda each: each.slowdown_s), NONE))
+    rows.append(("slower steps during and after it", median(lambda each: each.slowdown_s), NONE))
     return [row for row in rows if set(row[1:]) != {NONE}]
 
 

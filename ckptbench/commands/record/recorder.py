@@ -12,6 +12,7 @@ from pathlib import Path
 from ckptbench.analysis.schema import Result
 from ckptbench.commands.outputs import RESULTS_FOLDER, Outputs
 from ckptbench.commands.record.events import EventReader
+from ckptbench.commands.record.jobprocess import leave_signals_to_the_main_thread
 from ckptbench.commands.record.result import result_of
 from ckptbench.commands.record.spool import BEAT_S, Header, Membership, job_id
 from ckptbench.errors import UsageError
@@ -96,10 +97,12 @@ class Recorder:
         return result_of(self.session, self._reader, self._member.recorders())
 
     def _beat(self) -> None:
+        leave_signals_to_the_main_thread()
         while not self._stop.wait(BEAT_S):
             self._member.beat()
 
     def _keep_result_current(self) -> None:
+        leave_signals_to_the_main_thread()
         pause_s, saved_at = 0.0, -_STALE_S
         while not self._stop.wait(pause_s):
             start, start_cpu_s = time.monotonic(), time.thread_time()

@@ -52,10 +52,13 @@ def measured_save(written: Written, times: StepTimes, loss: Loss | None, origin:
     lost_s = None
     if loss:
         lost_s = max(loss.beside_s + loss.later_s, slowest.stall_s)
-        recorded.outside_s = min(
-            max(loss.beside_s - slowest.stall_s, 0.0), lost_s - slowest.stall_s
-        )
-        recorded.slowdown_s = max(lost_s - slowest.stall_s - recorded.outside_s, 0.0)
+        beyond_s = lost_s - slowest.stall_s
+        outside_s = min(loss.beside_s - slowest.stall_s, beyond_s)
+        if checkpoint.is_in_background:  # After it has begun, its own work slows the step.
+            before_s = min(act.start for act in checkpoint.stalls or checkpoint.acts)
+            outside_s = min(outside_s, before_s - checkpoint.stall_start - recorded.evaluation_s)
+        recorded.outside_s = max(outside_s, 0.0)
+        recorded.slowdown_s = beyond_s - recorded.outside_s
     own_steps = [act.call.job_step for act in checkpoint.acts if act.call.job_step is not None]
     return Save(
         step=max(own_steps, default=checkpoint.step),

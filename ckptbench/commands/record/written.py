@@ -8,8 +8,10 @@ from typing import NamedTuple
 from ckptbench.commands.record.attempts import Act
 from ckptbench.commands.record.checkpoints import Checkpoint
 from ckptbench.commands.record.events import Look
+from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.pagecache import Mount
 from ckptbench.probe.places import is_url
+from ckptbench.probe.stacks import STACKS
 
 LEAST_SHARE = 0.01
 """A smaller part of a checkpoint is a note beside its data."""
@@ -104,10 +106,28 @@ class Written:
 
     @property
     def durable_at(self) -> float | None:
-        moments = [self._durable_at(act) for act in self.writers]
-        if not moments or None in moments or self.checkpoint.awaited:
+        negligible = negligible_bytes(self.stored_bytes)
+        large = [act for act in self.writers if sum(act.call.files.values()) > negligible]
+        moments = [self._durable_at(act) for act in large]
+        if not moments or None in moments or self.checkpoint.awaited or self.is_only_flushed:
             return None
         return max(moment or 0.0 for moment in moments)
+
+    @cached_property
+    def is_only_flushed(self) -> bool:
+        """Whether its pages may be clean only because a file was replaced, and nothing was synced.
+
+        ext4 and XFS then start writing at once. But until their journal's next commit, a crash
+        can still leave the file empty.
+        """
+        calls = [act.call for act in self.checkpoint.acts]
+        is_synced = sum(call.synced_bytes for call in calls) >= LEAST_SHARE * self.stored_bytes
+        if is_synced or any(STACKS[name].syncs_unseen for call in calls for name in call.stacks):
+            return False
+        mounts = filter(None, map(mount_of, self.writers))
+        is_on_disk = any(mount.is_of_one_host and not mount.is_memory for mount in mounts)
+        renames = any(new_path for call in calls for _, _, new_path in call.changes)
+        return is_on_disk and (renames or any(call.overwrites for call in calls))
 
     def _durable_at(self, act: Act) -> float | None:
         if _is_remote(act):
@@ -152,6 +172,8 @@ class Written:
 
         The moment was taken on `clock`. A time on another clock is `doubt_s` less sure.
         """
+        if self.is_only_flushed and moment <= max(act.end for act in self.checkpoint.acts):
+            return True
         least_bytes = LEAST_SHARE * self.stored_bytes
         second_copies = {act for copies in self.copies for act in copies[1:]}
         for act in self.checkpoint.acts:

@@ -1,0 +1,106 @@
+"""Each finding appears for a plain job that has the fault, and for none that lacks it."""
+
+import sys
+
+import pytest
+
+from tests.support.jobs import (
+    MODEL_BYTES,
+    TWO_RANKS,
+    codes,
+    loop,
+    message,
+    recorded,
+    recorded_loop,
+)
+from tests.support.needs import tmpfs
+
+pytestmark = pytest.mark.usefixtures("on_disk")
+
+SAFE = """
+def save(step):
+    with open("out/next", "wb") as file:
+        torch.save(model.state_dict(), file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace("out/next", "out/model.pt")
+    sync("out")
+"""
+RENAMES_UNSYNCED = """
+def save(step):
+    torch.save(model.state_dict(), "out/next")
+    os.replace("out/next", "out/model.pt")
+"""
+IN_PLACE = """
+def save(step):
+    torch.save(model.state_dict(), "out/model.pt")
+    sync("out/model.pt")
+"""
+DELETES_FIRST = """
+import shutil
+def save(step):
+    shutil.rmtree(f"out/{step - 4 * KEPT}", ignore_errors=True)
+    os.mkdir(f"out/{step}")
+    torch.save(model.state_dict(), f"out/{step}/model.pt")
+    sync(f"out/{step}/model.pt")
+"""
+TWICE = """
+from safetensors.torch import save_file
+def save(step):
+    for name in ("best", "last"):
+        save_file(model.state_dict(), f"out/{name}-{step}")
+        sync(f"out/{name}-{step}")
+        CHANGE
+"""
+JOBS = {
+    "safe": (SAFE, set()),
+    "renames unsynced": (RENAMES_UNSYNCED, {"engine-unsynced", "deleted-too-early"}),
+    "in place": (IN_PLACE, {"deleted-too-early"}),
+    "deletes first": (DELETES_FIRST.replace("KEPT", "1"), {"deleted-too-early"}),
+    "deletes first but keeps two": (DELETES_FIRST.replace("KEPT", "2"), set()),
+    "twice": (TWICE.replace("CHANGE", ""), {"written-twice"}),
+    "an average of the weights": (TWICE.replace("CHANGE", "model.weight.data.mul_(0.9)"), set()),
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), JOBS.values(), ids=JOBS)
+def test_a_job_has_exactly_its_faults(cli, body, expected):
+    done, case = recorded_loop(cli, body)
+    assert codes(case) == expected, done.stderr
+    assert len(case["saves"]) == 3
+    if "engine-unsynced" not in expected:
+        assert all(save["save_s"] and not save["unsynced_bytes"] for save in case["saves"])
+
+
+def test_data_is_durable_when_someone_else_has_synced_it(cli):
+    body = """
+    import subprocess
+    def save(step):
+        torch.save(model.state_dict(), "out/model.pt")
+    def at_end():
+        time.sleep(1)
+        subprocess.run(["sync", "out/model.pt"])
+        time.sleep(0.3)
+    """
+    _, case = recorded_loop(cli, body, steps=5)
+    [save] = case["saves"]
+    assert save["save_s"] > 0.9 and save["unsynced_bytes"] == save["stored_bytes"] > MODEL_BYTES
+    assert "4.01 MiB was still only in memory" in message(case, "engine-unsynced")
+
+
+def test_ranks_that_write_one_file_write_it_twice(cli):
+    body = """
+    torch.distributed.init_process_group("gloo")
+    def save(step):
+        torch.save(model.state_dict(), f"out/{step}.pt")
+    """
+    _, case = recorded(cli, *TWO_RANKS, loop(cli, body))
+    assert "save on rank 0 alone" in message(case, "written-twice")
+    assert "one-writer" not in codes(case) and case["files"] == 1
+
+
+def test_memory_is_never_durable(cli):
+    name = loop(cli, SAFE)
+    with tmpfs(cli.folder / "out", "64m"):
+        _, case = recorded(cli, sys.executable, name)
+    assert "not-durable" in codes(case) and {save["save_s"] for save in case["saves"]} == {None}
