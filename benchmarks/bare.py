@@ -36,7 +36,7 @@ def load_torch(files: Files, folder: Path) -> None:
 
 
 def save_dcp(files: Files, folder: Path) -> None:
-    planner = dist.checkpoint.DefaultSavePlanner(enable_plan_caching=True)
+    planner = dist.checkpoint.DefaultSavePlanner()
     dist.checkpoint.save(_joined(files), checkpoint_id=folder, planner=planner)
 
 
@@ -45,7 +45,7 @@ def load_dcp(files: Files, folder: Path) -> None:
 
 
 def save_connector(files: Files, folder: str) -> None:
-    planner = dist.checkpoint.DefaultSavePlanner(enable_plan_caching=True)
+    planner = dist.checkpoint.DefaultSavePlanner()
     writer = _connector("S3StorageWriter", folder)
     dist.checkpoint.save(_joined(files), storage_writer=writer, planner=planner)
 

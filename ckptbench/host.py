@@ -1,6 +1,7 @@
 """Facts about this machine and this process, from the kernel."""
 
 import ctypes
+import functools
 import os
 import re
 import resource
@@ -54,6 +55,18 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
             cache = _field(stat, f"{prefix}active_file") + _field(stat, f"{prefix}inactive_file")
             available = min(available, int(limit) - int(used or 0) + cache)
     return max(available, 0)
+
+
+@functools.cache
+def dirty_limit_bytes(mount_point: str) -> int | None:
+    """Read how much this host lets a file system hold unwritten, before its writers must wait."""
+    limits = [_field(_read("/proc/vmstat"), "nr_dirty_threshold") * resource.getpagesize()]
+    with suppress(OSError):
+        device = os.stat(mount_point).st_dev
+        settings = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}")
+        if _read(settings / "strict_limit") == "1":
+            limits.append(int(_read(settings / "max_bytes") or 0))
+    return min(filter(None, limits), default=None)
 
 
 def usable_cpus(root: Path = Path("/")) -> float:

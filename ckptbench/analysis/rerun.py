@@ -6,6 +6,7 @@ from ckptbench.analysis.schema import Case
 from ckptbench.options.option import option_name
 from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS
 from ckptbench.planning.repeat import command, only_reach
+from ckptbench.specs.engines import USERS_ENGINE
 
 # The launcher gives the ranks. Advice needs loads, and no checkpoint afterwards.
 _NOT_ON_MORE_HOSTS = ("ranks", "phases", "keep-data", *map(option_name, DRILL_FIELDS))
@@ -34,6 +35,6 @@ def restore_command(case: Case) -> str:
     options = only_reach(given) | {"all-steps": True}
     of_loads = (*map(option_name, READER_FIELDS), "between")
     options |= {name: given[name] for name in of_loads if name in given}
-    if case.config.engine_spec.is_opaque:
+    if case.config.engine_spec is USERS_ENGINE:
         options["engine"] = given.get("engine", case.config.engine)
     return command(["ckptbench", "restore", case.location], options)

@@ -1,5 +1,6 @@
 """Read a saved result. Its summaries are computed anew from its saves and loads."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -72,6 +73,9 @@ def _decode(document: Any, name: str) -> Result:
         case.summary = summarize(case)
         if case.options is None:
             _correct_durability(case)
+            # Release 1.1 let training wait for our sync, whatever the engine.
+            waited = case.config.strategy_spec.blocks and not case.config.engine_spec.syncs
+            case.config = replace(case.config, sync_in_stall=waited)
     return result
 
 

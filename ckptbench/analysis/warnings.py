@@ -122,11 +122,12 @@ def _durability_unknown(case: Case) -> Messages:
 @_warning("engine-unsynced")
 def _engine_unsynced(case: Case) -> Messages:
     unsynced_bytes = max((save.unsynced_bytes or 0 for save in case.measured_saves), default=0)
-    if unsynced_bytes and case.config.fsync and case.storage.durability != "none":
+    is_durable = case.config.fsync and case.storage.durability != "none"
+    if unsynced_bytes and is_durable and not case.config.sync_in_stall:
         yield (
             f"The engine finished with {format_size(unsynced_bytes)} still in memory, which a "
-            "crash of the host would lose. ckptbench synced that, within the save's time; in your "
-            "job, add an fsync of each file."
+            "crash of the host would lose. ckptbench synced that, within the save's time. "
+            "--sync-in-stall shows the stall of a job that adds an fsync of each file."
         )
 
 

@@ -204,23 +204,7 @@ class FsspecBackend(Backend):
         return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
-        """Translate any file system's error. fsspec has tried again, but only for some seconds."""
-        if isinstance(error, _BUGS):
-            return None
-        if isinstance(error, FileNotFoundError):
-            return MissingError("not found")
-        if isinstance(error, TypeError):
-            return RejectedError(f"{error}; is a --storage-option misspelt?")
-        if _NO_ANSWER & {kind.__name__ for kind in type(error).__mro__}:
-            return UnreachableError(str(error) or type(error).__name__)
-        if isinstance(answered := _answer_behind(error), TransientError):
-            return answered
-        if self._flat and isinstance(error, OSError) and error.errno == errno.EBUSY:
-            return ThrottledError(str(error))
-        reason = str(error) or type(error).__name__
-        is_unsupported = isinstance(error, OSError) and error.errno == errno.ENOSYS
-        is_denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-        return RejectedError(reason) if is_unsupported or is_denied else StorageError(reason)
+        return translated(error, is_object_store=self._flat)
 
     def in_folder(self, key: str, write: Callable[[], T]) -> T:
         try:
@@ -236,6 +220,26 @@ class FsspecBackend(Backend):
             return self.request("list", folder, call)
         except MissingError:
             return []
+
+
+def translated(error: Exception, *, is_object_store: bool) -> StorageError | None:
+    """Translate any file system's error. fsspec has tried again, but only for some seconds."""
+    if isinstance(error, _BUGS):
+        return None
+    if isinstance(error, FileNotFoundError):
+        return MissingError("not found")
+    if isinstance(error, TypeError):
+        return RejectedError(f"{error}; is a --storage-option misspelt?")
+    if _NO_ANSWER & {kind.__name__ for kind in type(error).__mro__}:
+        return UnreachableError(str(error) or type(error).__name__)
+    if isinstance(answered := _answer_behind(error), TransientError):
+        return answered
+    if is_object_store and isinstance(error, OSError) and error.errno == errno.EBUSY:
+        return ThrottledError(str(error))
+    reason = str(error) or type(error).__name__
+    is_unsupported = isinstance(error, OSError) and error.errno == errno.ENOSYS
+    is_denied = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
+    return RejectedError(reason) if is_unsupported or is_denied else StorageError(reason)
 
 
 def _answer_behind(error: Exception) -> StorageError | None:

@@ -153,5 +153,5 @@ def _latest(case: Case, sample: Save | Load | None) -> str:
     save = case.saves[-1]
     speed = rate(rate_mb_s(case.payload_bytes, save.durable_s))
     name = "warm-up" if save.warmup else "save"
-    stall = "" if case.config.strategy_spec.blocks else f", stall {duration(save.stall_s)}"
+    stall = "" if case.config.stalls_until_durable else f", stall {duration(save.stall_s)}"
     return f"{name} {save.step}: {duration(save.save_s)}, {speed} MB/s{stall}"

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,17 +17,20 @@ import msgspec
 from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
-from ckptbench.planning.clients import checked_client
+from ckptbench.planning.clients import checked_client, usual_client
 from ckptbench.planning.config import DRILL_FIELDS, SETTINGS, Config
-from ckptbench.planning.enginecode import EngineCode, choose_engines
+from ckptbench.planning.division import divided_work
+from ckptbench.planning.enginecode import EngineChoice, EngineCode, choose_engines
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
 from ckptbench.planning.repeat import Options, schedule_options, setting_options
+from ckptbench.planning.replay import replay_notices, replays, subset_of_a_large_job
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
 from ckptbench.planning.tuning import default_concurrency, part_size_bytes
 from ckptbench.redaction import redact_url
-from ckptbench.specs.engines import ENGINE_OF_OPTION, NATIVE
+from ckptbench.specs.engines import NATIVE, engine_spec, is_option_of_another
+from ckptbench.specs.method import Method
 from ckptbench.specs.stores import has_choice_of_client
 from ckptbench.specs.strategies import DEFAULT_STRATEGIES, STRATEGIES, SYNC
 from ckptbench.units import MIB, counted, exact_size
@@ -36,6 +39,7 @@ from ckptbench.workloads.fullsize import FullSize, full_size
 from ckptbench.workloads.kinds import AnyWork, Workload
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shape import DIVIDING_FIELDS, MAX_SEED, MODEL_FIELDS, SHAPING_FIELDS
+from ckptbench.workloads.stackwork import StackWork
 
 MAX_CASES = 1000
 SANDBOX_SIZE_BYTES = 16 * MIB
@@ -43,6 +47,8 @@ SANDBOX_KEEP_LAST = 2
 _DURATION_KEEP_LAST = 2
 
 _ALWAYS_IN_ID = ("workload", "engine", "strategy", "ranks")
+_DECIDED = "decided by the job"
+"""In a point, the fields that a replayed job has set. They count as chosen."""
 
 
 @dataclass(frozen=True)
@@ -114,10 +120,11 @@ class Capacity:
 class Planner:
     """Checks a request at once. Its cases follow when the hosts' capacity is known."""
 
-    def __init__(self, request: Request, *, drill: bool = False) -> None:
+    def __init__(self, request: Request, *, drill: bool = False, one_case: bool = False) -> None:
+        """With `one_case`, what the request leaves open has one value, and is no sweep."""
         self._targets, self._request = resolve_targets(request), request
         given: dict[str, Any] = {
-            "strategy": DEFAULT_STRATEGIES,
+            "strategy": (SYNC.name,) if one_case else DEFAULT_STRATEGIES,
             "workload": ("mixed",),
             "engine": (NATIVE.name,),
         }
@@ -129,17 +136,28 @@ class Planner:
             raise UsageError("--whole-job needs --stream, as no rank could hold its share")
         if "duration_s" in request.settings:
             given["keep_last"] = _DURATION_KEEP_LAST
-        given |= request.settings
+        defaults, given = given, given | dict(request.settings)
         self._points, self._swept = sweep(given, len(self._targets))
         as_model = any(field in given for field in MODEL_FIELDS if field != "scale")
         self._workloads = {
             typed: load_workload(typed, as_model=as_model, read_as=given.get("read_as"))
             for typed in given["workload"]
         }
-        self._engines = choose_engines(given["engine"])
         self._notices = list(
             ignored_options(request, self._targets, self._workloads.values(), drill)
         )
+        if not drill and any(workload.habits for workload in self._workloads.values()):
+            self._points = list(self._replayed_points(defaults, with_ceiling=not one_case))
+        self._engines = choose_engines([point["engine"] for point in self._points])
+
+    def _replayed_points(
+        self, defaults: dict[str, Any], *, with_ceiling: bool
+    ) -> Iterator[dict[str, Any]]:
+        for typed, workload in self._workloads.items():
+            chosen = dict(self._request.settings) | {"workload": (typed,)}
+            self._notices += replay_notices(workload, chosen)
+            for settings, decided in replays(workload, defaults, chosen, with_ceiling=with_ceiling):
+                yield from (point | {_DECIDED: tuple(decided)} for point in sweep(settings)[0])
 
     def plan(self, capacity: Capacity) -> Plan:
         """Resolve the cases. One that cannot work is skipped, unless none can."""
@@ -149,6 +167,9 @@ class Planner:
         for target, point in itertools.product(self._targets, self._points):
             workload = self._workloads[point["workload"]]
             engine = self._engines[point["engine"]]
+            is_offered = STRATEGIES[point["strategy"]] in engine_spec(engine.name).strategies
+            if not is_offered and "strategy" not in self._request.settings:
+                continue
             try:
                 config, work = _resolve(point | {"engine": engine.name}, target, workload, capacity)
             except UsageError as error:
@@ -179,7 +200,7 @@ class Planner:
     ) -> CasePlan:
         """Resolve the request's first case with other settings, and on another workload."""
         point, target = self._points[0] | dict(changes), self._targets[0]
-        engine = self._engines.get(point["engine"]) or choose_engines([NATIVE.name])[NATIVE.name]
+        engine = self._engines.get(point["engine"]) or EngineChoice(point["engine"])
         config, work = _resolve(point | {"engine": engine.name}, target, workload, capacity)
         chosen = self._chosen(point, workload, changes)
         return CasePlan(name, config, target, work, engine.code, None, workload, chosen)
@@ -188,7 +209,7 @@ class Planner:
         self, point: Mapping[str, Any], workload: Workload, changed: Collection[str] = ()
     ) -> Options:
         """Write down what the user gave, and the strategy, which by default is a sweep."""
-        fields = {*self._request.settings, *changed, "strategy"}
+        fields = {*self._request.settings, *changed, *point.get(_DECIDED, ()), "strategy"}
         given = {
             field: value
             for field, value in point.items()
@@ -220,7 +241,7 @@ def case_id(config: Config, swept: list[str]) -> str:
     words = [config.target, config.workload, config.engine, config.strategy, f"r{config.ranks}"]
     for field in swept:
         value = getattr(config, field)
-        foreign = not _fits_engine(field, config.engine)
+        foreign = is_option_of_another(field, config.engine)
         foreign |= field == "client" and not has_choice_of_client(config.store_kind)
         if field not in _ALWAYS_IN_ID and value is not None and not foreign:
             if field.endswith("_bytes"):
@@ -256,6 +277,10 @@ def described(config: Config, work: AnyWork) -> Config:
     if isinstance(job, ModelWork):
         plan = {field: getattr(job.plan, field) for field in DIVIDING_FIELDS}
         config = replace(config, optimizer=job.optimizer, **plan)
+    elif isinstance(job, StackWork) and job.has_one_writer:
+        config = replace(config, layout="rank0")
+    elif isinstance(job, StackWork) and any(file.writer is None for file in job.files):
+        config = replace(config, layout="fsdp")
     differs = job.world_size != work.ranks
     return replace(config, world_size=job.world_size if differs else None)
 
@@ -274,11 +299,16 @@ def _resolve(
     device = capacity.device(point.get("device", "auto"))
     given = {field: value for field, value in point.items() if _applies(field, point, workload)}
     used_gpus = capacity.gpus if device == "cuda" else 0
+    method = Method(engine=point["engine"], strategy=point["strategy"])
+    client = point.get("client") or usual_client(method, target.kind).name
+    ranks = capacity.ranks or used_gpus or 2
     defaults = {
-        "ranks": capacity.ranks or used_gpus or 2,
-        "concurrency": default_concurrency(target.kind, point.get("client")),
+        "ranks": ranks,
+        "concurrency": default_concurrency(target.kind, client),
         "seed": secrets.randbelow(MAX_SEED),
     }
+    if "ranks" not in given:
+        defaults |= subset_of_a_large_job(workload, ranks)
     if point.get("stream") and point.get("device") != "cuda":
         device = "cpu"
     config = Config(**{**defaults, **given, "workload": workload.name, "device": device})
@@ -287,7 +317,7 @@ def _resolve(
         config = replace(config, ranks=min(usual, config.ranks) if config.whole_job else usual)
     capacity.check(config.ranks)
     try:
-        work = workload.shared_out(config) if config.whole_job else workload.resolve(config)
+        work = divided_work(workload, config)
     except UsageError as error:
         raise UsageError(f"{workload.name}: {error}") from None
     return on_target(described(config, work), target, work), work
@@ -298,12 +328,7 @@ def _applies(field: str, point: Mapping[str, Any], workload: Workload) -> bool:
         return field in workload.fields or (field == "world_size" and bool(point.get("whole_job")))
     if field == "staging_dir":
         return STRATEGIES[point["strategy"]].stages
-    return _fits_engine(field, point["engine"])
-
-
-def _fits_engine(field: str, engine: str) -> bool:
-    """Tell whether a setting is this engine's own, or every engine's."""
-    return field not in ENGINE_OF_OPTION or ENGINE_OF_OPTION[field].name == engine
+    return field != _DECIDED and not is_option_of_another(field, point["engine"])
 
 
 def _sandbox_defaults(request: Request) -> dict[str, Any]:

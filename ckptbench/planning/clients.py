@@ -3,12 +3,29 @@
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
-from ckptbench.specs.stores import Client, client_for, clients_of, has_choice_of_client
+from ckptbench.specs.method import Method
+from ckptbench.specs.stores import (
+    Client,
+    StoreKind,
+    client_for,
+    clients_of,
+    has_choice_of_client,
+)
+
+
+def usual_client(method: Method, kind: StoreKind) -> Client:
+    """Pick the client that a job would have: a framework's own way, or else the kind's default."""
+    if method.engine_spec.uses_fsspec and not method.strategy_spec.stages:
+        return next((c for c in clients_of(kind) if c.is_for_frameworks), client_for(kind))
+    return client_for(kind)
 
 
 def checked_client(config: Config, target: Target) -> Client:
     """Pick the client of a case. Where a kind of store has only one, `--client` does not apply."""
-    client = client_for(target.kind, config.client)
+    usual = usual_client(config, target.kind)
+    client = client_for(target.kind, config.client or usual.name)
+    if client.is_for_frameworks:
+        _check_frameworks_own(config, target, client, usual)
     if has_choice_of_client(target.kind) and config.client not in (None, client.name):
         names = ", ".join(each.name for each in clients_of(target.kind))
         raise UsageError(f"--client {config.client} cannot reach {target.backend}; {names} can")
@@ -22,9 +39,26 @@ def checked_client(config: Config, target: Target) -> Client:
     for ending, what in client.refuses_buckets:
         if target.bucket_and_prefix()[0].endswith(ending):
             raise UsageError(f"--client {client.name} cannot reach {what}; the default client can")
-    is_default = client is client_for(target.kind)
-    if config.engine_spec.owns_io and not (is_default or config.strategy_spec.stages):
+    can_have = [usual] if config.engine_spec.is_opaque else [usual, client_for(target.kind)]
+    if config.engine_spec.owns_io and not (client in can_have or config.strategy_spec.stages):
         raise UsageError(
             f"--client {client.name} cannot reach the {config.engine} engine's own I/O"
         )
     return client
+
+
+def _check_frameworks_own(config: Config, target: Target, client: Client, usual: Client) -> None:
+    if client is not usual:
+        raise UsageError(
+            f"--client {client.name} is a framework's own way to a bucket; for the "
+            f"{config.engine} engine under {config.strategy}, give --backend fsspec"
+        )
+    other = ""
+    if not config.engine_spec.is_opaque:
+        other = f"; or measure it with a tuned client, by --client {client_for(target.kind).name}"
+    subject = f"the {config.engine} engine reaches {target.backend} through fsspec, which"
+    if client.extra and not client.is_installed:
+        raise UsageError(f"{subject} needs: pip install 'ckptbench[{client.extra[1]}]'{other}")
+    for option in target.options:
+        if option in client.refuses:
+            raise UsageError(f"{subject} cannot honour the storage option {option}{other}")

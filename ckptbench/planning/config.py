@@ -10,7 +10,7 @@ from typing import Annotated, Self
 from ckptbench.options.option import Option, options_of
 from ckptbench.options.values import FLAG
 from ckptbench.specs.drill import DrillOptions
-from ckptbench.specs.engines import DcpOptions, SafetensorsOptions
+from ckptbench.specs.engines import DcpOptions, LightningOptions, SafetensorsOptions
 from ckptbench.specs.method import Method
 from ckptbench.specs.schedule import Pace, Sampling
 from ckptbench.specs.storesettings import StoreSettings, TransferSettings
@@ -19,6 +19,7 @@ from ckptbench.workloads.shape import Contents, Shape
 
 @dataclass(frozen=True, kw_only=True)
 class Config(
+    LightningOptions,
     SafetensorsOptions,
     DcpOptions,
     DrillOptions,

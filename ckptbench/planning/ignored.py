@@ -21,6 +21,7 @@ def ignored_options(
     given = request.settings
     is_folder = [target.kind.is_file_system for target in targets]
     only_folders = all(is_folder)
+    engines = given.get("engine") or [each.habits.engine for each in workloads if each.habits]
     if not any(is_folder):
         for name in ("direct", "fsync"):
             if given.get(name) is False:
@@ -38,7 +39,7 @@ def ignored_options(
         if shapes and (others := [each for each in workloads if field not in each.fields]):
             names = ", ".join(workload.name for workload in others)
             yield f"--{option_name(field)} does not apply to {names}, and is ignored there"
-        if (owner := ENGINE_OF_OPTION.get(field)) and owner.name not in given.get("engine", ()):
+        if (owner := ENGINE_OF_OPTION.get(field)) and owner.name not in engines:
             yield f"--{option_name(field)} needs --engine {owner.name}, and is ignored"
     if not only_folders:
         yield from _overruled_on_object_stores(given)

@@ -4,13 +4,13 @@ import functools
 import re
 from dataclasses import replace
 from importlib import metadata
-from importlib.util import find_spec
 
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
 from ckptbench.specs.engines import Releases
 from ckptbench.specs.method import Method
+from ckptbench.specs.strategies import STAGED
 from ckptbench.units import exact_size
 from ckptbench.workloads.shards import Work
 
@@ -28,7 +28,11 @@ def for_engine(config: Config, work: Work) -> Config:
             raise UsageError(f"--inject {injection}: the ranks are 0 to {config.ranks - 1}")
     if not (config.store_kind.is_file_system or config.strategy_spec.stages):
         config = replace(config, **dict(engine.on_object_stores))
-    return replace(config, direct=config.direct and engine.is_ceiling)
+    return replace(
+        config,
+        direct=config.direct and engine.is_ceiling,
+        sync_in_stall=config.sync_in_stall and not engine.syncs,
+    )
 
 
 def data_files(config: Config, work: Work) -> int | None:
@@ -43,13 +47,18 @@ def _check_engine(config: Config) -> None:
     engine, subject = config.engine_spec, f"the {config.engine} engine"
     if engine.owns_io and (config.inject or config.calibrate):
         raise UsageError(f"--inject and --calibrate cannot reach {subject}'s own I/O")
-    if engine.needs_file_system and not config.store_kind.is_file_system:
-        raise UsageError(f"{subject} writes only to a mounted file system")
+    has_paths = config.store_kind.is_file_system or config.strategy_spec.stages
+    if engine.needs_file_system and not has_paths:
+        staged = "--strategy staged, " if STAGED in engine.strategies else ""
+        raise UsageError(
+            f"{subject} writes only to a mounted file system; a URL is reached by a mount of its "
+            f"bucket, {staged}--engine dcp or --engine lightning"
+        )
     if config.strategy_spec not in engine.strategies:
         raise UsageError(f"{subject} has only {', '.join(each.name for each in engine.strategies)}")
     if engine.always_syncs and not config.fsync:
         raise UsageError(f"{subject} always syncs, so --no-fsync cannot hold")
-    if engine.extra and not find_spec(engine.extra[0]):
+    if engine.extra and not engine.is_installed:
         raise UsageError(f"{subject} needs: pip install 'ckptbench[{engine.extra[1]}]'")
     _check_torch(subject, engine.least_torch)
     if engine.releases:

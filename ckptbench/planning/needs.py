@@ -142,7 +142,9 @@ def _copy_bytes(method: Method, rank: _Rank) -> int:
 def _framework_bytes(config: Config, ranks: list[_Rank]) -> int:
     """Estimate what an engine holds, with its streams' parts and its helper processes."""
     files = [file for rank in ranks for file, _ in rank.files]
-    if config.engine_spec.holds == "file":
+    if config.engine_spec.holds == "state":  # Serialised into memory, and copied once more.
+        sizes = [2 * rank.size_bytes for rank in ranks]
+    elif config.engine_spec.holds == "file":
         sizes = [file.size_bytes for file in files]
     else:
         sizes = [shard.size_bytes for file in files for shard, _ in file.shards]

@@ -85,7 +85,7 @@ class _Attempt:
                 self._save.make_room()
             self._close_save()
             self._save, self._newest = self._saver.start(), step
-            if self._config.strategy_spec.blocks:
+            if self._config.stalls_until_durable:
                 self._close_save()
 
     def _save_and_leave(self, step: int) -> NoReturn:

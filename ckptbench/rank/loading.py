@@ -122,6 +122,7 @@ class Loader:
 
     def _verify(self, step: int) -> dict[str, str]:
         state, engine = self._bench.state, self._bench.engine
+        engine.hand_over(state)
         wrong = {
             engine.source_of(file, shard): f"the tensor {shard.name} differs at byte {index:,}"
             for file, shard, index in state.wrong_tensors(step)

@@ -3,7 +3,9 @@
 import pkgutil
 import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import UTC, datetime
+from typing import Any
 
 from msgspec import structs
 
@@ -70,7 +72,7 @@ class OpenSave:
             self._flight = strategy.start(bench.folder(self.step))
             self._flight.snapshot.add_done_callback(self._snapshot_done)
             self.committed = saver.committer.commit(self.step, self._flight.written, self._cpu_s)
-        if spec.blocks:
+        if bench.config.stalls_until_durable:
             self.committed.result()
         self._stall_s = time.monotonic() - self._start_s
         self._trainer_cpu_s = time.clock_gettime(self._trainer_clock)
@@ -86,9 +88,11 @@ class OpenSave:
 
     def make_room(self) -> None:
         """Wait for this save before the next one starts. That wait is back-pressure."""
-        if not self.committed.done():
+        # A job that does not sync waits for its own writing alone, and not for our sync.
+        awaited: Future[Any] = self.committed if self._bench.config.syncs else self._flight.written
+        if not awaited.done():
             start_s = time.monotonic()
-            self.committed.result()
+            wait([awaited, self.committed], return_when=FIRST_COMPLETED)
             self._backpressure_s = time.monotonic() - start_s
 
     def close(self, pace: Pace) -> None:

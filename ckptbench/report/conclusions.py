@@ -10,7 +10,9 @@ from ckptbench.analysis.comparison.identity import Setting, Settings, varying
 from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.report.document import Block, Heading, Line
 from ckptbench.report.figures import setting_name, times
-from ckptbench.report.phrases import conditions
+from ckptbench.report.phrases import answer, conditions
+from ckptbench.report.yardsticks import of_the_ceiling, reversal, what_it_holds_for
+from ckptbench.specs.engines import engine_title
 from ckptbench.units import listed
 
 _NOUNS = {"target": "store", "ranks": "number of ranks"}
@@ -20,12 +22,29 @@ _MOST_PARTS = 4
 
 def opening(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
     """Yield what a page says first: a sentence for each setting, and then what qualifies them."""
-    first, *others = sentences(comparison.conclusions) or ["These cases share no figure."]
+    first, *others = _answers(comparison, runs) or ["These cases share no figure."]
     yield Heading(first)
     yield from map(Line, others)
     yield from conditions(comparison.caveats, [run for run in runs if not run.fault])
     for name, fault in comparison.left_out.items():
         yield Line(f"Left out: {name}: {fault}", "wary")
+
+
+def _answers(comparison: Comparison, runs: Sequence[CaseRun]) -> list[str]:
+    found = comparison.conclusions
+    answers, shares = sentences(found), list(of_the_ceiling(comparison.ceiling_shares))
+    if both_leaders := reversal(found):
+        answers.insert(0, both_leaders)
+    elif scope := what_it_holds_for(found):
+        of_stores = next(n for n, text in enumerate(answers) if text.startswith("Store"))
+        answers.insert(of_stores + 1, scope)
+    sound = [run.case for run in runs if not run.fault]
+    frameworks = [case for case in sound if not case.config.engine_spec.is_ceiling]
+    if len(frameworks) == 1:  # Any conclusion is then of the ceiling alone.
+        [case] = frameworks
+        own = f"With {engine_title(case.config.engine)} on {case.config.target}: {answer(case)}"
+        return [*shares, own, *answers]
+    return [*answers, *shares]
 
 
 def sentences(conclusions: Sequence[Conclusion]) -> list[str]:

@@ -58,12 +58,12 @@ def _timings(case: Case) -> str:
     if summary.stall_s and summary.save_s:
         durable = _WHEN_SAVED.get(case.storage.durability, "durable")
         saves = _time_and_rate(summary.save_s, summary.save_mb_s)
-        if case.config.strategy_spec.blocks:
+        if case.config.stalls_until_durable:
             parts.append(f"Training waits until each save is {durable}, which takes {saves}.")
         else:
             stall = duration(summary.stall_s.median)
             parts.append(f"Training waits {stall} for each save, which is {durable} after {saves}.")
-    if summary.lost_s and not case.config.strategy_spec.blocks:
+    if summary.lost_s and not case.config.stalls_until_durable:
         parts.append(f"With its slower steps, training loses {duration(summary.lost_s.median)}.")
     if summary.load_s:
         parts.append(f"A load takes {_time_and_rate(summary.load_s, summary.load_mb_s)}.")

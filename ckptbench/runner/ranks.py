@@ -85,7 +85,10 @@ def sum_up(case: Case) -> None:
 def modules_to_preload(entry: str, config: Config) -> list[str]:
     """List the modules that the agents import once, for all their ranks."""
     entries = [entry, config.strategy_spec.entry, entry_of(config.client_spec)]
-    entries += config.engine_spec.safe_imports or [config.engine_entry]
+    engine = config.engine_spec
+    if not engine.safe_imports or (engine.imports_cleanly_on_cpu and config.device == "cpu"):
+        entries.append(config.engine_entry)
+    entries += engine.safe_imports
     if config.engine_spec.is_collective and config.client_spec.dcp_storage:
         entries.append(config.client_spec.dcp_storage)
     optimizers = ["torch._dynamo"] if config.compute == "train" else []

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import structs
 
 from ckptbench.analysis.resultfile import cut_short
-from ckptbench.analysis.schema import Case
+from ckptbench.analysis.schema import Case, OneStream
 from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, ONE_FILE, add_warning
 from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
 from ckptbench.errors import CkptbenchError, StorageError
@@ -33,6 +33,7 @@ from ckptbench.runner.calibration import calibrate
 from ckptbench.runner.failures import failing, new_result, record_failure, recording
 from ckptbench.runner.filetrial import one_file_limit
 from ckptbench.runner.observer import Observer
+from ckptbench.runner.onestream import one_stream
 from ckptbench.runner.ranks import execute, new_case, sum_up
 from ckptbench.runner.runfolder import RunFolder
 from ckptbench.runner.sharing import prove_shared
@@ -66,6 +67,7 @@ class Runner:
         """By mount, what the admitted cases will leave there."""
         self._told_of_leftovers: set[RunFolder] = set()
         self._one_file_limits: dict[object, str | None] = {}
+        self._streams: dict[str, OneStream | None] = {}
 
     def __enter__(self) -> Self:
         for context in (recording(self.result), self._targets, self._agents):
@@ -154,6 +156,7 @@ class Runner:
                     add_warning(case, NARROW_STRIPES, narrow)
                 self.execute(case, job)
                 self._try_several_files(plan, case, location)
+                self._try_one_stream(plan, case, location)
                 if config.calibrate:
                     calibrate(case, job, self.fleet)
         finally:
@@ -209,6 +212,17 @@ class Runner:
                 self._one_file_limits[key] = one_file_limit(plan.config, plan.work, location)
         if limit := self._one_file_limits.get(key):
             add_warning(case, ONE_FILE, limit)
+
+    def _try_one_stream(self, plan: CasePlan, case: Case, location: Target) -> None:
+        """Measure each target once with one stream, in a run that sets several side by side."""
+        if self.result.command != "run" or len(self._folders) < 2:
+            return
+        name = plan.target.name
+        if name not in self._streams:
+            self._streams[name] = None
+            with suppress(StorageError):  # The case itself has gone well.
+                self._streams[name] = one_stream(plan.config, location, case.payload_bytes)
+        case.one_stream = self._streams[name]
 
     def _hand_over_in_time(self, case: Case) -> None:
         """Have the result so far saved every now and then, in case this process is killed."""

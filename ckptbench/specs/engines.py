@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, NamedTuple
 
 from ckptbench.errors import UsageError
@@ -13,12 +14,14 @@ from ckptbench.specs.strategies import (
     ASYNC,
     ASYNC_OVERLAP,
     ASYNC_PROCESS,
+    STAGED,
     STRATEGIES,
     SYNC,
     StrategySpec,
 )
 
-Held = Literal["nothing", "tensor", "file"]
+Held = Literal["nothing", "tensor", "file", "state"]
+Division = Literal["as planned", "one writer", "zero"]
 
 _EngineOption = partial(Option, group="Engines")
 
@@ -62,11 +65,15 @@ class EngineSpec:
     entry: str
     """Its class, as `module:name`."""
     options: type[EngineOptions] = EngineOptions
+    title: str = ""
+    """What its users call it."""
     knobs: tuple[Knob, ...] = ()
     stream_entry: str | None = None
     """Its class under `--stream`, if it can work with no state."""
     extra: tuple[str, str] | None = None
-    """The module that it needs, and the extra of ours that installs that module."""
+    """The modules that it needs, and the extra of ours that installs them."""
+    stand_in: str | None = None
+    """The engine that replays its jobs where its library is missing."""
     releases: Releases | None = None
     least_torch: str | None = None
     """The oldest torch that it works with, where that is newer than the package's floor."""
@@ -81,6 +88,8 @@ class EngineSpec:
     is_collective: bool = False
     """Its ranks work together through torch.distributed, on one folder that all of them see."""
     wants_nccl: bool = False
+    division: Division = "as planned"
+    """Which rank holds and writes what, where its library decides that."""
 
     is_ceiling: bool = False
     """It moves whole files between one block of memory and storage, with direct I/O. So it shows
@@ -90,6 +99,10 @@ class EngineSpec:
     is_opaque: bool = False
     """Nothing is known of its files, or of which rank writes and reads which."""
     needs_file_system: bool = False
+    uses_fsspec: bool = False
+    """Its users reach a URL through fsspec."""
+    syncs: bool = False
+    """Its own save returns only when the files are durable."""
     always_syncs: bool = False
     files_per_rank: Callable[[Any], int] | None = None
     """Given its options, the most files that a rank writes. By default it writes the plan's."""
@@ -107,6 +120,12 @@ class EngineSpec:
     helper_processes: int = 0
     """Those that it spawns for each rank, whatever the strategy."""
     fakes_cuda_on_cpu: bool = False
+    imports_cleanly_on_cpu: bool = False
+    """With no GPU in use, the agent may import it in spite of `safe_imports`."""
+
+    @property
+    def is_installed(self) -> bool:
+        return not self.extra or all(map(find_spec, self.extra[0].split()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,16 +137,28 @@ class DcpOptions(EngineOptions):
         ),
     ] = 1
     dcp_plan_cache: Annotated[
-        bool, _EngineOption(FLAG, "Let DCP reuse its plan. Default: on.", negatable=True)
-    ] = True
+        bool,
+        _EngineOption(
+            FLAG, "Let DCP reuse its plan. Default: off.", negatable=True, effect="defines"
+        ),
+    ] = False
     dcp_stager: Annotated[
         str,
         _EngineOption(
-            choice("reused", "fresh"),
-            "DCP's snapshot memory: reused (default) or fresh.",
+            choice("fresh", "reused"),
+            "DCP's snapshot memory: fresh (default) or reused.",
             sweep=True,
+            effect="defines",
         ),
-    ] = "reused"
+    ] = "fresh"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LightningOptions(EngineOptions):
+    lightning_save_last: Annotated[
+        bool,
+        _EngineOption(FLAG, "Also write last.ckpt, as save_last=True does.", negatable=True),
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,14 +188,25 @@ NATIVE = EngineSpec(
     stream_entry=f"{_PACKAGE}.streamed:StreamedEngine",
     reshards=True,
     is_ceiling=True,
+    syncs=True,
 )
+_STACK_IMPORTS = (f"{_PACKAGE}.stacks.holders", "torch._dynamo")
 _BUILT_IN = (
     NATIVE,
-    EngineSpec("torch", f"{_PACKAGE}.torchsave:TorchEngine", holds="file"),
+    EngineSpec(
+        "torch",
+        f"{_PACKAGE}.torchsave:TorchEngine",
+        title="torch.save",
+        uses_fsspec=True,
+        holds="file",
+    ),
     EngineSpec(
         "dcp",
         f"{_PACKAGE}.dcp.engine:DcpEngine",
         DcpOptions,
+        title="DCP",
+        uses_fsspec=True,
+        syncs=True,
         knobs=(
             Knob("dcp_threads", {n: f"DCP's writer: thread_count={n}" for n in (1, 2, 4, 8)}),
             Knob("dcp_plan_cache", {True: "DefaultSavePlanner(enable_plan_caching=True)"}),
@@ -182,7 +224,10 @@ _BUILT_IN = (
     EngineSpec(
         "megatron",
         f"{_PACKAGE}.megatron.engine:MegatronEngine",
+        title="Megatron",
+        syncs=True,
         extra=("megatron", "megatron"),
+        stand_in="dcp",
         releases=MEGATRON_RELEASES,
         least_torch=DISTRIBUTED_TORCH,
         safe_imports=(f"{_PACKAGE}.dcp.sharded", "torch._dynamo"),
@@ -214,10 +259,62 @@ _BUILT_IN = (
                 },
             ),
         ),
+        uses_fsspec=True,
         extra=("safetensors", "safetensors"),
+        stand_in="torch",
         owns_io=True,
         on_object_stores=(("safetensors_load", "read"),),
         holds="file",
+    ),
+    EngineSpec(
+        "trainer",
+        f"{_PACKAGE}.stacks.trainer:TrainerEngine",
+        title="Trainer",
+        extra=("transformers accelerate", "trainer"),
+        stand_in="torch",
+        safe_imports=_STACK_IMPORTS,
+        imports_cleanly_on_cpu=True,
+        strategies=(SYNC, STAGED),
+        is_collective=True,
+        division="one writer",
+        owns_io=True,
+        is_opaque=True,
+        needs_file_system=True,
+        holds="state",
+    ),
+    EngineSpec(
+        "lightning",
+        f"{_PACKAGE}.stacks.lightning:LightningEngine",
+        LightningOptions,
+        title="Lightning",
+        extra=("lightning", "lightning"),
+        stand_in="torch",
+        safe_imports=_STACK_IMPORTS,
+        imports_cleanly_on_cpu=True,
+        strategies=(SYNC, ASYNC),
+        own_strategies=(ASYNC,),
+        is_collective=True,
+        division="one writer",
+        owns_io=True,
+        is_opaque=True,
+        uses_fsspec=True,
+        holds="state",
+    ),
+    EngineSpec(
+        "deepspeed",
+        f"{_PACKAGE}.stacks.deepspeed:DeepSpeedEngine",
+        title="DeepSpeed",
+        extra=("deepspeed", "deepspeed"),
+        stand_in="torch",
+        safe_imports=_STACK_IMPORTS,
+        strategies=(SYNC, STAGED),
+        is_collective=True,
+        wants_nccl=True,
+        division="zero",
+        owns_io=True,
+        is_opaque=True,
+        needs_file_system=True,
+        holds="state",
     ),
 )
 ENGINES = {engine.name: engine for engine in _BUILT_IN}
@@ -242,3 +339,11 @@ ENGINE_OF_OPTION = {field.name: engine for engine in _BUILT_IN for field in fiel
 def engine_spec(name: str) -> EngineSpec:
     """Look an engine up. Any name that is not built in is a user's own."""
     return ENGINES.get(name, USERS_ENGINE)
+
+
+def engine_title(name: str) -> str:
+    return engine_spec(name).title or name
+
+
+def is_option_of_another(field: str, engine: str) -> bool:
+    return field in ENGINE_OF_OPTION and ENGINE_OF_OPTION[field].name != engine

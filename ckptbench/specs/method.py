@@ -6,6 +6,7 @@ from typing import Annotated
 
 from ckptbench.options.option import Option
 from ckptbench.options.values import (
+    FLAG,
     Kind,
     choice,
     text,
@@ -53,6 +54,15 @@ class Method:
             effect="defines",
         ),
     ] = "sync"
+    sync_in_stall: Annotated[
+        bool,
+        _Training(
+            FLAG,
+            "Let training wait for the sync too, as in a job that adds an fsync to its framework.",
+            effect="defines",
+            negatable=True,
+        ),
+    ] = False
     staging_dir: Annotated[
         str | None,
         _Training(text("FOLDER"), "Where `staged` writes first. Default: the temp folder."),
@@ -70,3 +80,12 @@ class Method:
     def delegates(self) -> bool:
         """Whether the engine's framework may carry the strategy out by itself."""
         return self.strategy_spec in self.engine_spec.own_strategies
+
+    @property
+    def syncs(self) -> bool:
+        """Whether the job's own save includes the sync. Otherwise only ours follows it."""
+        return self.engine_spec.syncs or self.sync_in_stall
+
+    @property
+    def stalls_until_durable(self) -> bool:
+        return self.strategy_spec.blocks and self.syncs

@@ -60,6 +60,8 @@ class Client:
     default_concurrency: int | None = None
     default_part_bytes: int | None = None
     """Its own defaults, where a training job would run with those."""
+    is_for_frameworks: bool = False
+    """It is how a framework reaches a URL by itself, and has only file objects."""
     is_light: bool = False
     """A request costs it little CPU, so it is the one to try when another is the limit."""
     spelling: str = ""
@@ -156,6 +158,27 @@ CLIENTS = (
         default_part_bytes=8 * MIB,
         spelling="s3torchconnector: S3ClientConfig(part_size={part}, "
         "throughput_target_gbps={gbps:g})",
+    ),
+    Client(
+        "fsspec",
+        f"{_PACKAGE}.frameworks.s3:S3fsBackend",
+        (S3,),
+        retries_itself=True,
+        extra=("s3fs", "s3fs"),
+        refuses=("endpoint_urls",),
+        is_for_frameworks=True,
+        default_concurrency=10,
+        default_part_bytes=50 * MIB,
+    ),
+    Client(
+        "fsspec",
+        f"{_PACKAGE}.frameworks.gcs:GcsfsBackend",
+        (GCS,),
+        retries_itself=True,
+        extra=("gcsfs", "gcsfs"),
+        refuses=("ca_bundle", "kms_key_name"),
+        is_for_frameworks=True,
+        default_part_bytes=5 * MIB,
     ),
     Client("fsspec", f"{_PACKAGE}.fsspec:FsspecBackend", (FSSPEC,), retries_itself=True),
     Client("none", f"{_PACKAGE}.null:NullBackend", (NOWHERE,)),

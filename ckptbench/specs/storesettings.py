@@ -34,6 +34,15 @@ class StoreSettings:
         ),
     ] = "local"
     target: str = ""
+    fsspec_cache: Annotated[
+        str | None,
+        _Tuning(
+            choice("readahead", "none"),
+            "How s3fs reads for a framework: readahead (its default) or none.",
+            sweep=True,
+            of_reader=True,
+        ),
+    ] = None
     endpoint_url: Annotated[
         str | None,
         _Storage(text("URL"), "An S3-compatible store or a GCS emulator.", effect="none"),
@@ -43,7 +52,8 @@ class StoreSettings:
         str | None,
         _Storage(
             choice(*CLIENT_CHOICES),
-            f"An object store's library: {', '.join(CLIENT_CHOICES)}. Default: boto3 or google.",
+            f"An object store's library: {', '.join(CLIENT_CHOICES)}. Default: boto3 or google, "
+            "and for a framework fsspec.",
             sweep=True,
             effect="defines",
             of_reader=True,

@@ -24,15 +24,20 @@ _BUFFER_BYTES = 64 * KIB
 
 
 @contextmanager
-def open_writer(store: OpenStore, key: str, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
-    """Open a file, which is durable when the block ends well. `seal` then syncs its name."""
+def open_writer(
+    store: OpenStore, key: str, expected_bytes: int = 0, *, syncs: bool = True
+) -> Iterator[IO[bytes]]:
+    """Open a file, which is durable when the block ends well. `seal` then syncs its name.
+
+    Without `syncs`, a file system may still hold it in memory then.
+    """
     if isinstance(store.backend, HasOwnStreams):
         with store.backend.own_stream(key, "wb") as own:
             yield own
         return
     raw: Writer
     if store.file_system:
-        raw = FileWriter(store, store.file_system, key)
+        raw = FileWriter(store, store.file_system, key, syncs)
     else:
         raw = PartWriter(store, key, expected_bytes)
     stream = _KeptOpen(raw, _BUFFER_BYTES)
@@ -76,8 +81,8 @@ class Writer(Stream):
 
 
 class FileWriter(Writer):
-    def __init__(self, store: OpenStore, backend: LocalBackend, key: str) -> None:
-        self._store, self._backend, self._key = store, backend, key
+    def __init__(self, store: OpenStore, backend: LocalBackend, key: str, syncs: bool) -> None:
+        self._store, self._backend, self._key, self._syncs = store, backend, key, syncs
         self._fd: int | None = backend.create(key, direct=False)
 
     def append(self, data: memoryview) -> None:
@@ -90,7 +95,8 @@ class FileWriter(Writer):
 
     def finish(self) -> None:
         assert self._fd is not None
-        self._backend.sync(self._key, self._fd)
+        if self._syncs:
+            self._backend.sync(self._key, self._fd)
         self._release()
 
     def abort(self) -> None:

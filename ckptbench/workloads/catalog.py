@@ -10,7 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from ckptbench.errors import UsageError, unknown_name
-from ckptbench.textfile import read_text, read_toml
+from ckptbench.textfile import parse_json, read_text, read_toml
+from ckptbench.units import GIB
 from ckptbench.workloads import existing
 from ckptbench.workloads.configs import ModelConfig
 from ckptbench.workloads.dcp_metadata import METADATA
@@ -20,6 +21,7 @@ from ckptbench.workloads.folders import one_file, read_folder
 from ckptbench.workloads.kinds import Mlperf, Model, Origin, Synthetic, Workload
 from ckptbench.workloads.llama import Llama
 from ckptbench.workloads.mlperf import MlperfWork
+from ckptbench.workloads.recording import is_result, read_recording
 from ckptbench.workloads.synthetic import parse_groups
 from ckptbench.workloads.tables import read_table
 from ckptbench.workloads.tensors import arrange
@@ -67,6 +69,9 @@ def _from_file(path: Path, *, as_model: bool) -> Workload:
         origin = Origin("weights, by their headers", sum(file.stat().st_size for file in files))
         return Model(path.parent.name if indexed else stem, "", tensors, "none", origin=origin)
     if name.endswith(".json"):
+        document = parse_json(read_text(path, GIB), "it")
+        if is_result(document):
+            return read_recording(document, path.stem)
         return ModelConfig(path).model(stem, Origin("a model, from its config alone"))
     if name == METADATA:
         return read_folder(path.parent, as_model=as_model)

@@ -1,6 +1,7 @@
 """What a file's name tells about its contents."""
 
 import re
+from collections.abc import Collection
 
 from ckptbench.units import MIB
 
@@ -17,10 +18,26 @@ _BESIDE = re.compile(
     re.I,
 )
 _NUMBER = re.compile(r"\d+")
+# A stack comes before those whose files may lie beside its own.
+_WRITTEN_BY = {
+    "deepspeed": (r"mp_rank_\d+_model_states\.pt$", r"zero_pp_rank_\d+.*optim_states\.pt$"),
+    "megatron": (r"(^|/)\.metadata$", r"(^|/)metadata\.json$"),
+    "dcp": (r"(^|/)\.metadata$", r"\.distcp$"),
+    "trainer": (r"^trainer_state\.json$", r"^optimizer\.pt$"),
+    "lightning": (r"(^last(-v\d+)?|(epoch|step)=[^/]*)\.ckpt$",),
+}
 
 
 def is_training_state(name: str) -> bool:
     return bool(_TRAINING.search(name.rpartition("/")[2]) and not _TEXT.search(name))
+
+
+def stack_of(names: Collection[str]) -> str | None:
+    """Name the engine of the stack that writes a checkpoint of such files."""
+    for stack, patterns in _WRITTEN_BY.items():
+        if all(any(re.search(pattern, name, re.I) for name in names) for pattern in patterns):
+            return stack
+    return None
 
 
 def is_tensor_file(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Turn the checkpoint in a user's folder into a workload. Its files decide; a config only helps."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from ckptbench.workloads.configs import CONFIG, ModelConfig
 from ckptbench.workloads.copies import spare_copies
 from ckptbench.workloads.dcp_metadata import METADATA
 from ckptbench.workloads.existing import SAFETENSORS
-from ckptbench.workloads.kinds import FileSizes, Model, Origin, Workload
+from ckptbench.workloads.kinds import FileSizes, Habits, Model, Origin, Workload
 from ckptbench.workloads.locate import WHOLE, find_checkpoint
 from ckptbench.workloads.tensors import Named, arrange
 from ckptbench.workloads.writers import writers_of
@@ -40,14 +41,20 @@ def read_folder(folder: Path, *, as_model: bool, read_as: str | None = None) -> 
     if left_out:
         names = listed([str(path.relative_to(folder)) for path in left_out], 3)
         read += f"; it leaves out {names} (--read-as whole takes every file)"
-    return replace(workload, name=folder.name, origin=workload.origin._replace(read_as=read))
+    origin, habits = workload.origin._replace(read_as=read), None if as_model else _habits(files)
+    return replace(workload, name=folder.name, origin=origin, habits=habits)
+
+
+def _habits(names: Collection[str]) -> Habits | None:
+    stack = filenames.stack_of(names)
+    return Habits(stack) if stack else None
 
 
 def one_file(path: Path, name: str) -> Workload:
     if not (size_bytes := path.stat().st_size):
         raise UsageError("it holds no data")
     origin = Origin("one file of that size, which one rank writes", size_bytes)
-    return FileSizes(name, "", (size_bytes,), origin=origin)
+    return FileSizes(name, "", (size_bytes,), origin=origin, habits=_habits([path.name]))
 
 
 class _Checkpoint:
@@ -129,7 +136,8 @@ class _Checkpoint:
             where = "on the rank in its name, or else on rank 0" if any(writers) else "on rank 0"
             read_as = f"a training checkpoint of {files}, each with its real size and {where}"
         origin = Origin(read_as, self._total_bytes)
-        return FileSizes("", "", tuple(self._sizes.values()), writers, origin=origin)
+        sizes, names = tuple(self._sizes.values()), tuple(self._sizes)
+        return FileSizes("", "", sizes, writers, names, origin=origin)
 
     def _weights(self) -> list[str]:
         with_headers = [name for name in self._sizes if name.lower().endswith(SAFETENSORS)]

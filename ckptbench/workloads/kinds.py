@@ -13,9 +13,11 @@ from ckptbench.workloads.mlperf import MlperfWork
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.parallel import Parallelism, degrees
 from ckptbench.workloads.shape import MODEL_FIELDS, Shape
+from ckptbench.workloads.shards import Shard
 from ckptbench.workloads.sharedout import JobWork, SharedOutWork
+from ckptbench.workloads.stackwork import StackFile, StackWork
 from ckptbench.workloads.synthetic import FileGroup, SyntheticWork, resize
-from ckptbench.workloads.tensors import Tensor, resized
+from ckptbench.workloads.tensors import Tensor, resized, scaled_shape
 
 AnyWork = JobWork | SharedOutWork
 
@@ -27,11 +29,24 @@ class Origin(NamedTuple):
     disk_bytes: int | None = None
 
 
+class Habits(NamedTuple):
+    """How the job that wrote a workload saves."""
+
+    engine: str
+    settings: tuple[tuple[str, str | float | bool], ...] = ()
+    """The settings of a case that saves as it does, by field."""
+    between_s: float | None = None
+    """Its training time from one checkpoint to the next."""
+    note: str = ""
+    """What stands in for a stack that has no engine."""
+
+
 @dataclass(frozen=True)
 class Workload(ABC):
     name: str
     description: str
     origin: Origin | None = field(default=None, kw_only=True)
+    habits: Habits | None = field(default=None, kw_only=True)
 
     fields: ClassVar[tuple[str, ...]]
     """Those of `SHAPING_FIELDS` that apply to it."""
@@ -137,6 +152,7 @@ class FileSizes(Workload):
     sizes: tuple[int, ...]
     writers: tuple[int, ...] = ()
     """The rank that wrote each file, where that is known. Otherwise they are spread evenly."""
+    file_names: tuple[str, ...] = ()
 
     fields = ("scale",)
 
@@ -159,6 +175,31 @@ class FileSizes(Workload):
         if wrote > work.ranks:
             return f"its {wrote:,} ranks are folded onto {work.ranks:,}; "
         return ""
+
+
+@dataclass(frozen=True)
+class RecordedFiles(Workload):
+    """The files of a recorded job, with their tensors."""
+
+    files: tuple[StackFile, ...]
+    recorded_ranks: int
+
+    fields = ("scale", "world_size")
+
+    def resolve(self, shape: Shape) -> AnyWork:
+        """A job of another size shares out the same bytes."""
+        world, files = _world(shape, shape.ranks), []
+        for file in self.files:
+            scale = (shape.scale or 1) * (self.recorded_ranks / world if file.writer is None else 1)
+            tensors = tuple(
+                Shard.whole(each.name, each.dtype, scaled_shape(each.shape, scale))
+                for each in file.tensors
+            )
+            files.append(StackFile(file.name, tensors, file.writer and file.writer % world))
+        return StackWork(ranks=shape.ranks, world=world, files=tuple(files))
+
+    def default_ranks(self, shape: Shape) -> int:
+        return min(shape.ranks, shape.world_size) if shape.world_size else self.recorded_ranks
 
 
 def _world(shape: Shape, default: int) -> int:

@@ -9,9 +9,10 @@ from ckptbench.workloads.filesizes import FileSizesWork
 from ckptbench.workloads.mlperf import MlperfWork, Zero1Work
 from ckptbench.workloads.model import ModelWork
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK, FilePlan, Work
+from ckptbench.workloads.stackwork import StackWork
 from ckptbench.workloads.synthetic import SyntheticWork
 
-JobWork = SyntheticWork | ModelWork | MlperfWork | Zero1Work | FileSizesWork
+JobWork = SyntheticWork | ModelWork | MlperfWork | Zero1Work | FileSizesWork | StackWork
 
 
 class SharedOutWork(Work, frozen=True, kw_only=True, tag="shared-out"):

@@ -125,14 +125,14 @@ def resized(tensors: Iterable[Tensor], scale: float, dtype: str | None) -> tuple
     return tuple(
         structs.replace(
             each,
-            shape=_scaled(each.shape, scale),
+            shape=scaled_shape(each.shape, scale),
             dtype=dtype if dtype and each.trained and "float" in each.dtype else each.dtype,
         )
         for each in tensors
     )
 
 
-def _scaled(shape: tuple[int, ...], scale: float) -> tuple[int, ...]:
+def scaled_shape(shape: tuple[int, ...], scale: float) -> tuple[int, ...]:
     """Scale a shape by its two longest dimensions. The longest makes up for rounding."""
     if scale == 1 or not shape or not all(shape):
         return shape

@@ -100,7 +100,7 @@ class Simulation:
         self._random = random.Random(seed)
         usual = {"target": "s3://bucket", "workload": "gb", "ranks": hosts, "device": "cpu"}
         request = as_diagnosis(parse_request(usual | options, diagnose_options()))
-        self._experiments = Experiments(Planner(request), Capacity())
+        self._experiments = Experiments(Planner(request, one_case=True), Capacity())
         self._ranks_per_host = self._experiments.ranks // hosts
         self._clock = Clock(Observer(), time_limit_s, lambda: self.now_s)
         self.lab = Lab(self, self._clock, self._experiments)

@@ -23,6 +23,8 @@ _SELF_EVIDENT = ("target", "engine", "strategy", "workload", "client", "layout",
 _ADAPTIVE = (
     "client",
     "direct",
+    "sync_in_stall",
+    *ENGINE_OF_OPTION,
     *(name for name, option in SETTINGS.items() if option.effect == "tunes" and name not in _MAIN),
 )
 
@@ -149,6 +151,8 @@ def _concerns(name: str, config: Config) -> bool:
         "client": has_choice_of_client(config.store_kind),
         "direct": on_folder and config.engine_spec.is_ceiling,
         "file_order": on_folder,
+        "sync_in_stall": not config.engine_spec.syncs,
+        "fsspec_cache": config.client_spec.is_for_frameworks,
         "staging_dir": config.strategy_spec.stages,
     }
     return conditions.get(name, True)

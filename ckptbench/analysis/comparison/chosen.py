@@ -5,11 +5,12 @@ from dataclasses import replace
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.schema import Case
 from ckptbench.options.option import option_name
+from ckptbench.planning.clients import usual_client
 from ckptbench.planning.config import SETTINGS, Config
 from ckptbench.planning.repeat import Options, setting_options, target_options
 from ckptbench.planning.targets import Target
 from ckptbench.planning.tuning import default_concurrency, part_size_bytes
-from ckptbench.specs.stores import client_for
+from ckptbench.specs.engines import is_option_of_another
 
 
 def options_of_case(run: CaseRun) -> Options:
@@ -21,6 +22,7 @@ def options_of_case(run: CaseRun) -> Options:
         field: getattr(config, field)
         for field in SETTINGS
         if getattr(config, field) not in (getattr(usual, field), None) or field == "strategy"
+        if not is_option_of_another(field, config.engine)
     }
     return _stored_target(run) | setting_options(settings)
 
@@ -37,7 +39,7 @@ def _unchosen(case: Case) -> Config:
     return Config(
         seed=config.seed,
         device=config.device,
-        client=client_for(kind).name,
+        client=usual_client(config, kind).name,
         direct=kind.is_file_system and config.engine_spec.is_ceiling,
         concurrency=default_concurrency(kind, config.client),
         part_size_bytes=part_size_bytes(unsized, case.payload_bytes),

@@ -9,6 +9,7 @@ from msgspec import Struct
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.comparison.axes import labels_of
+from ckptbench.analysis.comparison.ceiling import CeilingShare, ceiling_shares
 from ckptbench.analysis.comparison.conclusions import Conclusion, best_case, conclude
 from ckptbench.analysis.comparison.contrast import contrast
 from ckptbench.analysis.comparison.identity import (
@@ -54,6 +55,7 @@ class Lead(Struct, kw_only=True):
 
 class Comparison(Struct, kw_only=True):
     conclusions: list[Conclusion]
+    ceiling_shares: list[CeilingShare]
     metrics: list[str]
     per_byte: bool
     pooled: bool
@@ -112,6 +114,7 @@ def compare(
             leads[metric.name] = _lead(metric, groups, rows)
     return Comparison(
         conclusions=conclude(groups, [METRICS[name] for name in leads]),
+        ceiling_shares=ceiling_shares(groups),
         caveats=caveats(sound, after_drops=True),
         metrics=list(leads),
         per_byte=per_byte,

@@ -10,6 +10,7 @@ from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.comparison.axes import RUN, Axes, label
 from ckptbench.analysis.comparison.contrast import LEAST_LEAD, Contrast, contrast, together
 from ckptbench.analysis.comparison.identity import Setting, Settings
+from ckptbench.analysis.comparison.onestream import one_stream_lead
 from ckptbench.analysis.figures.metrics import Metric
 from ckptbench.analysis.warnings import warning_kind
 
@@ -17,7 +18,9 @@ CASE = "case"
 """The setting of a conclusion on cases that differ in several settings at once."""
 
 # One of several comparisons may stand out by chance, so alone it needs a larger lead.
-_LONE_LEAD, _DOUBT = 1.3, 1.15
+_LEAD_IN_ONE_SET = 1.3
+# A value that trails by this much under any other settings is no leader.
+_TRAILING = 1.15
 
 Repeats = Sequence[CaseRun]
 
@@ -53,10 +56,30 @@ class Conclusion(Struct, kw_only=True):
     """The settings that differ at once, and for which `case` stands."""
     not_compared: list[Setting] = []
     """The values of which every case differs from the others in more than this setting."""
+    engines: list[str] = []
+    """Those that it holds for."""
+    one_stream_leader: Setting = None
+    """Of stores: the one that is clearly ahead with one request at a time."""
+    one_stream_ratio: float | None = None
+    """Its rate over the next store's. It is set with no leader too, if one stream was measured."""
+    in_flight: int | None = None
+    """The most requests that a rank of the ceiling had in flight, if it holds for the ceiling."""
 
 
 def conclude(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> list[Conclusion]:
-    """Each group is the sound runs of one case."""
+    """Each group is the sound runs of one case. The ceiling decides only what no framework can."""
+    frameworks, ceilings = split_off_the_ceiling(groups)
+    found = _conclude_among(frameworks, metrics)
+    settled = {name for each in found for name in (each.setting, *each.together)}
+    return found + [c for c in _conclude_among(ceilings, metrics) if c.setting not in settled]
+
+
+def split_off_the_ceiling(groups: Sequence[Repeats]) -> tuple[list[Repeats], list[Repeats]]:
+    ceilings = [group for group in groups if group[0].case.config.engine_spec.is_ceiling]
+    return [group for group in groups if not group[0].case.config.engine_spec.is_ceiling], ceilings
+
+
+def _conclude_among(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> list[Conclusion]:
     if not groups:
         return []
     axes = Axes([group[0] for group in groups])
@@ -69,13 +92,29 @@ def conclude(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> list[Concl
             tangles[tangle] = None
     for tangle in tangles:
         found += _conclude_on(tangle, groups, axes, metrics)
+    configs = [group[0].case.config for group in groups]
+    for each in found:
+        each.engines = list(dict.fromkeys(config.engine for config in configs))
+        if each.setting == "target" and configs[0].engine_spec.is_ceiling:
+            each.in_flight = max(config.concurrency for config in configs)
+        if each.setting == "target":
+            stores = [point["target"] for point in axes.points]
+            each.one_stream_leader, each.one_stream_ratio = one_stream_lead(
+                stores, groups, each.metric
+            )
     return found
 
 
 def best_case(groups: Sequence[Repeats], metric: Metric) -> Conclusion | None:
     """Find the case that is ahead of all others, by the same rule. Its index is the leader."""
     stratum = _Stratum(metric, {})
-    stratum.cases = {n: [*group] for n, group in enumerate(groups) if _has(group, metric)}
+    frameworks, ceilings = split_off_the_ceiling(groups)
+    contenders = {id(group) for group in frameworks or ceilings}
+    stratum.cases = {
+        n: [*group]
+        for n, group in enumerate(groups)
+        if id(group) in contenders and _has(group, metric)
+    }
     return _Question(CASE, metric, [stratum]).answer() if len(stratum.cases) > 1 else None
 
 
@@ -179,7 +218,7 @@ class _Question:
         rivals = self._rivals(best, self._strata)
         beaten = [value for value, gain in rivals.items() if gain.is_clear()]
         leads_all = len(beaten) == len(self._values) - 1
-        lone = [each.part(_LONE_LEAD, 2 * len(self._strata)) for each in self._strata]
+        lone = [each.part(_LEAD_IN_ONE_SET, 2 * len(self._strata)) for each in self._strata]
         leaders = {part.leader for part in lone if part.ratio}
         if leads_all or leaders:
             leader = best if leads_all else next(part.leader for part in lone if part.ratio)
@@ -225,4 +264,4 @@ class _Question:
 
     def _is_ever_behind(self, value: Setting) -> bool:
         contrasts = (c for each in self._strata for c in self._rivals(value, [each]).values())
-        return any(c.above_floor and c.gain < -math.log(_DOUBT) for c in contrasts)
+        return any(c.above_floor and c.gain < -math.log(_TRAILING) for c in contrasts)

@@ -9,6 +9,7 @@ from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.schema import Case
 from ckptbench.planning.config import SETTINGS
 from ckptbench.planning.repeat import LEFT_OUT
+from ckptbench.specs.engines import is_option_of_another
 from ckptbench.units import listed
 
 Setting = str | float | bool | None
@@ -30,7 +31,8 @@ def definition(run: CaseRun) -> Settings:
     case, config = run.case, run.case.config.flat()
     if case.job:
         return _definition_of_a_job(run)
-    return {field: config[field] for field in _DEFINING} | {
+    own = (field for field in _DEFINING if not is_option_of_another(field, case.config.engine))
+    return {field: config[field] for field in own} | {
         "command": run.result.command,
         "hosts": run.hosts,
         "payload_bytes": case.payload_bytes,

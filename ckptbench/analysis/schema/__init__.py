@@ -2,13 +2,16 @@
 
 from ckptbench.analysis.schema.bounds import Count, Moment, Offset, Seconds
 from ckptbench.analysis.schema.diagnosis import (
+    Change,
     CurvePoint,
     Diagnosis,
     Evidence,
     Finding,
+    JobDiagnosis,
     Limit,
     Ratio,
     Rung,
+    Trialled,
     Tunables,
 )
 from ckptbench.analysis.schema.drill import Drill, Fault, Leftovers
@@ -25,6 +28,7 @@ from ckptbench.analysis.schema.figures import (
     Drop,
     HostSummary,
     Latency,
+    OneStream,
     Score,
     Spread,
     Straggler,
@@ -64,6 +68,7 @@ __all__ = [
     "Case",
     "CaseWarning",
     "Ceiling",
+    "Change",
     "Content",
     "Count",
     "CurvePoint",
@@ -79,12 +84,14 @@ __all__ = [
     "HistoryNote",
     "Host",
     "HostSummary",
+    "JobDiagnosis",
     "Latency",
     "Leftovers",
     "Limit",
     "Load",
     "Moment",
     "Offset",
+    "OneStream",
     "Outage",
     "RankInfo",
     "RankLoad",
@@ -110,5 +117,6 @@ __all__ = [
     "Striping",
     "Summary",
     "Timed",
+    "Trialled",
     "Tunables",
 ]

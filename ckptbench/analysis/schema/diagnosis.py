@@ -82,9 +82,43 @@ class Finding(Struct, kw_only=True):
     evidence: Evidence
 
 
+class Trialled(Struct, kw_only=True):
+    """The medians of one way to save."""
+
+    stall_s: Seconds
+    save_s: Seconds
+    load_s: Seconds
+
+
+class Change(Struct, kw_only=True):
+    """One thing that a stack offers, tried on top of those that were kept before it."""
+
+    name: str
+    lines: list[str]
+    """What to paste into the job."""
+    price: str = ""
+    is_kept: bool = False
+    times: Trialled | None = None
+    why_not: str | None = None
+
+
+class JobDiagnosis(Struct, kw_only=True):
+    engine: str
+    today: Trialled | None = None
+    changed: Trialled | None = None
+    """With all changes that were kept, in fresh rounds beside `today`."""
+    stall_gain: Ratio | None = None
+    load_gain: Ratio | None = None
+    """Each is set only if it was confirmed."""
+    ceiling: Trialled | None = None
+    changes: list[Change] = []
+
+
 class Diagnosis(Struct, kw_only=True):
     save: Finding
     load: Finding
+    job: JobDiagnosis | None = None
+    """Set for a replayed job, whose changes are tried in place of a search for its limit."""
     start: Tunables = {}
     shares: dict[str, float] = {}
     """Of a save on the top rung: the `snapshot`, the `syncs` and the `commit`."""

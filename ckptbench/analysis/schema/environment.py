@@ -28,6 +28,8 @@ class StorageInfo(Struct, kw_only=True):
     cache: str = "none"
     """The client's cache: `bypassed`, `evicted`, `none`, or `uncontrolled`."""
     free_bytes: int | None = None
+    dirty_limit_bytes: Count | None = None
+    """What a host may hold unwritten for this file system, before a writer must wait for it."""
     adaptations: list[str] = []
     """What was done otherwise than usual, to suit this storage."""
     striping: list[Striping] = []

@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Iterable
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ckptbench.analysis.schema.bounds import Moment, Seconds
 
@@ -59,6 +60,13 @@ class Ceiling(Struct, kw_only=True):
     load_mb_s: float | None
     save_share: float | None
     load_share: float | None
+
+
+class OneStream(Struct, kw_only=True):
+    """The store's rates with one request at a time, as most frameworks write and read."""
+
+    save_mb_s: Annotated[float, Meta(gt=0)]
+    load_mb_s: Annotated[float, Meta(gt=0)]
 
 
 class Score(Struct, kw_only=True, omit_defaults=True):

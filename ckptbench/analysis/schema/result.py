@@ -9,7 +9,7 @@ from ckptbench.analysis.schema.bounds import Count, Moment, Seconds
 from ckptbench.analysis.schema.diagnosis import Diagnosis
 from ckptbench.analysis.schema.drill import Drill, Fault
 from ckptbench.analysis.schema.environment import Environment, RankInfo, StorageInfo
-from ckptbench.analysis.schema.figures import Ceiling, Score, Straggler, Summary
+from ckptbench.analysis.schema.figures import Ceiling, OneStream, Score, Straggler, Summary
 from ckptbench.analysis.schema.job import RecordedJob
 from ckptbench.analysis.schema.samples import EndpointUse, Load, Outage, Requests, Save, Slice
 from ckptbench.planning.config import Config
@@ -61,6 +61,8 @@ class Case(Struct, kw_only=True):
     scores: list[Score] = []
     stragglers: list[Straggler] = []
     ceiling: Ceiling | None = None
+    one_stream: OneStream | None = None
+    """Measured briefly on its target, in a run with several."""
     drill: Drill | None = None
     job: RecordedJob | None = None
     """Set in a recording of a user's own job."""

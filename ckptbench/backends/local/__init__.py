@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from ckptbench import host
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import UNFINISHED, Upload, too_short
 from ckptbench.backends.local import lustre, posix
@@ -63,6 +64,7 @@ class LocalBackend(PosixFiles):
             self._of_the_mount,
             io_mode="direct" if self.direct and not self.ordered_parts else "buffered",
             cache="uncontrolled" if self.kind.has_own_cache else cache,
+            dirty_limit_bytes=host.dirty_limit_bytes(self._of_the_mount.mount_point or "/"),
             adaptations=[text for text, applies in adaptations.items() if applies],
         )
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.caveats import caveats
@@ -14,7 +14,9 @@ from ckptbench.analysis.comparison.identity import definition, frozen, surroundi
 from ckptbench.analysis.rerun import on_more_hosts
 from ckptbench.commands.advise.cluster import Cluster, Forecast
 from ckptbench.commands.advise.projection import Projection
-from ckptbench.errors import UsageError, unknown_name
+from ckptbench.commands.advise.quotes import Quote, quotes
+from ckptbench.commands.advise.today import Today, the_recording, today, with_gpus_per_host
+from ckptbench.errors import UsageError
 from ckptbench.planning.config import SETTINGS
 
 # A winner must still win with rates this much lower, as two runs differ so much by chance.
@@ -31,11 +33,17 @@ class Choice(Struct, kw_only=True):
     store: str
     method: str
     """Its engine and strategy."""
+    engine: str
     ceiling: bool
     """The `native` engine shows what the storage can do, and no framework may reach it."""
     checkpoint_size_bytes: int
     gpus_per_host: int
     store_limit_mb_s: float | None
+    """The quoted rate of writes."""
+    read_limit_mb_s: float | None = None
+    store_price: float | None = None
+    dirty_limit_bytes: int | None = None
+    """Set if its stall ends in the page cache, of which a host has this much."""
     measured_ranks: list[int]
     measured_hosts: list[int]
     measured_payload_bytes: int
@@ -59,12 +67,15 @@ class BreakEven(Struct, kw_only=True):
 class Advice(Struct, kw_only=True):
     gpus: int
     gpus_per_host: int | None
-    """As given. Otherwise each choice takes its test's."""
     gpu_price: float | None
+    currency: str = ""
     mtbf_s: float
     restart_time_s: float
     choices: list[Choice]
-    """Ranked by the worse bound."""
+    """Ranked by the worse bound. They are ceilings only if no framework was measured."""
+    ceilings: list[Choice] = []
+    """Those that stand beside the choices as yardsticks."""
+    today: Today | None = None
     winner: str | None
     """The best choice, if it beats those of every other store; or with one store, every other."""
     break_even: BreakEven | None
@@ -75,6 +86,29 @@ class Advice(Struct, kw_only=True):
 
 
 def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
+    recording = the_recording(runs)
+    usable, left_out = _usable([run for run in runs if run is not recording])
+    if not usable:
+        causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
+        if recording and not left_out:
+            causes = "; replay the recording on each store with `ckptbench run --workload FILE`"
+        raise UsageError(f"no case has both saves and loads to reckon with{causes}")
+    cluster = with_gpus_per_host(cluster, [*filter(None, [recording]), *usable])
+    if recording and not cluster.checkpoint_size_bytes:
+        cluster = structs.replace(cluster, checkpoint_size_bytes=recording.case.payload_bytes)
+    ceilings = [run for run in usable if run.case.config.engine_spec.is_ceiling]
+    frameworks = [run for run in usable if not run.case.config.engine_spec.is_ceiling]
+    contenders = _of_its_stack(recording, frameworks, left_out) or ceilings
+    of_stores = quotes(cluster, list(dict.fromkeys(stores_of(usable))))
+    named = dict(zip(map(id, usable), stores_of(usable), strict=True))
+    advice = _ranked(contenders, cluster, named, of_stores)
+    if ceilings and contenders is not ceilings:
+        advice.ceilings = _ranked(ceilings, cluster, named, of_stores).choices
+    advice.left_out, advice.today = left_out, recording and today(recording, cluster)
+    return advice
+
+
+def _usable(runs: Sequence[CaseRun]) -> tuple[list[CaseRun], dict[str, str]]:
     usable, left_out = [], {}
     has_durable = any(_is_durable(run) and not (run.fault or _lack(run)) for run in runs)
     for name, run in zip(distinct_names(runs), runs, strict=True):
@@ -84,16 +118,32 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
             left_out[name] = "its saves are not durable, so a failure would lose them"
         else:
             usable.append(run)
-    families = _families(usable)
-    if not families:
-        causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
-        raise UsageError(f"no case has both saves and loads to reckon with{causes}")
+    return usable, left_out
 
+
+def _of_its_stack(
+    recording: CaseRun | None, frameworks: list[CaseRun], left_out: dict[str, str]
+) -> list[CaseRun]:
+    """Keep the cases of the recorded job's own stack, if there are any."""
+    stacks = recording.case.job.stacks if recording and recording.case.job else []
+    own = [run for run in frameworks if run.case.config.engine in stacks]
+    if not own:
+        return frameworks
+    for name, run in zip(distinct_names(frameworks), frameworks, strict=True):
+        if run.case.config.engine not in stacks:
+            left_out[name] = "it is not the recorded job's stack"
+    return own
+
+
+def _ranked(
+    runs: Sequence[CaseRun], cluster: Cluster, store_of: dict[int, str], of_stores: dict[str, Quote]
+) -> Advice:
+    """Rank some runs. `store_of` names the store of each, by its `id`."""
+    families = _families(runs)
     tops = [max(family, key=lambda run: run.case.config.ranks) for family in families.values()]
-    stores = stores_of(tops)
-    limits = _limits(cluster, stores)
+    stores = [store_of[id(top)] for top in tops]
     projections = [
-        Projection(family, cluster, limits.get(store))
+        Projection(family, cluster, of_stores[store])
         for family, store in zip(families.values(), stores, strict=True)
     ]
     _share_snapshot_costs(projections)
@@ -102,7 +152,7 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     )
     ranked = sorted(
         ((_choice(*each), each[3]) for each in described),
-        key=lambda pair: (-pair[0].worst.goodput, -pair[0].best.goodput),
+        key=lambda pair: (pair[0].worst.loss, pair[0].best.loss),
     )
     choices = [choice for choice, _ in ranked]
     indexes = [projections.index(projection) for _, projection in ranked]
@@ -118,6 +168,7 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
         gpus=cluster.gpus,
         gpus_per_host=cluster.gpus_per_host,
         gpu_price=cluster.gpu_price,
+        currency=cluster.currency,
         mtbf_s=cluster.mean_time_between_failures_s,
         restart_time_s=cluster.restart_time_s,
         choices=choices,
@@ -125,13 +176,11 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
         break_even=_break_even(ranked) if comparable and not wins else None,
         confounded=confounded,
         caveats=caveats([run for family in families.values() for run in family]),
-        left_out=left_out,
+        left_out={},
     )
 
 
 def _lack(run: CaseRun) -> str | None:
-    if run.case.job:
-        return "it is a recording, and measures no store by itself"
     summary = run.case.summary
     if run.injected:
         return "it had faults injected"
@@ -179,18 +228,6 @@ def _confounded(axes: Axes, stores: Sequence[str], leader: int) -> list[str]:
     return []
 
 
-def _limits(cluster: Cluster, stores: list[str]) -> dict[str, float]:
-    known = {store.lower(): store for store in stores}
-    limits = {}
-    for name, bytes_per_s in cluster.store_limit:
-        if not name and len(known) > 1:
-            raise UsageError(f"--store-limit needs a store's name, such as {stores[0]}=40GB/s")
-        if name and name.lower() not in known:
-            raise UsageError(f"--store-limit: {unknown_name('store', name, known.values())}")
-        limits[known.get(name.lower(), stores[0])] = bytes_per_s
-    return limits
-
-
 def _share_snapshot_costs(projections: Sequence[Projection]) -> None:
     """No store is involved in a snapshot, so its noise must not decide between stores."""
     alike: dict[object, list[Projection]] = {}
@@ -213,10 +250,14 @@ def _choice(name: str, label: str, store: str, own: Projection, family: list[Cas
         label=label,
         store=store,
         method=f"{case.config.engine}, {case.config.strategy}",
+        engine=case.config.engine,
         ceiling=case.config.engine_spec.is_ceiling,
         checkpoint_size_bytes=own.size_bytes,
         gpus_per_host=own.gpus_per_host,
-        store_limit_mb_s=own.limit and own.limit / 1e6,
+        store_limit_mb_s=own.quote.write_limit and own.quote.write_limit / 1e6,
+        read_limit_mb_s=own.quote.read_limit and own.quote.read_limit / 1e6,
+        store_price=own.quote.price,
+        dirty_limit_bytes=own.dirty_limit_bytes,
         measured_ranks=list(own.save_rates),
         measured_hosts=sorted({run.hosts for run in family}),
         measured_payload_bytes=case.payload_bytes,
@@ -236,23 +277,23 @@ def _rivals(own: Choice, choices: Sequence[Choice]) -> list[Choice]:
 def _wins(leader: Choice, own: Projection, choices: Sequence[Choice]) -> bool:
     """Tell whether its worse bound, allowing for noise, beats its rivals' better bounds."""
     rivals = _rivals(leader, choices)
-    unlucky = own.at((own.worst[0] / _NOISE, own.worst[1] / _NOISE)).goodput
+    unlucky = own.at((own.worst[0] / _NOISE, own.worst[1] / _NOISE)).loss
     if rivals and rivals[0].store == leader.store:  # One store has one limit, whichever it is.
-        lucky = own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).goodput
-        return all(unlucky > each.worst.goodput and lucky > each.best.goodput for each in rivals)
-    return bool(rivals) and all(unlucky > each.best.goodput for each in rivals)
+        lucky = own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).loss
+        return all(unlucky < each.worst.loss and lucky < each.best.loss for each in rivals)
+    return bool(rivals) and all(unlucky < each.best.loss for each in rivals)
 
 
 def _break_even(ranked: Sequence[tuple[Choice, Projection]]) -> BreakEven | None:
     """Only the store with the best better bound can be shown to win, whatever the others do."""
-    choice, own = max(ranked, key=lambda pair: pair[0].best.goodput)
-    others = [each.best.goodput for each, _ in ranked if each.store != choice.store]
-    if not others or own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).goodput <= max(others):
+    choice, own = min(ranked, key=lambda pair: pair[0].best.loss)
+    others = [each.best.loss for each, _ in ranked if each.store != choice.store]
+    if not others or own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).loss >= min(others):
         return None
     low, high = 0.0, max(own.best)
     for _ in range(60):
         middle = (low + high) / 2
-        wins = own.at(own.capped(middle)).goodput > max(others)
+        wins = own.at(own.capped(middle)).loss < min(others)
         low, high = (low, middle) if wins else (middle, high)
     host_rate = own.save_rates[own.top.case.config.ranks] / own.top.hosts
     hosts = max(math.ceil(min(high, own.best[0]) * _NOISE / host_rate), own.top.hosts + 1)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ckptbench.errors import UsageError
 from ckptbench.options.option import Option
-from ckptbench.options.values import DURATION, NUMBER, SIZE, Kind, positive, whole
+from ckptbench.options.values import DURATION, NUMBER, SIZE, Kind, positive, text, whole
 from ckptbench.units import MB, parse_rate
 
 GPU_HOURS_PER_FAILURE = 50_000
@@ -39,24 +39,46 @@ def _with_unit_below(least: float, kind: Kind, bare: str, usual: str) -> Kind:
 _MTBF = _with_unit_below(1800, positive(DURATION), "seconds", "h")
 _CHECKPOINT_SIZE = _with_unit_below(MB, SIZE, "bytes", "GB")
 _PRICE = positive(Kind("PRICE", lambda text: NUMBER.parse(text.strip().lstrip("$"))))
+_LIMIT = Kind("NAME=RATE", _store_limit)
+ByStore = tuple[tuple[str, float], ...]
+
+
+def _store_price(typed: str) -> tuple[str, float]:
+    name, _, price = typed.rpartition("=")
+    return name.strip(), NUMBER.parse(price.strip().lstrip("$"))
 
 
 class Cluster(Struct, frozen=True, kw_only=True):
     gpus: Annotated[int, Option(whole(1, 10_000_000), "The GPUs of the job, one rank each.")]
     gpus_per_host: Annotated[
-        int | None, Option(whole(1, 1024), "Default: as many as the test had ranks on a host.")
+        int | None, Option(whole(1, 1024), "Default: that of a recording or a test on GPUs.")
     ] = None
     gpu_price: Annotated[
         float | None, Option(_PRICE, "Of one GPU for an hour, to give the cost of a month.")
     ] = None
-    store_limit: Annotated[
-        tuple[tuple[str, float], ...],
+    currency: Annotated[str, Option(text("NAME"), "That of the prices, such as EUR.")] = ""
+    store_price: Annotated[
+        ByStore,
         Option(
-            Kind("NAME=RATE", _store_limit),
+            Kind("NAME=PRICE", _store_price),
+            "What a store costs a month; repeatable. The total cost then decides.",
+            repeat=True,
+        ),
+    ] = ()
+    store_limit: Annotated[
+        ByStore,
+        Option(
+            _LIMIT,
             "A store's total rate as its vendor quotes it, such as nfs=40GB/s; repeatable.",
             repeat=True,
         ),
     ] = ()
+    write_limit: Annotated[ByStore, Option(_LIMIT, "The same for writes alone.", repeat=True)] = ()
+    read_limit: Annotated[ByStore, Option(_LIMIT, "The same for reads alone.", repeat=True)] = ()
+    dirty_limit_bytes: Annotated[
+        int | None,
+        Option(SIZE, "What a host may hold unwritten in its page cache. Default: the test's."),
+    ] = None
     mtbf_s: Annotated[
         float | None,
         Option(
@@ -71,7 +93,7 @@ class Cluster(Struct, frozen=True, kw_only=True):
         int | None,
         Option(
             _CHECKPOINT_SIZE,
-            "Of the whole job. Default: a model's full size, or else a rank's times --gpus.",
+            "Of the whole job. Default: the full size of a recording, a model or a checkpoint.",
         ),
     ] = None
 
@@ -90,13 +112,26 @@ class Forecast(Struct, kw_only=True):
     goodput: float
     lost_gpu_hours_per_day: float
     cost_per_month: float | None = None
-    """Of those hours, in the currency of `--gpu-price`."""
+    """Of those hours, and of the store if it has a price."""
+
+    @property
+    def loss(self) -> float:
+        """What choices are ranked by."""
+        return self.cost_per_month or self.lost_gpu_hours_per_day
 
 
-def forecast(cluster: Cluster, cost_s: float, save_s: float, load_s: float) -> Forecast:
-    """Reckon with Young's interval, which is never shorter than a save."""
+def forecast(
+    cluster: Cluster,
+    cost_s: float,
+    save_s: float,
+    load_s: float,
+    *,
+    store_price: float = 0.0,
+    interval_s: float | None = None,
+) -> Forecast:
+    """With no interval given, reckon with Young's, which is never shorter than a save."""
     mtbf_s = cluster.mean_time_between_failures_s
-    interval_s = max(math.sqrt(2 * cost_s * mtbf_s), save_s)
+    interval_s = interval_s or max(math.sqrt(2 * cost_s * mtbf_s), save_s)
     kept = goodput(mtbf_s, interval_s, cost_s, save_s, cluster.restart_time_s + load_s)
     lost_gpus = (1 - kept) * cluster.gpus
     return Forecast(
@@ -106,7 +141,9 @@ def forecast(cluster: Cluster, cost_s: float, save_s: float, load_s: float) -> F
         interval_s=interval_s,
         goodput=kept,
         lost_gpu_hours_per_day=lost_gpus * 24,
-        cost_per_month=cluster.gpu_price and lost_gpus * HOURS_A_MONTH * cluster.gpu_price,
+        cost_per_month=(
+            cluster.gpu_price and lost_gpus * HOURS_A_MONTH * cluster.gpu_price + store_price
+        ),
     )
 
 

@@ -20,16 +20,18 @@ class _Bar(NamedTuple):
 
 
 def to_decision_page(advice: Advice) -> str:
-    stores = words.best_of_each_store(advice)
+    stores = words.best_of_each_store(advice.choices)
     shown = stores[:_MOST_STORES]
-    table = words.table(advice, shown, [f"{each.store} ({each.method})" for each in shown])
-    losses = [(words.loss_of(each.best), words.loss_of(each.worst)) for each in shown]
+    table = words.table(advice, shown, [f"{each.store}, {words.method(each)}" for each in shown])
+    losses = [(each.best.loss, each.worst.loss) for each in shown]
+    names = [each.store for each in shown]
+    if advice.today:
+        losses.append((advice.today.forecast.loss, advice.today.forecast.loss))
+        names.append("your job today")
     percent = 100 / (max(most for _, most in losses) or 1)
     bars = [
-        _Bar(
-            each.store, round(least * percent, 1), round((most - least) * percent, 1), str(row[-1])
-        )
-        for each, (least, most), row in zip(shown, losses, table.rows, strict=True)
+        _Bar(name, round(least * percent, 1), round((most - least) * percent, 1), str(row[-1]))
+        for name, (least, most), row in zip(names, losses, table.rows, strict=False)
     ]
     caption = "Shorter is better. Each store is shown with its best way to save."
     if any(bar.more_percent for bar in bars):

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from ckptbench.analysis.caveats import caveat_line
 from ckptbench.analysis.warnings import WARNINGS, warning_kind
 from ckptbench.commands.advise.advice import LEAST_GOODPUT, Advice, Choice
-from ckptbench.commands.advise.cluster import GPU_HOURS_PER_FAILURE, Forecast
+from ckptbench.commands.advise.cluster import GPU_HOURS_PER_FAILURE
 from ckptbench.report.conclusions import nouns_of
 from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
-from ckptbench.report.figures import duration
+from ckptbench.report.figures import NONE, duration
+from ckptbench.specs.engines import engine_title
 from ckptbench.units import MB, counted, format_rate, format_size, format_speed, listed
 
 _CONTAINED_IN_CAVEATS = ("sandbox", "cpu-stall")
@@ -28,6 +29,13 @@ def page(advice: Advice) -> Iterator[Block]:
 
 
 def recommendation(advice: Advice) -> str:
+    text = _verdict(advice)
+    if not advice.choices[0].ceiling:
+        return text
+    return f"{text} This is the most that any stack could get; replay your own job to choose."
+
+
+def _verdict(advice: Advice) -> str:
     first, even = advice.choices[0], advice.break_even
     if all(choice.best.goodput < LEAST_GOODPUT for choice in advice.choices):
         return (
@@ -43,7 +51,9 @@ def recommendation(advice: Advice) -> str:
         has_rival = any(each.store != first.store for each in advice.choices)
         plan = f"save every {_span(duration, first, 'interval_s')}"
         plan += f", for a goodput of {_span(_percent, first, 'goodput')}"
-        who = f"Choose {first.store} ({first.method})" if has_rival else first.label
+        who = f"Choose {first.store} for {method(first)}" if has_rival else first.label
+        if has_rival and first.ceiling:
+            who = f"{first.store} has the highest ceiling"
         if advice.winner and not has_rival:
             who += " is the best"
         return f"{who}: {plan}.{_saving(advice) if has_rival else ''}{_volatile(first)}"
@@ -62,6 +72,16 @@ def recommendation(advice: Advice) -> str:
     return f"No winner: {' and '.join(leading)} are too close to tell apart."
 
 
+def method(choice: Choice) -> str:
+    """Name a way to save as its users do."""
+    if choice.ceiling:
+        return f"ceiling, {choice.method.partition(', ')[2]}"
+    in_background = (
+        "" if choice.method.endswith(", sync") else f" ({choice.method.partition(', ')[2]})"
+    )
+    return f"{engine_title(choice.engine)}{in_background}"
+
+
 def qualifications(advice: Advice) -> Iterator[Block]:
     """Yield what belongs right under the recommendation."""
     if advice.caveats:
@@ -75,9 +95,9 @@ def qualifications(advice: Advice) -> Iterator[Block]:
         yield Line(f"Left out: {name}: {cause}", "wary")
 
 
-def best_of_each_store(advice: Advice) -> list[Choice]:
+def best_of_each_store(choices: Sequence[Choice]) -> list[Choice]:
     best: dict[str, Choice] = {}
-    for choice in advice.choices:
+    for choice in choices:
         best.setdefault(choice.store, choice)
     return list(best.values())
 
@@ -92,19 +112,25 @@ def table(advice: Advice, choices: Sequence[Choice], labels: Sequence[str]) -> T
         "goodput": (_percent, "goodput"),
         loss_name(advice): (money if advice.gpu_price else format_rate, loss),
     }
+    ceilings = [(f"{each.store} (ceiling)", each) for each in best_of_each_store(advice.ceilings)]
     rows = [
         (label, *(_span(shown, choice, field) for shown, field in columns.values()))
-        for label, choice in zip(labels, choices, strict=True)
+        for label, choice in (*zip(labels, choices, strict=True), *ceilings)
     ]
+    if today := advice.today:
+        cells = {field: shown(getattr(today.forecast, field)) for shown, field in columns.values()}
+        if not today.is_durable_seen:
+            cells["save_s"] = NONE
+        if not today.has_resume:
+            cells["load_s"] = NONE
+        rows.insert(len(choices), ("your job today", *cells.values()))
     return Table(("store", *columns), rows)
 
 
 def loss_name(advice: Advice) -> str:
-    return "cost a month" if advice.gpu_price else "GPU-hours lost a day"
-
-
-def loss_of(forecast: Forecast) -> float:
-    return forecast.cost_per_month or forecast.lost_gpu_hours_per_day
+    if not advice.gpu_price:
+        return "GPU-hours lost a day"
+    return f"{advice.currency or 'cost'} a month"
 
 
 def money(amount: float) -> str:
@@ -127,16 +153,24 @@ def assumed(advice: Advice) -> Iterator[str]:
     choices = advice.choices
     sizes = sorted({choice.checkpoint_size_bytes for choice in choices})
     yield f"A checkpoint is {listed([*map(format_size, sizes)])} (--checkpoint-size)."
-    each_host = " or ".join(map(str, sorted({choice.gpus_per_host for choice in choices})))
-    source = "" if advice.gpus_per_host else ", as the test had ranks"
     yield (
-        f"Each host has {each_host} of the {counted(advice.gpus, 'GPU')}{source} "
+        f"Each host has {advice.gpus_per_host} of the {counted(advice.gpus, 'GPU')} "
         "(--gpus-per-host), and moves at most what a host of the test did."
     )
-    quotes = {c.store: format_speed(c.store_limit_mb_s * MB) for c in choices if c.store_limit_mb_s}
-    if quotes:
-        limits = ", ".join(f"{store} {rate}" for store, rate in quotes.items())
-        yield f"These limits are quoted, and were not measured: {limits} (--store-limit)."
+    if quoted := [text for c in best_of_each_store(choices) if (text := _quoted_limits(c))]:
+        yield f"These limits are quoted, and were not measured: {'; '.join(quoted)}."
+    if limits := sorted({c.dirty_limit_bytes for c in choices if c.dirty_limit_bytes}):
+        yield (
+            f"A stall ends in the page cache, up to {listed([*map(format_size, limits)])} on a host "
+            "(--dirty-limit). Past that, the store sets its pace."
+        )
+    if today := advice.today:
+        resume = "" if today.has_resume else ", no time for a resume, as none was recorded"
+        yield (
+            f"Your job today has the times and the pace of its recording, with "
+            f"{format_size(today.checkpoint_size_bytes)} from {counted(today.ranks, 'rank')}"
+            f"{resume}, and no store's price."
+        )
     if any(choice.best != choice.worst for choice in choices):
         yield (
             "A range spans two bounds: the rate grows with every host, or the measured rate is "
@@ -149,12 +183,19 @@ def assumed(advice: Advice) -> Iterator[str]:
         f"{format_rate(gpu_hours)} GPU-hours{source} (--mtbf). A restart takes "
         f"{duration(advice.restart_time_s)} before its load (--restart-time)."
     )
-    price = f", at {advice.gpu_price:g} an hour (--gpu-price)" if advice.gpu_price else ""
+    price = ""
+    if advice.gpu_price:
+        price = f", at {f'{advice.gpu_price:g} {advice.currency}'.strip()} an hour (--gpu-price)"
+    priced = [c for c in best_of_each_store(choices) if c.store_price is not None]
+    of_stores = "The storage's own price is not in it (--store-price)."
+    if priced:
+        prices = ", ".join(f"{each.store} {money(each.store_price or 0)}" for each in priced)
+        of_stores = f"It includes each store's price: {prices}."
     yield (
         f"The {'cost' if price else 'loss'} is the GPU time that checkpoints and failures take "
-        f"together{price}. The storage's own price is not in it."
+        f"together{price}. {of_stores}"
     )
-    if any(choice.ceiling for choice in choices):
+    if advice.ceilings or choices[0].ceiling:
         yield "The native engine is the storage's ceiling: a framework gets that much at most."
     for kind in WARNINGS.values():
         names = [choice.label for choice in choices if kind.code in choice.warnings]
@@ -163,15 +204,24 @@ def assumed(advice: Advice) -> Iterator[str]:
             yield f"{who} {kind.doubt}."
 
 
+def _quoted_limits(choice: Choice) -> str | None:
+    writes, reads = choice.store_limit_mb_s, choice.read_limit_mb_s
+    if writes and writes == reads:
+        return f"{choice.store} {format_speed(writes * MB)}"
+    limits = (("writes", writes), ("reads", reads))
+    parts = [f"{format_speed(mb_s * MB)} for {name}" for name, mb_s in limits if mb_s]
+    return f"{choice.store} {' and '.join(parts)}" if parts else None
+
+
 def _saving(advice: Advice) -> str:
-    first, second, *_ = best_of_each_store(advice)
-    least = loss_of(second.best) - loss_of(first.worst)
+    first, second, *_ = best_of_each_store(advice.choices)
+    least = second.best.loss - first.worst.loss
     exact = first.best == first.worst and second.best == second.worst
-    amount = (
-        f"GPU time worth {money(least)} a month"
-        if advice.gpu_price
-        else f"{format_rate(least)} GPU-hours a day"
-    )
+    amount = f"{format_rate(least)} GPU-hours a day"
+    if advice.gpu_price:
+        amount = " ".join(filter(None, (money(least), advice.currency, "a month")))
+        if first.store_price is None:
+            amount = f"GPU time worth {amount}"
     return f" Beside {second.store}, that saves {amount}{'' if exact else ' or more'}."
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.schema import Case, Load, Save
 from ckptbench.commands.advise.cluster import Cluster, Forecast, forecast
+from ckptbench.commands.advise.quotes import Quote
 from ckptbench.commands.advise.scaling import rate_bounds
 from ckptbench.errors import UsageError
 from ckptbench.workloads.catalog import load_workload, preset_files
@@ -15,12 +16,15 @@ from ckptbench.workloads.fullsize import FullSize, full_size
 
 Rates = tuple[float, float]
 """The bytes a second that all ranks together write, and read."""
+_FLUSHED_AT_CLOSE = ("nfs", "nfs4")
+# Linux holds a writer halfway between the limit and the point at which it begins to slow it.
+_HELD_SHARE = 0.875
 
 
 class Projection:
-    def __init__(self, family: Sequence[CaseRun], cluster: Cluster, limit: float | None) -> None:
-        """The runs differ only in their number of hosts. `limit` is the store's quoted rate."""
-        self._family, self._cluster, self.limit = family, cluster, limit
+    def __init__(self, family: Sequence[CaseRun], cluster: Cluster, quote: Quote) -> None:
+        """The runs differ only in their number of hosts."""
+        self._family, self._cluster, self.quote = family, cluster, quote
         self.top = max(family, key=lambda run: run.case.config.ranks)
         case = self._case = self.top.case
         self._config = case.config
@@ -29,19 +33,42 @@ class Projection:
         self.ranks_per_host = math.ceil(case.config.ranks / self.top.hosts)
         self.gpus_per_host = cluster.gpus_per_host or self.ranks_per_host
         self.own_cost_s = self._by_ranks(_cost_of_a_byte)[case.config.ranks] * self._copied_bytes()
-        """What a background save costs training."""
+        """What a save costs training where it waits for no storage."""
         self.save_rates = self._by_ranks(lambda each: (each.summary.steady_save_mb_s or 0) * 1e6)
         self.load_rates = self._by_ranks(_read_rate)
         saves = rate_bounds(self.save_rates, self._as_test_ranks(self._writers()))
         loads = rate_bounds(self.load_rates, self._as_test_ranks(self._readers()))
+        saves, loads = _within(saves, quote.write_limit), _within(loads, quote.read_limit)
         self.worst: Rates = saves[0], loads[0]
         self.best: Rates = saves[1], loads[1]
-        if limit:
-            self.worst = self.best = self.capped(limit)
 
     @property
-    def waits(self) -> bool:
-        return self._config.strategy_spec.blocks
+    def dirty_limit_bytes(self) -> int | None:
+        """Set if its stall ends in the page cache, which holds only so much."""
+        case, config = self._case, self._config
+        if config.syncs or not config.strategy_spec.blocks or not config.store_kind.is_file_system:
+            return None
+        unsynced = [save.unsynced_bytes for save in case.measured_saves]
+        if case.storage.filesystem in _FLUSHED_AT_CLOSE or (
+            unsynced and max(map(_or_all, unsynced)) == 0
+        ):
+            return None
+        return self._cluster.dirty_limit_bytes or case.storage.dirty_limit_bytes
+
+    def _stall_s(self, save_s: float) -> float:
+        """Project what training waits for a save that takes this long to be durable."""
+        if not self._config.strategy_spec.blocks:
+            return self.own_cost_s
+        summary, dirty_limit_bytes = self._case.summary, self.dirty_limit_bytes
+        if self._config.syncs or not (summary.stall_s and summary.save_s):
+            return save_s
+        if not dirty_limit_bytes:  # The store sets the pace: it is a bucket, or flushes at `close`.
+            return save_s * summary.stall_s.median / summary.save_s.median
+        hosts = math.ceil(self._writers() / self.gpus_per_host)
+        held_bytes = min(_HELD_SHARE * dirty_limit_bytes * hosts, self.size_bytes)
+        # What fits is only copied. For the rest, training waits until the store has made room.
+        copied_s = self.own_cost_s * held_bytes / self.size_bytes
+        return max(self.own_cost_s, copied_s + save_s * (1 - held_bytes / self.size_bytes))
 
     def capped(self, limit: float) -> Rates:
         """Give the rates on a store that sustains this much, as far as the hosts can use that."""
@@ -49,8 +76,8 @@ class Projection:
 
     def at(self, rates: Rates) -> Forecast:
         save_s, load_s = self.size_bytes / rates[0], self._loaded_bytes() / rates[1]
-        cost_s = save_s if self.waits else self.own_cost_s
-        return forecast(self._cluster, cost_s, max(save_s, cost_s), load_s)
+        cost_s, price = self._stall_s(save_s), self.quote.price or 0.0
+        return forecast(self._cluster, cost_s, max(save_s, cost_s), load_s, store_price=price)
 
     def _by_ranks(self, figure: Callable[[Case], float]) -> dict[int, float]:
         cases = [run.case for run in self._family]
@@ -62,8 +89,13 @@ class Projection:
     def _usual_size(self) -> int:
         if self._whole:
             return self._whole.payload_bytes
-        config, is_model = self._config, self._config.layout or self._case.parameters
-        players = config.world_size or config.ranks if is_model else self._cluster.gpus
+        config = self._config
+        if not self._case.parameters:
+            raise UsageError(
+                f"the workload {config.workload} is no real job's checkpoint; give yours, such as "
+                "--checkpoint-size 500GB, or measure with --workload job.json or a model"
+            )
+        players = config.world_size or config.ranks
         played = config.world_size if config.whole_job and config.world_size else config.ranks
         return round(self._case.payload_bytes / played * players / (config.scale or 1))
 
@@ -102,13 +134,22 @@ class Projection:
         """Size the snapshot of the cluster's heaviest rank."""
         if self._is_replay:
             return self.size_bytes * _snapshot_bytes(self._case) / self._case.payload_bytes
-        if self._config.engine_spec.copies_replicas:
+        if self._config.engine_spec.copies_replicas and not self._config.strategy_spec.blocks:
             return self._loaded_bytes() / self._cluster.gpus
         share_bytes = self.size_bytes / self._writers()
         if self._config.layout == "ddp" and self._whole:
             largest = self._whole.largest_tensor_bytes / self._whole.payload_bytes
             return max(share_bytes, self.size_bytes * largest / (self._config.tp or 1))
         return share_bytes
+
+
+def _within(bounds: tuple[float, float], limit: float | None) -> tuple[float, float]:
+    """A quoted rate settles both bounds, as far as the hosts can use it."""
+    return (min(bounds[1], limit),) * 2 if limit else bounds
+
+
+def _or_all(unsynced_bytes: int | None) -> float:
+    return math.inf if unsynced_bytes is None else unsynced_bytes
 
 
 def _of_preset(case: Case) -> FullSize | None:

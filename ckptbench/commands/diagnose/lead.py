@@ -6,6 +6,7 @@ from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Result
 from ckptbench.commands.diagnose import request as planning
 from ckptbench.commands.diagnose.curve import FALL_FACTOR, Curve, RateFell
 from ckptbench.commands.diagnose.experiments import Experiments
+from ckptbench.commands.diagnose.jobsearch import diagnose_job
 from ckptbench.commands.diagnose.lab import PHASES, Clock, Lab, OutOfTime, mean_rate
 from ckptbench.commands.diagnose.ladder import Ladder
 from ckptbench.commands.diagnose.limits import (
@@ -42,7 +43,7 @@ def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result
     """Diagnose one case. Bad input raises, and whatever goes wrong later is in the result."""
     clock = Clock(observer, planning.time_limit_s(request))
     one_case = planning.as_diagnosis(request)
-    planner = Planner(one_case)
+    planner = Planner(one_case, one_case=True)
     draft = planner.plan(Capacity.likely(launcher.size))
     for notice in (*draft.notices, *planning.ignored_in_diagnosis(request)):
         observer.notice(notice)
@@ -53,8 +54,12 @@ def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result
         lab = Lab(runner, clock, Experiments(planner, runner.capacity()))
         if folder.keeps_deleted:
             lab.limit_leftovers(is_allowed=request.invocation.allow_leftovers)
-        diagnosis = diagnose_in(lab)
-        diagnosis.options = planning.options_to_keep(request, folder.options)
+        start = lab.experiments.start
+        is_job = (
+            start.workload and start.workload.habits and not start.config.engine_spec.is_ceiling
+        )
+        diagnosis = diagnose_job(lab) if is_job else diagnose_in(lab)
+        diagnosis.options = planning.options_to_keep(request, folder.options, start.config.strategy)
         runner.result.diagnosis = diagnosis
     return runner.result
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.caveats import caveat_line, caveats
 from ckptbench.analysis.schema import Diagnosis, Evidence, Finding, Ratio, Result
+from ckptbench.commands.diagnose import jobpage
 from ckptbench.commands.diagnose.configfile import flags_for
 from ckptbench.commands.diagnose.limits import SMALL_REQUEST_BYTES, is_high
 from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
@@ -30,12 +31,19 @@ _WORTH_SAYING = 0.9
 
 def page(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
     yield from opening(result, diagnosis)
+    if diagnosis.job:
+        return
     yield from ladder(diagnosis)
     yield from curve(diagnosis)
 
 
 def opening(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
     """Yield the answer: the limits, what they mean, the advice and the caveats."""
+    if diagnosis.job:
+        yield from jobpage.answer(diagnosis, diagnosis.job)
+        yield from _caveats(result, diagnosis)
+        yield from jobpage.table(diagnosis.job)
+        return
     save, load = diagnosis.save, diagnosis.load
     yield Heading(_headline(save, load))
     alike = (save.limit, save.cap, save.doubt) == (load.limit, load.cap, load.doubt)
@@ -46,6 +54,10 @@ def opening(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
             subject = "It" if alike else f"The {phase}s' limit"
             yield Line(_meaning(finding, subject))
     yield from _advice(diagnosis)
+    yield from _caveats(result, diagnosis)
+
+
+def _caveats(result: Result, diagnosis: Diagnosis) -> Iterator[Block]:
     yield from (Line(note, "wary") for note in diagnosis.notes)
     cautions = [text for text in caveats(case_runs([result])[-1:]) if "model's size" not in text]
     if 0 < diagnosis.ladder_bytes < diagnosis.full_bytes:

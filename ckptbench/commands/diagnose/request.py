@@ -8,7 +8,6 @@ from ckptbench.options.option import option_name
 from ckptbench.planning.cases import sweep
 from ckptbench.planning.repeat import Options, schedule_options, setting_options
 from ckptbench.planning.request import Request
-from ckptbench.specs.strategies import SYNC
 
 _TIME_LIMIT_S = 300.0
 _SCHEDULE = (
@@ -36,7 +35,7 @@ def as_diagnosis(request: Request) -> Request:
     counts = len(sweep(given)[0]), len(request.invocation.target), len(given.get("backend", ()))
     if max(counts) > 1:
         raise UsageError("`diagnose` starts from one case, so it takes no list and one target")
-    return replace(request, settings={"strategy": (SYNC.name,)} | given)
+    return replace(request, settings=given)
 
 
 def ignored_in_diagnosis(request: Request) -> Iterator[str]:
@@ -48,9 +47,9 @@ def ignored_in_diagnosis(request: Request) -> Iterator[str]:
         yield f"the experiments choose their own schedule, and ignore --{', --'.join(names)}"
 
 
-def options_to_keep(request: Request, of_target: Options) -> Options:
-    """Write the options down for a config file, with the strategy that a diagnosis defaults to."""
-    settings = {"strategy": SYNC.name, **request.settings}
+def options_to_keep(request: Request, of_target: Options, strategy: str) -> Options:
+    """Write the options down for a config file, with the strategy that the diagnosis had."""
+    settings = {"strategy": strategy, **request.settings}
     settings.pop("time_limit_s", None)
     own = setting_options(settings) | schedule_options(request.invocation)
     return of_target | own

@@ -28,6 +28,7 @@ from ckptbench.units import counted
 Sources = Sequence[Sequence[Result]]
 Repeats = list[CaseRun]
 """The sound candidate runs of one piece of work."""
+_DEFAULTS_OF_FRAMEWORKS = {"client", "sync_in_stall", "dcp_plan_cache", "dcp_stager"}
 
 
 def judge(
@@ -223,6 +224,12 @@ def _incomparable(
         nearest = min(nearby, key=lambda other: len(differences(definition(other), work)))
         check.differences = differences(definition(nearest), work)
         check.reason += "" if past else f"; the nearest is {nearest.case.id}"
+        changed = {each.setting for each in check.differences}
+        if past and nearest.case.options is None and changed & _DEFAULTS_OF_FRAMEWORKS:
+            check.reason += (
+                ", as release 1.1 tuned a framework that now runs with its own defaults. Give "
+                "--accept REASON once, or measure with the baseline's settings"
+            )
     return check
 
 

@@ -101,6 +101,8 @@ def _recording_sections(recordings: dict[str, CaseRun]) -> Iterator[Section]:
 
 
 def _evidence(found: Diagnosis) -> Iterator[Section]:
+    if found.job:
+        return
     yield Section(
         "Where the time goes",
         "Each bar adds one layer. The largest fall shows where the rate is lost.",

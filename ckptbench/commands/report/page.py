@@ -103,8 +103,12 @@ def overview(runs: Sequence[CaseRun]) -> Iterator[Block]:
     sound = [run.case for run in runs if not run.fault]
     shown = [m for m in HEADLINES if m.gated or any(m.spread(case) for case in sound)]
     headers = ("case", *(metric.label for metric in shown), "save MB/s", "load MB/s")
-    named = zip(labels_of(runs), runs, strict=True)
-    yield Table(headers, [(name, *_medians(run, shown)) for name, run in named])
+    has_frameworks = any(not run.case.config.engine_spec.is_ceiling for run in runs)
+    rows = []
+    for name, run in zip(labels_of(runs), runs, strict=True):
+        is_yardstick = has_frameworks and run.case.config.engine_spec.is_ceiling
+        rows.append((f"{name} (ceiling)" if is_yardstick else name, *_medians(run, shown)))
+    yield Table(headers, rows)
     yield Line("Times are medians. MB/s is all bytes over all time.", "quiet")
 
 
@@ -126,7 +130,7 @@ def _median(metric: Metric, case: Case) -> str:
 
 def _is_whole_save(metric: Metric, case: Case) -> bool:
     """Under `sync` the stall is the save and one more barrier, which would read as a paradox."""
-    blocks = case.config.strategy_spec.blocks and not case.job
+    blocks = case.config.stalls_until_durable and not case.job
     return metric.is_wait and bool(case.saves) and blocks
 
 

@@ -15,6 +15,7 @@ from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, described, on_target, sweep
+from ckptbench.planning.clients import usual_client
 from ckptbench.planning.config import READER_FIELDS, Config
 from ckptbench.planning.enginecode import EngineChoice, choose_reader
 from ckptbench.planning.methods import data_files
@@ -22,6 +23,7 @@ from ckptbench.planning.needs import needs_of
 from ckptbench.planning.repeat import reach_options, schedule_options, setting_options
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
+from ckptbench.planning.tuning import default_concurrency
 from ckptbench.runner import preflight
 from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
@@ -30,6 +32,7 @@ from ckptbench.runner.sharing import prove_shared
 from ckptbench.specs.drill import DrillOptions
 from ckptbench.specs.engines import ENGINES
 from ckptbench.specs.schedule import Sampling
+from ckptbench.specs.stores import client_for
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import OpenStore
@@ -86,8 +89,7 @@ def _plan(
 ) -> list[CasePlan]:
     saved_with = manifest.config.without(Sampling, DrillOptions)
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
-    given |= {"concurrency": location.kind.default_concurrency, "engine": engine.name}
-    given |= {"iterations": 1, "warmup": 0}
+    given |= {"engine": engine.name, "iterations": 1, "warmup": 0}
     if manifest.config.stream:
         given["device"] = "cpu"
     applied = ("engine", "from_step", "all_steps")
@@ -97,6 +99,9 @@ def _plan(
     plans: dict[str, CasePlan] = {}
     for point in points:
         config = replace(saved_with, **(given | point))
+        client = config.client or _readers_client(config, location)
+        concurrency = point.get("concurrency") or default_concurrency(location.kind, client)
+        config = replace(config, client=client, concurrency=concurrency)
         capacity.check(config.ranks)
         work = _divided(manifest, config, point.keys())
         config = replace(described(config, work), device=capacity.device(config.device))
@@ -107,6 +112,15 @@ def _plan(
         named = structs.replace(location, name=config.target)
         plans.setdefault(name, CasePlan(name, config, named, work, engine.code, chosen=chosen))
     return list(plans.values())
+
+
+def _readers_client(config: Config, location: Target) -> str:
+    """Take a framework's own way, unless that could not open what was kept without it."""
+    usual = usual_client(config, location.kind)
+    can_serve = usual.is_installed and not location.options.keys() & set(usual.refuses)
+    return (
+        usual.name if can_serve or config.engine_spec.is_opaque else client_for(location.kind).name
+    )
 
 
 def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:

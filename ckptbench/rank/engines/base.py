@@ -142,6 +142,10 @@ class Engine(ABC):
     def read(self, state: State, folder: StepFolder) -> None:
         """Load into the state. Raises `MissingError` or `DataError` for what it cannot read."""
 
+    def hand_over(self, state: State) -> None:
+        """Put into the state, untimed, what the library has loaded into tensors of its own."""
+        return
+
     @abstractmethod
     def source_of(self, file: FileImage, shard: Shard) -> str:
         """Name the file or files that the last load took a shard from."""

@@ -3,7 +3,7 @@
 import os
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -52,25 +52,14 @@ class OwnIoEngine(Engine):
             raise StorageError(f"cannot write {place}: {error.strerror or error}") from error
 
     def finish(self, written: WrittenFiles, folder: StepFolder, group: RankGroup) -> DurableFiles:
-        store, opaque = folder.store, self.config.engine_spec.is_opaque
+        opaque = self.config.engine_spec.is_opaque
         if opaque:
             group.barrier()  # Any rank may still be writing any file.
         start_s = time.monotonic()
         flushed = opaque and self._flush_hosts(folder, group)
         names = self._share_of_listing(folder, group) if opaque else self.own_files(folder)
-        files: WrittenFiles = {}
-        unsynced: list[int | None] = []
-
-        def take(name: str) -> None:
-            if store.file_system:
-                unsynced.append(_sync(store.file_system, folder.key_of(name)))
-            files[name] = store.backend.size(folder.key_of(name))
-
-        store.workers.run(partial(take, name) for name in names)
-        store.backend.seal([folder.key_of(name) for name in files])
-        known = store.file_system and not flushed and None not in unsynced
-        unsynced_bytes = sum(filter(None, unsynced)) if known else None
-        return DurableFiles(files, time.monotonic() - start_s, unsynced_bytes)
+        files, _, unsynced_bytes = made_durable(folder, names)
+        return DurableFiles(files, time.monotonic() - start_s, None if flushed else unsynced_bytes)
 
     def _flush_hosts(self, folder: StepFolder, group: RankGroup) -> bool:
         """Have each of several hosts send out what it holds, as any of them may sync a file."""
@@ -92,6 +81,24 @@ class OwnIoEngine(Engine):
         names = sorted(folder.listing()) if group.rank == 0 else []
         shares = [names[rank :: group.size] for rank in range(group.size)]
         return group.scatter(shares if group.rank == 0 else [])
+
+
+def made_durable(folder: StepFolder, names: Iterable[str]) -> DurableFiles:
+    """Sync and size the files that an engine has left as they were."""
+    store, start_s = folder.store, time.monotonic()
+    files: WrittenFiles = {}
+    unsynced: list[int | None] = []
+
+    def take(name: str) -> None:
+        if store.file_system:
+            unsynced.append(_sync(store.file_system, folder.key_of(name)))
+        files[name] = store.backend.size(folder.key_of(name))
+
+    store.workers.run(partial(take, name) for name in names)
+    store.backend.seal([folder.key_of(name) for name in files])
+    known = store.file_system and None not in unsynced
+    unsynced_bytes = sum(filter(None, unsynced)) if known else None
+    return DurableFiles(files, time.monotonic() - start_s, unsynced_bytes)
 
 
 def _sync(backend: LocalBackend, key: str) -> int | None:

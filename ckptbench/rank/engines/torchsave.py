@@ -5,7 +5,9 @@ from typing import IO, Any
 
 import torch
 
-from ckptbench.rank.engines.base import Engine, StepFolder, WrittenFiles, parsing
+from ckptbench.rank.engines.base import DurableFiles, Engine, StepFolder, WrittenFiles, parsing
+from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.ownio import made_durable
 from ckptbench.rank.engines.statedicts import fill_in, state_dict_of
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
@@ -32,8 +34,13 @@ class TorchEngine(Engine):
         }
         if self.role.keeps_trainer_state and (trainer := self.role.trainer_state(step)):
             files[_TRAINER_FILE] = _save(trainer, folder, _TRAINER_FILE, 0)
-        folder.store.backend.seal([folder.key_of(name) for name in files])
         return files
+
+    def finish(self, written: WrittenFiles, folder: StepFolder, group: RankGroup) -> DurableFiles:
+        if _syncs_later(folder):
+            return made_durable(folder, written)
+        folder.store.backend.seal([folder.key_of(name) for name in written])
+        return DurableFiles(written)
 
     def prepare_read(self, state: State, folder: StepFolder) -> list[str]:
         for file in self.layout.files:
@@ -55,8 +62,14 @@ def _name(file: FileImage) -> str:
     return f"{file.plan.name}.pt"
 
 
+def _syncs_later(folder: StepFolder) -> bool:
+    """`torch.save` never syncs. A mounted bucket uploads a file as it closes all the same."""
+    return bool(folder.store.file_system) and not folder.store.in_order
+
+
 def _save(value: object, folder: StepFolder, name: str, expected_bytes: int) -> int:
-    with open_writer(folder.store, folder.key_of(name), expected_bytes) as stream:
+    key, syncs = folder.key_of(name), not _syncs_later(folder)
+    with open_writer(folder.store, key, expected_bytes, syncs=syncs) as stream:
         torch.save(value, stream)
         return stream.tell()
 

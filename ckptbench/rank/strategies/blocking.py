@@ -1,4 +1,4 @@
-"""`sync`: the trainer writes from its own tensors, and waits for the commit."""
+"""`sync`: the trainer writes from its own tensors. If its engine syncs, it waits for the commit."""
 
 from ckptbench.rank.engines.base import InFlight, StepFolder, done
 from ckptbench.rank.strategies.base import Strategy, StrategyInputs

@@ -12,7 +12,7 @@ from ckptbench.units import KIB, MIB
 
 def experiments(**options):
     request = parse_request({"target": "s3://bucket", "ranks": 1} | options, diagnose_options())
-    return Experiments(Planner(as_diagnosis(request)), Capacity())
+    return Experiments(Planner(as_diagnosis(request), one_case=True), Capacity())
 
 
 def test_small_files_get_fewer_and_a_large_one_gets_smaller():

@@ -1,4 +1,4 @@
-"""`dcp.save`, `dcp.async_save` and `dcp.load`, set up as PyTorch's docs advise."""
+"""`dcp.save`, `dcp.async_save` and `dcp.load`, with DCP's own defaults."""
 
 import importlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -124,12 +124,12 @@ class DcpEngine(ShardedEngine):
         return {"storage_writer": writer, "planner": planner, "process_group": self._group}
 
     def _new_stager(self) -> DefaultStager:
-        on_gpu = self.config.device == "cuda"
+        on_gpu, is_reused = self.config.device == "cuda", self._options.dcp_stager == "reused"
         options = StagingOptions(
-            use_pinned_memory=on_gpu and self._options.dcp_stager == "reused",
-            use_shared_memory=self._strategy.needs_process,
+            use_pinned_memory=on_gpu and is_reused,
+            use_shared_memory=self._strategy.needs_process and is_reused,
             use_async_staging=self._strategy.overlaps,
-            use_non_blocking_copy=on_gpu,
+            use_non_blocking_copy=on_gpu and is_reused,
         )
         return DefaultStager(options)
 

@@ -116,9 +116,12 @@ class StoreReader(FileSystemReader):
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Any:
-        """Read file by file and front to back, so that a stream can fetch ahead."""
+        """Read file by file. Our streams get the entries front to back, to fetch ahead."""
         by_file: dict[str, list[ReadItem]] = {}
-        for item in sorted(plan.items, key=lambda item: self._place(item).offset):
+        items = plan.items
+        if not self._store.client.is_for_frameworks:
+            items = sorted(items, key=lambda item: self._place(item).offset)
+        for item in items:
             if item.type == LoadItemType.BYTE_IO and not isinstance(planner, SafeLoadPlanner):
                 raise DataError(f"{METADATA} has a pickle where a tensor was saved")
             by_file.setdefault(self._place(item).relative_path, []).append(item)
@@ -132,7 +135,8 @@ class StoreReader(FileSystemReader):
         return self.storage_data[item.storage_index]
 
     def _slice_file(self, file: Reader, sinfo: Any) -> IO[bytes]:
-        file.done_with(sinfo.offset)
+        if isinstance(file, Reader):
+            file.done_with(sinfo.offset)
         return super()._slice_file(file, sinfo)
 
 

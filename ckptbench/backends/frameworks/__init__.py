@@ -1,0 +1,1 @@
+"""The clients through which a framework reaches a bucket by itself: s3fs and gcsfs."""

@@ -1,0 +1,81 @@
+"""A job's diagnosis: the lines to paste, and what they gained."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptbench.analysis.schema import Diagnosis, JobDiagnosis, Trialled
+from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
+from ckptbench.report.figures import NONE, duration, times
+from ckptbench.specs.engines import engine_title
+from ckptbench.units import counted, listed
+
+
+def answer(diagnosis: Diagnosis, job: JobDiagnosis) -> Iterator[Block]:
+    title = engine_title(job.engine)
+    if not job.today:
+        yield Heading("The time limit ended before the job was measured. Raise --time-limit.")
+        return
+    kept = [change for change in job.changes if change.is_kept]
+    if not (job.changed and (job.stall_gain or job.load_gain)):
+        yield Heading(f"Keep your job as it is: {_why_no_change(job, title)}.")
+        yield from _beside_the_ceiling(job.today, job.ceiling, "It")
+    else:
+        claims = []
+        for noun, gain, name in (
+            ("its stall", job.stall_gain, "stall_s"),
+            ("a resume", job.load_gain, "load_s"),
+        ):
+            if gain:
+                before, after = (duration(getattr(each, name)) for each in (job.today, job.changed))
+                claims.append(f"{noun} falls from {before} to {after} ({times(gain.value)})")
+        names = listed([change.name for change in kept], separator=" and ")
+        yield Heading(f"Give your {title} job {names}: {', and '.join(claims)}.")
+        for change in kept:
+            yield Line(f"For {change.name}:", "good")
+            yield from (ShellLine(f"  {line}") for line in change.lines)
+            if change.price:
+                yield Line(change.price)
+        if any(change.name == "sharding" for change in kept):
+            yield Line(
+                "Sharding was measured through DCP, which those lines make it call.", "quiet"
+            )
+        yield from _beside_the_ceiling(job.changed, job.ceiling, "The job then")
+    if not diagnosis.is_search_whole:
+        yield Line("Some changes did not fit the time. A longer --time-limit may find more.")
+
+
+def _why_no_change(job: JobDiagnosis, title: str) -> str:
+    tried = [change for change in job.changes if change.times]
+    if tried:
+        return f"of {counted(len(tried), 'change')} that {title} offers, none proved faster here"
+    if job.changes:
+        return f"no change that {title} offers could be tried"
+    return f"{title} offers nothing that ckptbench can try on this store"
+
+
+def _beside_the_ceiling(own: Trialled, ceiling: Trialled | None, who: str) -> Iterator[Line]:
+    if ceiling:
+        save, load = (min(ceiling.save_s / own.save_s, 1), min(ceiling.load_s / own.load_s, 1))
+        yield Line(
+            f"{who} gets {save:.0%} of what this storage can do in saves, and {load:.0%} in loads."
+        )
+
+
+def table(job: JobDiagnosis) -> Iterator[Block]:
+    if not job.today:
+        return
+    rows = [_row("the job today", job.today, "")]
+    rows += [_row(f"+ {c.name}", c.times, c.why_not or "kept") for c in job.changes]
+    if job.changed:
+        is_confirmed = job.stall_gain or job.load_gain
+        rows.append(
+            _row("all that was kept", job.changed, "confirmed" if is_confirmed else "not confirmed")
+        )
+    if job.ceiling:
+        rows.append(_row("the ceiling", job.ceiling, ""))
+    yield Table(("trial", "", "stall", "to durable", "resume"), rows, left=2)
+
+
+def _row(name: str, own: Trialled | None, verdict: str) -> Sequence[str]:
+    if not own:
+        return name, verdict, NONE, NONE, NONE
+    return name, verdict, *map(duration, (own.stall_s, own.save_s, own.load_s))

@@ -1,0 +1,197 @@
+"""Try what a replayed job's stack offers, one change after another, and confirm those that gain."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ckptbench.analysis.comparison.rounds import Pairing, in_turn
+from ckptbench.analysis.schema import (
+    Change,
+    Diagnosis,
+    Evidence,
+    Finding,
+    JobDiagnosis,
+    Ratio,
+    Trialled,
+    Tunables,
+)
+from ckptbench.commands.diagnose.experiments import PLAIN
+from ckptbench.commands.diagnose.lab import Lab, OutOfTime, TrialFailed
+from ckptbench.commands.diagnose.offers import Offer, offers
+from ckptbench.errors import UsageError
+from ckptbench.planning.cases import CasePlan
+from ckptbench.planning.config import Config
+from ckptbench.units import MB, MIB
+
+_FIRST_BYTES = 16 * MIB
+# The job's own trial, with its warm-up and its load, may take this share of the time limit.
+_TRIAL_SHARE = 0.07
+_LEAST_GAIN, _LEAST_LOWER_BOUND, _LEAST_GAIN_S = 1.15, 1.03, 0.005
+# A change may make the stall, the time until durable or the resume this much longer.
+_MOST_LOSS, _MOST_LOSS_S = 1.3, 0.05
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 4
+_GAINS = ("stall_s", "load_s")
+_NOT_SOUGHT = "a job's diagnosis tries changes, and seeks no limit"
+_NOUNS = {"stall_s": "the stall", "save_s": "the time until durable", "load_s": "a resume"}
+
+
+def diagnose_job(lab: Lab) -> Diagnosis:
+    search = _JobSearch(lab)
+    with suppress(OutOfTime):
+        search.run()
+    search.diagnosis.trials = len(lab.trial_shares)
+    return search.diagnosis
+
+
+class _JobSearch:
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self._job = lab, lab.experiments.start.config
+        self._size_bytes = float(min(_FIRST_BYTES, lab.experiments.full_bytes))
+        self._kept: Tunables = {}
+        self._found = JobDiagnosis(engine=self._job.engine)
+        save, load = (Finding(doubt=_NOT_SOUGHT, evidence=Evidence()) for _ in range(2))
+        self.diagnosis = Diagnosis(
+            save=save,
+            load=load,
+            job=self._found,
+            full_bytes=lab.experiments.full_bytes,
+            time_limit_s=lab.clock.limit_s,
+        )
+
+    def run(self) -> None:
+        self._lab.tell("measuring the job as it is")
+        best = self._found.today = self._size_the_trials()
+        self.diagnosis.ladder_bytes = self._plan("today", {}).work.payload_bytes()
+        self._lab.tell("measuring the storage's ceiling")
+        self._found.ceiling = self._measure("ceiling", PLAIN)
+        self.diagnosis.is_search_whole = True
+        for offer in offers(self._job, self._config_so_far):
+            best = self._try(offer, best)
+        if self._kept:
+            self._lab.tell("confirming the changes beside the job as it is")
+            self._confirm()
+
+    def _size_the_trials(self) -> Trialled:
+        """Grow the job's trial towards its full size, as far as the time limit allows."""
+        lab = self._lab
+        most_bytes = min(lab.experiments.full_bytes, lab.most_bytes)
+        while True:
+            times = self._measure("today", {})
+            room = _TRIAL_SHARE * lab.clock.limit_s / (2 * times.save_s + times.load_s)
+            if self._size_bytes >= most_bytes or room < 2:
+                return times
+            self._size_bytes = min(self._size_bytes * room, most_bytes)
+
+    def _try(self, offer: Offer, best: Trialled) -> Trialled:
+        change = Change(name=offer.name, lines=list(offer.lines), price=offer.price)
+        self._found.changes.append(change)
+        if not self._lab.has_time_for(1 + 2 * _LEAST_ROUNDS):
+            change.why_not, self.diagnosis.is_search_whole = "no time was left", False
+            return best
+        self._lab.tell(f"trying {offer.name}")
+        try:
+            change.times = self._measure("trial", self._kept | offer.settings)
+        except (TrialFailed, UsageError) as error:
+            change.why_not = str(error)
+            return best
+        self.diagnosis.settings_tried += 1
+        change.why_not = _why_not(change.times, best)
+        if change.why_not:
+            return best
+        change.is_kept, self._kept = True, self._kept | offer.settings
+        return change.times
+
+    def _confirm(self) -> None:
+        sides: dict[str, Tunables] = {"today": {}, "changed": self._kept}
+        rounds: dict[str, list[Trialled]] = {name: [] for name in sides}
+        try:
+            for index in range(_MOST_ROUNDS):
+                if index >= _LEAST_ROUNDS and not self._lab.has_time_for(2):
+                    break
+                for name in in_turn(list(sides), index):
+                    rounds[name].append(self._measure(name, sides[name], keep=True))
+        finally:
+            if all(rounds.values()):
+                self._enter(rounds["today"], rounds["changed"])
+
+    def _enter(self, before: Sequence[Trialled], after: Sequence[Trialled]) -> None:
+        found = self._found
+        found.today, found.changed = _medians(before), _medians(after)
+        if _loss(found.changed, found.today):
+            return
+        found.stall_gain, found.load_gain = (_confirmed(before, after, name) for name in _GAINS)
+        if not (found.stall_gain or found.load_gain):
+            return
+        size_mb = self.diagnosis.ladder_bytes / MB
+        for finding, gain, seconds in (
+            (self.diagnosis.save, found.stall_gain, found.changed.save_s),
+            (self.diagnosis.load, found.load_gain, found.changed.load_s),
+        ):
+            finding.settings, finding.confirmed = self._kept, gain
+            finding.gain, finding.mb_s = gain.value if gain else 1.0, size_mb / seconds
+            finding.other_phase = 1.0
+            finding.in_framework = [line for c in found.changes if c.is_kept for line in c.lines]
+
+    def _config_so_far(self) -> Config:
+        return self._plan("trial", self._kept).config
+
+    def _plan(self, name: str, settings: Tunables | dict[str, str]) -> CasePlan:
+        changes: dict[str, object] = dict(settings)
+        if settings.keys() & {"engine", "client"}:  # Those bring their own defaults.
+            changes = {"part_size_bytes": 0, **changes}
+        if settings is PLAIN:
+            changes["client"] = None
+        # `_measure` allows for the job's pace. To wait for it would take the time of other trials.
+        return self._lab.experiments.own(name, changes | {"interval_s": None}, self._size_bytes)
+
+    def _measure(
+        self, name: str, settings: Tunables | dict[str, str], *, keep: bool = False
+    ) -> Trialled:
+        plan = self._plan(name, settings)
+        today = self._found.today
+        rate = plan.work.payload_bytes() / (today.save_s + today.load_s) if today else 0
+        trial = self._lab.measure(plan, expected_rate=rate, keep=keep)
+        saves = trial.case.measured_saves
+        stall_s = statistics.median(save.stall_s for save in saves)
+        if not plan.config.strategy_spec.blocks:
+            own_s = (
+                save.durable_s - (0 if plan.config.syncs else save.sync_s or 0) for save in saves
+            )
+            stall_s = max(stall_s, statistics.median(own_s) - self._between_s())
+        return Trialled(stall_s=stall_s, save_s=trial.seconds("save"), load_s=trial.seconds("load"))
+
+    def _between_s(self) -> float:
+        """The job's training between two saves, shrunk as its checkpoint is."""
+        start = self._lab.experiments.start
+        habits = start.workload.habits if start.workload else None
+        if not habits or habits.between_s is None:
+            return math.inf
+        return habits.between_s * self._size_bytes / self._lab.experiments.full_bytes
+
+
+def _why_not(times: Trialled, best: Trialled) -> str | None:
+    if loss := _loss(times, best):
+        return f"it made {_NOUNS[loss]} longer"
+    for name in _GAINS:
+        before_s, after_s = getattr(best, name), getattr(times, name)
+        if before_s > max(_LEAST_GAIN * after_s, after_s + _LEAST_GAIN_S):
+            return None
+    return "it gained too little"
+
+
+def _loss(times: Trialled, before: Trialled) -> str | None:
+    for name in _NOUNS:
+        if getattr(times, name) > _MOST_LOSS * getattr(before, name) + _MOST_LOSS_S:
+            return name
+    return None
+
+
+def _medians(rounds: Sequence[Trialled]) -> Trialled:
+    return Trialled(**{n: statistics.median(getattr(each, n) for each in rounds) for n in _NOUNS})
+
+
+def _confirmed(before: Sequence[Trialled], after: Sequence[Trialled], name: str) -> Ratio | None:
+    sides = ([max(getattr(each, name), 1e-6) for each in side] for side in (before, after))
+    gain = Pairing.of(*sides).ratio
+    return gain if gain.value >= _LEAST_GAIN and gain.low > _LEAST_LOWER_BOUND else None

@@ -1,0 +1,1 @@
+"""The engines that call a training library's own save and resume."""
