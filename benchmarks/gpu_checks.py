@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import gpu
 from benchmarks.harness import COMMAND, Lacking, Row, Setup
-from benchmarks.record import JOBS, own_stalls_s
+from benchmarks.record import JOBS, own_times_s
 from ckptbench.specs.engines import ENGINES
 from ckptbench.units import GIB, MIB, format_duration
 
@@ -81,7 +81,7 @@ class Checks:
             command = (*script, "--device", self._device)
             lines, cases = self._check(name, "record", job=command, CUDA_VISIBLE_DEVICES=one_gpu)
             if cases and cases[0]["status"] == "ok":
-                seen, own = len(cases[0]["saves"]), len(own_stalls_s(timer))
+                seen, own = len(cases[0]["saves"]), len(own_times_s(timer, "save"))
                 if seen != own or "partly-recorded" in str(cases[0]["warnings"]):
                     lines = [Line(name, "FAILED", f"{seen} of its {own} saves were seen in full")]
             yield from lines

@@ -15,30 +15,30 @@ from typing import Any
 from benchmarks.harness import COMMAND, Figures, Row, Setup, output_of
 
 JOBS = Path(__file__).parent / "jobs"
-_ONE = (sys.executable,)
-_TORCHRUN = (*_ONE, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-_TWO = (*_TORCHRUN, "--nproc-per-node=2")
-_ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ONE_RANK = (sys.executable,)
+_TORCHRUN = (*ONE_RANK, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+TWO_RANKS = (*_TORCHRUN, "--nproc-per-node=2")
+ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _SHAPE = ("--width", 1536, "--steps", 25, "--step-s", 0.1)
 # Each with its package, its launcher, its job, and the checkpoint of its step 24.
 _STACKS = {
-    "`torch.save`": ("torch", _ONE, ("plain",), "24"),
-    "safetensors": ("safetensors", _ONE, ("plain", "--safetensors"), "24"),
-    "Trainer": ("accelerate", _TWO, ("trainer",), "checkpoint-24"),
-    "Accelerate": ("accelerate", _ONE, ("accelerate",), "checkpoints/checkpoint_5"),
-    "Lightning": ("lightning", _ONE, ("lightning",), "epoch=0-step=24.ckpt"),
-    "DCP": ("torch", _TWO, ("fsdp",), "step-24"),
-    "DCP's thread": ("torch", _TWO, ("fsdp", "--background", "thread"), "step-24"),
-    "DCP's process": ("torch", _TWO, ("fsdp", "--background", "process"), "step-24"),
-    "DeepSpeed": ("deepspeed", _TWO, ("deepspeed",), "global_step24"),
-    "Megatron": ("megatron", _TWO, ("megatron",), "step-24"),
-    "Megatron, async": ("megatron", _TWO, ("megatron", "--background"), "step-24"),
+    "`torch.save`": ("torch", ONE_RANK, ("plain",), "24"),
+    "safetensors": ("safetensors", ONE_RANK, ("plain", "--safetensors"), "24"),
+    "Trainer": ("accelerate", TWO_RANKS, ("trainer",), "checkpoint-24"),
+    "Accelerate": ("accelerate", ONE_RANK, ("accelerate",), "checkpoints/checkpoint_5"),
+    "Lightning": ("lightning", ONE_RANK, ("lightning",), "epoch=0-step=24.ckpt"),
+    "DCP": ("torch", TWO_RANKS, ("fsdp",), "step-24"),
+    "DCP's thread": ("torch", TWO_RANKS, ("fsdp", "--background", "thread"), "step-24"),
+    "DCP's process": ("torch", TWO_RANKS, ("fsdp", "--background", "process"), "step-24"),
+    "DeepSpeed": ("deepspeed", TWO_RANKS, ("deepspeed",), "global_step24"),
+    "Megatron": ("megatron", TWO_RANKS, ("megatron",), "step-24"),
+    "Megatron, async": ("megatron", TWO_RANKS, ("megatron", "--background"), "step-24"),
 }
 
 
 def _record(setup: Setup, *command: object) -> dict[str, Any]:
     result = setup.folder / "job.json"
-    output_of(*COMMAND, "record", "-o", result, "--", *command, env=_ENV)
+    output_of(*COMMAND, "record", "-o", result, "--", *command, env=ENV)
     return dict(json.loads(result.read_text())["cases"][0])
 
 
@@ -49,11 +49,11 @@ def _fresh(setup: Setup) -> tuple[Path, Path]:
     return folder, timer
 
 
-def own_stalls_s(timer: Path) -> list[float]:
+def own_times_s(timer: Path, kind: str) -> list[float]:
     """For each save, the time of the job's slowest rank."""
     sums: Counter[tuple[int, int]] = Counter()
     for entry in map(json.loads, timer.read_text().splitlines()):
-        if entry["kind"] == "save":
+        if entry["kind"] == kind:
             sums[entry["step"], entry["rank"]] += entry["s"]
     steps = sorted({step for step, _ in sums})
     return [max(seconds for (own, _), seconds in sums.items() if own == step) for step in steps]
@@ -70,7 +70,7 @@ def accuracy(setup: Setup) -> Iterator[Row]:
         saves = _record(setup, *launcher, script, folder, *_SHAPE, "--timer", timer, *options)[
             "saves"
         ]
-        own_s = own_stalls_s(timer)
+        own_s = own_times_s(timer, "save")
         yield Row(f"{name}, saves", "its own count", len(saves), len(own_s), least=1, most=1)
         files = [each for each in (folder / last, *(folder / last).rglob("*")) if each.is_file()]
         sizes = saves[5]["stored_bytes"], sum(file.stat().st_size for file in files)
@@ -87,7 +87,7 @@ def _known_sleeps(setup: Setup) -> Iterator[Row]:
     folder, _ = _fresh(setup)
     sleeps = ("--in-s", 0.5, "--before-s", 0.3, "--behind-s", 0.2, "--evaluation-s", 0.4)
     shape = ("--width", 64, "--steps", 45, "--every", 8, "--step-s", 0.05)
-    saves = _record(setup, *_ONE, JOBS / "plain_job.py", folder, *shape, *sleeps)["saves"]
+    saves = _record(setup, *ONE_RANK, JOBS / "plain_job.py", folder, *shape, *sleeps)["saves"]
     known = {"stall_s": 0.5, "outside_s": 0.3, "slowdown_s": 0.2, "lost_s": 1, "evaluation_s": 0.4}
     for figure, seconds in known.items():
         found_s = statistics.median((save | save["recorded"])[figure] for save in saves)
@@ -99,8 +99,8 @@ def overhead(setup: Setup) -> Iterator[Row]:
 
     def turn(recorder: tuple[object, ...], *options: object) -> Figures:
         folder, _ = _fresh(setup)
-        command = (*recorder, *_ONE, JOBS / "overhead_job.py", folder, *options)
-        return dict(json.loads(output_of(*command, env=_ENV)))
+        command = (*recorder, *ONE_RANK, JOBS / "overhead_job.py", folder, *options)
+        return dict(json.loads(output_of(*command, env=ENV)))
 
     def in_turns(*options: object, rounds: int | None = None) -> tuple[Figures, Figures]:
         recorder = (*COMMAND, "record", "-o", setup.folder / "job.json", "--")

@@ -6,6 +6,7 @@ The jobs know nothing of ckptbench, and run in any environment that has their fr
 import argparse
 import json
 import os
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ def parser() -> argparse.ArgumentParser:
     options.add_argument("--layers", type=int, default=4)
     options.add_argument("--step-s", type=float, default=0.0, help="a sleep in each step")
     options.add_argument("--device", default="cpu")
+    options.add_argument("--flush", action="store_true", help="sync after each timed save")
     options.add_argument("--timer", help="a file for the job's own times")
     return options
 
@@ -40,7 +42,13 @@ def rank() -> int:
 def timed(options: argparse.Namespace, kind: str, step: int = 0) -> Iterator[None]:
     start_s = time.monotonic()
     yield
-    seconds = time.monotonic() - start_s
+    _note(options, kind, step, time.monotonic() - start_s)
+    if options.flush and kind == "save":
+        subprocess.run(["sync", "--file-system", options.folder], check=True)
+        _note(options, "durable", step, time.monotonic() - start_s)
+
+
+def _note(options: argparse.Namespace, kind: str, step: int, seconds: float) -> None:
     if options.timer:
         with open(options.timer, "a") as file:
             print(json.dumps({"kind": kind, "step": step, "rank": rank(), "s": seconds}), file=file)

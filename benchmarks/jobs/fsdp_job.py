@@ -1,11 +1,13 @@
 """FSDP2 with DCP, under torchrun, on a folder or a URL."""
 
+import functools
 import time
 
 import common
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,6 +18,8 @@ def main():
     parser = common.parser()
     parser.add_argument("--background", choices=("thread", "process"))
     parser.add_argument("--threads", type=int, help="thread_count")
+    parser.add_argument("--plan-cache", action="store_true")
+    parser.add_argument("--reuse-stager", action="store_true")
     parser.add_argument("--resume", type=int, default=0, help="the step to load")
     options = parser.parse_args()
     dist.init_process_group("gloo")
@@ -49,11 +53,20 @@ def state_of(model, optimizer):
     return dict(zip(("model", "adam"), get_state_dict(model, optimizer), strict=True))
 
 
+@functools.cache
+def one_stager(shares):
+    return DefaultStager(StagingOptions(False, shares, False, False))
+
+
 def save(state, step, group, options):
     folder = f"{options.folder}/step-{step}"
     where = {"checkpoint_id": folder}
     if options.threads:
         where = {"storage_writer": dcp.FileSystemWriter(folder, thread_count=options.threads)}
+    if options.plan_cache:
+        where["planner"] = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    if options.reuse_stager:
+        where["async_stager"] = one_stager(shares=options.background == "process")
     if not options.background:
         dcp.save(state, **where)
         return None

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 parser = common.parser()
 parser.add_argument("--last", choices=("copy", "link"), help="save_last")
 parser.add_argument("--keep-all", action="store_true")
+parser.add_argument("--resume-from", default="last")
 parser.add_argument("--background", action="store_true", help="use AsyncCheckpointIO")
 parser.add_argument("--evaluation-s", type=float, default=0.0)
 options = parser.parse_args()
@@ -62,4 +63,4 @@ trainer = lightning.Trainer(
     enable_model_summary=False,
 )
 batches = torch.utils.data.DataLoader(torch.ones(4096, options.width))
-trainer.fit(Module(), batches, batches, ckpt_path="last")
+trainer.fit(Module(), batches, batches, ckpt_path=options.resume_from)

@@ -57,6 +57,8 @@ class Call(NamedTuple):
     """With no place it works in memory, and by itself is no save or load."""
     after: Callable[[Frame, Any], None] | None = None
     """Notes what its arguments and its result tell."""
+    copies: bool = False
+    """It counts only if its place is a file that the job has saved."""
     is_essential: bool = False
     """A release of its package that lacks it cannot be recorded in full."""
     stack: str = ""

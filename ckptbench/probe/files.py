@@ -99,11 +99,12 @@ class Files:
                 pause_s = min(_PAUSE_OVER_AGE * (start - watch.end), _MOST_PAUSE_S)
                 cost_s = time.monotonic() - start
                 watch.due = start + max(_LEAST_PAUSE_S, pause_s, _PAUSE_OVER_COST * cost_s)
-            elif event["is_durable"] or is_dirty:
+            elif event["unsynced_bytes"] == 0 or is_dirty:
                 is_over = True
                 self._watches.remove(watch)
             else:
-                # The kernel does not tell, or the files are gone. A sync or a rename may yet.
+                # Next to nothing is left, the kernel does not tell, or the files are gone. A later
+                # sync or rename may tell more.
                 watch.due = _NEVER
                 is_over = watch.dirty_at is not None
             if after_call or is_over:

@@ -6,6 +6,7 @@ import atexit
 import functools
 import inspect
 import os
+import shutil
 import sys
 from types import ModuleType
 from typing import Any, Callable
@@ -13,7 +14,7 @@ from typing import Any, Callable
 from . import compiling
 from .call import Call, Given, Role
 from .filecalls import wrap_file_calls
-from .stacks import STACKS
+from .stacks import FILE_COPY, STACKS
 from .tracker import Tracker
 
 Function = Callable[..., Any]
@@ -35,6 +36,7 @@ class Patcher:
     def patch(self, module: ModuleType) -> None:
         if module.__name__ == "torch":
             self._tracker.guarded("syncs and deletions", wrap_file_calls, self._tracker)
+            self._tracker.guarded("copies", self._patch_call, shutil, FILE_COPY)
             self._tracker.guarded("steps", self._hook_optimizers)
             self._tracker.guarded("compiled code", compiling.attach)
         for call in self._calls.get(module.__name__, ()):
@@ -56,7 +58,9 @@ class Patcher:
         if isinstance(original, staticmethod):
             setattr(owner, name, staticmethod(self._wrapped(original.__func__, call)))
         else:
-            setattr(owner, name, self._wrapped(original, call))
+            wrapper: Any = self._wrapped(original, call)
+            wrapper.__signature__ = inspect.signature(original)  # For `getfullargspec`.
+            setattr(owner, name, wrapper)
 
     def _wrapped(self, original: Function, call: Call) -> Function:
         if call.role in (Role.STEP, Role.ZERO_GRAD, Role.EVALUATE, Role.EVAL_MODE):

@@ -68,3 +68,10 @@ def of_deepspeed(given: Given) -> str | None:
 def of_written_stream(given: Given) -> str | None:
     stream = given.args[0]
     return place_of(stream) if "r" not in stream.mode and not stream.closed else None
+
+
+def of_upload(given: Given) -> str | None:
+    """Find the local file that `fsspec.asyn.sync` is about to put, if that is what it does."""
+    if getattr(given.get(1, "func"), "__name__", "") not in ("_put", "_put_file"):
+        return None
+    return place_of(given.get(2, "lpath"))

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from .call import SERIALISING, Frame
+from .call import SERIALISING, Frame, Role
 from .places import is_url, place_of
 from .tensors import layout_of_plan, layout_of_state, signature_of
 
@@ -103,6 +103,22 @@ def closed_stream(frame: Frame, _result: Any) -> None:
     stream = frame.given.args[0]
     if frame.place:
         frame.notes.files.setdefault(frame.place, stream.loc)
+
+
+def copied_file(frame: Frame, _result: Any) -> None:
+    _note_copy(frame, place_of(frame.given.get(1, "dst")))
+
+
+def uploaded_file(frame: Frame, _result: Any) -> None:
+    file_system, path = frame.given.args[1].__self__, frame.given.get(3, "rpath")
+    if isinstance(path, str):
+        _note_copy(frame, place_of(file_system.unstrip_protocol(path)))
+
+
+def _note_copy(frame: Frame, copy: str | None) -> None:
+    if copy and frame.place and frame.notes.event["role"] == Role.BESIDE:
+        frame.notes.place, frame.notes.event["copy_of"] = copy, frame.place
+        frame.notes.files[copy] = _size_of(None, frame.place)
 
 
 def megatron_saved(frame: Frame, request: Any) -> None:

@@ -59,6 +59,15 @@ TORCH = Stack(
         Call("torch.optim.optimizer", "Optimizer.zero_grad", Role.ZERO_GRAD),
         Call("torch.distributed.distributed_c10d", "barrier", Role.PART, WAITING),
         Call(
+            "fsspec.asyn",
+            "sync",
+            Role.BESIDE,
+            WRITING,
+            places.of_upload,
+            after=readers.uploaded_file,
+            copies=True,
+        ),
+        Call(
             "fsspec.spec",
             "AbstractBufferedFile.close",
             Role.BESIDE,
@@ -69,6 +78,17 @@ TORCH = Stack(
         ),
     ),
     is_plain=True,
+)
+
+FILE_COPY = Call(
+    "shutil",
+    "copyfile",
+    Role.BESIDE,
+    WRITING,
+    argument(0, "src"),
+    after=readers.copied_file,
+    copies=True,
+    stack=TORCH.name,
 )
 
 SAFETENSORS = Stack(
@@ -236,7 +256,7 @@ LIGHTNING = Stack(
         "os.fsync of the file",
         keep="sync each checkpoint in your CheckpointIO, and keep two: "
         'ModelCheckpoint(save_top_k=2, monitor="step", mode="max")',
-        replace="sync each checkpoint in your CheckpointIO, and put {step} in the filename",
+        replace="sync each checkpoint in your CheckpointIO, and keep one under a name of its own",
         share='use FSDPStrategy(state_dict_type="sharded") or ModelParallelStrategy',
         once='give ModelCheckpoint save_last="link"',
     ),

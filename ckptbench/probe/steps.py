@@ -13,7 +13,7 @@ from .call import Role
 from .spoolfile import Event
 
 _MOST_UNWRITTEN_STEPS = 200_000
-_STEPS_TO_TAKE_OVER = 8
+_STEPS_TO_TAKE_OVER, _MOST_STEPS_IN_AN_ITERATION = 8, 10
 _ZEROINGS_TO_STAND_IN = 3
 _SLOW_FACTOR, _SLOW_MARGIN_S = 1.1, 0.005
 _LEAST_WRITE_BYTES = 2**20
@@ -29,7 +29,7 @@ class _Sample(NamedTuple):
 
 
 class Steps:
-    """A step ends when its optimizer has stepped. Of several optimizers, the first one counts."""
+    """A step ends when its optimizer has stepped. Of several optimizers, only one counts."""
 
     def __init__(
         self, emit: Callable[[Event], None], on_first_step: Callable[[], None], inherited: int
@@ -51,6 +51,8 @@ class Steps:
         self._ends: deque[float] = deque(maxlen=_MOST_UNWRITTEN_STEPS)
         self._optimizer_id = 0
         self._rival_steps: dict[int, int] = {}
+        self._rival_seen_at: dict[int, int] = {}
+        self._outpaced: set[int] = set()
         self._in_own_step = False
         self._hook_runs = False
         self._zeroings: Counter[int] = Counter()
@@ -75,14 +77,25 @@ class Steps:
     def _count_step_of(self, optimizer: Any) -> None:
         identity = id(optimizer)
         if identity != self._optimizer_id:
-            rival_steps = self._rival_steps[identity] = self._rival_steps.get(identity, 0) + 1
-            if self._optimizer_id and rival_steps < _STEPS_TO_TAKE_OVER:
+            if self._optimizer_id and not self._takes_over(identity):
                 return
             self._follow(optimizer)
         if self._rival_steps:
             self._rival_steps.clear()
         if not self._in_own_step:
             self._end_step()
+
+    def _takes_over(self, rival: int) -> bool:
+        """Follow another optimizer if ours has stopped, or steps several times for each of its."""
+        self._rival_steps[rival] = self._rival_steps.get(rival, 0) + 1
+        if rival in self._outpaced:
+            return False
+        since = self.count - self._rival_seen_at.get(rival, self.count)
+        self._rival_seen_at[rival] = self.count
+        if 1 < since <= _MOST_STEPS_IN_AN_ITERATION:
+            self._outpaced.add(self._optimizer_id)
+            return True
+        return self._rival_steps[rival] >= _STEPS_TO_TAKE_OVER
 
     def enter(self, role: Role, args: tuple[Any, ...]) -> None:
         if role is Role.STEP:
@@ -162,7 +175,8 @@ class Steps:
         self._evaluated = None
 
     def _report_evaluation(self, end: float) -> None:
-        self._emit({"kind": "evaluation", "start": self._evaluation_start, "end": end})
+        times = {"start": self._evaluation_start, "end": end}
+        self._emit({"kind": "evaluation", "is_only_a_mode": bool(self._evaluated), **times})
 
     def _sample(self) -> _Sample:
         saves = None if self.saves_in_progress else self.save_count

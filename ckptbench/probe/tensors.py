@@ -11,6 +11,7 @@ from itertools import count, islice
 from typing import Any, Callable, Iterable, Iterator
 
 MOST_TENSORS = 30_000
+UNNAMED = "(a tensor)"
 _MOST_LAYOUTS = 256
 _MOST_DEPTH = 12
 _MOST_LIST_ITEMS = 4096  # A longer list holds data, such as a sampler's order.
@@ -25,6 +26,8 @@ new_layouts: list[dict[str, Any]] = []
 
 
 def forget() -> None:
+    """Drop all that is remembered. A weak reference must not outlive torch."""
+    _states.clear()
     _layouts.clear()
     new_layouts.clear()
 
@@ -96,7 +99,7 @@ def _tensors_in(value: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]
     """Walk plain containers and modules, and call none of the job's own code."""
     torch: Any = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
-        yield prefix or "tensor", value
+        yield prefix or UNNAMED, value
         return
     for key, item in _items_of(value, torch):
         if isinstance(item, torch.Tensor):

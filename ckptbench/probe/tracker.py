@@ -58,6 +58,7 @@ class Tracker:
         if self._faults and not self._told_faults and not process.is_data_worker():
             self.guarded("closing", self._file.put, {})
         self.guarded("closing", self._file.close)
+        tensors.forget()
 
     @property
     def is_inside(self) -> bool:
@@ -119,6 +120,8 @@ class Tracker:
         if not frames and (self._file.failure or process.is_data_worker()):
             return None
         place = call.place(given) if call.place else None
+        if call.copies and not (place and self.files.was_saved(place)):
+            return None
         if call.needs_place and place is None:
             if call.role is Role.BESIDE:
                 return None

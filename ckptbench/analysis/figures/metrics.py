@@ -62,6 +62,9 @@ class Metric:
     def cost(self, case: Case) -> float | None:
         if not (samples := self.samples(case)):
             return None
+        if case.job and self.is_wait:
+            # A job's checkpoints may differ, so each counts. The first also pays for imports.
+            return statistics.fmean(samples[1:] if len(samples) > 2 else samples)
         return statistics.fmean(samples) if self.unit == "mb_s" else statistics.median(samples)
 
     def lasting_cost(self, case: Case) -> float | None:

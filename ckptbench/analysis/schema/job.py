@@ -58,12 +58,14 @@ class RecordedJob(Struct, kw_only=True):
     stacks: list[str] = []
     """The stack that the job calls, and then those that this one called."""
     steps: Count = 0
+    attempts: Count = 0
+    """How often it started to train. A launcher may restart it."""
     step_s: Seconds | None = None
     """The median step with no save beside it."""
     step_noise_s: Seconds = 0.0
     """The range of the middle half of those steps."""
     between_s: Seconds | None = None
-    """The median time from one checkpoint to the next, without their cost. With one, all of it."""
+    """The usual time from one checkpoint to the next, without their cost. With one, all of it."""
     between_steps: Count | None = None
     unfinished_saves: Count = 0
     other_saves: Count = 0

@@ -159,9 +159,9 @@ def assumed(advice: Advice) -> Iterator[str]:
     )
     if quoted := [text for c in best_of_each_store(choices) if (text := _quoted_limits(c))]:
         yield f"These limits are quoted, and were not measured: {'; '.join(quoted)}."
-    if limits := sorted({c.dirty_limit_bytes for c in choices if c.dirty_limit_bytes}):
+    if limits := [each.dirty_limit_bytes for each in choices if each.dirty_limit_bytes]:
         yield (
-            f"A stall ends in the page cache, up to {listed([*map(format_size, limits)])} on a host "
+            f"A stall ends in the page cache, up to {format_size(min(limits))} on a host "
             "(--dirty-limit). Past that, the store sets its pace."
         )
     if today := advice.today:

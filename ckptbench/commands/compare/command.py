@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from ckptbench.analysis.caseruns import pick
+from msgspec import structs
+
+from ckptbench.analysis.caseruns import distinct_names, pick
 from ckptbench.analysis.comparison import compare as analysis
 from ckptbench.analysis.figures.metrics import METRIC
 from ckptbench.analysis.phases import join_phases
@@ -33,7 +35,9 @@ def compare(places: list[str], raw: Raw) -> int:
     page_of_runs = partial(page, runs=runs)
     presenter = Presenter(request.invocation, page_formats(page_of_runs), places)
     comparison = analysis.compare(runs, given.get("metric", ()), pool=given.get("pool", False))
-    for code, message in phrases.warnings(run.case for run in runs):
+    named = zip(distinct_names(runs), runs, strict=True)
+    cases = [structs.replace(run.case, id=name) for name, run in named]
+    for code, message in phrases.warnings(cases):
         if warning_kind(code).severity != "hint":
             console.warn(code, message)
     presenter.present(comparison, page_of_runs)

@@ -28,7 +28,11 @@ class Rules(Struct, frozen=True, kw_only=True):
     ] = None
     metric: Annotated[
         tuple[str, ...],
-        _Rule(METRIC, "The figures to check. Default: stall_s,save_s,load_s.", sweep=True),
+        _Rule(
+            METRIC,
+            "The figures to check. Default: stall_s,save_s,load_s; of a recording stall_s,lost_s.",
+            sweep=True,
+        ),
     ] = ()
     case: Annotated[tuple[str, ...], replace(CASES, group="Rules")] = ()
     min_effect: Annotated[

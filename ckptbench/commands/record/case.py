@@ -42,6 +42,7 @@ def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set
     job = RecordedJob(
         stacks=_stacks(written),
         steps=sum(len(attempt.step_ends) for attempt in attempts),
+        attempts=sum(attempt.has_stepped for attempt in attempts),
         unfinished_saves=selection.unfinished,
         other_saves=selection.others,
     )
@@ -113,8 +114,11 @@ def _set_pace(job: RecordedJob, checkpoints: Sequence[Checkpoint], saves: Sequen
             times_s.append(later.stall_start - earlier.stall_start - (save.lost_s or save.stall_s))
             steps.append(later.step - earlier.step)
     if times_s:
-        job.between_s = max(statistics.median(times_s), 0.0)
-        job.between_steps = statistics.median_low(steps) or None
+        job.between_steps = statistics.mode(steps) or None
+        usual_s = [
+            each for each, n in zip(times_s, steps, strict=True) if n == statistics.mode(steps)
+        ]
+        job.between_s = max(statistics.fmean(usual_s), 0.0)
     elif job.step_s and saves:
         job.between_s = job.step_s * job.steps / len(saves)
 
@@ -141,12 +145,7 @@ def _location(written: Sequence[Written]) -> str:
     """Give the folder that holds the checkpoints."""
     if not written:
         return ""
-    places = [
-        act.call.place
-        for each in written[-2:]
-        for act in each.checkpoint.saves
-        if act.call.place and act.rank is each.checkpoint.saves[0].rank
-    ]
+    places = [place for each in written[-2:] for place in each.places]
     if not places:
         return ""
     alike = [os.path.dirname(place) for place in places if is_url(place) == is_url(places[-1])]

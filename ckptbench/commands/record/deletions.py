@@ -87,3 +87,5 @@ class _Files:
         if writer and self._checkpoint_of[writer] is not self._checkpoint_of.get(removal.act):
             self.removals.setdefault(writer, removal)
             del self._writers[path]
+        elif writer and not removal.is_overwrite:  # Its own save has sent it on.
+            del self._writers[path]

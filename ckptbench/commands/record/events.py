@@ -73,6 +73,7 @@ class CallEvent(_Event, tag="call"):
     changes: list[tuple[float, str, str | None]]
     completes: str | None = None
     overwrites: bool = False
+    copy_of: str | None = None
     resident_bytes: int | None = None
     peak_bytes: int | None = None
     read_bytes: int = 0
@@ -112,6 +113,8 @@ class StepEnds(_Event, tag="steps"):
 class Evaluation(_Event, tag="evaluation"):
     start: float
     end: float
+    is_only_a_mode: bool = False
+    """The model was in evaluation mode, which a job often leaves on while it saves."""
 
 
 class SlowWrite(_Event, tag="write"):

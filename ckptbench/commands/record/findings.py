@@ -129,10 +129,14 @@ def _written_twice(evidence: Evidence) -> str | None:
     copies = max(written.copies, key=len)
     names = [os.path.basename(act.call.place or "") for act in copies]
     where = f", as {listed(names, separator=' and ')}" if len(names) > 1 else ""
+    sizes = [sum(act.call.files.values()) for act in copies]
+    cure = evidence.cures.once
+    if min(sizes) < (1 - _LEAST_DUPLICATE_SHARE) * max(sizes):
+        cure = "leave them out of the larger file, and load both files to resume"
     return (
         f"In {often}, {format_size(written.copied_bytes)} of the same tensors were written a "
-        f"second time{where}. To mend that, {evidence.cures.once}. The price is that no second "
-        "copy is left if one is damaged."
+        f"second time{where}. To mend that, {cure}. The price is that no second copy is left if "
+        "one is damaged."
     )
 
 

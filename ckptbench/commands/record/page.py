@@ -29,6 +29,7 @@ _MOST_ROWS, _MOST_RANKS = 12, 8
 _LEAST_SHOWN_S = 0.0005
 _NOTABLE_SHARE = 0.1
 _ALL_SHARE = 0.995
+_UNEVEN = 2
 
 
 def page(case: Case) -> Iterator[Block]:
@@ -50,7 +51,7 @@ def answer(case: Case) -> str:
     if not case.saves:
         sentences = ["No save was seen.", case.job.why_no_save, _resume(case)]
     else:
-        sentences = [_cost(case, case.job), _writers(case), _resume(case)]
+        sentences = [_cost(case, case.job), _twice(case), _writers(case), _resume(case)]
     return " ".join(filter(None, sentences))
 
 
@@ -62,7 +63,11 @@ def _cost(case: Case, job: RecordedJob) -> str:
     verb = "loses" if summary.lost_s else "waits"
     which = "each checkpoint" if len(case.saves) > 1 else "its one checkpoint"
     size = f" of {format_size(case.payload_bytes)}" if case.payload_bytes else ""
-    text = f"Your job ({who}) {verb} {duration(loss_s)} at {which}{size}"
+    losses_s = _losses_s(case)
+    amount = duration(loss_s)
+    if max(losses_s) > _UNEVEN * statistics.median(losses_s):
+        amount += f" on average ({duration(min(losses_s))} to {duration(max(losses_s))})"
+    text = f"Your job ({who}) {verb} {amount} at {which}{size}"
     if job.between_s:
         share = loss_s / (loss_s + job.between_s)
         percent = f"{100 * share:.2g}%" if 1e-5 < share < 0.1 else f"{share:.0%}"
@@ -71,10 +76,22 @@ def _cost(case: Case, job: RecordedJob) -> str:
 
 
 def usual_loss_s(case: Case) -> float:
-    """Take the median loss. A save with no step after it counts as its stall and the usual rest."""
+    """Take the mean, in which a rare slow checkpoint counts for all that it costs."""
+    return statistics.fmean(_losses_s(case))
+
+
+def _losses_s(case: Case) -> list[float]:
+    """A save with no step after it counts as its stall and the usual rest."""
     beyond = (save.lost_s - save.stall_s for save in case.saves if save.lost_s is not None)
     usual_beyond_s = median_or_none(beyond) or 0.0
-    return statistics.median(save.lost_s or save.stall_s + usual_beyond_s for save in case.saves)
+    return [save.lost_s or save.stall_s + usual_beyond_s for save in case.saves]
+
+
+def _twice(case: Case) -> str | None:
+    stored_bytes = statistics.median(save.stored_bytes or 0 for save in case.saves)
+    if stored_bytes > 1.1 * case.payload_bytes:
+        return f"With second copies, it stores {format_size(stored_bytes)}."
+    return None
 
 
 def _writers(case: Case) -> str | None:
@@ -82,6 +99,9 @@ def _writers(case: Case) -> str | None:
     if not busiest or case.config.ranks < 2 or len(case.ranks) < case.config.ranks:
         return None
     rank, share = busiest
+    last = case.saves[-1]
+    if sum(part.stored_bytes for part in last.ranks) > 1.5 * (last.stored_bytes or 0):
+        return "Several ranks write the same files."
     if share >= _ALL_SHARE:
         return f"Rank {rank} writes all of it."
     if share >= ONE_WRITERS_SHARE or share > 1.15 / case.config.ranks:
@@ -110,6 +130,11 @@ def _qualifications(case: Case, job: RecordedJob) -> Iterator[str]:
             f"No known call made {inferred:,} of the {counted(len(recorded), 'save')} (marked *). "
             "Each is a slow step that wrote many bytes, so its time and its size are estimates."
         )
+    if any(each.background_phases and not each.phases for each in recorded):
+        yield (
+            "A thread of the job's own saves. Its copy of the state and its wait for that thread "
+            "are in no call that is seen, so they count as lost, and not as the stall."
+        )
     if not case.summary.lost_s:
         cause = "no usual step followed a save" if job.steps else "no optimizer's step was seen"
         yield f"That is only the wait in the save's calls, as {cause}."
@@ -131,6 +156,8 @@ def _setting(case: Case, job: RecordedJob) -> str:
     parts = [counted(len(case.saves), "checkpoint")]
     if job.between_steps:
         parts[0] += f", one every {counted(job.between_steps, 'step')}"
+    if job.attempts > 1:
+        parts[0] += f", in {job.attempts} attempts"
     if job.step_s is not None:
         parts.append(f"a usual step takes {duration(job.step_s)} on {case.config.device}")
     if case.location:

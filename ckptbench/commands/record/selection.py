@@ -1,5 +1,6 @@
 """Tell a job's checkpoints from its other saves, and from those that were cut off."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,10 +9,12 @@ from ckptbench.commands.record.attempts import Attempt
 from ckptbench.commands.record.checkpoints import Checkpoint, checkpoints_of
 from ckptbench.commands.record.written import Written
 from ckptbench.probe.call import Role
+from ckptbench.probe.tensors import UNNAMED
 
 _LEAST_SHARE_OF_LARGEST = 0.1
 _LEAST_SHARE_IF_INFERRED = 0.5
 _WHOLE_SHARE = 0.99
+_FAR_LARGER = 3
 
 
 class Selection(NamedTuple):
@@ -35,19 +38,25 @@ def select(attempts: Sequence[Attempt]) -> Selection:
         begun = {begin.step for rank in attempt.ranks for begin in rank.log.unfinished.values()}
         unfinished += max(len(own) - len(finished), len(begun))
         whole += finished
-    large = _large_ones(whole)
+    states = [each for each in whole if not _is_a_bare_tensor(each)]
+    large = _large_ones(states or whole)
     small = [each for each in whole if each not in large and not each.checkpoint.is_inferred]
     return Selection(large, unfinished, others + len(small))
 
 
 def _drop_final_export(checkpoints: list[Checkpoint]) -> int:
-    """Take out a last `save_model` that no earlier checkpoint has. Counts what it took out."""
+    """Take out a last save of the whole model, unlike all checkpoints. Counts what it took out."""
     if not checkpoints or checkpoints[-1].step < len(checkpoints[-1].attempt.step_ends):
         return 0
     *earlier, last = checkpoints
     usual = {act.call.name for checkpoint in earlier for act in checkpoint.saves}
+    sizes = [sum(act.call.files.values()) for each in earlier for act in each.saves]
+    far_larger_bytes = _FAR_LARGER * max(sizes) if any(sizes) else math.inf
     exports = [
-        act for act in last.saves if act.call.role is Role.EXPORT and act.call.name not in usual
+        act
+        for act in last.saves
+        if (act.call.role is Role.EXPORT and act.call.name not in usual)
+        or (len(earlier) > 1 and sum(act.call.files.values()) > far_larger_bytes)
     ]
     if not exports or (not earlier and exports[0] is last.saves[0]):
         return 0
@@ -69,6 +78,17 @@ def _is_finished(own: Sequence[Written], index: int) -> bool:
     # A kill between two calls, or before a rank began, shows only in the size.
     is_last = index > 0 and index == len(own) - 1 and checkpoint.step >= len(attempt.step_ends)
     return not is_last or written.stored_bytes >= _WHOLE_SHARE * own[index - 1].stored_bytes
+
+
+def _is_a_bare_tensor(written: Written) -> bool:
+    """A tensor alone is a prediction or a sample. A checkpoint names what it holds."""
+    layouts = [
+        act.log.layouts.get(number)
+        for act in written.writers
+        for number in act.call.layouts.values()
+    ]
+    names = {tensor[0] for layout in layouts if layout for tensor in layout.tensors[:2]}
+    return names == {UNNAMED}
 
 
 def _large_ones(saves: list[Written]) -> list[Written]:

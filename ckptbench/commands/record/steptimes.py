@@ -114,5 +114,8 @@ def _evaluations_without_saves(attempt: Attempt) -> Iterator[tuple[float, float]
         for act in own[bisect_left(starts, start) : bisect_left(starts, evaluation.end)]:
             yield start, act.start
             start = act.end
+            if evaluation.is_only_a_mode:
+                start = evaluation.end
+                break
         if start < evaluation.end:
             yield start, evaluation.end

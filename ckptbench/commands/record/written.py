@@ -11,7 +11,7 @@ from ckptbench.commands.record.events import Look
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.pagecache import Mount
 from ckptbench.probe.places import is_url
-from ckptbench.probe.stacks import STACKS
+from ckptbench.probe.stacks import DEEPSPEED, STACKS, TRAINER
 
 LEAST_SHARE = 0.01
 """A smaller part of a checkpoint is a note beside its data."""
@@ -40,7 +40,26 @@ def disk_of(act: Act) -> str:
 class Written:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.writers = [act for act in checkpoint.acts if act.call.files]
+        writers = [act for act in checkpoint.acts if act.call.files]
+        staged = [act for act in writers if _was_sent_on(act, checkpoint.acts)]
+        self.writers = [act for act in writers if act not in staged] or staged
+        self.went_elsewhere = self.writers == staged
+        """Its own save deleted its files, after some call that is not wrapped had sent them on."""
+
+    @property
+    def places(self) -> list[str]:
+        """Where its first rank's saves went, under the names that they had in the end."""
+        acts = [act for act in self.writers if act.call.place] or self.checkpoint.saves
+        places = [act.call.place for act in acts if act.call.place and act.rank is acts[0].rank]
+        for act in self.checkpoint.acts:
+            for _, old, new in act.call.changes:
+                places = [
+                    new + each.removeprefix(old)
+                    if new and f"{each}/".startswith(f"{old}/")
+                    else each
+                    for each in places
+                ]
+        return places
 
     @cached_property
     def files(self) -> list[File]:
@@ -90,15 +109,20 @@ class Written:
             if act.call.is_pending
         }
         groups: dict[object, list[Act]] = {}
+        group_of_file: dict[str | None, list[Act]] = {}
         for act in self.writers:
             signature = openers.get((act.rank, act.call.place), act.call.signature)
-            groups.setdefault((act.rank, signature) if signature else act, []).append(act)
+            group = group_of_file.get(act.call.copy_of)
+            if group is None:
+                group = groups.setdefault((act.rank, signature) if signature else act, [])
+            group.append(act)
+            group_of_file |= dict.fromkeys(act.call.files, group)
         return list(groups.values())
 
     @cached_property
     def copied_bytes(self) -> int:
         """What is stored a second time, under another name."""
-        total = sum(act.call.duplicate_bytes for act in self.writers)
+        total = sum(act.call.duplicate_bytes or _weights_twice(act) for act in self.writers)
         for copies in self.copies:
             sizes = {act.call.place: sum(act.call.files.values()) for act in copies}
             total += sum(sizes.values()) - max(sizes.values())
@@ -109,7 +133,8 @@ class Written:
         negligible = negligible_bytes(self.stored_bytes)
         large = [act for act in self.writers if sum(act.call.files.values()) > negligible]
         moments = [self._durable_at(act) for act in large]
-        if not moments or None in moments or self.checkpoint.awaited or self.is_only_flushed:
+        is_unseen = self.checkpoint.awaited or self.is_only_flushed or self.went_elsewhere
+        if not moments or None in moments or is_unseen:
             return None
         return max(moment or 0.0 for moment in moments)
 
@@ -122,7 +147,11 @@ class Written:
         """
         calls = [act.call for act in self.checkpoint.acts]
         is_synced = sum(call.synced_bytes for call in calls) >= LEAST_SHARE * self.stored_bytes
-        if is_synced or any(STACKS[name].syncs_unseen for call in calls for name in call.stacks):
+        if (
+            is_synced
+            or self.went_elsewhere
+            or any(STACKS[name].syncs_unseen for call in calls for name in call.stacks)
+        ):
             return False
         mounts = filter(None, map(mount_of, self.writers))
         is_on_disk = any(mount.is_of_one_host and not mount.is_memory for mount in mounts)
@@ -148,7 +177,7 @@ class Written:
         """What was only in memory when the last call of the save had ended."""
         local = [act for act in self.writers if not _is_remote(act)]
         looks = [self._look_at_the_end(act) for act in local]
-        if not self.writers or None in looks:
+        if not self.writers or None in looks or self.went_elsewhere:
             return None
         return min(sum(look.unsynced_bytes or 0 for look in looks if look), self.stored_bytes)
 
@@ -185,6 +214,23 @@ class Written:
             if any(time and time + act.shift_s > moment + margin_s for time in times):
                 return True
         return False
+
+
+def _was_sent_on(writer: Act, acts: list[Act]) -> bool:
+    """Tell whether a call's files only served an upload, or were deleted by their own save."""
+    later = [act.call for act in acts if act.rank is writer.rank and act.start > writer.start]
+    gone = {path for call in later for _, path, new_path in call.changes if new_path is None}
+    gone |= {call.copy_of for call in later if call.copy_of and is_url(call.place or "")}
+    return gone >= writer.call.files.keys()
+
+
+def _weights_twice(act: Act) -> int:
+    """Trainer saves a copy of the weights, which DeepSpeed then saves too."""
+    if not {TRAINER.name, DEEPSPEED.name} <= set(act.call.stacks):
+        return 0
+    files = act.call.files.items()
+    endings = (".safetensors", "_model_states.pt")
+    return min(sum(size for path, size in files if path.endswith(each)) for each in endings)
 
 
 def _is_remote(act: Act) -> bool:

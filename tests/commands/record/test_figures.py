@@ -111,6 +111,45 @@ def test_the_loss_is_the_stall_with_what_lies_before_and_behind_it_and_no_evalua
     assert "Evaluation took 30 s beside 3 saves" in said and "could not be told apart" in said
 
 
+def test_what_follows_a_save_in_evaluation_mode_is_lost_and_no_evaluation():
+    rank = Rank()
+    rank.train(5)
+    rank.add("evaluation", start=rank.now, end=rank.now + 3 + 1 + 9, is_only_a_mode=True)
+    rank.now += 3
+    rank.call(1)
+    rank.now += 9
+    rank.train(5)
+    [save] = case_of(rank).saves
+    assert (save.recorded.evaluation_s, save.lost_s) == (3, 10)
+
+
+def test_a_rare_slow_checkpoint_counts_in_full_and_a_last_export_not_at_all():
+    rank = Rank()
+    for seconds in (1, 1, 1, 37):
+        rank.train(10)
+        rank.call(seconds)
+    rank.train(10)
+    rank.call(100, 16 * GIB)
+    assert (
+        "loses 10 s on average (1 s to 37 s) at each checkpoint of 1 GiB, which is 50%"
+        in answer(case_of(rank))
+    )
+
+
+def test_a_critic_that_steps_more_often_does_not_set_the_steps(cli):
+    body = """
+    critic = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+    def before_step(step):
+        for _ in range(5):
+            critic.step()
+        torch.save(torch.ones(2**20), f"out/predictions-{step}.pt") if step == 10 else None
+    def save(step):
+        torch.save(model.state_dict(), f"out/{step}.pt")
+    """
+    _, case = recorded_loop(cli, body)
+    assert (case["job"]["between_steps"], len(case["saves"])) == (4, 3)
+
+
 def test_a_rank_that_waits_for_anothers_evaluation_does_not_wait_for_the_save():
     first, second = ranks = Rank(0, 2), Rank(1, 2)
     for rank in ranks:

@@ -52,7 +52,16 @@ def save(step):
         sync(f"out/{name}-{step}")
         CHANGE
 """
+COPIES = """
+import shutil
+def save(step):
+    torch.save(model.state_dict(), "out/last.pt")
+    shutil.copy("out/last.pt", f"out/{step}.pt")
+    sync("out/last.pt")
+    sync(f"out/{step}.pt")
+"""
 JOBS = {
+    "keeps a copy of what it overwrites": (COPIES, {"written-twice"}),
     "safe": (SAFE, set()),
     "renames unsynced": (RENAMES_UNSYNCED, {"engine-unsynced", "deleted-too-early"}),
     "in place": (IN_PLACE, {"deleted-too-early"}),
@@ -86,6 +95,24 @@ def test_data_is_durable_when_someone_else_has_synced_it(cli):
     [save] = case["saves"]
     assert save["save_s"] > 0.9 and save["unsynced_bytes"] == save["stored_bytes"] > MODEL_BYTES
     assert "4.01 MiB was still only in memory" in message(case, "engine-unsynced")
+
+
+@pytest.mark.parametrize("upload", ["fs.put('out/model.pt', url)", "pass"])
+def test_a_file_that_is_sent_on_and_deleted_is_no_lost_checkpoint(cli, s3, upload):
+    keys = {"key": s3.options["access_key_id"], "secret": s3.options["secret_access_key"]}
+    body = f"""
+    import fsspec
+    fs = fsspec.filesystem("s3", endpoint_url="{s3.endpoint_url}", **{keys})
+    def save(step):
+        url = f"{s3.place}/{{step}}.pt"
+        torch.save(model.state_dict(), "out/model.pt")
+        {upload}
+        os.remove("out/model.pt")
+    """
+    _, case = recorded_loop(cli, body)
+    assert (codes(case), case["files"]) == (set(), 1)
+    is_seen = upload != "pass"
+    assert (case["location"] == s3.place) == bool(case["saves"][0]["save_s"]) == is_seen
 
 
 def test_ranks_that_write_one_file_write_it_twice(cli):

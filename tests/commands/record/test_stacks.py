@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchmarks.record import own_stalls_s
+from benchmarks.record import own_times_s
 from tests.support import servers
 from tests.support.jobs import JOBS, TWO_RANKS, bytes_in, codes, message, recorded
 from tests.support.needs import thorough
@@ -22,7 +22,7 @@ def run(cli, launcher, job, *options, folder="out", **how):
     timer.unlink(missing_ok=True)
     command = (*launcher, JOBS / f"{job}_job.py", folder, "--timer", timer, *options)
     done, case = recorded(cli, *command, **how)
-    own_s = own_stalls_s(timer)
+    own_s = own_times_s(timer, "save")
     assert len(case["saves"]) == len(own_s) > 0, done.stderr
     shares = [save["stall_s"] / s for save, s in zip(case["saves"], own_s, strict=True)]
     assert 0.4 < statistics.median(shares) < 2, shares
@@ -55,6 +55,7 @@ def test_trainer_with_its_faults_and_then_mended_and_resumed(cli):
     for save in case["saves"][:3]:
         assert save["recorded"]["evaluation_s"] >= 1 > save["lost_s"] - save["stall_s"]
         assert save["save_s"] and save["recorded"]["phases"]["syncing"] > 0
+        assert save["unsynced_bytes"] == 0
 
 
 def test_lightning_writes_twice_and_then_resumes_with_a_link_in_the_background(cli):
