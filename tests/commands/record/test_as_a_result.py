@@ -42,8 +42,25 @@ def test_compare_names_the_cheaper_build(cli):
     assert "build old" in cli("compare", "old.json", "new.json").stdout.splitlines()[0]
 
 
-def test_advice_refuses_a_recording_alone(cli):
-    assert "recording" in cli("advise", "old.json", "--gpus", 8, code=2).errors[0]
+def test_it_is_replayed_on_two_stores_and_advice_sets_it_beside_them(cli):
+    assert "replay the recording" in cli("advise", "old.json", "--gpus", 8, code=2).errors[0]
+    for name in "ab":
+        (cli.folder / name).mkdir()
+    targets = ("--target", "a=a", "--target", "b=b", "--iterations", 2)
+    done = cli("run", "--workload", "old.json", *targets, "-o", "stores.json")
+    assert "torch.save gets" in done.stdout
+    cases = json.loads((cli.folder / "stores.json").read_text())["cases"]
+    assert [case["config"]["engine"] for case in cases] == ["torch", "native"] * 2
+    assert all(case["one_stream"]["save_mb_s"] > 0 for case in cases)
+    assert not [*cli.folder.glob("[ab]/*")]
+    assert "your job today" in cli("advise", "old.json", "stores.json", "--gpus", 1).stdout
+
+
+def test_a_diagnosis_starts_from_it(cli):
+    options = ("--workload", "old.json", "--time-limit", "10min", "--json", "-o", "why.html")
+    job = cli("diagnose", *options, "-o", "tuned.toml").json["diagnosis"]["job"]
+    assert job["engine"] == "torch" and job["changes"][0]["times"]["stall_s"] > 0
+    cli("plan", "--config", "tuned.toml")
 
 
 def test_every_export_takes_it(cli):

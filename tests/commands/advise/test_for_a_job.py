@@ -1,0 +1,85 @@
+import pytest
+
+from ckptbench.analysis.caseruns import case_runs
+from ckptbench.analysis.schema import RecordedJob
+from ckptbench.commands.advise.advice import advise
+from ckptbench.commands.advise.cluster import Cluster
+from ckptbench.commands.advise.decision import to_decision_page
+from ckptbench.commands.advise.page import page, recommendation
+from ckptbench.errors import UsageError
+from ckptbench.report.formats.markdown import to_markdown
+from tests.support.results import timed
+
+GB = 10**9
+JOB = {"gpus": 2, "gpus_per_host": 2, "checkpoint_size_bytes": GB, "mtbf_s": 86_400}
+
+
+def on(target, save_s, engine="native", **settings):
+    return timed(save_s, save_s, id=f"{target}-{engine}", target=target, engine=engine, **settings)
+
+
+def advice(*results, **cluster):
+    return advise(case_runs(results), Cluster(**JOB | cluster))
+
+
+def recording():
+    result = on("local", 50, "dcp")
+    result.command, result.cases[0].job = "record", RecordedJob(stacks=["dcp"], between_s=600)
+    return result
+
+
+def test_the_store_is_chosen_for_the_jobs_stack_with_today_and_the_ceilings_beside_it():
+    others = on("a", 1), on("b", 3), on("a", 2, "megatron")
+    given = advice(recording(), on("a", 40, "dcp"), on("b", 10, "dcp"), *others)
+    assert recommendation(given).startswith("Choose b for DCP: ")
+    assert (given.today.forecast.cost_s, given.today.forecast.interval_s) == (50, 600)
+    assert given.left_out == {"a-megatron": "it is not the recorded job's stack"}
+    for text in (to_markdown(page(given)), to_decision_page(given)):
+        assert "your job today" in text and "a (ceiling)" in text.replace("\\", "")
+
+
+def test_ceilings_alone_are_the_most_that_any_stack_could_get():
+    text = recommendation(advice(on("a", 1), on("b", 30)))
+    assert text.startswith("a has the highest ceiling") and "most that any stack could get" in text
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "size_gb", "stall_s"),
+    [("ext4", 4, 2), ("ext4", 27, 3.5 + 200), ("nfs4", 4, 2)],
+    ids=["it fits", "7 GB of it fit", "in proportion"],
+)
+def test_a_stall_in_the_page_cache_meets_the_stores_pace_past_the_dirty_limit(
+    filesystem, size_gb, stall_s
+):
+    """The store takes 100 MB/s, and the page cache 2 GB/s."""
+    result = on("a", 10, "trainer", stall_s=0.5, ranks=1)
+    storage = result.cases[0].storage
+    storage.filesystem, storage.dirty_limit_bytes = filesystem, 8 * GB
+    cluster = {"gpus": 1, "checkpoint_size_bytes": size_gb * GB}
+    assert advice(result, **cluster).choices[0].worst.cost_s == pytest.approx(stall_s)
+
+
+def test_on_nfs_a_quoted_limit_slows_the_stall_as_it_flushes_at_close():
+    result = on("a", 10, "trainer", stall_s=9, ranks=1)
+    result.cases[0].storage.filesystem, result.cases[0].storage.dirty_limit_bytes = "nfs4", 8 * GB
+    worst = advice(result, gpus=1, write_limit=(("a", 10e6),)).choices[0].worst
+    assert (worst.cost_s, worst.load_s) == pytest.approx((90, 10))
+
+
+def test_a_stores_price_can_outweigh_its_speed():
+    stores = on("fast", 10, "dcp"), on("slow", 100, "dcp")
+    assert advice(*stores, gpu_price=2).choices[0].store == "fast"
+    prices = {"store_price": (("fast", 1000), ("slow", 10)), "currency": "EUR"}
+    text = recommendation(advice(*stores, gpu_price=2, **prices))
+    assert text.startswith("Choose slow") and "EUR a month" in text
+    with pytest.raises(UsageError, match="missing for slow"):
+        advice(*stores, gpu_price=2, store_price=(("fast", 1000),))
+
+
+@pytest.mark.parametrize(
+    ("left_out", "asked"),
+    [("checkpoint_size_bytes", "--checkpoint-size"), ("gpus_per_host", "--gpus-per-host")],
+)
+def test_it_asks_for_what_no_result_tells(left_out, asked):
+    with pytest.raises(UsageError, match=asked):
+        advice(on("a", 1), gpus=512, **{left_out: None})
