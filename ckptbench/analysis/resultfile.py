@@ -70,6 +70,8 @@ def _decode(document: Any, name: str) -> Result:
     if len({case.id for case in result.cases}) < len(result.cases):
         raise UsageError(f"{name} is damaged: two of its cases have the same id")
     for case in result.cases:
+        if not case.job and any(save.save_s is None for save in case.saves):
+            raise UsageError(f"{name} is damaged: a save of {case.id} has no save_s")
         case.summary = summarize(case)
         if case.options is None:
             _correct_durability(case)

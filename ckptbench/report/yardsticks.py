@@ -42,15 +42,13 @@ def reversal(conclusions: Sequence[Conclusion]) -> str | None:
             continue
         flight = f"with {counted(each.in_flight or 0, 'request')} in flight"
         phase = "" if each.metric == "save_s" else " in loads"
-        many = f"The stores are level{phase} {flight}"
+        many = f"they are level{phase} {flight}"
         if each.ratio:
             many = f"{each.leader} is {times(each.ratio)} faster{phase} {flight}"
         elif each.parts or each.behind:
-            many = f"No store leads{phase} {flight}"
-        return (
-            f"{many}; {each.one_stream_leader} is {times(each.one_stream_ratio or 1)} faster for "
-            f"one stream, {_AS_FRAMEWORKS.format(_VERBS[each.metric])}."
-        )
+            many = f"none leads{phase} {flight}"
+        one = f"{each.one_stream_leader} is {times(each.one_stream_ratio or 1)} faster"
+        return f"Store: {many}; {one} for one stream, {_AS_FRAMEWORKS.format(_VERBS[each.metric])}."
     return None
 
 

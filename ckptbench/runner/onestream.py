@@ -17,7 +17,8 @@ from ckptbench.units import MB, MIB
 _KEY = ".trial-stream"
 _LEAST_BYTES, _MOST_BYTES, _PART_BYTES = 2 * MIB, 128 * MIB, 32 * MIB
 _LEAST_S, _ENOUGH_S = 0.3, 3.0
-_SAMPLES = 3
+_SAMPLES = 5
+_JITTER_S = 0.01
 
 
 def one_stream(config: Config, location: Target, payload_bytes: int) -> OneStream | None:
@@ -39,8 +40,13 @@ def _rates(store: OpenStore, most_bytes: int) -> OneStream:
         times_s = [_round_trip_s(store, size_bytes)]
     while len(times_s) < _SAMPLES and sum(map(sum, times_s)) < _ENOUGH_S:
         times_s.append(_round_trip_s(store, size_bytes))
-    save_s, load_s = map(statistics.median, zip(*times_s, strict=True))
-    return OneStream(save_mb_s=size_bytes / save_s / MB, load_mb_s=size_bytes / load_s / MB)
+    saves_s, loads_s = zip(*times_s, strict=True)
+    return OneStream(
+        save_mb_s=size_bytes / statistics.median(saves_s) / MB,
+        load_mb_s=size_bytes / statistics.median(loads_s) / MB,
+        save_spread=(max(saves_s) + _JITTER_S) / min(saves_s),
+        load_spread=(max(loads_s) + _JITTER_S) / min(loads_s),
+    )
 
 
 def _round_trip_s(store: OpenStore, size_bytes: int) -> tuple[float, float]:

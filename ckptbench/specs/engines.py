@@ -155,9 +155,9 @@ class DcpOptions(EngineOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class LightningOptions(EngineOptions):
-    lightning_save_last: Annotated[
+    save_last: Annotated[
         bool,
-        _EngineOption(FLAG, "Also write last.ckpt, as save_last=True does.", negatable=True),
+        _EngineOption(FLAG, "Let Lightning also write last.ckpt.", negatable=True),
     ] = False
 
 

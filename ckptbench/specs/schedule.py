@@ -89,7 +89,7 @@ class Sampling:
     ] = False
     inject: Annotated[
         tuple[Injection, ...],
-        _Training(INJECTION, "slow:rank=1,rate=20MB/s or error:rank=1,step=2.", repeat=True),
+        _Training(INJECTION, "Such as error:rank=1,step=2 or slow:rate=20MB/s.", repeat=True),
     ] = ()
 
     @property

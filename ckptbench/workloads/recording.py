@@ -105,7 +105,7 @@ def _habits(case: _Case) -> Habits:
     if engine in _SHARDED and not any(is_sharded for *_, is_sharded in tensors):
         settings["layout"] = "ddp"
     if engine == "lightning" and "written-twice" in codes:
-        settings["lightning_save_last"] = True
+        settings["save_last"] = True
     syncing_s = [save.recorded.get("phases", {}).get("syncing", 0) for save in case.saves]
     if engine not in _SHARDED and statistics.median(syncing_s) and "engine-unsynced" not in codes:
         settings["sync_in_stall"] = True

@@ -6,7 +6,6 @@ from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.comparison.axes import labels_of
 from ckptbench.analysis.comparison.compare import compare
 from ckptbench.commands.advise.advice import advise
-from ckptbench.commands.advise.cluster import Cluster
 from ckptbench.commands.advise.page import recommendation
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.repeat import target_options
@@ -14,7 +13,7 @@ from ckptbench.planning.request import parse_request, run_options
 from ckptbench.report.conclusions import sentences
 from tests.support.command import TINY
 from tests.support.link import behind_link
-from tests.support.results import make_case, make_result, on_hosts, refreshed, timed
+from tests.support.results import like_the_test, make_case, make_result, on_hosts, refreshed, timed
 from tests.support.servers import reach
 
 
@@ -46,7 +45,7 @@ def test_a_store_and_a_chosen_setting_that_differ_together_have_no_winner(tuning
     assert store_leaders(good, bad) == set()
     name = next(iter(tuning)).replace("_", "-")
     assert f"at once (store and {name})" in sentences(compare(runs).conclusions)[0]
-    advice = advise(runs, Cluster(gpus=2))
+    advice = advise(runs, like_the_test(2))
     assert (advice.winner, advice.break_even) == (None, None)
     assert f"(store and {name})" in recommendation(advice)
 
@@ -71,7 +70,7 @@ def test_what_followed_from_the_store_or_does_not_apply_hides_no_winner(
         planned(2, stored, target="s3=s3://bucket", **on_bucket),
     ]
     assert store_leaders(*results) == {"nfs"}
-    assert advise(case_runs(results), Cluster(gpus=2)).winner.startswith("nfs-")
+    assert advise(case_runs(results), like_the_test(2)).winner.startswith("nfs-")
 
 
 def test_a_store_that_was_measured_otherwise_is_named_as_left_out():
@@ -106,7 +105,7 @@ def test_a_targets_name_changes_no_figure(name):
             on_hosts(planned(s, target=f"{name}=/mnt/a", ranks=r, strategy="sync"), hosts)
             for s, r, hosts in sizes
         ]
-        return [(c.best, c.worst) for c in advise(case_runs(results), Cluster(gpus=64)).choices]
+        return [(c.best, c.worst) for c in advise(case_runs(results), like_the_test(64)).choices]
 
     assert len(forecasts(name)) == 1 and forecasts(name) == forecasts("plain")
 
@@ -120,7 +119,7 @@ def test_a_store_that_was_fast_only_at_first_does_not_lead():
 def test_advice_never_prefers_a_store_that_is_not_durable():
     memory, disk = (timed(s, s, id=name, target=name) for name, s in (("shm", 1), ("disk", 30)))
     memory.cases[0].storage.durability = "none"
-    advice = advise(case_runs([memory, disk]), Cluster(gpus=2))
+    advice = advise(case_runs([memory, disk]), like_the_test(2))
     assert [choice.store for choice in advice.choices] == ["disk"] and "shm" in advice.left_out
 
 
@@ -137,7 +136,10 @@ def test_real_runs_remember_what_was_chosen(cli, s3):
         with behind_link(s3) as store:
             place = ("--target", f"{name}={s3.place}", *reach(store))
             cli("run", *place, *TINY, "--concurrency", concurrency, "-o", f"{name}.json")
-    for command in (("compare",), ("advise", "--gpus", 2)):
+    for command in (
+        ("compare",),
+        ("advise", "--gpus", 2, "--gpus-per-host", 2, "--checkpoint-size", "1GB"),
+    ):
         said = cli(*command, "good.json", "bad.json").stdout
         assert "several settings at once (store and concurrency)" in said and "Choose" not in said
 

@@ -64,9 +64,9 @@ def test_a_tie_seldom_gets_a_leader(axes, spread):
 
 def test_a_leader_that_changes_with_the_engine_is_never_named_for_all():
     def slowness(target, engine):
-        return 1 if (target == "a") == (engine == "native") else 1.5
+        return 1 if (target == "a") == (engine == "torch") else 1.5
 
-    found = [about(each) for each in trials(slowness, target=("a", "b"), engine=("native", "dcp"))]
+    found = [about(each) for each in trials(slowness, target=("a", "b"), engine=("torch", "dcp"))]
     assert {each.leader for each in found} == {None}
     right = [[part.leader for part in each.parts] == ["a", "b"] for each in found]
     assert sum(right) >= 0.93 * TRIALS
@@ -88,7 +88,10 @@ def test_each_setting_gets_a_sentence():
 
 
 def test_cases_that_differ_in_two_settings_at_once_say_nothing_of_either():
-    results = [timed(id="a", target="a"), timed(9.0, id="b", target="b", engine="dcp")]
+    results = [
+        timed(id="a", target="a", engine="torch"),
+        timed(9.0, id="b", target="b", engine="dcp"),
+    ]
     conclusions = compare(case_runs(results)).conclusions
     assert {each.setting for each in conclusions} == {"case"}
     assert "several settings at once" in sentences(conclusions)[0]

@@ -8,13 +8,12 @@ from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.figures.drop import find_drop
 from ckptbench.analysis.schema import Case, Save, Slice
 from ckptbench.commands.advise.advice import advise
-from ckptbench.commands.advise.cluster import Cluster
 from ckptbench.commands.gate.budgets import BUDGET
 from ckptbench.commands.gate.judge import judge
 from ckptbench.commands.gate.rules import Rules
 from ckptbench.planning.config import Config
 from ckptbench.report.phrases import answer
-from tests.support.results import make_case, make_result
+from tests.support.results import like_the_test, make_case, make_result
 
 TRIALS = 1000
 
@@ -65,7 +64,7 @@ def test_a_drop_leads_the_answer_is_no_noise_and_fails_the_budgets_that_its_save
         ("steady_save_mb_s>=29", 0),
     ):
         assert judge([result], Rules(budget=(BUDGET.parse(budget),))).exit_code == code, budget
-    assert advise(case_runs([result]), Cluster(gpus=2)).choices[
+    assert advise(case_runs([result]), like_the_test(2)).choices[
         0
     ].measured_save_mb_s == pytest.approx(30)
 

@@ -39,7 +39,7 @@ def test_the_frameworks_store_is_named_where_the_ceilings_is_another():
 def test_both_leaders_are_named_where_one_stream_reverses_them():
     comparison, lines = said(case("a", 2, 5, concurrency=32), case("b", 5, 30, concurrency=32))
     assert lines[0] == (
-        "a is 2.50× faster with 32 requests in flight; b is 6.00× faster for one stream, as "
+        "Store: a is 2.50× faster with 32 requests in flight; b is 6.00× faster for one stream, as "
         "Trainer, Lightning and DCP write by default."
     )
     [saves] = [each for each in comparison.conclusions if each.metric == "save_s"]
@@ -53,3 +53,10 @@ def test_both_leaders_are_named_where_one_stream_reverses_them():
 def test_a_lead_says_what_it_holds_for(rates, ending):
     _, lines = said(case("a", 2, rates[0] or None), case("b", 5, rates[1] or None))
     assert lines[0].startswith("Store: a") and lines[1].endswith(ending)
+
+
+def test_a_lead_for_one_stream_within_the_trials_own_spread_names_no_store():
+    steady, noisy = case("a", 2, 20), case("b", 2, 30)
+    noisy.one_stream.save_spread = noisy.one_stream.load_spread = 2.0
+    comparison, _ = said(steady, noisy)
+    assert {each.one_stream_leader for each in comparison.conclusions} == {None}

@@ -66,7 +66,9 @@ def test_the_command_of_an_advice_plans_the_case_that_was_measured(cli, s3):
         case.saves[0].save_s = case.loads[0].load_s = seconds
     write(cli.folder / "r.json", result)
 
-    advice = cli("advise", "r.json", "--gpus", 64, "--json").json
+    advice = cli(
+        "advise", "r.json", "--gpus", 64, "--gpus-per-host", 2, "--checkpoint-size", "1GB", "--json"
+    ).json
     words = shlex.split(advice["break_even"]["command"])
     assert urls in words and "region=us-east-1" in words
     [planned] = cli("plan", *words[words.index("run") + 1 :], "--json").json["cases"]

@@ -20,7 +20,9 @@ def content(file, ranks, tensors, size_mib):
 
 def recording(tmp_path, stacks, contents, ranks=2, strategy="sync", codes=(), between_s=5.0):
     size_bytes = sum(each["size_bytes"] * len(each["ranks"]) for each in contents)
-    parts = [{"rank": rank, "stored_bytes": size_bytes // ranks, "files": 2} for rank in range(ranks)]
+    parts = [
+        {"rank": rank, "stored_bytes": size_bytes // ranks, "files": 2} for rank in range(ranks)
+    ]
     case = {
         "config": {"ranks": ranks, "strategy": strategy},
         "payload_bytes": size_bytes or 8 * MIB,
@@ -34,7 +36,10 @@ def recording(tmp_path, stacks, contents, ranks=2, strategy="sync", codes=(), be
 
 
 def trainer(tmp_path, **more):
-    files = [content("model.safetensors", [0], WEIGHTS, 2), content("optimizer.pt", [0], MOMENTS, 8)]
+    files = [
+        content("model.safetensors", [0], WEIGHTS, 2),
+        content("optimizer.pt", [0], MOMENTS, 8),
+    ]
     return recording(tmp_path, ["trainer", "safetensors", "torch"], files, **more)
 
 
@@ -94,7 +99,7 @@ def test_a_background_save_keeps_a_short_pace_and_tells_of_a_long_one(tmp_path):
 def test_lightning_writes_twice_if_the_job_did(tmp_path):
     files = [content("last.ckpt", [0], WEIGHTS, 2)]
     path = recording(tmp_path, ["lightning", "torch"], files, ranks=1, codes=["written-twice"])
-    assert [case.config.lightning_save_last for case in planned(path).cases] == [True, False]
+    assert [case.config.save_last for case in planned(path).cases] == [True, False]
 
 
 @pytest.mark.parametrize(

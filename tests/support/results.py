@@ -14,6 +14,7 @@ from ckptbench.analysis.schema import (
     StorageInfo,
 )
 from ckptbench.analysis.warnings import warnings_for
+from ckptbench.commands.advise.cluster import Cluster
 from ckptbench.planning.config import Config
 from ckptbench.report.formats.jsonfile import to_json
 
@@ -102,3 +103,9 @@ def write(path, result):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(to_json(result))
     return path
+
+
+def like_the_test(gpus, **options):
+    """A cluster with 2 GPUs and 1 GB of checkpoint on each host."""
+    usual = {"gpus_per_host": 2, "checkpoint_size_bytes": gpus * 10**9 // 2}
+    return Cluster(gpus=gpus, **usual | options)

@@ -98,13 +98,15 @@ def test_plain_weights_or_an_option_for_models_give_a_model_with_adam(tmp_path, 
 
 def test_a_training_checkpoint_keeps_its_skew_and_restores(cli):
     make(cli.folder / "in", WEIGHTS | DEEPSPEED)
-    work, _ = planned(cli.folder / "in")
+    work, _ = planned(cli.folder / "in", engine="native")
     written = [[file.payload_bytes for file in work.files_of(rank)] for rank in range(work.ranks)]
     assert written[0][0] == 9_000_000 and written[1:] == [[1000 + rank] for rank in range(1, 8)]
     done = cli(
         "run",
         "--workload",
         "in",
+        "--engine",
+        "native",
         "--ranks",
         3,
         *ONCE,

@@ -32,7 +32,8 @@ def header(name, size):
 
 
 def planned(path, **options):
-    request = parse_request({"workload": [path], "strategy": "sync", **options}, run_options())
+    settings = {"workload": [path], "engine": "native", "strategy": "sync", **options}
+    request = parse_request(settings, run_options())
     [case] = Planner(request).plan(Capacity()).cases
     return case.work, case.reading
 

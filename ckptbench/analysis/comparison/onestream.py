@@ -1,28 +1,35 @@
 """Which store is ahead with one request at a time."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.comparison.identity import Setting
+from ckptbench.analysis.schema import OneStream
 
 _LEAST_LEAD = 1.3
 """The trial is brief, so it takes a larger lead than a case does."""
-_RATES = {"save_s": "save_mb_s", "load_s": "load_mb_s"}
+_PHASES = {"save_s": "save", "load_s": "load"}
 
 
 def one_stream_lead(
     stores: Sequence[Setting], groups: Sequence[Sequence[CaseRun]], metric: str
 ) -> tuple[Setting, float | None]:
     """Give the clear leader, if any, and the best rate over the next. Each group has its store."""
-    rates: dict[Setting, list[float]] = {}
+    trials: dict[Setting, list[OneStream]] = {}
     for store, group in zip(stores, groups, strict=True):
-        measured = (run.case.one_stream for run in group if run.case.one_stream)
-        if metric in _RATES:
-            rates.setdefault(store, []).extend(getattr(each, _RATES[metric]) for each in measured)
-    if len(rates) < 2 or not all(rates.values()):
+        measured = [run.case.one_stream for run in group if run.case.one_stream]
+        trials.setdefault(store, []).extend(measured)
+    if metric not in _PHASES or len(trials) < 2 or not all(trials.values()):
         return None, None
-    medians = {store: statistics.median(own) for store, own in rates.items()}
-    best, second, *_ = sorted(medians, key=medians.__getitem__, reverse=True)
-    ratio = medians[best] / medians[second]
-    return (best if ratio >= _LEAST_LEAD else None), ratio
+
+    def median(store: Setting, figure: str) -> float:
+        values: list[float] = [getattr(t, f"{_PHASES[metric]}_{figure}") for t in trials[store]]
+        return statistics.median(values)
+
+    best, second, *_ = sorted(trials, key=lambda store: median(store, "mb_s"), reverse=True)
+    ratio = median(best, "mb_s") / median(second, "mb_s")
+    # The lead must hold for a slow sample of the leader beside a fast one of the next.
+    spread = math.sqrt(median(best, "spread") * median(second, "spread"))
+    return (best if ratio >= _LEAST_LEAD * spread else None), ratio

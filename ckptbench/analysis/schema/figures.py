@@ -67,6 +67,9 @@ class OneStream(Struct, kw_only=True):
 
     save_mb_s: Annotated[float, Meta(gt=0)]
     load_mb_s: Annotated[float, Meta(gt=0)]
+    save_spread: Annotated[float, Meta(ge=1)] = 1.0
+    """The longest sample, with 10 ms for jitter, over the shortest."""
+    load_spread: Annotated[float, Meta(ge=1)] = 1.0
 
 
 class Score(Struct, kw_only=True, omit_defaults=True):

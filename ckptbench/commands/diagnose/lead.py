@@ -20,7 +20,7 @@ from ckptbench.commands.diagnose.search import Search
 from ckptbench.commands.diagnose.settings import in_framework, tunables_of
 from ckptbench.commands.diagnose.sizing import Sizing
 from ckptbench.launch.launcher import Launcher
-from ckptbench.planning.cases import Capacity, Planner
+from ckptbench.planning.cases import Capacity, CasePlan, Planner
 from ckptbench.planning.request import Request
 from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
@@ -55,13 +55,18 @@ def diagnose(request: Request, observer: Observer, launcher: Launcher) -> Result
         if folder.keeps_deleted:
             lab.limit_leftovers(is_allowed=request.invocation.allow_leftovers)
         start = lab.experiments.start
-        is_job = (
-            start.workload and start.workload.habits and not start.config.engine_spec.is_ceiling
-        )
-        diagnosis = diagnose_job(lab) if is_job else diagnose_in(lab)
+        diagnosis = diagnose_job(lab) if _is_a_jobs_own_way(start) else diagnose_in(lab)
         diagnosis.options = planning.options_to_keep(request, folder.options, start.config.strategy)
         runner.result.diagnosis = diagnosis
     return runner.result
+
+
+def _is_a_jobs_own_way(start: CasePlan) -> bool:
+    """Tell whether a case saves as a job does, so that only its stack's own options can help."""
+    config = start.config
+    if config.engine_spec.is_ceiling:
+        return False
+    return bool(start.workload and start.workload.habits) or config.client_spec.is_for_frameworks
 
 
 def diagnose_in(lab: Lab) -> Diagnosis:

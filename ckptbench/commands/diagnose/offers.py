@@ -41,9 +41,9 @@ def offers(job: Config, now: Callable[[], Config]) -> Iterator[Offer]:
 
 
 def _of_lightning(job: Config) -> Iterator[Offer]:
-    if job.lightning_save_last and job.store_kind.is_file_system:
+    if job.save_last and job.store_kind.is_file_system:
         lines: tuple[str, ...] = ('ModelCheckpoint(..., save_last="link")',)
-        yield Offer("a link for last.ckpt", {"lightning_save_last": False}, lines)
+        yield Offer("a link for last.ckpt", {"save_last": False}, lines)
     if job.strategy_spec.blocks and not job.sync_in_stall:
         lines = (
             "from lightning.pytorch.plugins.io import AsyncCheckpointIO",

@@ -25,7 +25,8 @@ def neighbours(field: str, settings: Tunables, config: Config) -> list[Tunables]
     now = settings[field]
     values: list[str | int | bool]
     if field == "client":
-        values = [client.name for client in clients_of(config.store_kind) if client.is_installed]
+        clients = clients_of(config.store_kind)
+        values = [each.name for each in clients if each.is_installed and not each.is_for_frameworks]
     elif field == "concurrency":
         values = [
             count for count in (2 * int(now), int(now) // 2) if 1 <= count <= MOST_CONNECTIONS

@@ -12,7 +12,7 @@ from ckptbench.commands.advise.page import recommendation
 from ckptbench.commands.advise.scaling import rate_bounds
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
-from tests.support.results import on_hosts, refreshed, timed, write
+from tests.support.results import like_the_test, on_hosts, refreshed, timed, write
 
 DAY_S = 86_400
 
@@ -26,7 +26,7 @@ def sized(name, hosts, save_s):
 
 
 def test_a_sync_case_follows_youngs_formula():
-    cluster = Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=100)
+    cluster = like_the_test(2, mtbf_s=DAY_S, restart_time_s=100)
     choice = advise(case_runs([timed(30, 20)]), cluster).choices[0]
     interval_s = math.sqrt(2 * 30 * DAY_S)
     lost = 30 / interval_s + (interval_s / 2 + 120) / DAY_S
@@ -38,7 +38,7 @@ def test_a_sync_case_follows_youngs_formula():
 def test_an_async_interval_is_never_shorter_than_its_save_which_a_failure_loses():
     results = [timed(500, 20, stall_s=0.5, strategy="async")]
     best = (
-        advise(case_runs(results), Cluster(gpus=2, mtbf_s=DAY_S, restart_time_s=0)).choices[0].best
+        advise(case_runs(results), like_the_test(2, mtbf_s=DAY_S, restart_time_s=0)).choices[0].best
     )
     assert best.interval_s == pytest.approx(500)
     assert best.goodput == pytest.approx(1 - 0.5 / 500 - (250 + 20 + 500) / DAY_S, abs=1e-4)
@@ -46,16 +46,16 @@ def test_an_async_interval_is_never_shorter_than_its_save_which_a_failure_loses(
 
 def test_no_winner_is_named_until_more_hosts_part_the_bounds():
     results = [sized("fast", 1, 1.0), sized("slow", 1, 8.0)]
-    advice = advise(case_runs(results), Cluster(gpus=64))
+    advice = advise(case_runs(results), like_the_test(64))
     assert advice.winner is None
     assert (advice.choices[0].best.save_s, advice.choices[0].worst.save_s) == (1, 32)
-    advice = advise(case_runs([*results, sized("slow", 8, 64.0)]), Cluster(gpus=64))
+    advice = advise(case_runs([*results, sized("slow", 8, 64.0)]), like_the_test(64))
     assert advice.winner == "fast-r2" and advice.choices[1].measured_hosts == [1, 8]
 
 
 def test_equal_cases_have_no_winner():
     assert (
-        advise(case_runs([sized("a", 1, 10), sized("b", 1, 10.5)]), Cluster(gpus=2)).winner is None
+        advise(case_runs([sized("a", 1, 10), sized("b", 1, 10.5)]), like_the_test(2)).winner is None
     )
 
 
@@ -127,7 +127,7 @@ def test_a_scaled_subset_has_its_models_own_size(scale, recorded):
     runs = of_a_model(
         workload="llama3-70b", world_size=512, ranks=2, scale=scale, recorded=recorded
     )
-    advice = advise(runs, Cluster(gpus=512))
+    advice = advise(runs, Cluster(gpus=512, gpus_per_host=2))
     assert advice.choices[0].checkpoint_size_bytes == 14 * 70_553_706_496
     assert len(advice.caveats) == 3
 
@@ -135,31 +135,31 @@ def test_a_scaled_subset_has_its_models_own_size(scale, recorded):
 @pytest.mark.parametrize(("layout", "stall_s", "loaded"), [("ddp", 1, 1024), ("fsdp", 2 / 1024, 1)])
 def test_each_replica_copies_and_loads_all_of_its_state(layout, stall_s, loaded):
     runs = of_a_model(1.0, workload="llama-tiny", engine="dcp", layout=layout)
-    [choice] = advise(runs, Cluster(gpus=1024)).choices
+    [choice] = advise(runs, Cluster(gpus=1024, gpus_per_host=2)).choices
     assert choice.best.cost_s == pytest.approx(stall_s, rel=0.01)
     assert choice.worst.load_s == pytest.approx(10 * max(loaded / 2, 1), rel=0.01)
 
 
 def test_one_writer_gains_nothing_from_more_hosts():
     runs = of_a_model(workload="llama-tiny", layout="rank0", strategy="sync")
-    assert advise(runs, Cluster(gpus=1024)).choices[0].best.save_s >= 10
+    assert advise(runs, Cluster(gpus=1024, gpus_per_host=2)).choices[0].best.save_s >= 10
 
 
 def test_fewer_hosts_with_more_gpus_each_move_less():
     runs = case_runs([sized("a", 1, 1.0)])
-    usual, dense = (advise(runs, Cluster(gpus=64, gpus_per_host=n)).choices[0] for n in (None, 8))
+    usual, dense = (advise(runs, like_the_test(64, gpus_per_host=n)).choices[0] for n in (2, 8))
     assert (usual.gpus_per_host, usual.best.save_s, dense.best.save_s) == (2, 1, 4)
 
 
 def test_a_quoted_limit_decides_and_a_break_even_is_where_it_starts_to():
     runs = case_runs([sized("fast", 1, 1.0), sized("slow", 1, 8.0)])
-    even = advise(runs, Cluster(gpus=64)).break_even
+    even = advise(runs, like_the_test(64)).break_even
     assert (even.store, even.mb_s) == ("fast", pytest.approx(32 * 125))
     assert even.command.startswith(
         "srun --nodes=5 --ntasks-per-node=2 ckptbench run --target fast="
     )
     for rate, winner in ((4.5e9, "fast-r2"), (3.9e9, None)):
-        advice = advise(runs, Cluster(gpus=64, store_limit=(("FAST", rate),), gpu_price=2))
+        advice = advise(runs, like_the_test(64, store_limit=(("FAST", rate),), gpu_price=2))
         assert advice.winner == winner
     plan = advice.choices[0].worst
     assert plan.cost_per_month == pytest.approx((1 - plan.goodput) * 64 * 730 * 2)
@@ -173,18 +173,19 @@ def test_a_tie_of_strategies_and_noise_in_a_snapshot_hide_no_stores_lead():
     ]
     for result in results:
         result.cases[0].location = f"/{result.cases[0].config.target}"
-    assert advise(case_runs(results), Cluster(gpus=2)).winner.startswith("a-")
+    assert advise(case_runs(results), like_the_test(2)).winner.startswith("a-")
 
 
 @pytest.mark.parametrize("option", [("--mtbf", "24"), ("--checkpoint-size", "500")], ids=str)
 def test_a_bare_number_that_is_too_small_to_be_meant_is_refused(cli, option):
     write(cli.folder / "r.json", timed())
     assert "give its unit" in cli("advise", "r.json", "--gpus", 8, *option, code=2).errors[0]
-    cli("advise", "r.json", "--gpus", 8, option[0], "86400000")
+    cluster = ("--gpus", 8, "--gpus-per-host", 8, "--checkpoint-size", "1GB")
+    cli("advise", "r.json", *cluster, option[0], "86400000")
 
 
 def test_no_store_leads_where_the_job_gets_nowhere():
     runs = case_runs([sized("fast", 1, 1.0), sized("slow", 1, 8.0)])
-    advice = advise(runs, Cluster(gpus=64, mtbf_s=24))
+    advice = advise(runs, like_the_test(64, mtbf_s=24))
     assert (advice.winner, advice.break_even) == (None, None)
     assert recommendation(advice).startswith("No winner: with a failure every 24 s")

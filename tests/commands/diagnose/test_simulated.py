@@ -95,7 +95,7 @@ def test_a_busy_client_is_named_and_replaced(seed):
 @seeded
 def test_a_slow_engine_is_named_and_gets_more_threads(seed):
     storage = Storage(total_rate=500 * MB, engine_rate=50 * MB, noise=0.03)
-    _, found = diagnosed(storage, seed=seed, engine="dcp")
+    _, found = diagnosed(storage, seed=seed, engine="dcp", client="boto3")
     assert limits(found) == {"engine"} and found.save.settings["dcp_threads"] == 8
     assert [rung.name for rung in found.save.evidence.ladder] == ["storage", "client", "engine"]
     assert found.save.evidence.engine_cost.value == pytest.approx(10, rel=0.15)
@@ -104,7 +104,7 @@ def test_a_slow_engine_is_named_and_gets_more_threads(seed):
 @pytest.mark.parametrize(("size", "is_blamed"), [("256KiB", True), ("1GiB", False)])
 def test_an_engines_fixed_time_is_blamed_only_if_it_matters_at_full_size(size, is_blamed):
     storage = Storage(total_rate=30 * MB, engine_fixed_s=2)
-    _, found = diagnosed(storage, engine="torch", size_per_rank=size)
+    _, found = diagnosed(storage, engine="torch", client="boto3", size_per_rank=size)
     assert (found.save.limit == "engine") == is_blamed and not found.save.confirmed
 
 

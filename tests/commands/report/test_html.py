@@ -6,12 +6,11 @@ import subprocess
 import ckptbench
 from ckptbench.analysis.caseruns import case_runs
 from ckptbench.commands.advise.advice import advise
-from ckptbench.commands.advise.cluster import Cluster
 from ckptbench.commands.advise.decision import to_decision_page
 from ckptbench.commands.report.html import to_html
 from tests.support.command import ROOT
 from tests.support.needs import program
-from tests.support.results import failed, timed
+from tests.support.results import failed, like_the_test, timed
 
 HOSTILE = "</script><script>document.title='owned'</script><b>=1+1</b>"
 OFFLINE = (
@@ -75,7 +74,7 @@ def test_a_decision_on_many_stores_prints_on_one_page(tmp_path):
         for n in range(9)
         for s in ("sync", "async")
     ]
-    page = to_decision_page(advise(case_runs(results), Cluster(gpus=1024, gpu_price=2.5)))
+    page = to_decision_page(advise(case_runs(results), like_the_test(1024, gpu_price=2.5)))
     assert HOSTILE not in page and "leads as measured" in page and "of the model&#39;s size" in page
     chromium(tmp_path, page, f"--print-to-pdf={tmp_path}/page.pdf")
     assert len(re.findall(rb"/Type\s*/Page\b", (tmp_path / "page.pdf").read_bytes())) == 1

@@ -34,8 +34,21 @@ def test_compare_and_advise_answer_first(cli):
         "Store: nfs saves fastest (4.00× ahead"
     )
     assert "--allow-sandbox" in cli("advise", "a.json", "b.json", "--gpus", "2", code=2).stderr
-    advice = cli("advise", "a.json", "b.json", "--gpus", "2", "--mtbf", "1d", "--allow-sandbox")
-    assert advice.stdout.startswith("Choose nfs (native, sync): save every 21.9 min")
+    advice = cli(
+        "advise",
+        "a.json",
+        "b.json",
+        "--gpus",
+        "2",
+        "--mtbf",
+        "1d",
+        "--gpus-per-host",
+        2,
+        "--checkpoint-size",
+        "1GB",
+        "--allow-sandbox",
+    )
+    assert advice.stdout.startswith("nfs has the highest ceiling: save every 21.9 min")
     assert "nfs (ceiling)" in advice.stdout and "fails once in 24 h" in advice.stdout
     assert advice.stdout.splitlines()[1].startswith("Measured against a sandbox")
 

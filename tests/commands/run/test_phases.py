@@ -23,7 +23,7 @@ def test_a_write_phase_reads_nothing_and_joins_its_read_phase(cli):
     assert (len(joined["saves"]), len(joined["loads"])) == (3, 3)
     assert "unverified" not in [warning["code"] for warning in joined["warnings"]]
     cli("gate", "w.json", "r.json", *BUDGET, "--budget", "load_max_s<=1h", "--strict")
-    cli("advise", "w.json", "r.json", "--gpus", 8)
+    cli("advise", "w.json", "r.json", "--gpus", 8, "--gpus-per-host", 2, "--checkpoint-size", "1GB")
 
     next(Path(case["location"]).glob("step-000002/*/*")).write_bytes(b"")
     cli("restore", case["location"], "--all-steps", "-o", "bad.json", code=4)

@@ -94,9 +94,10 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
     for case in json.loads((cli.folder / "r.json").read_text())["cases"]:
         put = sum(r["size_bytes"] for r in case["requests"] if r["op"] == "put")
         assert put >= case["payload_bytes"], case["id"]
-        assert (
-            1 <= case["summary"]["read_amplification"] < (2 if "dcp-staged" in case["id"] else 1.3)
-        ), case["id"]
+        assert case["summary"]["read_amplification"] >= 1, case["id"]
+        if case["config"]["client"] != "fsspec":  # That one reads far ahead.
+            most = 2 if "dcp-staged" in case["id"] else 1.3
+            assert case["summary"]["read_amplification"] < most, case["id"]
         assert bool(case["summary"]["download_s"]) == ("staged" in case["id"])
     assert contents(target) == {}
 

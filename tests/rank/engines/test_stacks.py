@@ -51,14 +51,16 @@ def test_the_librarys_own_files_come_back_and_damage_or_code_in_them_does_not(cl
     cli("restore", case["location"], code=4)
     torch.save({"state": Runs(cli.folder / "ran")}, largest)
     manifest = json.loads(files["manifest.json"].read_text())
-    largest.write_bytes(bytes(len(sound) - largest.stat().st_size).join([largest.read_bytes(), b""]))
+    largest.write_bytes(
+        bytes(len(sound) - largest.stat().st_size).join([largest.read_bytes(), b""])
+    )
     assert largest.stat().st_size in manifest["files"].values()
     cli("restore", case["location"], code=4)
     assert not (cli.folder / "ran").exists()
 
 
 def test_lightning_on_a_bucket_saves_in_the_background_and_twice(cli, s3):
-    options = ("--engine", "lightning", "--strategy", "async", "--lightning-save-last", "--json")
+    options = ("--engine", "lightning", "--strategy", "async", "--save-last", "--json")
     [case] = cli("run", *TINY, *ONCE, *flags(s3), *options, "--keep-data").json["cases"]
     assert case["config"]["client"] == "fsspec" and case["loads"][0]["verified"]
     names = {key.rpartition("/")[2] for key in contents(s3)}

@@ -46,7 +46,7 @@ class LightningEngine(StackEngine):
     def save(self, source: Arena, folder: StepFolder, step: int) -> None:
         if self.role.rank != 0:
             return
-        names = (_CHECKPOINT, _LAST) if self.config.lightning_save_last else (_CHECKPOINT,)
+        names = (_CHECKPOINT, _LAST) if self.config.save_last else (_CHECKPOINT,)
         with self.library_errors(folder, "write"):
             for name in names:
                 self._trainer.save_checkpoint(f"{folder.location}/{name}")
