@@ -89,7 +89,11 @@ class Sampling:
     ] = False
     inject: Annotated[
         tuple[Injection, ...],
-        _Training(INJECTION, "Such as error:rank=1,step=2 or slow:rate=20MB/s.", repeat=True),
+        _Training(
+            INJECTION,
+            "Like error:rank=1,step=2. Or slow, which also takes rate=20MB/s.",
+            repeat=True,
+        ),
     ] = ()
 
     @property
