@@ -17,6 +17,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _NVIDIA, _PCI_DISPLAY = "0x10de", "0x03"
 
@@ -184,6 +185,11 @@ def die_with_parent(parent_pid: int) -> None:
 
 def outlive_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def memory_file(name: str) -> int:

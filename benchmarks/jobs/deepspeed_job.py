@@ -5,6 +5,7 @@ import time
 
 import common
 import torch
+from mend_deepspeed import save_durably
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
@@ -13,6 +14,7 @@ from deepspeed.comm import torch as collectives
 
 parser = common.parser()
 parser.add_argument("--stage", type=int, default=2)
+parser.add_argument("--mended", action="store_true")
 options = parser.parse_args()
 collectives.build_shm_op = lambda: None  # That would need a compiler.
 deepspeed.init_distributed("gloo")
@@ -32,4 +34,7 @@ while engine.global_steps < options.steps:
     engine.step()
     if engine.global_steps % options.every == 0:
         with common.timed(options, "save", engine.global_steps):
-            engine.save_checkpoint(options.folder)
+            if options.mended:
+                save_durably(engine, options.folder)
+            else:
+                engine.save_checkpoint(options.folder)

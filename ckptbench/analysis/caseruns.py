@@ -59,7 +59,7 @@ class CaseRun(NamedTuple):
             return "a load failed verification"
         if case.drill and not case.drill.verified:
             return "the final state was not verified"
-        if case.loads or (case.saves and not case.config.has_loads):
+        if case.is_drilled_job or case.loads or (case.saves and not case.config.has_loads):
             return None
         return "no load was verified"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import typer
 
 from ckptbench.cli import console
-from ckptbench.cli.helptext import PlainCommand
+from ckptbench.cli.helptext import WORDS_AFTER_DASHES, PlainCommand
 from ckptbench.cli.signals import handle_signals
 from ckptbench.errors import BUG_EXIT_CODE, exit_code_of, message_of
 from ckptbench.options.option import Option, option_name
@@ -23,6 +23,8 @@ class Argument(NamedTuple):
     metavar: str
     help: str
     many: bool = False
+    optional: bool = False
+    """It is a command that must follow `--`, as a stray word is more likely a mistake."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,23 @@ class Command:
 
     def add_to(self, app: typer.Typer) -> None:
         def callback(context: typer.Context, **given: Any) -> None:
+            strays = context.args
+            if self.argument and self.argument.optional:
+                words = given["argument"] or []
+                strays = words[: len(words) - context.meta[WORDS_AFTER_DASHES]]
+                given["argument"] = words[len(strays) :]
             # After a pair that lacks its `=`, a stray word may be a secret. That pair is named.
-            if context.args and all("=" in pair for pair in given.get("storage_option") or ()):
-                context.fail(f"Unexpected argument: {redact(context.args[0])}")
+            if strays and all("=" in pair for pair in given.get("storage_option") or ()):
+                context.fail(f"Unexpected argument: {redact(strays[0])}")
             raise typer.Exit(self._invoke(given))
 
         leading = {field: replace(self.options[field], group=None) for field in self.most_needed}
         others = {field: option for field, option in self.options.items() if field not in leading}
         parameters = [_option(field, option) for field, option in (leading | others).items()]
         if self.argument:
-            metavar, about, many = self.argument
-            default = typer.Argument(metavar=metavar, help=about, show_default=False)
+            metavar, about, many, optional = self.argument
+            usual = None if optional else ...
+            default = typer.Argument(usual, metavar=metavar, help=about, show_default=False)
             parameters.insert(0, _parameter("argument", list[str] if many else str, default))
         parameters.insert(0, _parameter("context", typer.Context, inspect.Parameter.empty))
         callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -25,9 +25,13 @@ from ckptbench.runner.observer import Observer
 Measure = Callable[[Request, Observer, Launcher], Result]
 
 
-def measure_and_report(command: list[str], request: Request, measure: Measure) -> int:
+def require_linux() -> None:
     if sys.platform != "linux":
         raise UsageError("measuring needs Linux; saved results can be read anywhere")
+
+
+def measure_and_report(command: list[str], request: Request, measure: Measure) -> int:
+    require_linux()
     join, secrets = outside_job(command, request), Secrets.of(request, command)
     if join and join.place.rank:
         finish = follow(join, secrets, request.invocation.launch_timeout_s)
@@ -39,7 +43,9 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
         return finish.exit_code
     with open_launcher(request, secrets, console.note, join) as launcher:
         try:
-            code, error = _lead(command[0], request, measure, launcher)
+            code, error = lead_and_report(
+                command[0], request, lambda view: measure(request, view, launcher)
+            )
         except BaseException as failure:
             if join:  # The launcher may end this process as soon as another has ended.
                 console.error(message_of(failure))
@@ -50,13 +56,13 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
         return code
 
 
-def _lead(
-    command: str, request: Request, measure: Measure, launcher: Launcher
+def lead_and_report(
+    command: str, request: Request, measure: Callable[[Observer], Result]
 ) -> tuple[int, str | None]:
     invocation = request.invocation
     outputs = Outputs(command, invocation)
     view = ProgressView(outputs.save_partial)
-    result = measure(request, view, launcher)
+    result = measure(view)
     saved, unsaved = outputs.save(result)
     # The warnings come first, so that the screen ends with the answer.
     for code, message in phrases.run_warnings(result):
@@ -78,7 +84,9 @@ def _lead(
 
 def _tell_places(result: Result, saved: list[ResultExport]) -> None:
     for case in result.cases:
-        if case.kept and result.command != "restore":
+        if case.is_drilled_job and case.kept:
+            console.tell("kept as evidence", shlex.quote(case.location))
+        elif case.kept and result.command != "restore":
             evidence = case.exit_code == DataError.exit_code
             console.tell("kept as evidence" if evidence else "kept", shlex.quote(case.location))
             if not (evidence or case.drill):

@@ -70,20 +70,20 @@ def unsynced_bytes(path: str, size_bytes: int, mount: Mount) -> int | None:
     return None if count is None else min(count, size_bytes)
 
 
-def dirty_bytes(descriptor: int) -> int | None:
-    """Count the pages that are dirty or being written. `None` before Linux 6.5."""
-    whole_file, pages = (ctypes.c_uint64 * 2)(), (ctypes.c_uint64 * 5)()
-    if _libc().syscall(ctypes.c_long(_SYS_CACHESTAT), descriptor, whole_file, pages, 0):
+def dirty_bytes(descriptor: int, end: int = 0) -> int | None:
+    """Count the pages that are dirty or being written, up to any `end`. `None` before Linux 6.5."""
+    span, pages = (ctypes.c_uint64 * 2)(0, end), (ctypes.c_uint64 * 5)()
+    if _libc().syscall(ctypes.c_long(_SYS_CACHESTAT), descriptor, span, pages, 0):
         return None
     _, dirty, being_written, *_ = pages
     return int(dirty + being_written) * mmap.PAGESIZE
 
 
-def unplaced_bytes(descriptor: int) -> int | None:
+def unplaced_bytes(descriptor: int, end: int = 2**63 - 1) -> int | None:
     """Count the bytes of a new file for which the device holds nothing yet, by its extents."""
     total = offset = 0
     while True:
-        head = _FIEMAP_HEAD.pack(offset, 2**63 - 1 - offset, 0, 0, _EXTENTS_A_CALL)
+        head = _FIEMAP_HEAD.pack(offset, end - offset, 0, 0, _EXTENTS_A_CALL)
         request = bytearray(head + bytes(_FIEMAP_EXTENT.size * _EXTENTS_A_CALL))
         try:
             fcntl.ioctl(descriptor, _FS_IOC_FIEMAP, request)
@@ -95,7 +95,7 @@ def unplaced_bytes(descriptor: int) -> int | None:
             offset = start + length
             if flags & _DELAYED_OR_UNWRITTEN:
                 total += length
-        if not extents or extents[-1][3] & _LAST_EXTENT:
+        if not extents or extents[-1][3] & _LAST_EXTENT or offset >= end:
             return total
 
 

@@ -13,8 +13,10 @@ from typing import Any, Callable
 
 from . import compiling
 from .call import Call, Given, Role
+from .drill import DrillTracker
+from .drillline import ADDRESS_FILE
 from .filecalls import wrap_file_calls
-from .stacks import FILE_COPY, STACKS
+from .stacks import STACKS
 from .tracker import Tracker
 
 Function = Callable[..., Any]
@@ -22,7 +24,8 @@ Function = Callable[..., Any]
 
 class Patcher:
     def __init__(self, spool: str) -> None:
-        self._tracker = Tracker(spool)
+        is_drill = os.path.exists(os.path.join(spool, ADDRESS_FILE))
+        self._tracker = DrillTracker(spool) if is_drill else Tracker(spool)
         os.register_at_fork(after_in_child=self._tracker.start_afresh)
         atexit.register(self._tracker.close)
         self._calls: dict[str, list[Call]] = {}
@@ -36,15 +39,14 @@ class Patcher:
     def patch(self, module: ModuleType) -> None:
         if module.__name__ == "torch":
             self._tracker.guarded("syncs and deletions", wrap_file_calls, self._tracker)
-            self._tracker.guarded("copies", self._patch_call, shutil, FILE_COPY)
+            self._tracker.guarded("copies", self._patch_call, shutil, self._tracker.file_copy)
             self._tracker.guarded("steps", self._hook_optimizers)
             self._tracker.guarded("compiled code", compiling.attach)
         for call in self._calls.get(module.__name__, ()):
             self._tracker.guarded(call.name, self._patch_call, module, call)
 
     def _hook_optimizers(self) -> None:
-        optimizers = sys.modules["torch.optim.optimizer"]
-        optimizers.register_optimizer_step_post_hook(_step_hook(self._tracker))
+        self._tracker.hook_optimizers(sys.modules["torch.optim.optimizer"])
 
     def _patch_call(self, module: ModuleType, call: Call) -> None:
         *owners, name = call.attribute.split(".")
@@ -83,15 +85,6 @@ class Patcher:
             return result
 
         return recorded
-
-
-def _step_hook(tracker: Tracker) -> Function:
-    def after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        # DCP and DeepSpeed make an empty step, to give an optimizer its state.
-        if not compiling.is_tracing() and not tracker.is_inside:
-            tracker.guarded("steps", tracker.steps.optimizer_stepped, optimizer)
-
-    return after_step
 
 
 def _around_training(tracker: Tracker, original: Function, call: Call) -> Function:

@@ -17,6 +17,12 @@ class Cures(NamedTuple):
     replace: str = "write to a new name, sync that file, and only then os.replace the old one"
     share: str = "save with torch.distributed.checkpoint, so that each rank writes its part"
     once: str = "write it once, and give it its second name with os.link or os.symlink"
+    pick: str = "save under a temporary name that a resume ignores, and rename it when it is whole"
+    point: str = "delete the older checkpoint only after a resume can find the newer"
+    newest: str = "resume from the checkpoint with the highest step, compared as a number"
+    resume: str = "make the same command load its newest checkpoint whenever there is one"
+    restore: str = "save optimizer.state_dict() too, and give it to optimizer.load_state_dict"
+    load: str = "load all of the state on every rank, unchanged, and let a failed load end the job"
 
 
 class Stack(NamedTuple):
@@ -129,6 +135,9 @@ DCP = Stack(
         sync="give FileSystemWriter sync_files=True, which is its default",
         keep="delete the older checkpoint only after the newer save's future is done",
         replace="give each save a checkpoint_id of its own",
+        pick="resume from the newest folder that has a .metadata file",
+        resume="call dcp.load on the newest folder that has a .metadata file",
+        restore="save both results of get_state_dict, and give both to set_state_dict",
         share="shard the state with fully_shard, and save what get_state_dict returns",
     ),
 )
@@ -165,6 +174,9 @@ TRAINER = Stack(
     Cures(
         sync="in a TrainerCallback's on_save, call os.fsync on each file of the new checkpoint",
         keep="set save_total_limit=2 or more, and sync each checkpoint in on_save",
+        pick="write a marker file in on_save, and resume from the newest folder that has it",
+        resume="give train() the newest whole checkpoint as resume_from_checkpoint",
+        restore="leave save_only_model off",
         share="train with fsdp and state_dict_type SHARDED_STATE_DICT, or with DeepSpeed's ZeRO",
         once="Trainer writes the weights beside DeepSpeed's own; save_only_model=True leaves "
         "DeepSpeed's out, but then the job cannot resume",
@@ -258,7 +270,12 @@ LIGHTNING = Stack(
         'ModelCheckpoint(save_top_k=2, monitor="step", mode="max")',
         replace="sync each checkpoint in your CheckpointIO, and keep one under a name of its own",
         share='use FSDPStrategy(state_dict_type="sharded") or ModelParallelStrategy',
-        once='give ModelCheckpoint save_last="link"',
+        once='give ModelCheckpoint save_last="link", and keep two checkpoints',
+        point='keep two checkpoints: ModelCheckpoint(save_top_k=2, monitor="step", mode="max")',
+        pick="let your CheckpointIO write under a temporary name, and then call os.replace",
+        resume='give ModelCheckpoint save_last=True, and fit() ckpt_path="last", or in a bucket '
+        "the URL of last.ckpt",
+        restore="leave save_weights_only off",
     ),
 )
 
@@ -291,6 +308,8 @@ DEEPSPEED = Stack(
         sync="call save_checkpoint(save_latest=False), os.fsync the tag's files on each host, and "
         "only then write `latest`",
         replace="give each save a tag of its own",
+        resume="call load_checkpoint on the same folder before the first step",
+        restore="leave load_optimizer_states on, and load_module_only off",
         share='set "zero_optimization": {"stage": 1} or higher',
     ),
 )

@@ -53,7 +53,7 @@ class Steps:
         self._rival_steps: dict[int, int] = {}
         self._rival_seen_at: dict[int, int] = {}
         self._outpaced: set[int] = set()
-        self._in_own_step = False
+        self.is_in_own_step = False
         self._hook_runs = False
         self._zeroings: Counter[int] = Counter()
         self._usual_s = float("inf")
@@ -82,7 +82,7 @@ class Steps:
             self._follow(optimizer)
         if self._rival_steps:
             self._rival_steps.clear()
-        if not self._in_own_step:
+        if not self.is_in_own_step:
             self._end_step()
 
     def _takes_over(self, rival: int) -> bool:
@@ -99,7 +99,7 @@ class Steps:
 
     def enter(self, role: Role, args: tuple[Any, ...]) -> None:
         if role is Role.STEP:
-            self._in_own_step = self._hook_runs = True
+            self.is_in_own_step = self._hook_runs = True
         elif role is Role.ZERO_GRAD:
             self._zeroed_gradients(args[0])
         elif role is Role.EVALUATE:
@@ -113,7 +113,7 @@ class Steps:
 
     def leave(self, role: Role) -> None:
         if role is Role.STEP:
-            self._in_own_step = False
+            self.is_in_own_step = False
             self._end_step()
         elif role is Role.EVALUATE:
             self._evaluation_depth -= 1

@@ -9,12 +9,12 @@ import time
 from itertools import count
 from typing import Any, Callable, Iterator
 
-from . import process, tensors
+from . import compiling, process, tensors
 from .call import WRITING, Call, Frame, Given, Notes, Role
 from .files import Files
 from .places import is_url
 from .spoolfile import Event, SpoolFile
-from .stacks import FUTURE_WAIT, STACKS
+from .stacks import FILE_COPY, FUTURE_WAIT, STACKS
 from .steps import Steps
 
 _IDLE_PAUSE_S, _BUSY_PAUSE_S = 0.25, 0.02
@@ -29,6 +29,8 @@ class _Thread(threading.local):
 
 
 class Tracker:
+    file_copy = FILE_COPY
+
     def __init__(self, spool: str) -> None:
         self._spool = spool
         self._faults: dict[str, str] = {}
@@ -71,6 +73,14 @@ class Tracker:
                 action(*arguments)
             except Exception as error:
                 self._faults[what] = f"{what} could not be recorded: {_described(error)}"
+
+    def hook_optimizers(self, optimizers: Any) -> None:
+        optimizers.register_optimizer_step_post_hook(self._after_optimizer)
+
+    def _after_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        # DCP and DeepSpeed make an empty step, to give an optimizer its state.
+        if not compiling.is_tracing() and not self.is_inside:
+            self.guarded("steps", self.steps.optimizer_stepped, optimizer)
 
     def note_missing(self, call: Call) -> None:
         package = STACKS[call.stack].packages[0]

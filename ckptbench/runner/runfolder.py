@@ -163,6 +163,18 @@ class RunFolder:
         del self._unsettled[folder]
         self._note_outage = None
 
+    def end_trial(self, key: str, *, keep: bool) -> None:
+        """Remove the folder that a drilled job has written, or keep it as evidence."""
+
+        def settle() -> None:
+            abort_uploads(self.store.backend, key, self._notice)
+            self.store.listing_lag.wait(key)
+            if not keep:
+                remove_folder(self.store, key)
+
+        self._holds_data |= keep
+        self._try(settle)
+
     def _take_over_kept(self, key: str) -> None:
         """Read the list of kept steps, and cut it down to those that retention cannot remove."""
         self.kept_before = read_kept(self.store, key) or []

@@ -7,6 +7,20 @@ from typing import Annotated
 from ckptbench.options.option import Option
 from ckptbench.options.values import DURATION, choice, positive, whole
 
+POWER_CUT = "power-cut"
+GRACE_S = 30.0
+MOMENTS = {
+    "step": "between saves",
+    "save-start": "at the start of a save",
+    "mid-save": "in the middle of a save",
+    "before-commit": "at the end of a save",
+    "background": "during a background save",
+    "delete": "while an older checkpoint is deleted",
+    "after-save": "just after a save",
+}
+"""The values of `--when`, each in words."""
+MOMENTS_OF_OUR_LOOP = ("step", "mid-save", "before-commit")
+
 _Drill = partial(Option, group="Drill", effect="defines")
 _STEP = whole(1, 10**7)
 
@@ -23,12 +37,14 @@ class DrillOptions:
             sweep=True,
         ),
     ] = ()
-    crash_rank: Annotated[int | None, _Drill(whole(0, 10**6), "Default: the last.")] = None
+    crash_rank: Annotated[
+        int | None, _Drill(whole(0, 10**6), "Default: the last; of your job, all.")
+    ] = None
     fault: Annotated[
         str | None,
         _Drill(
-            choice("exception", "kill", "hang", "preempt"),
-            "exception, kill (default), hang or preempt.",
+            choice("exception", "kill", "hang", "preempt", POWER_CUT),
+            "exception, kill (default), hang or preempt; for your job also power-cut.",
         ),
     ] = None
     grace_s: Annotated[
@@ -38,8 +54,9 @@ class DrillOptions:
     when: Annotated[
         str | None,
         _Drill(
-            choice("step", "mid-save", "before-commit"),
-            "step (default), mid-save or before-commit.",
+            choice(*MOMENTS),
+            "step (default), mid-save or before-commit; for your job also save-start, "
+            "background, delete or after-save.",
         ),
     ] = None
     max_restarts: Annotated[

@@ -118,8 +118,18 @@ def _habits(case: _Case) -> Habits:
 
 
 def _all_tensors(case: _Case) -> list[Shard]:
-    contents = case.job.contents
-    tensors = [t for n, each in enumerate(contents) for t in _tensors(each, f"file{n}")]
+    """Name them so that DCP seeks in its files as it does for the job.
+
+    It saves in the order of the state, and loads in the sorted order of the outermost keys.
+    """
+    recorded = [tensor for content in case.job.contents for tensor in content.tensors]
+    keys = sorted({name.partition(".")[0] for name, *_ in recorded})
+    places = {key: place for place, key in enumerate(keys)}
+    tensors = [
+        Shard.whole(f"key{places[name.partition('.')[0]]:07}-{number:07}", dtype, shape)
+        for number, (name, dtype, shape, _) in enumerate(recorded)
+        if dtype in DTYPES
+    ]
     return _filled_up(tensors, case.payload_bytes, "rest")
 
 

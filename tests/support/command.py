@@ -74,7 +74,8 @@ class Process:
         return [line for line in self.stderr.splitlines() if line.startswith("error: ")]
 
     def finish(self, code=0):
-        assert self.popen.wait(500) == code, self.stdout[-2000:] + self.stderr
+        """With no `code`, any will do."""
+        assert code in (self.popen.wait(500), None), self.stdout[-2000:] + self.stderr
         return self
 
     def wait_for(self, text):

@@ -70,3 +70,14 @@ def message(case, code):
 def bytes_in(*paths):
     files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
     return sum(file.stat().st_size for file in files)
+
+
+def drilled(cli, *job, options=(), launcher=(sys.executable,), target="target", **how):
+    """Drill one of the example jobs. Returns the finished command, and its faults."""
+    script, *more = job
+    command = (*launcher, JOBS / f"{script}_job.py", "{folder}", "--steps", 20, *more)
+    words = ("drill", "-v", "--target", target, "-o", "drill.json", *options, "--", *command)
+    done = cli(*words, env={"OMP_NUM_THREADS": "1"}, **how)
+    done.assert_nothing_left()
+    cases = json.loads((cli.folder / "drill.json").read_text())["cases"]
+    return done, [fault for case in cases for fault in case["drill"]["faults"]]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.schema import Case
-from ckptbench.planning.config import SETTINGS
+from ckptbench.planning.config import DRILL_FIELDS, SETTINGS
 from ckptbench.planning.repeat import LEFT_OUT
 from ckptbench.specs.engines import is_option_of_another
 from ckptbench.units import listed
@@ -29,6 +29,8 @@ class Difference(Struct, frozen=True):
 def definition(run: CaseRun) -> Settings:
     """List what must agree for two cases with one id to be compared."""
     case, config = run.case, run.case.config.flat()
+    if case.is_drilled_job:
+        return _definition_of_a_job(run) | {name: config[name] for name in DRILL_FIELDS}
     if case.job:
         return _definition_of_a_job(run)
     own = (field for field in _DEFINING if not is_option_of_another(field, case.config.engine))
@@ -63,7 +65,7 @@ def _definition_of_a_job(run: CaseRun) -> Settings:
 
 def _settings_beside_the_work(case: Case) -> Settings:
     config = case.config.flat()
-    if case.job:
+    if case.job or case.is_drilled_job:
         # Logs inside a checkpoint make its size differ a little from run to run.
         size_bytes = int(float(f"{case.payload_bytes:.3g}"))
         own = {field: config[field] for field in ("engine", "strategy")}

@@ -14,7 +14,7 @@ from ckptbench.analysis.schema.diagnosis import (
     Trialled,
     Tunables,
 )
-from ckptbench.analysis.schema.drill import Drill, Fault, Leftovers
+from ckptbench.analysis.schema.drill import Drill, Fault, Leftovers, Outcome, SkippedFault
 from ckptbench.analysis.schema.environment import (
     Environment,
     Gpu,
@@ -93,6 +93,7 @@ __all__ = [
     "Offset",
     "OneStream",
     "Outage",
+    "Outcome",
     "RankInfo",
     "RankLoad",
     "RankSample",
@@ -107,6 +108,7 @@ __all__ = [
     "SavedTensor",
     "Score",
     "Seconds",
+    "SkippedFault",
     "Slice",
     "Span",
     "Spread",

@@ -1,10 +1,12 @@
 """What a drill adds to its case."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from ckptbench.analysis.schema.bounds import Count, Offset, Seconds
+
+Outcome = Literal["resumed", "started-over", "cannot-start", "wrong-state"]
 
 
 class Leftovers(Struct, kw_only=True):
@@ -40,6 +42,24 @@ class Fault(Struct, kw_only=True):
     """From the notice until the ranks had ended their step, and agreed to save."""
     waited_s: Seconds | None = None
     """What they then waited for the save in flight."""
+    outcome: Outcome | None = None
+    """Set in a drill of the user's job, as are the fields below."""
+    completed_step: int | None = None
+    """That of the newest checkpoint which the job had completed."""
+    is_loss: bool = False
+    """The job came back with less than that checkpoint, or not at all."""
+    why: str | None = None
+    cure: str | None = None
+    evidence: str | None = None
+    """The trial's folder, which is kept after a loss."""
+    was_lucky: bool = False
+    """A power cut took nothing, although no sync was seen."""
+
+
+class SkippedFault(Struct, kw_only=True):
+    kind: str
+    when: str
+    why: str
 
 
 class Drill(Struct, kw_only=True):
@@ -50,9 +70,14 @@ class Drill(Struct, kw_only=True):
     useful_s: Seconds | None = None
     wall_s: Seconds | None = None
     verified: bool = False
-    """The final state is that of a run with no fault."""
+    """The final state is that of a run with no fault. Of a job: it lost no checkpoint."""
     faults: list[Fault] = []
     largest_fit_bytes: Count | None = None
     """The largest checkpoint that every notice of a preemption would have left time for."""
     corrupt: list[str] = []
     resume_command: str | None = None
+    of_a_job: bool = False
+    """It struck the user's own command."""
+    skipped: list[SkippedFault] = []
+    ended_early: str | None = None
+    """Why the rest of a job's faults were not tried."""

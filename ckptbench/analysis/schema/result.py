@@ -102,6 +102,10 @@ class Case(Struct, kw_only=True):
         return [save for save in self.measured_saves if not drop or save.step >= drop.from_step]
 
     @property
+    def is_drilled_job(self) -> bool:
+        return bool(self.drill and self.drill.of_a_job)
+
+    @property
     def faults(self) -> list[Fault]:
         return self.drill.faults if self.drill else []
 

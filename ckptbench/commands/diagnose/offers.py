@@ -11,6 +11,7 @@ from ckptbench.units import MIB
 
 _SMALL_BLOCK_BYTES, _LARGE_BLOCK_BYTES = 8 * MIB, 200 * MIB
 _SHARDS = "The checkpoint is then in shards, which other tools must merge first."
+_LINK = "Keep two checkpoints, as it deletes the older before it moves the link."
 _SNAPSHOT = "Each rank holds a copy of its state in host memory while it is written."
 
 
@@ -43,7 +44,7 @@ def offers(job: Config, now: Callable[[], Config]) -> Iterator[Offer]:
 def _of_lightning(job: Config) -> Iterator[Offer]:
     if job.save_last and job.store_kind.is_file_system:
         lines: tuple[str, ...] = ('ModelCheckpoint(..., save_last="link")',)
-        yield Offer("a link for last.ckpt", {"save_last": False}, lines)
+        yield Offer("a link for last.ckpt", {"save_last": False}, lines, _LINK)
     if job.strategy_spec.blocks and not job.sync_in_stall:
         lines = (
             "from lightning.pytorch.plugins.io import AsyncCheckpointIO",

@@ -1,25 +1,50 @@
 """`ckptbench drill`."""
 
-from ckptbench.cli.command import Command, Raw
-from ckptbench.planning.request import drill_options, parse_request
+from functools import partial
+
+from ckptbench.cli.command import Argument, Command, Raw
+from ckptbench.errors import UsageError
+from ckptbench.planning.request import Request, drill_options, parse_request
 
 
-def drill(raw: Raw) -> int:
-    """Crash a training loop, restart it from storage, and measure the recovery.
+def drill(command: list[str], raw: Raw) -> int:
+    """Crash your training job, start it again, and see whether it comes back.
 
-    It takes the options of `run`, with one value for each and one target.
+    With no command it crashes a loop of its own, which takes the options of `run` for one case.
     """
     from ckptbench.commands.drill import lead
     from ckptbench.commands.measuring import measure_and_report
 
-    return measure_and_report(["drill"], parse_request(raw, drill_options(), "drill"), lead.drill)
+    request = parse_request(raw, drill_options(), "drill")
+    if command:
+        return _drill_a_job(command, request)
+    return measure_and_report(["drill"], request, lead.drill)
+
+
+def _drill_a_job(command: list[str], request: Request) -> int:
+    from ckptbench.commands.drill.job.faults import ONE_HOST, check_command, planned_faults
+    from ckptbench.commands.drill.job.lead import drill_job
+    from ckptbench.commands.measuring import lead_and_report, require_linux
+    from ckptbench.runner.launching import launcher_name, outside_job
+
+    require_linux()
+    check_command(command)
+    faults = planned_faults(request)
+    if outside_job(["drill"], request) or launcher_name(request) == "ray":
+        raise UsageError(f"{ONE_HOST}. Start ckptbench once, and put the launcher after --")
+    exit_code, _ = lead_and_report("drill", request, partial(drill_job, command, faults, request))
+    return exit_code
 
 
 COMMAND = Command(
     "drill",
     drill,
     drill_options(),
+    Argument(
+        "[-- COMMAND...]", "Your job, with {folder} where it saves.", many=True, optional=True
+    ),
     examples=(
+        "--target /mnt/scratch -- python train.py --output {folder}",
         "--steps 20 --save-every 10 --crash-at 16",
         "--target s3://bucket/prefix --strategy async --crash-at 10 --when mid-save",
     ),

@@ -7,8 +7,9 @@ from ckptbench.errors import UsageError
 from ckptbench.planning.cases import sweep
 from ckptbench.planning.config import Config
 from ckptbench.planning.request import Request
+from ckptbench.specs.drill import GRACE_S, MOMENTS_OF_OUR_LOOP, POWER_CUT
 
-_HANG_TIMEOUT_S, _GRACE_S = 15.0, 30.0
+_HANG_TIMEOUT_S = 15.0
 _STEPS, _SAVE_EVERY, _RESTARTS = 20, 5, 3
 
 
@@ -16,6 +17,8 @@ def as_drill(request: Request) -> Request:
     given, targets = dict(request.settings), request.invocation.target
     if max(len(sweep(given)[0]), len(targets), len(given.get("backend", ()))) > 1:
         raise UsageError("a drill is one case, so it takes no list and one target")
+    if given.get("fault") == POWER_CUT or given.get("when", "step") not in MOMENTS_OF_OUR_LOOP:
+        raise UsageError("that fault is for your own job; give its command after --")
     if "grace_s" in given and given.setdefault("fault", "preempt") != "preempt":
         raise UsageError("--grace is the notice of --fault preempt, and no other fault gives one")
     if given.get("fault") == "preempt" and (
@@ -55,7 +58,7 @@ def scheduled(config: Config, *, with_fault: bool = False) -> Config:
         crash_at=tuple(sorted(crash_at)),
         crash_rank=config.ranks - 1 if config.crash_rank is None else config.crash_rank,
         fault=config.fault or "kill",
-        grace_s=(config.grace_s or _GRACE_S) if preempts else None,
+        grace_s=(config.grace_s or GRACE_S) if preempts else None,
         when=when,
         max_restarts=max_restarts,
         iterations=steps // every + saves_on_notice,

@@ -32,8 +32,21 @@ def contents_of(written: Written) -> list[Content]:
                 key, Content(file=name, ranks=[], size_bytes=size_bytes, tensors=[])
             )
             entry.ranks = sorted({*entry.ranks, act.rank.number})
-            entry.tensors = list(dict.fromkeys([*entry.tensors, *tensors]))
+            entry.tensors = _merged(entry.tensors, tensors)
     return list(entries.values())
+
+
+def _merged(known: list[SavedTensor], more: list[SavedTensor]) -> list[SavedTensor]:
+    """Put each new tensor behind the one that it follows in its own rank's list."""
+    followers: dict[SavedTensor | None, list[SavedTensor]] = {each: [] for each in known}
+    followers[None] = []
+    last_known = known[-1] if known else None
+    for tensor in dict.fromkeys(more):
+        if tensor in followers:
+            last_known = tensor
+        else:
+            followers[last_known].append(tensor)
+    return [*followers[None], *(each for t in known for each in (t, *followers[t]))]
 
 
 def _bytes_below(folder: str, written: Written) -> int:

@@ -109,7 +109,7 @@ class Membership:
         self.session = self._join(spool, job, header)
         self.is_first = self.session.header.first_recorder == self._name
         self.probe = self.session.folder / f"probe-{self._name}.zip"
-        _pack_probe(self.probe)
+        pack_probe(self.probe)
 
     def _join(self, spool: Path, job: str, header: Header) -> Session:
         numbers = (path.name.removeprefix(f"{job}-") for path in spool.glob(f"{job}-*"))
@@ -179,7 +179,7 @@ class Membership:
         return False
 
 
-def _pack_probe(path: Path) -> None:
+def pack_probe(path: Path) -> None:
     """Copy the probe into one file, which a container or another host can import too."""
     with zipfile.ZipFile(path, "w") as archive:
         for source in resources.files("ckptbench.probe").iterdir():

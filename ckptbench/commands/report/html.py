@@ -15,6 +15,7 @@ from ckptbench.analysis.schema import Diagnosis, Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.commands.diagnose import charts as diagnosischarts
 from ckptbench.commands.diagnose import page as diagnosis
+from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.record import charts as recordingcharts
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
@@ -62,6 +63,9 @@ def to_html(results: Sequence[Result]) -> str:
         if len(latest) == 1:
             first = [*_recording_opening(*recordings.values()), *_origins(shown, latest.values())]
         sections = [*_recording_sections(recordings), *sections]
+    if drilled := [run for run in latest.values() if run.case.is_drilled_job]:
+        pages = [block for run in drilled for block in job_drill.page(run.case)]
+        first = [*pages, *(_origins(shown, ()) if len(drilled) == len(latest) else first)]
     return render(
         "page.html.jinja",
         title="Checkpoint storage report",
@@ -147,7 +151,7 @@ def _sections(
     trends: list[Chart],
     results: Sequence[Result],
 ) -> Iterator[Section]:
-    if len(latest) > 1 or not any(run.case.job for run in latest.values()):
+    if len(latest) > 1 or not any(_is_a_job(run) for run in latest.values()):
         yield Section(
             "Stall, save and load",
             "Stall is how long training waits for a checkpoint, save is the time until it is "
@@ -184,9 +188,13 @@ def _sections(
     yield Section("Environment", blocks=[*_environment(results)])
 
 
+def _is_a_job(run: CaseRun) -> bool:
+    return bool(run.case.job) or run.case.is_drilled_job
+
+
 def _cases(sound: dict[str, CaseRun]) -> Iterator[Block]:
     for name, run in sound.items():
-        if run.case.job:
+        if _is_a_job(run):
             continue
         yield Heading(name if name == run.case.id else f"{name} ({run.case.id})")
         yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")

@@ -11,6 +11,7 @@ from ckptbench.analysis.figures.endpoints import endpoint_rates
 from ckptbench.analysis.figures.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.commands.diagnose import page as diagnosis
+from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.record import page as recording
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
@@ -28,6 +29,9 @@ def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     """Show the figures alone, for a command that tells its warnings on standard error."""
     if result.command == "record":
         yield from (block for case in result.cases for block in recording.page(case))
+        return
+    if drilled := [case for case in result.cases if case.is_drilled_job]:
+        yield from (block for case in drilled for block in job_drill.page(case))
         return
     if result.diagnosis:
         yield from diagnosis.page(result, result.diagnosis)

@@ -39,7 +39,9 @@ def distributed_state(arena: Arena, role: Role, *, with_groups: bool = False) ->
                 shape=torch.Size(whole.shape),
                 stride=torch.empty(whole.shape, device="meta").stride(),
             )
-    return tensors
+    # A state dict has the model's order, whichever ranks share each tensor.
+    in_order = (each.name for each in role.work.tensors if each.name in tensors)
+    return {name: tensors[name] for name in (*in_order, *tensors)}
 
 
 def _device_mesh(mesh: RankMesh, role: Role, device_type: str, with_groups: bool) -> DeviceMesh:

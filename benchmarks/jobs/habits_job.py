@@ -1,0 +1,89 @@
+"""A plain loop with one habit of saving and resuming, whose fate after a crash is known."""
+
+import os
+import pickle
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import common
+import torch
+
+HABITS = ("safe", "in-place", "deletes-first", "never-syncs", "forgets-optimizer", "never-resumes")
+parser = common.parser()
+parser.add_argument("--habit", choices=HABITS, default="safe")
+parser.add_argument("--pickle", action="store_true", help="save by a route that no probe knows")
+parser.add_argument("--thread", action="store_true", help="save in a thread of its own")
+parser.add_argument("--on-notice", action="store_true", help="save and end after a SIGTERM")
+parser.add_argument("--mirror", help="also copy each checkpoint to this file")
+parser.add_argument("--hang-at", type=int)
+parser.add_argument("--fail-at", type=int)
+options = parser.parse_args()
+folder, habit = Path(options.folder), options.habit
+
+
+def checkpoints():
+    return sorted(folder.glob("step-*.pt"), key=lambda path: int(path.stem.split("-")[1]))
+
+
+def write(state, path):
+    with open(path, "wb") as file:
+        (pickle.dump if options.pickle else torch.save)(state, file)
+        if habit != "never-syncs":
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def save(state):
+    older, path = checkpoints(), folder / f"step-{state['step']}.pt"
+    if habit == "in-place":
+        write(state, folder / "step-0.pt")
+        return
+    while habit == "deletes-first" and older:
+        older.pop().unlink()
+    write(state, folder / "partial")
+    os.replace(folder / "partial", path)
+    if habit != "never-syncs":
+        descriptor = os.open(folder, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+    for each in older:
+        each.unlink()
+    if options.mirror:
+        shutil.copyfile(path, options.mirror)
+
+
+model = common.layers(options)
+torch.nn.init.normal_(model[0].bias, generator=torch.Generator().manual_seed(os.getpid()))
+optimizer, step, writer = torch.optim.AdamW(model.parameters()), 0, None
+if checkpoints() and habit != "never-resumes":
+    with open(checkpoints()[-1], "rb") as newest:
+        saved = (pickle.load if options.pickle else torch.load)(newest)
+    model.load_state_dict(saved["model"])
+    step = saved["step"]
+    if habit != "forgets-optimizer":
+        optimizer.load_state_dict(saved["optimizer"])
+notice = threading.Event()
+if options.on_notice:
+    signal.signal(signal.SIGTERM, lambda *_: notice.set())
+while step < options.steps:
+    step += 1
+    time.sleep(3600 if step == options.hang_at else options.step_s)
+    assert step != options.fail_at, "the loss is not a number"
+    model(torch.randn(4, options.width)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    is_leaving = notice.is_set()
+    if step % options.every == 0 or is_leaving:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        if writer:
+            writer.join()
+        if options.thread:
+            writer = threading.Thread(target=save, args=(pickle.loads(pickle.dumps(state)),))
+            writer.start()
+        else:
+            save(state)
+    if is_leaving:
+        break

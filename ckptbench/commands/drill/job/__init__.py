@@ -1,0 +1,1 @@
+"""A drill of the user's own training command."""

@@ -1,0 +1,173 @@
+"""The first start of a trial: let the job train until the moment, and strike."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ckptbench.analysis.schema import Fault
+from ckptbench.commands.drill.job import powercut
+from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
+from ckptbench.commands.drill.job.moments import MOMENTS, Decision
+from ckptbench.commands.drill.job.start import send
+from ckptbench.commands.drill.job.watch import Heard, HungError, Watch
+from ckptbench.errors import CommandError, UsageError
+from ckptbench.specs.drill import POWER_CUT
+from ckptbench.units import counted, format_duration
+
+_RAISE_IT = "raise --hang-timeout if it needs longer"
+_NO_PROBE = (
+    "It may not train with a torch optimizer, or compile that optimizer's step, or start Python "
+    "with -E, -I or a PYTHONPATH of its own"
+)
+
+
+class Crash:
+    def __init__(self, watch: Watch, plan: PlannedFault) -> None:
+        self._watch, self._plan = watch, plan
+        self._start, self._history = watch.start, watch.history
+        self._moment = MOMENTS[plan.when](plan, watch.history, watch.folder)
+        self._held: list[Heard] = []
+        self._saved_s, self._saves = time.monotonic(), 0
+        self.unwritten: dict[str, int] = {}
+        """For each file that a power cut shortens, the bytes that had reached the device."""
+
+    def run(self) -> Fault:
+        """Return once the job is struck. What is left of it ends with its `Start`."""
+        try:
+            self._await_the_moment()
+        except HungError as error:
+            raise CommandError(f"the job hangs: {error}; {_RAISE_IT}", self._start.output) from None
+        plan = self._plan
+        fault = Fault(step=self._history.steps, rank=plan.rank, kind=plan.fault, when=plan.when)
+        if plan.fault == "preempt":
+            self._preempt(fault)
+        elif plan.fault == "exception" or plan.rank is not None:
+            fault.rank = max(self._history.pids) if plan.rank is None else plan.rank
+            self._strike_one_rank(fault, fault.rank)
+        self._start.freeze()
+        fault.step = self._history.steps
+        if plan.fault == POWER_CUT:  # Before the kill, since closing a file may write it out.
+            self.unwritten = powercut.unwritten_in(self._watch.folder)
+        return fault
+
+    def _await_the_moment(self) -> None:
+        for heard in self._watch.listen():
+            if heard and heard[0].message.kind == "died":
+                if heard[0].message.pid in self._moment.limits:
+                    self._check_that_it_was_saving()
+                    return
+            elif heard:
+                self._held.append(heard)
+            if self._is_the_moment():
+                return
+        self._raise_for_its_end()
+
+    def _is_the_moment(self) -> bool:
+        for heard in list(self._held):
+            waiting, message = heard[0], heard[0].message
+            decision = self._decide(heard)
+            if decision is Decision.STRIKE and self._watch.is_safe_to_strike():
+                return True
+            if message.kind == "step":
+                self._check_progress()
+            if decision is not Decision.HOLD:
+                self._held.remove(heard)
+                waiting.answer(limit_bytes=self._moment.limits.get(message.pid))
+        return False
+
+    def _decide(self, heard: Heard) -> Decision:
+        waiting, checkpoint = heard
+        message = waiting.message
+        if message.kind == "enter" and message.saves and not message.in_background:
+            # A small job may outrun its background saves, and would then complete none in time.
+            for each in self._history.saves:
+                goes_on_alone = each.in_background and not each.needs_trainer
+                if each is not checkpoint and each.is_in_flight and goes_on_alone:
+                    return Decision.HOLD
+        return self._moment.decide(message, checkpoint)
+
+    def _check_progress(self) -> None:
+        """Give up, if at all, while the job is at a step, and so in no save."""
+        history, rank = self._history, self._plan.rank
+        if len(history.completed) != self._saves:
+            self._saved_s, self._saves = time.monotonic(), len(history.completed)
+        if history.completed and rank is not None and rank not in history.pids:
+            raise UsageError(f"--crash-rank {rank}: the ranks are 0 to {max(history.pids)}")
+        self._moment.check_patience()
+        is_late = time.monotonic() - self._saved_s > self._watch.timeout_s
+        if is_late and history.steps >= self._plan.first_step and self._watch.is_safe_to_strike():
+            raise UsageError(
+                f"the job reached step {history.steps:,}, and saved nothing in {PLACEHOLDER} for "
+                f"{format_duration(self._watch.timeout_s)}. Make it save every few steps, or "
+                f"{_RAISE_IT}"
+            )
+
+    def _check_that_it_was_saving(self) -> None:
+        self._start.freeze()
+        is_seen = any(each.is_in_flight for each in self._history.saves)
+        if not (is_seen or self._history.changed_files()[1]):
+            raise SkippedError("the job writes a large file elsewhere between its steps")
+
+    def _raise_for_its_end(self) -> None:
+        history, start = self._history, self._start
+        if start.exit_code:
+            where = f"after step {history.steps:,}" if history.steps else "before its first step"
+            message = f"the job failed by itself {where}: {self._watch.last_error()}"
+            raise CommandError(message, start.output)
+        if not history.steps:
+            raise UsageError(f"the job ended, and no training step was seen. {_NO_PROBE}")
+        history.note_own_exit()
+        steps = counted(history.steps, "step")
+        if not history.completed:
+            raise UsageError(f"the job ended after {steps}, and saved nothing in {PLACEHOLDER}")
+        if self._plan.when == "delete":
+            raise SkippedError(self._moment.why_not())
+        saves = counted(len(history.completed), "save")
+        raise SkippedError(f"the job ended before that moment, after {steps} and {saves}")
+
+    def _strike_one_rank(self, fault: Fault, rank: int) -> None:
+        """Leave the other ranks to the job's launcher, and wait until it ends or restarts them."""
+        struck_s, pids = time.monotonic(), dict(self._history.pids)
+        owes_error = self._plan.fault == "exception"
+        if not owes_error:
+            send(self._start.processes(pids[rank]), signal.SIGKILL)
+        with suppress(HungError):
+            for waiting, _ in self._held_and_later():
+                message = waiting.message
+                if message.kind == "step" and message.pid not in pids.values():
+                    break
+                raises = owes_error and message.pid == pids[rank]
+                owes_error &= not raises
+                waiting.answer(raises=raises)
+                if time.monotonic() - struck_s > self._watch.timeout_s:
+                    break
+            if self._start.exit_code is not None:
+                fault.detect_s = time.monotonic() - struck_s
+
+    def _held_and_later(self) -> Iterator[Heard]:
+        yield from self._held
+        yield from filter(None, self._watch.listen())
+
+    def _preempt(self, fault: Fault) -> None:
+        """Send SIGTERM to the command and its ranks, and give them the notice to end in."""
+        history, start = self._history, self._start
+        ranks, earlier = set(history.pids.values()), list(history.completed)
+        command = [each for each in start.processes()[:1] if each.pid not in ranks]
+        deadline_s = time.monotonic() + self._plan.grace_s
+        send([*command, *(p for p in start.processes() if p.pid in ranks)], signal.SIGTERM)
+        for waiting, _ in self._held:
+            waiting.answer()
+        self._watch.outlasts_command = ranks
+        with suppress(HungError):
+            for heard in self._watch.listen():
+                if time.monotonic() > deadline_s and self._watch.is_safe_to_strike():
+                    break
+                if heard:
+                    heard[0].answer()
+            else:
+                history.note_own_exit()
+        saved = [each for each in history.completed if each not in earlier]
+        fault.saved_in_time = bool(saved)
+        if saved and saved[0].ended_s:
+            fault.margin_s = deadline_s - saved[0].ended_s

@@ -1,0 +1,54 @@
+"""The folder of one trial, which the job gets as `{folder}`."""
+
+import os
+import stat
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptbench.transfer.leaderstore import unless_stalled
+from ckptbench.transfer.store import OpenStore
+
+
+class File(NamedTuple):
+    size_bytes: int
+    version: Hashable
+    """It changes when the file is written, and not when it is renamed. A bucket has only names."""
+
+
+Listing = dict[str, File]
+"""The files at any depth, by their path in the folder."""
+
+
+class TrialFolder:
+    def __init__(self, store: OpenStore, key: str) -> None:
+        self._store, self.key = store, key
+        self.is_bucket = not store.file_system
+        place = store.backend.target.child(key).place
+        self.place = place if self.is_bucket else os.path.realpath(place)
+
+    def name_of(self, place: str | None) -> str | None:
+        """Give a path's name in the folder, or `None` if it lies elsewhere."""
+        own, other = (text.rpartition("://")[2] for text in (self.place, place or ""))
+        if not f"{other}/".startswith(f"{own}/"):
+            return None
+        return other[len(own) + 1 :]
+
+    def listing(self) -> Listing:
+        return unless_stalled(self._store, self._objects if self.is_bucket else self._files)
+
+    def _objects(self) -> Listing:
+        sizes = self._store.backend.listing(self.key)
+        names = {key.removeprefix(f"{self.key}/"): size for key, size in sizes.items()}
+        return {name: File(size, name) for name, size in names.items() if not name.endswith("/")}
+
+    def _files(self) -> Listing:
+        files = {}
+        for folder, _, names in os.walk(self.place):
+            for path in (os.path.join(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    status = os.lstat(path)
+                    if stat.S_ISREG(status.st_mode):
+                        version = status.st_ino, status.st_mtime_ns
+                        files[os.path.relpath(path, self.place)] = File(status.st_size, version)
+        return files

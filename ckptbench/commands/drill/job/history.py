@@ -1,0 +1,181 @@
+"""What a job has done since its start: its steps, its states and its checkpoints."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from ckptbench.commands.drill.job.checkpoint import Checkpoint, Write
+from ckptbench.commands.drill.job.folder import Listing, TrialFolder
+from ckptbench.commands.drill.job.messages import Identity, Message, State
+from ckptbench.probe.call import SYNCING, Role
+from ckptbench.probe.stacks import MEGATRON
+
+_LEAST_SHARE_OF_WEIGHTS = 0.25
+_LEAST_SHARE_OF_LARGEST = 0.6
+"""A smaller save, such as the best model's weights alone, is not one to resume from."""
+
+
+class History:
+    def __init__(self, folder: TrialFolder, being_written: Callable[[], set[str]]) -> None:
+        self._folder, self._being_written = folder, being_written
+        self.steps = 0
+        self.pids: dict[int, int] = {}
+        """Each rank's training process."""
+        self.identity: Identity | None = None
+        self.stacks: set[str] = set()
+        self.states: dict[tuple[int, int], list[tuple[int, State]]] = defaultdict(list)
+        """By rank and slot, each state with its step."""
+        self.saves: list[Checkpoint] = []
+        """All of them, large or small."""
+        self.listing: Listing = {}
+        """The folder, as it was when no save was last in progress."""
+        self._weight_bytes = 0
+        self._writes_beside_steps = False
+        self._entered_steps: dict[int, int] = {}
+        self._calls: dict[tuple[int, int], tuple[Checkpoint, Write | None]] = {}
+
+    @property
+    def completed(self) -> list[Checkpoint]:
+        ended = [each for each in self.saves if each.is_complete and not each.has_failed]
+        largest = max((each.size_bytes for each in ended), default=0)
+        least = max(_LEAST_SHARE_OF_LARGEST * largest, self._least_bytes)
+        return [each for each in ended if each.size_bytes >= least]
+
+    @property
+    def owed(self) -> list[Checkpoint]:
+        """The checkpoints that the job may count on.
+
+        It learns of a background save's end only when it asks, as it does before the next one.
+        """
+        return [c for c in self.completed if not c.in_background or c is not self.saves[-1]]
+
+    def note(self, message: Message) -> Checkpoint | None:
+        """Take a message in. Returns the checkpoint to which its call belongs."""
+        for state in message.states:
+            self.states[message.rank, state.slot].append((message.step, state))
+            self._weight_bytes = max(self._weight_bytes, state.weight_bytes)
+        checkpoint = None
+        if message.kind == "step":
+            self._note_step(message)
+        elif message.kind == "stepped":
+            self.steps = max(self.steps, message.step)
+        elif message.kind == "enter" and self.steps:
+            checkpoint = self._enter(message)
+        elif message.kind == "leave" and message.call_key in self._calls:
+            checkpoint = self._leave(message)
+        self._complete(each for each in self.saves if each.left_by >= self.pids.keys())
+        return checkpoint
+
+    def note_own_exit(self) -> None:
+        """Count the last save of a job that ended by itself, if it wrote as much as usual."""
+        usual_writes = len(self.completed[-1].writes) if self.completed else 0
+        self._complete(each for each in self.saves if each.ended_writes >= usual_writes)
+        for each in self.saves:
+            each.in_background = False
+
+    def changed_files(self) -> tuple[Listing, Listing]:
+        """List the folder. Returns all its files, and those written since `listing`."""
+        now, known = self._folder.listing(), set(self.listing.values())
+        return now, {name: file for name, file in now.items() if file not in known}
+
+    @property
+    def _least_bytes(self) -> float:
+        return max(_LEAST_SHARE_OF_WEIGHTS * self._weight_bytes, 1)
+
+    def _note_step(self, message: Message) -> None:
+        self.pids[message.rank], self.identity = message.pid, message.identity
+        is_first_optimizer = all(state.slot == 0 for state in message.states)
+        for each in self.saves:
+            if message.step > each.step or (is_first_optimizer and message.step == each.step):
+                each.left_by.add(message.rank)
+        before = min(self._entered_steps.values(), default=-1)
+        self._entered_steps[message.rank] = message.step
+        has_moved_on = min(self._entered_steps.values()) > before
+        if has_moved_on and all(each.is_complete for each in self.saves):
+            self._look_for_unseen_save(message.step)
+
+    def _look_for_unseen_save(self, step: int) -> None:
+        """Notice a save by a route that the probe does not know, from the files that it left."""
+        now, changed = self.changed_files()
+        if step and sum(file.size_bytes for file in changed.values()) >= self._least_bytes:
+            largest = max(changed, key=lambda name: changed[name].size_bytes)
+            if largest in map(self._folder.name_of, self._being_written()):
+                self._writes_beside_steps = True
+                return
+            self.saves.append(Checkpoint(step, in_background=self._writes_beside_steps))
+            self._settle(self.saves[-1], now, changed)
+        else:
+            self._settle(None, now, changed)
+
+    def _enter(self, message: Message) -> Checkpoint | None:
+        if message.source and self._folder.name_of(message.place) is None:
+            return None
+        checkpoint = self._checkpoint_of(message)
+        if not checkpoint:
+            return None
+        write = Write(message.rank, message.place or "") if message.writes else None
+        if write:
+            checkpoint.writes.append(write)
+        if message.saves:
+            self.stacks.add(message.stack)
+            checkpoint.in_background |= message.in_background
+            checkpoint.is_complete = False
+            if not message.in_background:
+                checkpoint.left_by.discard(message.rank)
+        checkpoint.open_calls += 1
+        self._calls[message.call_key] = checkpoint, write
+        return checkpoint
+
+    def _checkpoint_of(self, message: Message) -> Checkpoint | None:
+        newest = self.saves[-1] if self.saves else None
+        if message.in_background or message.role is Role.WAIT:
+            if in_flight := [each for each in self.saves if each.is_in_flight]:
+                return in_flight[0]
+            # The job's own thread writes one file after another, while the steps go on.
+            if newest and newest.in_background:
+                is_repeat = newest.has_written_like(message.rank, message.place or "")
+                if not (message.saves and is_repeat):
+                    return newest
+        elif found := [each for each in self.saves if each.step == message.step]:
+            return found[-1]
+        if not (message.saves or message.writes):
+            return None
+        self.saves.append(Checkpoint(message.step or self.steps))
+        return self.saves[-1]
+
+    def _leave(self, message: Message) -> Checkpoint:
+        checkpoint, write = self._calls.pop(message.call_key)
+        checkpoint.open_calls -= 1
+        checkpoint.ended_s = message.at_s
+        checkpoint.has_failed |= message.has_failed and message.saves
+        checkpoint.has_synced |= message.phase == SYNCING
+        if write:
+            write.has_ended, write.size_bytes = True, message.size_bytes
+        if not message.is_outermost:
+            return checkpoint
+        if message.saves and message.is_pending:
+            checkpoint.pending += 1
+            checkpoint.in_background = True
+            checkpoint.needs_trainer |= MEGATRON.name in self.stacks
+        elif message.role is Role.WAIT and message.completes and checkpoint.pending:
+            checkpoint.pending -= 1
+        elif message.saves and message.in_background:
+            # It may end before the call that started it. A thread of the job's own has none.
+            checkpoint.pending -= bool(checkpoint.pending > 0 or checkpoint.open_calls)
+        return checkpoint
+
+    def _complete(self, candidates: Iterable[Checkpoint]) -> None:
+        for each in list(candidates):
+            if not (each.is_complete or each.is_in_flight):
+                now, changed = self.changed_files()
+                # In a bucket, a file that is written again looks as it did.
+                names = (self._folder.name_of(write.place) for write in each.writes)
+                changed |= {name: now[name] for name in names if name and name in now}
+                self._settle(each, now, changed)
+
+    def _settle(self, checkpoint: Checkpoint | None, now: Listing, changed: Listing) -> None:
+        self.listing = now
+        for each in self.saves:
+            each.follow_renames(now)
+        if checkpoint:
+            checkpoint.files |= changed
+            checkpoint.is_complete = True

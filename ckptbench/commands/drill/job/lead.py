@@ -1,0 +1,164 @@
+"""Lead a drill of the user's job: each fault in a fresh folder, and one case for them all."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from ckptbench.analysis.resultfile import cut_short
+from ckptbench.analysis.schema import Case, Drill, Environment, Result, SkippedFault
+from ckptbench.commands.drill.job import page
+from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
+from ckptbench.commands.drill.job.folder import TrialFolder
+from ckptbench.commands.drill.job.moments import IN_FOREGROUND
+from ckptbench.commands.drill.job.trial import Trials
+from ckptbench.errors import CommandError, DataError, UsageError
+from ckptbench.planning.config import Config
+from ckptbench.planning.request import Request
+from ckptbench.planning.targets import resolve_targets
+from ckptbench.redaction import redact
+from ckptbench.runner import sandbox
+from ckptbench.runner.failures import new_result, record_failure, recording
+from ckptbench.runner.observer import Observer
+from ckptbench.runner.runfolder import RunFolder
+from ckptbench.specs.strategies import ASYNC, SYNC
+from ckptbench.version import __version__
+
+_HANG_TIMEOUT_S = 600.0
+
+
+def drill_job(
+    command: Sequence[str], faults: Sequence[PlannedFault], request: Request, observer: Observer
+) -> Result:
+    targets = resolve_targets(request)
+    if len(targets) > 1:
+        raise UsageError("a drill takes one target")
+    [target], result = targets, new_result("drill", request)
+    config = Config(
+        backend=target.backend,
+        target=target.name,
+        sandbox=target.sandbox,
+        workload="job",
+        engine="unknown",
+        fault=request.settings.get("fault"),
+        when=request.settings.get("when"),
+        crash_rank=faults[0].rank,
+        crash_at=request.settings.get("crash_at", ()),
+        grace_s=faults[0].grace_s if faults[0].fault == "preempt" else None,
+    )
+    with recording(result), ExitStack() as stack:
+        if target.sandbox:
+            target = stack.enter_context(sandbox.serve(target))
+        folder = stack.enter_context(RunFolder(target, config, result.run_id, observer.notice))
+        if folder.keeps_deleted and not request.invocation.allow_leftovers:
+            raise UsageError(
+                f"all that the job saves would stay in {target.shown}, and be billed, as "
+                f"{folder.keeps_deleted}; --allow-leftovers accepts that"
+            )
+        folder.store.backend.share_access()
+        scratch = Path(tempfile.mkdtemp(prefix="drill"))
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        timeout_s = request.settings.get("hang_timeout_s", _HANG_TIMEOUT_S)
+        _JobDrill(result, config, folder, Trials(command, scratch, timeout_s), observer).run(faults)
+    return result
+
+
+class _JobDrill:
+    def __init__(
+        self, result: Result, config: Config, folder: RunFolder, trials: Trials, observer: Observer
+    ) -> None:
+        self._result, self._folder, self._trials, self._observer = result, folder, trials, observer
+        self._drill = Drill(of_a_job=True)
+        self._case = Case(
+            id="job-drill",
+            config=config,
+            options=folder.options,
+            started_at=datetime.now(UTC),
+            location=folder.target.child(folder.name).shown,
+            storage=folder.storage,
+            payload_bytes=0,
+            drill=self._drill,
+        )
+
+    def run(self, faults: Sequence[PlannedFault]) -> None:
+        case, drill = self._case, self._drill
+        try:
+            for number, plan in enumerate(faults, 1):
+                self._observer.event(
+                    f"[{number}/{len(faults)}] {page.title(plan.fault, plan.when)}"
+                )
+                self._try(plan)
+                self._describe_the_job()
+                self._observer.result_so_far(structs.replace(self._result, cases=[cut_short(case)]))
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, CommandError) and error.output:
+                self._observer.notice(f"the job printed:\n{redact(error.output)}")
+            record_failure(case, error)
+            drill.ended_early = case.error
+            raise
+        finally:
+            if drill.faults:
+                self._result.cases.append(case)
+                self._conclude()
+        if not drill.faults:
+            raise UsageError(f"no fault could be tried: {drill.skipped[0].why}")
+
+    def _try(self, plan: PlannedFault) -> None:
+        if plan.when == "background" and self._saves_in_foreground:
+            self._skip(plan, IN_FOREGROUND)
+            return
+        store, key = self._folder.store, f"{self._folder.name}/{plan.folder_name}"
+        store.make_durable_folder(key)
+        is_evidence = False
+        try:
+            fault = self._trials.run(plan, TrialFolder(store, key))
+            self._drill.faults.append(fault)
+            self._observer.event(f"  {fault.outcome}")
+            if is_evidence := fault.is_loss and not self._folder.target.sandbox:
+                fault.evidence = store.backend.url(key)
+        except SkippedError as error:
+            self._skip(plan, str(error))
+        finally:
+            self._folder.end_trial(key, keep=is_evidence)
+
+    def _skip(self, plan: PlannedFault, why: str) -> None:
+        self._drill.skipped.append(SkippedFault(kind=plan.fault, when=plan.when, why=why))
+        self._observer.event(f"  skipped, as {why}")
+
+    @property
+    def _saves_in_foreground(self) -> bool:
+        saves = [each for history in self._trials.histories for each in history.saves]
+        return bool(saves) and not any(each.in_background for each in saves)
+
+    def _describe_the_job(self) -> None:
+        history = next((each for each in self._trials.histories if each.identity), None)
+        if not (history and history.identity):
+            return
+        case = self._case
+        case.config = replace(
+            case.config,
+            engine=self._trials.stack.name if history.stacks else "unknown",
+            strategy=SYNC.name if self._saves_in_foreground else ASYNC.name,
+            ranks=len(history.pids),
+            device=history.identity.device,
+        )
+        if history.completed:
+            usual = history.completed[0]
+            case.payload_bytes, case.files = usual.size_bytes, len(usual.files)
+        versions = {"ckptbench": __version__, **history.identity.versions}
+        self._result.environment = Environment(launcher="the job's", versions=versions)
+
+    def _conclude(self) -> None:
+        case, drill = self._case, self._drill
+        drill.restarts = len(drill.faults)
+        case.kept = any(fault.evidence for fault in drill.faults)
+        if losses := [fault for fault in drill.faults if fault.is_loss]:
+            case.status, case.exit_code = "failed", DataError.exit_code
+            case.error = page.why(losses[:1])
+        else:
+            drill.verified = not drill.ended_early

@@ -1,0 +1,87 @@
+"""What a drilled job's processes say. `probe/drill.py` is the other end."""
+
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ckptbench.probe.call import WRITING, Role
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """The fingerprints of one optimizer's parameters, and of its state."""
+
+    slot: int
+    """The optimizer's number in its process."""
+    weights: str
+    optimizer: str
+    has_moments: bool
+    """Its state is more than zeros."""
+    weight_bytes: int
+
+
+class Identity(Struct, kw_only=True):
+    world_size: int | None
+    device: str
+    versions: dict[str, str]
+
+
+class Message(Struct, kw_only=True):
+    kind: Literal["lifeline", "step", "stepped", "enter", "leave", "exit", "died"]
+    """`step` comes before a step and `stepped` after it. `died` is an end with no `exit`."""
+    rank: int = 0
+    step: int = 0
+    """The steps that this process has done."""
+    states: list[State] = []
+    identity: Identity | None = None
+    fault: str | None = None
+    """Why no fingerprint can be taken."""
+    error: str | None = None
+    call: int = 0
+    role: Role | None = None
+    phase: str = ""
+    stack: str = ""
+    place: str | None = None
+    source: str | None = None
+    """Set for a copy, which writes to `place`."""
+    is_outermost: bool = False
+    in_background: bool = False
+    has_failed: bool = False
+    is_pending: bool = False
+    completes: bool = False
+    size_bytes: int = 0
+    """That of the largest file which the call wrote."""
+    pid: int = 0
+    at_s: float = 0.0
+    """When it arrived, on the monotonic clock."""
+
+    @property
+    def saves(self) -> bool:
+        return self.role in (Role.SAVE, Role.EXPORT)
+
+    @property
+    def writes(self) -> bool:
+        """Whether its call writes a file, or a rank's files under DCP."""
+        return self.phase == WRITING and self.place is not None and self.role is not Role.WAIT
+
+    @property
+    def call_key(self) -> tuple[int, int]:
+        return self.pid, self.call
+
+
+@dataclass
+class Waiting:
+    """A message whose sender waits for the answer."""
+
+    message: Message
+    connection: socket.socket | None
+
+    def answer(self, *, limit_bytes: int | None = None, raises: bool = False) -> None:
+        connection, self.connection = self.connection, None
+        if connection:
+            with connection, suppress(OSError):
+                text = msgspec.json.encode({"limit_bytes": limit_bytes, "raises": raises})
+                connection.sendall(text + b"\n")

@@ -1,0 +1,195 @@
+"""The moments at which a drill strikes. The checkpoint before shows where they will come."""
+
+import time
+from enum import Enum, auto
+
+from ckptbench.commands.drill.job.checkpoint import Checkpoint
+from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
+from ckptbench.commands.drill.job.folder import TrialFolder
+from ckptbench.commands.drill.job.history import History
+from ckptbench.commands.drill.job.messages import Message
+from ckptbench.units import counted
+
+_MOST_SAVES = 4
+_LONGEST_HOLD_S = 3.0
+IN_FOREGROUND = "the job does not save in the background"
+
+
+class Decision(Enum):
+    GO = auto()
+    HOLD = auto()
+    """Let the sender wait, and decide again."""
+    STRIKE = auto()
+
+
+class Moment:
+    def __init__(self, plan: PlannedFault, history: History, folder: TrialFolder) -> None:
+        self._plan, self._history, self._folder = plan, history, folder
+        self.limits: dict[int, int] = {}
+        """For a process, the offset in a file at which it is to die."""
+
+    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+        """Decide what happens to the sender. `checkpoint` is the one to which its call belongs."""
+        raise NotImplementedError
+
+    def check_patience(self) -> None:
+        later = [each for each in self._history.completed if each.step >= self._plan.first_step]
+        if len(later) >= _MOST_SAVES and not any(each.is_in_flight for each in self._history.saves):
+            raise SkippedError(self.why_not())
+
+    def why_not(self) -> str:
+        return f"that moment did not come in {counted(len(self._history.completed), 'save')}"
+
+    def _before(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """Give the checkpoint before this one, if this one may be struck."""
+        if not checkpoint or checkpoint.step < self._plan.first_step:
+            return None
+        earlier = [each for each in self._history.owed if each is not checkpoint]
+        return earlier[-1] if earlier else None
+
+
+class _BetweenSaves(Moment):
+    steps_after_a_save = 2
+
+    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+        saves = self._history.saves
+        if message.kind != "step" or not self._is_due(message.step):
+            return Decision.GO
+        if any(each.is_in_flight and not each.needs_trainer for each in saves):
+            is_behind = message.step >= saves[-1].step and saves[-1].in_background
+            return Decision.HOLD if is_behind else Decision.GO
+        return Decision.STRIKE if all(each.is_complete for each in saves) else Decision.GO
+
+    def _is_due(self, step: int) -> bool:
+        history = self._history
+        if self._plan.first_step and self.steps_after_a_save:
+            return step >= self._plan.first_step
+        saves = [each for each in history.saves if each in history.completed or each.is_in_flight]
+        if len(saves) < 2 or saves[-1].step < self._plan.first_step:
+            return False
+        gap = saves[-1].step - saves[-2].step
+        return step >= saves[-1].step + min(self.steps_after_a_save, gap - 1)
+
+
+class _AfterASave(_BetweenSaves):
+    steps_after_a_save = 0
+
+
+class _InASave(Moment):
+    share: float
+    """How much of the largest file is written, in a save whose calls cannot be seen."""
+
+    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+        owed = self._history.owed
+        if owed and not owed[-1].writes:
+            self._limit_between_steps(message, owed[-1])
+        elif checkpoint and message.writes and (before := self._before(checkpoint)):
+            return self._at_a_write(message, checkpoint, before)
+        return Decision.GO
+
+    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+        raise NotImplementedError
+
+    def _can_limit(self, rank: int) -> bool:
+        is_its_rank = self._plan.rank in (None, rank)
+        return is_its_rank and self._plan.fault == "kill" and not self._folder.is_bucket
+
+    def _limit_between_steps(self, message: Message, before: Checkpoint) -> None:
+        if not self._can_limit(self._plan.rank or 0):
+            raise SkippedError("the job saves by calls that the probe does not know")
+        if message.kind == "step":
+            self.limits.pop(message.pid, None)
+        is_due = message.kind == "stepped" and message.step >= self._plan.first_step
+        if is_due and self._can_limit(message.rank):
+            largest = max(file.size_bytes for file in before.files.values())
+            self.limits[message.pid] = int(self.share * largest)
+
+
+class _Start(_InASave):
+    share = 0.05
+
+    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+        return Decision.STRIKE
+
+
+class _Middle(_InASave):
+    """Half-way through the last of the large files. In a bucket, just before that file."""
+
+    share = 0.5
+
+    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+        if message.kind == "leave":
+            self.limits.pop(message.pid, None)
+            return Decision.GO
+        writes = before.writes_of(self._plan.rank or 0) or before.writes
+        largest = max(write.size_bytes for write in writes)
+        aim = [write for write in writes if write.size_bytes >= largest / 2][-1]
+        number = [write is aim for write in before.writes_of(aim.rank)].index(True) + 1
+        if message.rank != aim.rank or len(now.writes_of(aim.rank)) != number:
+            return Decision.GO
+        if not (self._can_limit(aim.rank) and aim.size_bytes):
+            return Decision.STRIKE
+        self.limits[message.pid] = int(self.share * aim.size_bytes)
+        return Decision.GO
+
+
+class _End(_InASave):
+    """After the last file of tensors, and before whatever commits the checkpoint."""
+
+    share = 0.95
+
+    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+        is_last = message.kind == "leave" and now.ended_writes >= len(before.writes)
+        return Decision.STRIKE if is_last else Decision.GO
+
+
+class _InBackground(Moment):
+    """The writer is held back until training has gone on, with whatever it does after a save."""
+
+    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+        history = self._history
+        if history.completed and not any(each.in_background for each in history.saves):
+            raise SkippedError(IN_FOREGROUND)
+        newest = history.saves[-1] if history.saves else None
+        if not (newest and newest.in_background and newest.is_in_flight and self._before(newest)):
+            return Decision.GO
+        if message.kind == "step" and message.step > newest.step:
+            return Decision.STRIKE
+        if checkpoint is newest and message.in_background and message.writes:
+            waits_for_it = time.monotonic() - message.at_s > _LONGEST_HOLD_S
+            return Decision.STRIKE if waits_for_it else Decision.HOLD
+        return Decision.GO
+
+
+class _Deleting(Moment):
+    """As soon as an older checkpoint has lost a file."""
+
+    def __init__(self, plan: PlannedFault, history: History, folder: TrialFolder) -> None:
+        super().__init__(plan, history, folder)
+        self._gone_early: list[Checkpoint] = []
+
+    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+        older = [each for each in self._history.completed if each not in self._gone_early]
+        if not older or message.kind not in ("enter", "leave", "step"):
+            return Decision.GO
+        listing = self._folder.listing()
+        gone = [each for each in older if each.has_lost_a_file_in(listing)]
+        if gone and self._history.steps >= self._plan.first_step:
+            return Decision.STRIKE
+        self._gone_early += gone
+        return Decision.GO
+
+    def why_not(self) -> str:
+        saves = counted(len(self._history.completed), "save")
+        return f"the job deleted no older checkpoint in {saves}"
+
+
+MOMENTS: dict[str, type[Moment]] = {
+    "step": _BetweenSaves,
+    "save-start": _Start,
+    "mid-save": _Middle,
+    "before-commit": _End,
+    "background": _InBackground,
+    "delete": _Deleting,
+    "after-save": _AfterASave,
+}

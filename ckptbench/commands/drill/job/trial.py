@@ -1,0 +1,80 @@
+"""One trial: start the job, strike it, start it again, and judge."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ckptbench.analysis.schema import Fault
+from ckptbench.commands.drill.job import powercut
+from ckptbench.commands.drill.job.causes import Scene, cause_of
+from ckptbench.commands.drill.job.crash import Crash
+from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
+from ckptbench.commands.drill.job.folder import TrialFolder
+from ckptbench.commands.drill.job.history import History
+from ckptbench.commands.drill.job.restart import watch_restart
+from ckptbench.commands.drill.job.start import Start
+from ckptbench.commands.drill.job.verdict import is_a_loss, judge
+from ckptbench.commands.drill.job.watch import Watch
+from ckptbench.commands.record.spool import pack_probe
+from ckptbench.probe.stacks import STACKS, TORCH, Stack
+from ckptbench.specs.drill import POWER_CUT
+
+
+class Trials:
+    """Runs them one after another. `scratch` holds the probe, and the job's temporary files."""
+
+    def __init__(self, command: Sequence[str], scratch: Path, timeout_s: float) -> None:
+        self._command, self._scratch, self._timeout_s = command, scratch, timeout_s
+        self.histories: list[History] = []
+        """That of each first start."""
+        probe, temporary = scratch / "probe.zip", scratch / "t"
+        pack_probe(probe)
+        temporary.mkdir()
+        paths = os.pathsep.join(filter(None, (str(probe), os.environ.get("PYTHONPATH"))))
+        self._environment = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(temporary)}
+
+    @property
+    def stack(self) -> Stack:
+        seen = {name for history in self.histories for name in history.stacks}
+        return next((stack for name, stack in STACKS.items() if name in seen), TORCH)
+
+    def run(self, plan: PlannedFault, folder: TrialFolder) -> Fault:
+        if plan.fault == POWER_CUT:
+            powercut.check_knowable(folder)
+        with self._started(folder) as watch:
+            before, crash = watch.history, Crash(watch, plan)
+            self.histories.append(before)
+            fault = crash.run()
+        powercut.take_away(folder, crash.unwritten)
+        left = folder.listing()
+        with self._started(folder) as watch:
+            restart = watch_restart(watch)
+        if restart.is_finished:
+            raise SkippedError("the job had no step left to train after it; give it more steps")
+        verdict = judge(before, restart)
+        self._enter(fault, Scene(plan.when, before, left, list(crash.unwritten), restart, verdict))
+        return fault
+
+    def _enter(self, fault: Fault, scene: Scene) -> None:
+        before, restart, verdict = scene.before, scene.restart, scene.verdict
+        fault.outcome, fault.error = verdict.outcome, restart.error or ""
+        fault.completed_step = before.owed[-1].step if before.owed else None
+        fault.is_loss = is_a_loss(verdict, before)
+        if verdict.outcome in ("resumed", "started-over"):
+            fault.resumed_from_step = verdict.step
+            fault.steps_lost = max(fault.step - (verdict.step or 0), 0)
+        if restart.first_step_s is not None and not restart.error:
+            fault.load_s, fault.recovery_s = restart.load_s, restart.first_step_s
+            fault.restart_s = max(restart.first_step_s - (restart.load_s or 0), 0)
+        if fault.is_loss:
+            fault.why, fault.cure = cause_of(scene, self.stack.cures)
+        elif fault.kind == POWER_CUT and before.owed and before.owed[-1].writes:
+            syncs = before.owed[-1].has_synced or self.stack.syncs_unseen
+            fault.was_lucky = not syncs
+
+    @contextmanager
+    def _started(self, folder: TrialFolder) -> Iterator[Watch]:
+        command = [word.replace(PLACEHOLDER, folder.place) for word in self._command]
+        with Start(command, self._environment, self._scratch) as start:
+            yield Watch(start, folder, self._scratch, self._timeout_s)

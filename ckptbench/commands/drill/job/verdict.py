@@ -1,0 +1,78 @@
+"""Judge a restart, by setting its state beside those that the job had before the fault."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckptbench.analysis.schema import Outcome
+from ckptbench.commands.drill.job.checkpoint import Checkpoint
+from ckptbench.commands.drill.job.history import History
+from ckptbench.commands.drill.job.messages import State
+from ckptbench.commands.drill.job.restart import Restart
+
+Earlier = Sequence[tuple[int, State]]
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    step: int | None = None
+    """The step whose weights it came back with."""
+    flaw: str = ""
+    """What is wrong with a wrong state."""
+    lacks_optimizer: bool = False
+
+
+def judge(before: History, restart: Restart) -> Verdict:
+    if restart.error:
+        return Verdict("cannot-start")
+    by_key = {
+        key: _judge_one(before.states.get(key, ()), states, has_applied=restart.has_applied)
+        for key, states in sorted(restart.states.items())
+    }
+    verdicts = list(by_key.values())
+    if wrong := [each for each in verdicts if each.outcome == "wrong-state"]:
+        return wrong[0]
+    if all(each.outcome == "started-over" for each in verdicts):
+        return verdicts[0]
+    # Each optimizer of a rank has its own count of steps, so ranks are compared by their first.
+    steps = {each.step for (_, slot), each in by_key.items() if slot == 0}
+    if len(steps) > 1:
+        return Verdict("wrong-state", flaw="its ranks come back from different steps")
+    if any(each.outcome == "started-over" for each in verdicts):
+        return Verdict("wrong-state", flaw="only a part of its model is restored")
+    return verdicts[0]
+
+
+def is_a_loss(verdict: Verdict, before: History) -> bool:
+    """Tell whether the job came back with less than the newest checkpoint that it had completed."""
+    if verdict.outcome in ("cannot-start", "wrong-state"):
+        return True
+    if not before.owed:
+        return False
+    used = checkpoint_of(verdict.step, before)
+    if not verdict.step:
+        return True
+    return used is not None and used.step < before.owed[-1].step
+
+
+def checkpoint_of(step: int | None, before: History) -> Checkpoint | None:
+    """Find the checkpoint with a step's state. A thread may have begun to save it steps later."""
+    saves = [each for each in before.saves if each in before.completed or not each.is_complete]
+    return next((each for each in saves if step and each.step >= step), None)
+
+
+def _judge_one(earlier: Earlier, states: Sequence[State], *, has_applied: bool) -> Verdict:
+    first = states[0]
+    # A job may make an empty step before it loads, to give its optimizer a state.
+    for steps_done, state in enumerate(states):
+        same = [step for step, each in earlier if each == state and step > steps_done]
+        if same:
+            return Verdict("resumed", same[-1])
+    same_weights = [step for step, each in earlier if each.weights == first.weights]
+    if same_weights and 0 not in same_weights:
+        lack = "an optimizer state that it never had" if first.has_moments else "a fresh optimizer"
+        flaw = f"it has the weights of step {same_weights[-1]:,}, but {lack}"
+        return Verdict("wrong-state", same_weights[-1], flaw, lacks_optimizer=True)
+    is_as_at_first = bool(earlier) and earlier[0][1].optimizer == first.optimizer
+    if (first.has_moments and not is_as_at_first) or (has_applied and not same_weights):
+        return Verdict("wrong-state", flaw="its weights are those of no step before the fault")
+    return Verdict("started-over", 0)

@@ -1,0 +1,132 @@
+"""Follow one start of a job, and stop it safely if it saves elsewhere, hangs or fails."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ckptbench.commands.drill.job.checkpoint import Checkpoint
+from ckptbench.commands.drill.job.faults import ONE_HOST, PLACEHOLDER
+from ckptbench.commands.drill.job.folder import TrialFolder
+from ckptbench.commands.drill.job.history import History
+from ckptbench.commands.drill.job.messages import Message, Waiting
+from ckptbench.commands.drill.job.start import Start
+from ckptbench.errors import RankError, UsageError, cause_of_death
+from ckptbench.redaction import redact
+from ckptbench.units import MIB, format_duration
+
+_TICK_S = 0.05
+_MOST_ERROR_CHARACTERS = 300
+Heard = tuple[Waiting, Checkpoint | None]
+
+
+class HungError(RankError):
+    """The job has been silent for the whole of `--hang-timeout`."""
+
+
+class Watch:
+    def __init__(self, start: Start, folder: TrialFolder, scratch: Path, timeout_s: float) -> None:
+        self.start, self.folder, self.timeout_s = start, folder, timeout_s
+        self.history = History(folder, start.files_being_written)
+        self._scratch = f"{scratch.resolve()}/"
+        self._heard_s = time.monotonic()
+        self.outlasts_command: set[int] = set()
+        """Processes to wait for too, since a signal may end a shell before the ranks below it."""
+        self._elsewhere: str | None = None
+        self._open_elsewhere: set[tuple[int, int]] = set()
+        self._logs: set[str] | None = None
+        """The files that were open at the first step."""
+
+    def listen(self) -> Iterator[Heard | None]:
+        """Yield each message, and `None` after a short silence, until the command has ended."""
+        while (waiting := self.start.next(_TICK_S)) or self._is_running:
+            if not waiting:
+                self._check_silence()
+                yield None
+                continue
+            self._heard_s = time.monotonic()
+            heard = waiting, self._note(waiting.message)
+            if self._elsewhere:
+                self._stop_between_saves(waiting)
+            else:
+                yield heard
+        self._raise_if_elsewhere()
+
+    def is_safe_to_strike(self) -> bool:
+        """Look for a large file elsewhere that is being written, by a route that we do not know."""
+        for path in self.start.files_being_written() - (self._logs or set()):
+            with suppress(OSError):
+                is_memory = path.startswith(("/dev/", "/memfd:"))
+                if self._is_elsewhere(path) and not is_memory and os.path.getsize(path) >= MIB:
+                    self._elsewhere = path
+        return not (self._elsewhere or self._open_elsewhere)
+
+    def last_error(self) -> str:
+        """Give the exception that ended the job, or else its last line of output."""
+        start = self.start
+        lines = (start.error or "").strip().splitlines() or start.output.strip().splitlines()[-1:]
+        if any(line.startswith("Traceback") for line in lines):  # DCP wraps each rank's own.
+            lines = lines[-1:]
+        text = " ".join(" ".join(lines).split()).rstrip(":") or cause_of_death(start.exit_code or 0)
+        return redact(text.replace(self.folder.place, PLACEHOLDER))[:_MOST_ERROR_CHARACTERS]
+
+    @property
+    def _is_running(self) -> bool:
+        return self.start.exit_code is None or bool(self.outlasts_command & self.start.live_pids)
+
+    def _note(self, message: Message) -> Checkpoint | None:
+        if message.fault:
+            raise UsageError(f"the job's state cannot be judged, as its {message.fault}")
+        if message.kind == "leave":
+            self._open_elsewhere.discard(message.call_key)
+        elif message.kind == "enter" and self._saves_elsewhere(message):
+            self._open_elsewhere.add(message.call_key)
+            if self.history.steps:  # Before that a job may well fill a cache.
+                self._elsewhere = self._elsewhere or message.place
+        elif message.kind == "stepped" and self._logs is None:
+            self._logs = self.start.files_being_written()
+        checkpoint = self.history.note(message)
+        if message.kind == "step":
+            self._check_one_host()
+        return checkpoint
+
+    def _saves_elsewhere(self, message: Message) -> bool:
+        if message.source and self.folder.name_of(message.source) is None:
+            return False
+        return bool(message.saves or message.writes) and self._is_elsewhere(message.place)
+
+    def _is_elsewhere(self, place: str | None) -> bool:
+        if place is None or place.startswith(self._scratch):
+            return False
+        return self.folder.name_of(place) is None
+
+    def _stop_between_saves(self, waiting: Waiting) -> None:
+        """Let the save to the other place end as it would without us."""
+        is_over = all(each.is_complete for each in self.history.saves) and not self._open_elsewhere
+        is_still_open = self._elsewhere in self.start.files_being_written()
+        if waiting.message.kind == "step" and is_over and not is_still_open:
+            self._raise_if_elsewhere()
+        waiting.answer()
+
+    def _raise_if_elsewhere(self) -> None:
+        if self._elsewhere:
+            raise UsageError(
+                f"the job saved to {redact(self._elsewhere)}, which is not in {PLACEHOLDER}. The "
+                "drill let that save end, and stopped the job. Make all its saves go to "
+                f"{PLACEHOLDER}"
+            )
+
+    def _check_one_host(self) -> None:
+        history = self.history
+        world_size = (history.identity.world_size or 1) if history.identity else 1
+        lacks_ranks = history.completed and world_size > len(history.pids)
+        if lacks_ranks and world_size > len(self.start.processes()):
+            raise UsageError(f"the job has {world_size} ranks, and not all are here; {ONE_HOST}")
+
+    def _check_silence(self) -> None:
+        if time.monotonic() - self._heard_s > self.timeout_s:
+            self._raise_if_elsewhere()
+            steps = self.history.steps
+            what = f"after step {steps:,} it made no step" if steps else "it made no first step"
+            raise HungError(f"{what} within {format_duration(self.timeout_s)}")
