@@ -16,6 +16,10 @@ class SlowDisk(NamedTuple):
     path: Path
     device: str
 
+    def read_bytes(self) -> int:
+        """Count what the device has delivered so far."""
+        return 512 * int(Path("/sys/dev/block", self.device, "stat").read_text().split()[2])
+
     def limit_dirty_pages(self, size_bytes: int) -> None:
         """Let this device alone hold only so much in the page cache."""
         settings = Path("/sys/class/bdi", self.device)

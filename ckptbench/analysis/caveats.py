@@ -24,11 +24,12 @@ def _of(run: CaseRun, after_drops: bool) -> list[str]:
     drop = "across a lasting drop in the rate"
     if after_drops and all(save.round == 1 for save in run.case.saves):
         drop += " (the later rate is the one that is compared)"
+    has_stalls = not (config.stream or run.case.is_of_users_files)
     texts = {
         "against a sandbox, which is no real store": run.sandbox,
         f"at {100 * (config.scale or 1):.3g}% of the model's size": config.scale not in (None, 1),
         f"on a subset of a job of {config.world_size or 0:,} ranks": config.is_subset,
-        "on CPUs, so stalls are not a GPU's": config.device == "cpu" and not config.stream,
+        "on CPUs, so stalls are not a GPU's": has_stalls and config.device == "cpu",
         "with streamed data, so with no background save": config.stream and run.case.saves,
         drop: run.case.summary.drop,
         "with no load, so nothing is verified": not (config.has_loads or run.case.loads),

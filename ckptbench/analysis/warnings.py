@@ -9,13 +9,13 @@ from ckptbench.analysis.figures.bottleneck import limits
 from ckptbench.analysis.figures.endpoints import slow_endpoints
 from ckptbench.analysis.figures.summary import throttled_s
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
-from ckptbench.specs.filesystems import ignores_syncs
+from ckptbench.specs.filesystems import ON_OWN_DISK, ignores_syncs
 from ckptbench.units import counted, format_duration, format_rate, format_size, listed
 
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
 _NOISE_FLOOR_S = 0.005
-_CACHED_SHARE = 0.01
+_CACHED_SHARE, _LEAST_DELIVERED_SHARE = 0.01, 0.9
 _MOST_SLOW_ENDPOINTS = 4
 
 Messages = Iterator[str | tuple[str, list[int]]]
@@ -214,6 +214,13 @@ def _cached_read(case: Case) -> Messages:
         )
     elif cached > _CACHED_SHARE * case.payload_bytes:
         yield f"{format_size(cached)} stayed in the page cache after eviction."
+    elif case.is_of_users_files:  # Of another user's file the kernel does not tell what stayed.
+        known = [load.delivered_bytes for load in case.loads if load.delivered_bytes is not None]
+        if known and min(known) < _LEAST_DELIVERED_SHARE * case.payload_bytes:
+            yield (
+                f"Only {format_size(min(known))} came from the storage. The rest stayed in memory, "
+                "as a file does that another process has mapped, or is compressed or sparse."
+            )
 
 
 @_warning("unverified", flatters=True)
@@ -253,6 +260,8 @@ def _streamed(case: Case) -> Messages:
 
 @_warning("reread")
 def _reread(case: Case) -> Messages:
+    if case.is_of_users_files and case.storage.filesystem in ON_OWN_DISK:
+        return
     if not case.drill and len({load.step for load in case.loads}) < len(case.loads):
         advice = " Raise --keep-last to load each once." if case.saves else ""
         yield f"Some checkpoints were loaded again, which favours a server's cache.{advice}"

@@ -1,17 +1,20 @@
 """Find a kept checkpoint from what a user typed."""
 
+import re
 from typing import NamedTuple
 
 from msgspec import structs
 
 from ckptbench.checkpoints.kept import cases_with_a_list, implied_by, lost, read_kept
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
+from ckptbench.checkpoints.marker import RUN_PREFIX
 from ckptbench.checkpoints.steps import Checkpoints, step_of
 from ckptbench.errors import DataError, Notice, UsageError
 from ckptbench.planning.targets import Target
 from ckptbench.transfer.store import OpenStore
 
-_MOST_LISTED = 10
+_MOST_LISTED, _MOST_FOLDERS = 10, 1000
+_RUN_FOLDER = re.compile(rf"/{RUN_PREFIX}\d{{8}}-\d{{6}}-[0-9a-f]{{6}}(?=/|$)")
 
 
 def case_folder(location: Target, step: int | None) -> tuple[Target, int | None]:
@@ -24,6 +27,23 @@ def case_folder(location: Target, step: int | None) -> tuple[Target, int | None]
     if step not in (None, named):
         raise UsageError(f"--from-step {step} contradicts the location, which is step {named}")
     return above, named
+
+
+def is_ours(store: OpenStore) -> bool:
+    """Tell a place that ckptbench wrote, even a damaged one, from a user's own checkpoint."""
+    backend = store.backend
+    if _RUN_FOLDER.search(backend.target.place):
+        return True
+    folders = backend.folders("")[:_MOST_FOLDERS]
+    if any(_RUN_FOLDER.fullmatch(f"/{name}") for name in folders):
+        return True
+    for folder in ("", *(name for name in folders[:_MOST_LISTED] if step_of(name) is None)):
+        checkpoints = Checkpoints(store, folder)
+        for step in checkpoints.steps()[-_MOST_LISTED:]:
+            has_our_ranks = "rank-00000" in backend.folders(checkpoints.folder(step))
+            if has_our_ranks or checkpoints.is_committed(step):
+                return True
+    return False
 
 
 class Found(NamedTuple):
@@ -99,7 +119,9 @@ def _only_case(store: OpenStore) -> str:
     backend = store.backend
     if is_case(""):
         return ""
-    cases = sorted({*filter(is_case, backend.folders("")[:1000]), *cases_with_a_list(store)})
+    cases = sorted(
+        {*filter(is_case, backend.folders("")[:_MOST_FOLDERS]), *cases_with_a_list(store)}
+    )
     if not cases:
         raise UsageError(
             f"there is no checkpoint in {backend.url('')}; give a case's location, which "

@@ -92,7 +92,7 @@ class ProgressView(Observer):
             with suppress(OSError):
                 self._live.stop()
             self._live = None
-        if case.status == "ok" and self._cases > 1:
+        if case.status == "ok" and self._cases > 1 and not case.is_of_users_files:
             console.tell("", f"  {phrases.answer(case)}", wrap=True)
         if case.status == "failed" and case.error and case.error not in self.told:
             self.told.add(case.error)
@@ -146,8 +146,10 @@ def _waiting(phase: str, open_request: str) -> str:
 
 def _latest(case: Case, sample: Save | Load | None) -> str:
     if isinstance(load := sample, Load):
-        if not load.verified:
-            return f"load {load.step}: wrong"
+        if not (load.verified or load.agree):
+            return "the load went wrong" if case.is_of_users_files else f"load {load.step}: wrong"
+        if load.agree:
+            return f"the last rank was ready after {duration(load.load_s)}"
         speed = rate(rate_mb_s(case.payload_bytes, load.load_s))
         return f"load {load.step}: {duration(load.load_s)}, {speed} MB/s, verified"
     save = case.saves[-1]

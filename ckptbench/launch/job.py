@@ -134,6 +134,26 @@ class Sample(Struct, kw_only=True, tag=True):
     """What a load brought back wrong, by file name."""
 
 
+class ReadJob(Struct, frozen=True, kw_only=True):
+    """One load of files that ckptbench did not write. Its secrets are concealed."""
+
+    config: Config
+    location: Target
+    sizes: dict[str, int]
+    hosts: list[int]
+    between: str | None
+    elapsed_s: float
+    is_bounded: bool
+    """The ranks hold only a part at a time."""
+    uses_safetensors: bool
+
+
+class ReadSample(Struct):
+    sample: Sample
+    checksums: list[dict[str, int]]
+    """Each rank's, by file."""
+
+
 class Milestone(Struct, tag=True):
     """All ranks of a drill are `ready`, `training`, `trained` or `verified`."""
 

@@ -20,6 +20,15 @@ def usual_client(method: Method, kind: StoreKind) -> Client:
     return client_for(kind)
 
 
+def readers_client(config: Config, location: Target) -> str:
+    """Take a framework's own way, unless that could not open what was kept without it."""
+    usual = usual_client(config, location.kind)
+    can_serve = usual.is_installed and not location.options.keys() & set(usual.refuses)
+    if can_serve or config.engine_spec.is_opaque:
+        return usual.name
+    return client_for(location.kind).name
+
+
 def checked_client(config: Config, target: Target) -> Client:
     """Pick the client of a case. Where a kind of store has only one, `--client` does not apply."""
     usual = usual_client(config, target.kind)

@@ -59,6 +59,7 @@ def ignored_options(
 
 def _overruled_on_object_stores(given: Mapping[str, Any]) -> Iterator[str]:
     for name in given.get("engine", ()):
-        for field, value in engine_spec(name).on_object_stores:
-            if given.get(field) != (value,):
-                yield f"where {name} has no file system, it takes --{option_name(field)} {value}"
+        for field, values in engine_spec(name).on_object_stores:
+            if not set(given.get(field, [None])) <= set(values):
+                usual = f"--{option_name(field)} {values[0]}"
+                yield f"where {name} has no file system, it takes {usual}"

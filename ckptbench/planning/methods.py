@@ -27,7 +27,9 @@ def for_engine(config: Config, work: Work) -> Config:
         if injection.rank >= config.ranks:
             raise UsageError(f"--inject {injection}: the ranks are 0 to {config.ranks - 1}")
     if not (config.store_kind.is_file_system or config.strategy_spec.stages):
-        config = replace(config, **dict(engine.on_object_stores))
+        for field, values in engine.on_object_stores:
+            if getattr(config, field) not in values:
+                config = replace(config, **{field: values[0]})
     return replace(
         config,
         direct=config.direct and engine.is_ceiling,
@@ -60,12 +62,12 @@ def _check_engine(config: Config) -> None:
         raise UsageError(f"{subject} always syncs, so --no-fsync cannot hold")
     if engine.extra and not engine.is_installed:
         raise UsageError(f"{subject} needs: pip install 'ckptbench[{engine.extra[1]}]'")
-    _check_torch(subject, engine.least_torch)
+    check_torch(subject, engine.least_torch)
     if engine.releases:
         _check_release(config, engine.releases)
 
 
-def _check_torch(subject: str, least: str | None) -> None:
+def check_torch(subject: str, least: str | None) -> None:
     if not (version := _version("torch")):
         return
     if least and _numbers(version) < _numbers(least):

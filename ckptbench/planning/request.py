@@ -17,6 +17,7 @@ from ckptbench.options.values import (
     NUMBER,
     PAIR,
     SHARE,
+    SIZE,
     choice,
     positive,
     text,
@@ -171,11 +172,15 @@ def restore_options() -> dict[str, Option]:
     table = pick_options(*REACH, *READER_FIELDS, "ranks", *DIVIDING_FIELDS, "iterations", *_OUTPUT)
     table |= pick_options("between")
     table |= {field: each for field, each in run_options().items() if each.group == "Cluster"}
-    table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it.")
+    table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it, or 1.")
     table["engine"] = replace(
         SETTINGS["engine"], help="Your own engine, if that saved the checkpoint.", sweep=False
     )
-    table["iterations"] = replace(table["iterations"], help="Loads. Default: 1.")
+    table["iterations"] = replace(table["iterations"], help="Loads. Default: 1; of your files, 3.")
+    table |= pick_options("read_as")
+    table["most_traffic_bytes"] = Option(
+        positive(SIZE), "What comparing the ways may read. Default: 1TiB; of a bucket, 200GiB."
+    )
     steps = {
         "from_step": Option(_STEP, "The step to load. Default: the newest."),
         "all_steps": Option(FLAG, "Load every checkpoint once, oldest first."),

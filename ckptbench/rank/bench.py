@@ -1,33 +1,27 @@
 """All that one rank sets up, untimed, before its first save or load."""
 
 import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
-
-from msgspec import structs
 
 from ckptbench import host
-from ckptbench.analysis.figures import endpoints, latency
-from ckptbench.analysis.schema import RankInfo, RankSample
 from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.launch.job import Job, Sample
 from ckptbench.launch.link import Link
 from ckptbench.planning.targets import Target
+from ckptbench.rank.between import run_between
+from ckptbench.rank.collector import Collector, S, open_gpu
 from ckptbench.rank.engines.base import Engine, Role, StepFolder, open_engine, share_access
 from ckptbench.rank.engines.group import RankGroup
-from ckptbench.rank.state.cuda import CudaDevice, hide_gpus
+from ckptbench.rank.state.cuda import CudaDevice
 from ckptbench.rank.state.pattern import Pattern
 from ckptbench.rank.state.state import State
 from ckptbench.rank.strategies.writerprocess import WriterProcess
 from ckptbench.transfer.extents import largest_part_bytes
 from ckptbench.transfer.injector import arm
 from ckptbench.transfer.store import OpenStore, open_store
-
-S = TypeVar("S", bound=RankSample)
 
 
 class Bench:
@@ -38,14 +32,14 @@ class Bench:
         self._next_role = self._cast(job.shift + 1) if job.swaps_hosts else role
         forks = job.needs_writer_process
         self.writer = WriterProcess(job.location, role, self.rank) if forks else None
-        device = self._open_gpu()
+        device = open_gpu(link, job.config.device)
         gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
         with link.starting("meeting the other ranks"):
             self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
         with link.working("connecting"):
             self._make_own_folder()
             self.store = self.connect(job.location)
-        self._idle_bytes, self._numa_nodes = host.resident_bytes(), host.numa_nodes()
+        self._collector = Collector(link, self.group, self.store, device)
         with link.working("allocating its state"):
             self.state = self._new_state(role, device)
         with link.starting("setting its engine up"):
@@ -85,43 +79,15 @@ class Bench:
 
     def collect(self, phase: str, own: S, tally: Tally) -> tuple[list[S], Sample] | None:
         """Bring every rank's part of a save or load to rank 0. The others get `None`."""
-        requests = [structs.replace(requests, phase=phase) for requests in tally.requests]
-        own.trace = [structs.replace(s, start_s=s.start_s - self.origin_s) for s in tally.spans]
-        uses = [structs.replace(use, phase=phase) for use in tally.endpoints]
-        parts: list[tuple[S, Tally, RankInfo]]
-        parts = self.group.gather((own, Tally(requests=requests, endpoints=uses), self._info()))
-        if not parts:
-            return None
-        with self.link.working("inspecting the target"):
-            storage = self.store.backend.describe()
-        sample = Sample(
-            requests=latency.merge(entry for _, seen, _ in parts for entry in seen.requests),
-            endpoints=endpoints.merge(use for _, seen, _ in parts for use in seen.endpoints),
-            ranks=[info for _, _, info in parts],
-            storage=storage,
-        )
-        return [part for part, _, _ in parts], sample
+        return self._collector.collect(phase, own, tally, self.origin_s)
+
+    def run_between(self) -> None:
+        job = self.job
+        run_between(self.link, self.group, job.between, job.hosts, job.config.hang_timeout_s)
 
     def cpu_s(self) -> float:
         """Add up the CPU time of this process and its writers, live or ended."""
         return sum(map(host.cpu_s, (os.getpid(), *self.link.meter.helpers)))
-
-    def _info(self) -> RankInfo:
-        device = self.state.device
-        return RankInfo(
-            rank=self.rank,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            cpus=host.usable_cpus(),
-            first_cpu=min(os.sched_getaffinity(0)),
-            numa_nodes=self._numa_nodes,
-            device=device.name if device else "cpu",
-            gpu_uuid=device.uuid if device else None,
-            idle_host_bytes=self._idle_bytes,
-            peak_host_bytes=host.peak_resident_bytes()
-            + sum(map(host.private_bytes, self.link.meter.helpers)),
-            peak_device_bytes=device.peak_bytes() if device else 0,
-        )
 
     def _cast(self, shift: int) -> Role:
         job, players = self.job, self.job.players(shift)
@@ -135,13 +101,6 @@ class Bench:
             (self.link.seat.local_rank, self.link.seat.local_world_size),
             job.engine_code,
         )
-
-    def _open_gpu(self) -> CudaDevice | None:
-        if self.config.device != "cuda":
-            hide_gpus()
-            return None
-        with self.link.starting("starting CUDA"):
-            return CudaDevice(self.link.seat.local_rank)
 
     def _make_own_folder(self) -> None:
         job, own = self.job, self.job.own_folders

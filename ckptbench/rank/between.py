@@ -2,24 +2,27 @@
 
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 from ckptbench.errors import CommandError
+from ckptbench.launch.link import Link
 from ckptbench.launch.wire import tail_of
-from ckptbench.rank.bench import Bench
+from ckptbench.rank.engines.group import RankGroup
 from ckptbench.units import format_duration
 
 
-def run_between(bench: Bench) -> None:
-    job = bench.job
-    if not job.between:
+def run_between(
+    link: Link, group: RankGroup, command: str | None, hosts: Sequence[int], timeout_s: float
+) -> None:
+    if not command:
         return
-    bench.group.barrier()
-    if job.hosts.index(job.hosts[bench.rank]) == bench.rank:
-        bench.link.excuse(2 * job.config.hang_timeout_s)
-        _run(job.between, job.config.hang_timeout_s)
-        bench.link.excuse(0)
-    bench.group.barrier()
+    group.barrier()
+    if hosts.index(hosts[group.rank]) == group.rank:
+        link.excuse(2 * timeout_s)
+        _run(command, timeout_s)
+        link.excuse(0)
+    group.barrier()
 
 
 def _run(command: str, timeout_s: float) -> None:

@@ -10,7 +10,6 @@ import msgspec
 from ckptbench.launch.job import Job
 from ckptbench.launch.link import Link
 from ckptbench.rank.bench import Bench
-from ckptbench.rank.between import run_between
 from ckptbench.rank.loading import Loader
 from ckptbench.rank.saving import OpenSave, Saver
 from ckptbench.rank.trainer import Trainer
@@ -30,7 +29,7 @@ def main(link: Link, payload: bytes) -> None:
         if job.load_steps():
             bench.play_another_host()
             loader = Loader(bench)
-            run_between(bench)
+            bench.run_between()
             for step in job.load_steps():
                 loader.load(step)
     link.beat_once()
@@ -52,7 +51,7 @@ def _endure(bench: Bench, duration_s: float) -> None:
         if measured and config.has_loads:
             unread.append(step)
         while unread and (last or len(unread) >= (config.keep_last or 1)):
-            run_between(bench)
+            bench.run_between()
             with bench.playing_another_host():
                 if not loader.load(unread[0]):
                     bench.link.await_end()  # The leader stops the ranks, and keeps the evidence.

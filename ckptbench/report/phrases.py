@@ -69,7 +69,14 @@ def _timings(case: Case) -> str:
     if summary.lost_s and not case.config.stalls_until_durable:
         parts.append(f"With its slower steps, training loses {duration(summary.lost_s.median)}.")
     if summary.load_s:
-        parts.append(f"A load takes {_time_and_rate(summary.load_s, summary.load_mb_s)}.")
+        loads = _time_and_rate(summary.load_s, summary.load_mb_s)
+        if has_replicas(case):
+            loads = f"{duration(summary.load_s.median)} until the last rank is ready"
+        parts.append(f"A load takes {loads}.")
+    if case.is_of_users_files or has_replicas(case):
+        parts += filter(None, [traffic(case)])
+    if case.is_of_users_files:
+        return " ".join(parts) or "Nothing was measured."
     if summary.read_amplification and (not case.saves or summary.read_amplification > 1.05):
         parts.append(f"It reads {summary.read_amplification:.2f}× the bytes needed.")
     if summary.load_s and not case.saves:
@@ -77,6 +84,25 @@ def _timings(case: Case) -> str:
         noun = "steps" if len(steps) > 1 else "step"
         parts.append(f"Verified: {noun} {listed(steps)}.")
     return " ".join(parts) or "Nothing was measured."
+
+
+def has_replicas(case: Case) -> bool:
+    """Tell whether the ranks together load much more than one checkpoint's bytes."""
+    return any((load.needed_bytes or 0) > 1.2 * case.payload_bytes for load in case.loads)
+
+
+def traffic(case: Case) -> str | None:
+    summary = case.summary
+    if not summary.read_times_payload:
+        return None
+    delivered = format_size(summary.read_times_payload * case.payload_bytes)
+    text = (
+        f"The storage delivered {delivered} for each load, {summary.read_times_payload:.2f}× the "
+        f"checkpoint, at {rate(summary.read_mb_s)} MB/s."
+    )
+    if summary.shares_cache:
+        text += " The ranks of a host shared their reads through its page cache."
+    return text
 
 
 def _time_and_rate(times: Spread, mb_s: float | None) -> str:

@@ -70,6 +70,7 @@ def _case_rows(results: Sequence[Result]) -> Iterator[Row]:
         result, case = run
         costs = {name: None if run.fault else m.cost(case) for name, m in METRICS.items()}
         figures = {n: cost and METRICS[n].value(cost, case) for n, cost in costs.items()}
+        figures["read_mb_s"] = None if run.fault else case.summary.read_mb_s
         counts = {"saves": len(case.measured_saves), "loads": len(case.verified_loads)}
         ending: Row = {"retries": case.summary.retries, "error": run.fault}
         yield _identity(result, case) | figures | counts | ending | _settings(result, case)
@@ -106,7 +107,7 @@ def _sample(case: Case, sample: Save | Load) -> Row:
     load = sample if isinstance(sample, Load) else None
     seconds = sample.save_s if isinstance(sample, Save) else sample.load_s
     done = [rank.done_s for rank in sample.ranks if rank.payload_bytes]
-    counts = not load or load.verified or case.job
+    counts = not load or load.verified or load.agree or case.job
     summed = ("cpu_s",) if case.job else ("cpu_s", "requests", "retries")
     return {
         "kind": "save" if save else "load",
@@ -126,6 +127,8 @@ def _sample(case: Case, sample: Save | Load) -> Row:
         "stored_bytes": save.stored_bytes if save else None,
         "unsynced_bytes": save.unsynced_bytes if save else None,
         "read_bytes": load.read_bytes if load else None,
+        "delivered_bytes": load.delivered_bytes if load else None,
+        "agree": load.agree if load else None,
     }
 
 

@@ -39,10 +39,10 @@ def new_case(plan: CasePlan) -> Case:
 def execute(
     case: Case, job: Job, fleet: Fleet, observer: Observer, on_beat: Callable[[], None]
 ) -> None:
-    recording = Recording(case, job, observer)
+    recording = Recording(case, job.round, observer)
 
     def receive(body: bytes) -> None:
-        recording.add(msgspec.json.decode(body, type=Sample))
+        recording.add_verified(msgspec.json.decode(body, type=Sample), job)
 
     def hear(beat: Heartbeat) -> None:
         recording.hear(beat)

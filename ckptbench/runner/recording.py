@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from ckptbench.analysis.figures import endpoints, latency
+from ckptbench.analysis.figures.traffic import delivered_bytes
 from ckptbench.analysis.schema import Case
 from ckptbench.checkpoints.steps import damaged, step_folder
 from ckptbench.launch.job import Job, Sample
@@ -17,8 +18,8 @@ _KEPT_IN_FULL = 100
 
 
 class Recording:
-    def __init__(self, case: Case, job: Job, observer: Observer) -> None:
-        self._case, self._job, self._observer = case, job, observer
+    def __init__(self, case: Case, round_number: int, observer: Observer) -> None:
+        self._case, self._round, self._observer = case, round_number, observer
         self._pulse, self._series = Pulse(observer), SeriesRecorder(case)
         self._outages = OutageRecorder(case, observer.notice)
 
@@ -28,11 +29,11 @@ class Recording:
         self._outages.note(beat.failing_s)
 
     def add(self, sample: Sample) -> None:
-        """Add a save or a load. Raises if the load was wrong."""
-        case, job = self._case, self._job
+        """Add a save or a load."""
+        case = self._case
         self._series.note(sample)
         for timed in filter(None, (sample.save, sample.load)):
-            timed.round = job.round
+            timed.round = self._round
         if sample.save:
             case.saves.append(sample.save)
         if sample.files and case.config.engine_spec.is_opaque:
@@ -50,6 +51,15 @@ class Recording:
         striping = sample.storage.striping or case.storage.striping
         case.ranks, case.storage = sample.ranks, structs.replace(sample.storage, striping=striping)
         self._observer.sampled(case, sample.save or sample.load)
+
+    def add_verified(self, sample: Sample, job: Job) -> None:
+        """Add a save or a load of our own data. Raises if the load was wrong."""
+        case = self._case
+        if load := sample.load:
+            load.delivered_bytes = delivered_bytes(
+                load.ranks, job.config, sample.storage, job.hosts
+            )
+        self.add(sample)
         if sample.load and sample.problems:
             location = job.source.shown if job.source and not case.saves else case.location
             raise damaged(f"{location}/{step_folder(sample.load.step)}", sample.problems)

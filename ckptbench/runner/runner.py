@@ -8,7 +8,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -170,10 +170,14 @@ class Runner:
     def execute(self, case: Case, job: Job) -> None:
         execute(case, job, self.fleet, self.observer, partial(self._hand_over_in_time, case))
 
+    def running(self, plan: CasePlan, samples: int) -> AbstractContextManager[Case]:
+        return self.running_case(self._case_of(plan), samples)
+
     @contextmanager
-    def running(self, plan: CasePlan, samples: int) -> Iterator[Case]:
+    def running_case(self, case: Case, samples: int) -> Iterator[Case]:
         """Show a case as running. A failure inside this ends that case alone."""
-        case = self._case_of(plan)
+        if all(each is not case for each in self.result.cases):
+            self._enter(case)
         self._started_cases += 1
         self.observer.case_started(case, self._started_cases, self.expected_cases, samples)
         with failing(case, self.observer):
@@ -233,12 +237,13 @@ class Runner:
             self._hand_over_s = time.monotonic() + _HAND_OVER_EVERY_S
 
     def _case_of(self, plan: CasePlan) -> Case:
-        case = next((case for case in self.result.cases if case.id == plan.id), None)
-        if case is None:
-            case = new_case(plan)
-            self.result.cases.append(case)
-            if self._unused_gpus:
-                add_warning(case, GPU_UNUSABLE, self._unused_gpus.rstrip("."))
+        known = (case for case in self.result.cases if case.id == plan.id)
+        return next(known, None) or self._enter(new_case(plan))
+
+    def _enter(self, case: Case) -> Case:
+        self.result.cases.append(case)
+        if self._unused_gpus:
+            add_warning(case, GPU_UNUSABLE, self._unused_gpus.rstrip("."))
         return case
 
     def _open_folder(self, plan: CasePlan, adopt: str | None) -> RunFolder:

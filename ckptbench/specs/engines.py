@@ -19,6 +19,7 @@ from ckptbench.specs.strategies import (
     SYNC,
     StrategySpec,
 )
+from ckptbench.specs.ways import WAYS
 
 Held = Literal["nothing", "tensor", "file", "state"]
 Division = Literal["as planned", "one writer", "zero"]
@@ -106,8 +107,8 @@ class EngineSpec:
     always_syncs: bool = False
     files_per_rank: Callable[[Any], int] | None = None
     """Given its options, the most files that a rank writes. By default it writes the plan's."""
-    on_object_stores: tuple[tuple[str, Any], ...] = ()
-    """The values that some of its options must take where it has no file system to work on."""
+    on_object_stores: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    """The values that an option can take with no file system. The first replaces any other."""
 
     copies_replicas: bool = False
     """Its snapshot also holds the replicated tensors that other ranks write."""
@@ -166,8 +167,8 @@ class SafetensorsOptions(EngineOptions):
     safetensors_load: Annotated[
         str,
         _EngineOption(
-            choice("mmap", "read"),
-            "How safetensors loads a file: mmap (default) or read.",
+            choice(*WAYS),
+            "The way to read: mmap (default), read, prefetch or share.",
             sweep=True,
             of_reader=True,
         ),
@@ -263,7 +264,7 @@ _BUILT_IN = (
         extra=("safetensors", "safetensors"),
         stand_in="torch",
         owns_io=True,
-        on_object_stores=(("safetensors_load", "read"),),
+        on_object_stores=(("safetensors_load", ("read", "share")),),
         holds="file",
     ),
     EngineSpec(

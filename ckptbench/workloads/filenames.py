@@ -44,6 +44,16 @@ def is_tensor_file(name: str) -> bool:
     return bool(_TENSORS.search(name))
 
 
+def is_safetensors(name: str) -> bool:
+    return name.lower().endswith(".safetensors")
+
+
+def dcp_folders(names: Collection[str]) -> list[str]:
+    """List the folders, among these paths, that hold a DCP checkpoint."""
+    folders = {name.rpartition("/")[0] for name in names if name.endswith(".distcp")}
+    return sorted(each for each in folders if f"{each}/.metadata".lstrip("/") in names)
+
+
 def is_state(name: str, size_bytes: int) -> bool:
     """Tell a checkpoint's data from the logs, pictures, settings and code that lie beside it."""
     if not size_bytes or _BESIDE.search(name.rpartition("/")[2]):

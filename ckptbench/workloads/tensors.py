@@ -67,7 +67,7 @@ def arrange(named: Sequence[Named]) -> tuple[Tensor, ...]:
         Tensor(
             *each,
             block=blocks[place] if place else _outer_block(each.name),
-            tp_dim=_tp_dim(each),
+            tp_dim=tp_dim_of(each),
             expert=int(expert[1]) if (expert := _EXPERT.search(each.name)) else None,
         )
         for each, place in zip(named, places, strict=True)
@@ -114,7 +114,7 @@ def _is_a_stack(shapes: Sequence[tuple[int, ...]]) -> bool:
     return len({shape[0] for shape in shapes}) == 1 and max(map(len, shapes)) > 2
 
 
-def _tp_dim(tensor: Named) -> int | None:
+def tp_dim_of(tensor: Named) -> int | None:
     if len(tensor.shape) < 2 or _ROUTER.search(tensor.name):
         return None
     return 1 if _SPLIT_BY_COLUMN.search(tensor.name) else 0

@@ -8,6 +8,7 @@ import pytest
 from tests.support.command import MODEL, ONCE, TINY
 from tests.support.engines import PLAIN, engine_file
 from tests.support.hostlinks import store_behind_links
+from tests.support.models import safetensors_model
 from tests.support.servers import flags
 
 _ports = itertools.count(29600)
@@ -139,3 +140,22 @@ def test_a_diagnosis_on_two_hosts_tells_whose_cap_it_is(cli, hosts, cap, rates):
         finished(on_hosts(cli, hosts, "diagnose", *options))
     found = the_result(cli)["diagnosis"]["save"]
     assert (found["limit"], found["cap"]) == ("total-bandwidth", cap)
+
+
+def test_two_hosts_share_one_read_of_a_model(cli, hosts):
+    model = safetensors_model(cli.folder / "model")
+    options = ("--safetensors-load", "share", "--iterations", 1)
+    finished(torchrun(cli, hosts, "restore", model, *options, each=2))
+    [case] = the_result(cli)["cases"]
+    asked_bytes = [rank["read_bytes"] for rank in case["loads"][0]["ranks"]]
+    assert asked_bytes == pytest.approx([case["payload_bytes"] / 4] * 4, rel=0.01)
+
+
+def test_a_copy_that_differs_on_one_host_is_named(cli, hosts, unshared):
+    for host, last_byte in zip(hosts, b"ab", strict=True):
+        (host.own / "weights.bin").write_bytes(bytes(2**20) + bytes([last_byte]))
+    first, second = on_hosts(cli, hosts, "restore", unshared / "weights.bin")
+    assert "weights.bin: it differs between ranks 0 and 1" in first.finish(4).stderr
+    second.finish(4)
+    for host in hosts:
+        (host.own / "weights.bin").unlink()

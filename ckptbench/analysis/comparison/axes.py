@@ -10,6 +10,7 @@ from ckptbench.options.option import option_name
 from ckptbench.planning.config import SETTINGS, Config
 from ckptbench.specs.engines import ENGINE_OF_OPTION
 from ckptbench.specs.stores import has_choice_of_client
+from ckptbench.specs.ways import USERS_FILES
 from ckptbench.units import counted, format_duration, format_size
 from ckptbench.workloads.shape import SHAPING_FIELDS
 
@@ -144,6 +145,8 @@ def _defines_the_work(name: str) -> bool:
 
 def _concerns(name: str, config: Config) -> bool:
     """Tell whether a setting means anything to a case's store, engine and strategy."""
+    if name == "safetensors_load" and config.workload == USERS_FILES:
+        return True
     if name in ENGINE_OF_OPTION:
         return ENGINE_OF_OPTION[name].name == config.engine
     on_folder = config.store_kind.is_file_system

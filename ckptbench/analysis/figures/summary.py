@@ -9,6 +9,7 @@ from ckptbench.analysis.figures.bottleneck import data_share
 from ckptbench.analysis.figures.drop import find_drop
 from ckptbench.analysis.figures.latency import percentile
 from ckptbench.analysis.figures.metrics import METRICS
+from ckptbench.analysis.figures.traffic import shares_the_cache
 from ckptbench.analysis.schema import Case, HostSummary, Latency, Load, Save, Summary
 from ckptbench.units import MB
 
@@ -23,6 +24,8 @@ def summarize(case: Case) -> Summary:
     save_s, load_s = spreads["save_s"], spreads["load_s"]
     drop = None if case.job else find_drop(case)
     save_mb_s = rate_mb_s(case.payload_bytes, save_s.mean) if save_s else None
+    counted = [load for load in loads if load.delivered_bytes]
+    delivered_bytes = sum(load.delivered_bytes or 0 for load in counted)
     return Summary(
         **spreads,
         drop=drop,
@@ -36,6 +39,11 @@ def summarize(case: Case) -> Summary:
         ),
         save_mb_s=save_mb_s,
         load_mb_s=rate_mb_s(case.payload_bytes, load_s.mean) if load_s else None,
+        read_mb_s=rate_mb_s(delivered_bytes, sum(load.load_s for load in counted)),
+        read_times_payload=median_or_none(
+            (load.delivered_bytes or 0) / max(case.payload_bytes, 1) for load in counted
+        ),
+        shares_cache=shares_the_cache(case),
         save_first_rank_s=_rank_done(saves, min),
         save_last_rank_s=_rank_done(saves, max),
         load_first_rank_s=_rank_done(loads, min),

@@ -122,6 +122,12 @@ class Summary(Struct, kw_only=True):
     """The bytes read over the bytes needed."""
     save_mb_s: float | None = None
     load_mb_s: float | None = None
+    read_mb_s: float | None = None
+    """The bytes that storage delivered, over the loads' time."""
+    read_times_payload: float | None = None
+    """Those of one load, over the checkpoint's size."""
+    shares_cache: bool = False
+    """Ranks on one host shared their reads through the page cache."""
     drop: Drop | None = None
     steady_save_mb_s: float | None = None
     """The rate after the drop, or with none `save_mb_s`."""

@@ -66,6 +66,10 @@ class Case(Struct, kw_only=True):
     drill: Drill | None = None
     job: RecordedJob | None = None
     """Set in a recording of a user's own job."""
+    is_of_users_files: bool = False
+    """It loaded files that ckptbench did not write."""
+    is_bounded: bool = False
+    """Its ranks lacked the memory for those, and held a part at a time."""
     summary: Summary = field(default_factory=Summary)
 
     @property
@@ -82,7 +86,7 @@ class Case(Struct, kw_only=True):
     @property
     def verified_loads(self) -> list[Load]:
         """The loads that count. A recorded job's own cannot be checked, and count as they are."""
-        return [load for load in self.loads if load.verified or self.job]
+        return [load for load in self.loads if load.verified or load.agree or self.job]
 
     @property
     def retained_saves(self) -> list[Save]:

@@ -128,8 +128,12 @@ class Save(Timed, kw_only=True):
 class Load(Timed, kw_only=True):
     load_s: Seconds
     verified: bool
+    agree: bool | None = None
+    """Of a user's own files, which cannot be verified: all ranks and loads got the same bytes."""
     download_s: Seconds | None = None
     read_bytes: Count | None = None
+    delivered_bytes: Count | None = None
+    """What the storage sent, where that is known. A host's ranks may share it in the page cache."""
     needed_bytes: Count | None = None
     """The tensors of all ranks, so a replicated one counts for each replica."""
     ranks: list[RankLoad] = []

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptbench import host
-from ckptbench.specs.filesystems import IN_MEMORY, OVERLAY, durability_of, ignores_syncs
+from ckptbench.specs.filesystems import (
+    IN_MEMORY,
+    ON_OWN_DISK,
+    OVERLAY,
+    durability_of,
+    ignores_syncs,
+)
 
 _RAM_DISK = re.compile(r"/dev/z?ram\d+")
 # These accept O_DIRECT, or an eviction, and may serve a read from memory all the same.
 _OWN_CACHE = (*IN_MEMORY, "zfs", "9p", "virtiofs", "gpfs", "hostfs")
-_ON_OWN_DISK = ("ext4", "ext3", "xfs", "btrfs", "f2fs")
 # FUSE file systems that are known to write any range of a file in place.
 _RANDOM_ACCESS = (
     "fuseblk",
@@ -45,7 +50,7 @@ class MountKind(NamedTuple):
     @property
     def is_on_own_disk(self) -> bool:
         """Whether opening a file asks no server."""
-        return self.mount.filesystem in _ON_OWN_DISK
+        return self.mount.filesystem in ON_OWN_DISK
 
     @property
     def is_local(self) -> bool:

@@ -51,7 +51,7 @@ class Attempts:
         self.write_journal()
         while True:
             job = self._next_job(fleet)
-            recording = Recording(self._case, job, self._observer)
+            recording = Recording(self._case, job.round, self._observer)
             try:
                 hear = partial(self._hear, job, fleet, recording)
                 run_ranks(DRILL_ENTRY, job, fleet, hear, recording.hear)
@@ -149,7 +149,7 @@ class Attempts:
                 waiting[-1].load_s = report.load.load_s
             if report.save:
                 self._recovery.expect(report.save.step)
-            recording.add(report)
+            recording.add_verified(report, job)
 
     def _reach(self, milestone: str, step: int) -> None:
         drill = self.drill

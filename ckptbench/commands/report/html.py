@@ -19,6 +19,7 @@ from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.record import charts as recordingcharts
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
+from ckptbench.commands.restore.existing import page as users_files
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
@@ -76,7 +77,9 @@ def to_html(results: Sequence[Result]) -> str:
 
 
 def _opening(results: Sequence[Result], sound: list[CaseRun]) -> Iterator[Block]:
-    if len(sound) > 1:
+    if sound and len(results) == 1 and all(run.case.is_of_users_files for run in sound):
+        yield from users_files.page(case_runs(results))
+    elif len(sound) > 1:
         yield from opening(compare(sound), sound)
     else:
         yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")

@@ -13,6 +13,7 @@ from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Resul
 from ckptbench.commands.diagnose import page as diagnosis
 from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.record import page as recording
+from ckptbench.commands.restore.existing import page as users_files
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
@@ -38,6 +39,10 @@ def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     if result.command == "diagnose" and not in_detail:
         return
     runs = case_runs([result])
+    if any(run.case.is_of_users_files for run in runs):
+        yield from users_files.page(runs)
+        yield from (block for run in runs if in_detail for block in _with_heading(run.case))
+        return
     shown = [r for r in runs if r.case.summary.save_s or r.case.summary.load_s or r.case.drill]
     is_sweep = sum(not run.fault for run in runs) > 1
     if is_sweep and not result.diagnosis:
@@ -54,6 +59,11 @@ def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
             yield from phrases.conditions(caveats([run]), [run])
         yield Line(phrases.setting(case), "quiet")
         yield from details(case)
+
+
+def _with_heading(case: Case) -> Iterator[Block]:
+    yield Heading(case.id)
+    yield from details(case)
 
 
 def saved(results: Sequence[Result], *, in_detail: bool = True) -> Iterator[Block]:
@@ -107,12 +117,16 @@ def overview(runs: Sequence[CaseRun]) -> Iterator[Block]:
     sound = [run.case for run in runs if not run.fault]
     shown = [m for m in HEADLINES if m.gated or any(m.spread(case) for case in sound)]
     headers = ("case", *(metric.label for metric in shown), "save MB/s", "load MB/s")
+    has_replicas = any(map(phrases.has_replicas, sound))
     has_frameworks = any(not run.case.config.engine_spec.is_ceiling for run in runs)
     rows = []
     for name, run in zip(labels_of(runs), runs, strict=True):
         is_yardstick = has_frameworks and run.case.config.engine_spec.is_ceiling
-        rows.append((f"{name} (ceiling)" if is_yardstick else name, *_medians(run, shown)))
-    yield Table(headers, rows)
+        row = [f"{name} (ceiling)" if is_yardstick else name, *_medians(run, shown)]
+        if has_replicas:
+            row.append(NONE if run.fault else rate(run.case.summary.read_mb_s))
+        rows.append(row)
+    yield Table((*headers, "read MB/s") if has_replicas else headers, rows)
     yield Line("Times are medians. MB/s is all bytes over all time.", "quiet")
 
 

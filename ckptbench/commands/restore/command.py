@@ -7,7 +7,10 @@ from ckptbench.planning.request import parse_request, restore_options
 
 
 def restore(location: str, raw: Raw) -> int:
-    """Load and verify a checkpoint that `run --keep-data` left. Never writes there."""
+    """Time the load of your model or checkpoint on many ranks. Never writes there.
+
+    Of a checkpoint that `run --keep-data` left, it verifies every byte.
+    """
     from ckptbench.commands.measuring import measure_and_report
     from ckptbench.commands.restore import lead
 
@@ -19,6 +22,6 @@ COMMAND = Command(
     "restore",
     restore,
     restore_options(),
-    Argument("LOCATION", "A case's folder or URL, as `run --keep-data` prints it."),
-    examples=("s3://bucket/ckptbench-RUN/CASE --from-step 3",),
+    Argument("LOCATION", "A folder or URL: yours, or a case's as `run --keep-data` prints it."),
+    examples=("/models/llama --ranks 8", "s3://bucket/ckptbench-RUN/CASE --from-step 3"),
 )

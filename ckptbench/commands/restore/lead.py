@@ -8,14 +8,16 @@ from typing import Any
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
-from ckptbench.checkpoints.finding import Found, case_folder, find_all, find_checkpoint
+from ckptbench.checkpoints.finding import Found, case_folder, find_all, find_checkpoint, is_ours
 from ckptbench.checkpoints.kept import folder_id, lost
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
+from ckptbench.commands.restore.existing.lead import restore_existing
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
+from ckptbench.options.option import option_name
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, described, on_target, sweep
-from ckptbench.planning.clients import usual_client
+from ckptbench.planning.clients import readers_client
 from ckptbench.planning.config import READER_FIELDS, Config
 from ckptbench.planning.enginecode import EngineChoice, choose_reader
 from ckptbench.planning.methods import data_files
@@ -32,7 +34,6 @@ from ckptbench.runner.sharing import prove_shared
 from ckptbench.specs.drill import DrillOptions
 from ckptbench.specs.engines import ENGINES
 from ckptbench.specs.schedule import Sampling
-from ckptbench.specs.stores import client_for
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import OpenStore
@@ -43,13 +44,30 @@ from ckptbench.workloads.sharedout import SharedOutWork
 
 
 def restore(place: str, request: Request, observer: Observer, launcher: Launcher) -> Result:
-    location, step = case_folder(locate(place, request), request.settings.get("from_step"))
+    location = locate(place, request)
     timeout = {name: value for name, value in request.settings.items() if name == "hang_timeout_s"}
-    runner = Runner("restore", request, observer, launcher)
-    with runner, leader_store(location, TransferSettings(**timeout)) as store:
+    settings = TransferSettings(**timeout)
+    with Runner("restore", request, observer, launcher) as runner:
+        restore_from = _restore_kept if _is_kept(location, settings) else restore_existing
+        restore_from(location, settings, request, runner)
+    return runner.result
+
+
+def _is_kept(location: Target, settings: TransferSettings) -> bool:
+    with leader_store(case_folder(location, None)[0], settings) as store, refusing(location):
+        return unless_stalled(store, lambda: is_ours(store))
+
+
+def _restore_kept(
+    given: Target, settings: TransferSettings, request: Request, runner: Runner
+) -> None:
+    if unused := [name for name in ("read_as", "most_traffic_bytes") if name in request.settings]:
+        raise UsageError(f"--{option_name(unused[0])} is for files that ckptbench did not write")
+    location, step = case_folder(given, request.settings.get("from_step"))
+    with leader_store(location, settings) as store:
         with refusing(location):
             folder, manifests, lost_steps = unless_stalled(
-                store, lambda: _find(store, step, request, observer)
+                store, lambda: _find(store, step, request, runner.observer)
             )
             storage = unless_stalled(store, store.backend.describe)
         be_patient(store)
@@ -76,7 +94,6 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
                 runner.execute(case, job)
                 if lost_steps:
                     raise lost(location.shown, lost_steps)
-    return runner.result
 
 
 def _find(store: OpenStore, step: int | None, request: Request, observer: Observer) -> Found:
@@ -99,7 +116,7 @@ def _plan(
     plans: dict[str, CasePlan] = {}
     for point in points:
         config = replace(saved_with, **(given | point))
-        client = config.client or _readers_client(config, location)
+        client = config.client or readers_client(config, location)
         concurrency = point.get("concurrency") or default_concurrency(location.kind, client)
         config = replace(config, client=client, concurrency=concurrency)
         capacity.check(config.ranks)
@@ -112,15 +129,6 @@ def _plan(
         named = structs.replace(location, name=config.target)
         plans.setdefault(name, CasePlan(name, config, named, work, engine.code, chosen=chosen))
     return list(plans.values())
-
-
-def _readers_client(config: Config, location: Target) -> str:
-    """Take a framework's own way, unless that could not open what was kept without it."""
-    usual = usual_client(config, location.kind)
-    can_serve = usual.is_installed and not location.options.keys() & set(usual.refuses)
-    return (
-        usual.name if can_serve or config.engine_spec.is_opaque else client_for(location.kind).name
-    )
 
 
 def _for_loading(config: Config, location: Target, work: AnyWork) -> Config:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -94,6 +95,25 @@ class RankGroup:
         with _among_peers():
             dist.broadcast_object_list(values, src=0, group=self._handle)
         return values[0]
+
+    def all_gather(self, value: T) -> list[T]:
+        """Give every rank the values of all."""
+        return self.from_first(self.gather(value))
+
+    def begin_passing(self, tensors: Mapping[int, torch.Tensor]) -> Callable[[], None]:
+        """Start to send each tensor from the rank that is its key to all. Returns the wait."""
+        with _among_peers():
+            works = [
+                dist.broadcast(tensor, rank, group=self._handle, async_op=True)
+                for rank, tensor in tensors.items()
+            ]
+
+        def wait() -> None:
+            with _among_peers():
+                for work in works:
+                    work.wait()
+
+        return wait
 
 
 def _all_differ(store: dist.Store, own: str, size: int) -> bool:

@@ -7,11 +7,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, load_file, save, save_file
 
 from ckptbench.errors import StorageError
-from ckptbench.rank.engines.base import StepFolder, parsing
+from ckptbench.rank.engines.base import Role, StepFolder, parsing
+from ckptbench.rank.engines.fellowreaders import FellowReaders
 from ckptbench.rank.engines.ownio import OwnIoEngine
 from ckptbench.rank.engines.statedicts import StateDict, fill_in, state_dict_of
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
+from ckptbench.specs.ways import PREFETCH, SHARE
 from ckptbench.transfer.reading import open_reader
 from ckptbench.transfer.store import OpenStore
 from ckptbench.transfer.writing import open_writer
@@ -19,13 +21,20 @@ from ckptbench.workloads.image import FileImage
 from ckptbench.workloads.shards import Shard
 
 _TRAINER_FILE = "trainer.json"
-_LIBRARY_BACKENDS = {"mmap": "mmap", "read": "pread"}
+_LIBRARY_BACKENDS = {"mmap": "mmap", "read": "pread", "prefetch": "mmap", "share": "pread"}
 
 
 class SafetensorsEngine(OwnIoEngine):
     """Lets the library write where there are paths and renames, and our streams elsewhere."""
 
     trainer_file = _TRAINER_FILE
+
+    def __init__(self, role: Role) -> None:
+        super().__init__(role)
+        self._readers: FellowReaders | None = None
+        if (way := self.config.safetensors_load) in (PREFETCH.name, SHARE.name):
+            names = [_name(file) for file in self.layout.files]
+            self._readers = FellowReaders(names, with_groups=way == SHARE.name)
 
     def prepare_write(self, source: Arena, store: OpenStore) -> None:
         for file in self.layout.written:
@@ -51,8 +60,19 @@ class SafetensorsEngine(OwnIoEngine):
         return [*map(_name, self.layout.files), *trainer]
 
     def load(self, state: State, folder: StepFolder) -> None:
-        for file in self.layout.files:
-            fill_in(state_dict_of(file, state.arena), self._load(folder, _name(file)), _name(file))
+        tensors = {_name(file): state_dict_of(file, state.arena) for file in self.layout.files}
+
+        def read(name: str) -> None:
+            fill_in(tensors[name], self._load(folder, name), name)
+
+        way = self.config.safetensors_load
+        if self._readers and way == SHARE.name:
+            self._readers.share(tensors, read)
+        else:
+            if self._readers:
+                self._readers.prefetch(folder)
+            for name in tensors:
+                read(name)
         if self.role.work.has_trainer_state:
             text = folder.store.read_bytes(folder.key_of(_TRAINER_FILE))
             with parsing(_TRAINER_FILE):

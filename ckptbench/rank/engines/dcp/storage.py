@@ -107,12 +107,7 @@ class StoreReader(FileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         if self._metadata is None:
             data = self._store.read_bytes(f"{self._folder}/{METADATA}")
-            with parsing(METADATA):
-                metadata = load_metadata(data)
-                for name in {place.relative_path for place in metadata.storage_data.values()}:
-                    if "/" in name or "\0" in name or not name.strip("."):
-                        raise DataError(f"{METADATA} names a file outside its folder: {name!r}")
-            self._metadata = metadata
+            self._metadata = checked_metadata(data)
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Any:
@@ -138,6 +133,15 @@ class StoreReader(FileSystemReader):
         if isinstance(file, Reader):
             file.done_with(sinfo.offset)
         return super()._slice_file(file, sinfo)
+
+
+def checked_metadata(data: bytes) -> Any:
+    with parsing(METADATA):
+        metadata = load_metadata(data)
+        for name in {place.relative_path for place in metadata.storage_data.values()}:
+            if "/" in name or "\0" in name or not name.strip("."):
+                raise DataError(f"{METADATA} names a file outside its folder: {name!r}")
+    return metadata
 
 
 class SafeLoadPlanner(DefaultLoadPlanner):

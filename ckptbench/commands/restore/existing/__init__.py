@@ -1,0 +1,1 @@
+"""`restore` of a checkpoint or a model that ckptbench did not write."""

@@ -1,0 +1,139 @@
+"""Find the files of one checkpoint in a user's folder or bucket, and notice when they change."""
+
+import os
+import posixpath
+import tempfile
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptbench.checkpoints.steps import damaged
+from ckptbench.errors import MissingError, UsageError
+from ckptbench.planning.targets import Target
+from ckptbench.specs.storesettings import TransferSettings
+from ckptbench.textfile import parse_json
+from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.store import OpenStore
+from ckptbench.units import MIB, listed
+from ckptbench.workloads.filenames import is_safetensors
+from ckptbench.workloads.locate import Found, find_checkpoint
+
+# A file that names the newest step is no larger.
+_POINTER_BYTES, _MOST_POINTERS = 256, 64
+_MOST_INDEX_BYTES = 100 * MIB
+
+
+class Existing(NamedTuple):
+    location: Target
+    """The folder that the names start from."""
+    sizes: dict[str, int]
+    note: str = ""
+    """How it was found, where that was a choice."""
+
+
+def find_existing(location: Target, settings: TransferSettings, read_as: str | None) -> Existing:
+    with leader_store(location, settings) as store, refusing(location):
+        found = unless_stalled(store, lambda: _find(store, read_as))
+    if not found:
+        found = _one_file(location, settings)
+    if not any(found.sizes.values()):
+        raise UsageError(f"there is no checkpoint in {location.shown}: it holds no data")
+    return found
+
+
+def versions_of(store: OpenStore, sizes: Mapping[str, int]) -> dict[str, Hashable]:
+    """Give what changes when a file is written. In a bucket, only a checksum shows more."""
+    if not store.file_system:
+        listing = store.backend.listing("") if len(sizes) > 1 else {}
+        return {name: listing.get(name) or _size_if_there(store, name) for name in sizes}
+    versions: dict[str, Hashable] = dict.fromkeys(sizes)
+    for name in sizes:
+        with suppress(FileNotFoundError):
+            status = os.stat(Path(store.backend.target.place, name))
+            versions[name] = status.st_size, status.st_mtime_ns
+        store.meter.tick()
+    return versions
+
+
+def check_indexes(store: OpenStore, sizes: Mapping[str, int]) -> None:
+    """Raise if a safetensors index names a file that is not there."""
+    for index in (name for name in sizes if name.endswith(".safetensors.index.json")):
+        if sizes[index] > _MOST_INDEX_BYTES or not any(map(is_safetensors, sizes)):
+            continue
+        if store.file_system:
+            data = Path(store.backend.target.place, index).read_bytes()
+        else:
+            data = store.read_bytes(index, sizes[index])
+        document = parse_json(data.decode("utf-8-sig", errors="replace"), index)
+        places = document.get("weight_map") if isinstance(document, dict) else None
+        names = {str(name) for name in places.values()} if isinstance(places, dict) else set()
+        wanted = {posixpath.join(posixpath.dirname(index), name) for name in names}
+        # A folder may keep the index of a copy that was left out.
+        if wanted & sizes.keys() and (missing := wanted - sizes.keys()):
+            raise damaged(store.backend.url(""), dict.fromkeys(missing, "it is missing"))
+
+
+def _find(store: OpenStore, read_as: str | None) -> Existing | None:
+    location = store.backend.target
+    if store.file_system:
+        folder = Path(location.place)
+        return _among(folder, location, read_as) if folder.is_dir() else None
+    if not (listing := store.backend.listing("")):
+        return None
+    with tempfile.TemporaryDirectory() as outline:
+        _draw(store, listing, Path(outline))
+        return _among(Path(outline), location, read_as)
+
+
+def _draw(store: OpenStore, listing: Mapping[str, int], folder: Path) -> None:
+    """Make empty files of a bucket's names and sizes, so that it is read as a folder is."""
+    names = [name for name in listing if not {"", ".", ".."} & set(name.split("/"))]
+    small = [name for name in names if 0 < listing[name] <= _POINTER_BYTES]
+    pointers = sorted(small, key=lambda name: name.count("/"))[:_MOST_POINTERS]
+    for name in names:
+        path = folder / name
+        with suppress(NotADirectoryError, IsADirectoryError, FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(store.read_bytes(name, listing[name]) if name in pointers else b"")
+            os.truncate(path, listing[name])
+
+
+def _among(folder: Path, location: Target, read_as: str | None) -> Existing:
+    try:
+        found = find_checkpoint(folder, read_as)
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
+    except UsageError as error:
+        message = str(error).replace(str(folder), location.shown).replace("--workload ", "")
+        raise UsageError(f"{location.shown}: {message}") from None
+    inner = found.root.relative_to(folder)
+    root = location.child(str(inner)) if inner.parts else location
+    return Existing(root, dict(sorted(found.files.items())), _note(found))
+
+
+def _note(found: Found) -> str:
+    sentences = [f"it is {found.how}what is loaded"] if found.how else []
+    if found.left_out:
+        sentences.append(f"it leaves out {listed([path.name for path in found.left_out], 3)}")
+    return "; ".join(sentences)
+
+
+def _one_file(location: Target, settings: TransferSettings) -> Existing:
+    above, name = location.parent()
+    size_bytes = None
+    if location.kind.is_file_system:
+        size_bytes = os.path.getsize(location.place) if os.path.isfile(location.place) else None
+    elif not above.place.endswith(":/"):
+        with leader_store(above, settings) as store, refusing(location):
+            size_bytes = unless_stalled(store, lambda: _size_if_there(store, name))
+    if size_bytes is None:
+        raise UsageError(f"there is no checkpoint in {location.shown}: nothing is there")
+    return Existing(above, {name: size_bytes})
+
+
+def _size_if_there(store: OpenStore, name: str) -> int | None:
+    try:
+        return store.backend.size(name)
+    except MissingError:
+        return None

@@ -1,0 +1,68 @@
+"""The ranks that load the same files, and how they spare the storage: `prefetch` and `share`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ckptbench import host
+from ckptbench.errors import DataError, MissingError
+from ckptbench.rank.engines.base import StepFolder
+from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.statedicts import StateDict
+from ckptbench.transfer.cachefill import Span, prefetch
+
+
+class FellowReaders:
+    """All ranks must make one at the same time."""
+
+    def __init__(self, names: Sequence[str], *, with_groups: bool) -> None:
+        self._all = RankGroup()
+        self._names = sorted(names)
+        told = self._all.all_gather((host.boot_id(), self._names))
+        self._neighbours = {rank for rank, (at, _) in enumerate(told) if at == host.boot_id()}
+        self._readers: dict[str, tuple[int, ...]] = {}
+        for rank, (_, own) in enumerate(told):
+            for name in own:
+                self._readers[name] = (*self._readers.get(name, ()), rank)
+        several = sorted({ranks for ranks in self._readers.values() if len(ranks) > 1})
+        self._groups = {
+            ranks: RankGroup(dist.new_group(ranks, backend="gloo"))
+            for ranks in (several if with_groups else ())
+        }
+
+    def prefetch(self, folder: StepFolder) -> None:
+        try:
+            for name in self._names:
+                here = [rank for rank in self._readers[name] if rank in self._neighbours]
+                size_bytes = folder.store.backend.size(folder.key_of(name))
+                span = Span(Path(folder.location, name), 0, size_bytes)
+                prefetch(folder.store, [span], here.index(self._all.rank), len(here))
+        finally:
+            self._all.barrier()
+
+    def share(self, tensors: Mapping[str, StateDict], read: Callable[[str], None]) -> None:
+        """Have one of each file's readers fill its tensors by `read`, and pass them on."""
+        numbers = {name: number for number, name in enumerate(sorted(self._readers))}
+        owners = {
+            name: self._readers[name][numbers[name] % len(self._readers[name])]
+            for name in self._names
+        }
+        damage: Exception | None = None
+        for name in (name for name, rank in owners.items() if rank == self._all.rank):
+            try:
+                read(name)
+            except (DataError, MissingError) as error:  # The others still wait for the tensors.
+                damage = damage or error
+        waits = [
+            group.begin_passing({owners[name]: tensor.reshape(-1).view(torch.uint8)})
+            for name in self._names
+            if (group := self._groups.get(self._readers[name]))
+            for tensor in tensors[name].values()
+            if tensor.numel()
+        ]
+        for wait in waits:
+            wait()
+        if damage:
+            raise damage

@@ -1,0 +1,1 @@
+"""A rank that loads files which the user already has."""

@@ -1,0 +1,177 @@
+"""One cold load of the user's files: evict, read against the clock, then take checksums."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import groupby
+
+import msgspec
+import torch
+from msgspec import structs
+
+from ckptbench import host
+from ckptbench.analysis.figures.latency import READ_OPS
+from ckptbench.analysis.schema import Load, RankLoad
+from ckptbench.errors import DataError, MissingError
+from ckptbench.launch.job import ReadJob, ReadSample
+from ckptbench.launch.link import Link
+from ckptbench.planning.secrets import rewritten
+from ckptbench.rank.between import run_between
+from ckptbench.rank.collector import Collector, open_gpu
+from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.existing.files import PIECE_BYTES, Files
+from ckptbench.rank.existing.memory import Memory, Placed, end_of, place
+from ckptbench.rank.existing.share import Sharing, round_bytes
+from ckptbench.rank.existing.source import Source
+from ckptbench.specs.ways import MMAP, PREFETCH, SHARE
+from ckptbench.transfer.cachefill import Span, prefetch
+from ckptbench.transfer.store import open_store
+from ckptbench.workloads.pieces import Piece, grouped, split
+
+_BATCH_BYTES = 2 * PIECE_BYTES
+
+
+def main(link: Link, payload: bytes) -> None:
+    job = msgspec.json.decode(payload, type=ReadJob)
+    torch.set_num_threads(1)  # As inference servers do while their ranks load.
+    _Replica(link, job).load()
+    link.beat_once()
+
+
+class _Replica:
+    def __init__(self, link: Link, job: ReadJob) -> None:
+        self._link, self._job, self._way = link, job, job.config.safetensors_load
+        gpu = open_gpu(link, job.config.device)
+        with link.starting("meeting the other ranks"):
+            group = self._group = RankGroup.join(link.listen_fd)
+        with link.working("connecting"):
+            store = open_store(rewritten(job.location, link.secrets.reveal), job.config, link.meter)
+            store.connect()
+        self._collector = Collector(link, group, store, gpu)
+        self._files = Files(Source(store), job.sizes, uses_safetensors=job.uses_safetensors)
+        self._neighbours = [r for r, at in enumerate(job.hosts) if at == job.hosts[group.rank]]
+        self._problems: dict[str, str] = {}
+        with link.working("reading the headers"):
+            pieces = self._files.pieces() if group.rank == 0 else []
+        pieces = self._cut_to_size(group.from_first(pieces))
+        parts = job.config.tp or 1
+        self._batches = [
+            (batch, place(batch, group.rank % parts, parts))
+            for batch in grouped(pieces, _BATCH_BYTES if job.is_bounded else math.inf)
+        ]
+        with link.working("allocating its memory"):
+            self._memory = Memory(max(end_of(placed) for _, placed in self._batches), gpu)
+            self._sharing: Sharing | None = None
+            if self._way == SHARE.name:
+                self._sharing = Sharing(
+                    self._files, group, pieces, is_in_place=parts == 1 and not gpu
+                )
+            for _, placed in self._batches if not self._sharing else ():
+                self._files.prepare(placed, self._memory)
+
+    def load(self) -> None:
+        link, group, job = self._link, self._group, self._job
+        between = job.between and link.secrets.reveal(job.between)
+        run_between(link, group, between, job.hosts, job.config.hang_timeout_s)
+        self._files.forget()
+        group.barrier()
+        cached_bytes = 0
+        with link.working("evicting the files"), self._noting_damage():
+            if group.rank == self._neighbours[0]:
+                cached_bytes = self._files.source.evict(job.sizes)
+        link.meter.take()
+        link.expect(0)
+        fetched_before, started_at = host.device_read_bytes(), datetime.now(UTC)
+        load_s = done_s = cpu_s = 0.0
+        checksums: dict[str, int] = {}
+        for pieces, placed in self._batches:
+            start_s, start_cpu_s = group.clock(), time.process_time()
+            self._read(pieces, placed)
+            done_s = load_s + time.monotonic() - start_s
+            cpu_s += time.process_time() - start_cpu_s
+            load_s += group.clock() - start_s
+            self._add_checksums(placed, checksums)
+        tally, fetched = link.meter.take(), host.device_read_bytes()
+        own = RankLoad(
+            rank=group.rank,
+            start_s=job.elapsed_s,
+            done_s=done_s,
+            payload_bytes=sum(p.box.size_bytes for _, placed in self._batches for p in placed),
+            cpu_s=cpu_s,
+            requests=tally.count,
+            retries=tally.retries,
+            throttled_s=tally.throttled_s,
+            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
+            device_read_bytes=None if fetched is None else fetched - (fetched_before or 0),
+            cached_bytes=cached_bytes,
+        )
+        findings = group.gather((checksums, self._problems))
+        if collected := self._collector.collect("load", own, tally, 0.0):
+            ranks, sample = collected
+            load = Load(
+                step=0,
+                started_at=started_at,
+                throttled_s=max(rank.throttled_s for rank in ranks),
+                load_s=load_s,
+                verified=False,
+                needed_bytes=sum(rank.payload_bytes for rank in ranks),
+                ranks=ranks,
+            )
+            problems = {name: why for _, found in findings for name, why in found.items()}
+            sample = structs.replace(sample, load=load, problems=problems)
+            link.report(ReadSample(sample, [sums for sums, _ in findings]))
+        group.barrier()
+
+    def _cut_to_size(self, pieces: list[Piece]) -> list[Piece]:
+        if not pieces:
+            raise DataError("its files hold no data")
+        if self._way == SHARE.name:
+            total_bytes = sum(piece.size_bytes for piece in pieces)
+            return list(split(pieces, round_bytes(total_bytes, self._group.size)))
+        cut: list[Piece] = []
+        for piece in pieces:
+            is_the_librarys = piece.reader == "safetensors" and not self._job.is_bounded
+            cut += [piece] if is_the_librarys else split([piece], PIECE_BYTES)
+        return cut
+
+    def _read(self, pieces: Sequence[Piece], placed: Sequence[Placed]) -> None:
+        if self._way == PREFETCH.name:
+            with self._link.working("prefetching"), self._noting_damage():
+                position = self._neighbours.index(self._group.rank)
+                spans = list(self._spans(pieces))
+                prefetch(self._files.source.store, spans, position, len(self._neighbours))
+            self._group.barrier()
+        with self._link.working("loading"), self._noting_damage():
+            if self._sharing:
+                self._sharing.load(pieces, placed, self._memory)
+            else:
+                self._files.load(
+                    placed, self._memory, is_mapped=self._way in (MMAP.name, PREFETCH.name)
+                )
+            self._memory.settle()
+
+    def _spans(self, pieces: Sequence[Piece]) -> Iterator[Span]:
+        root = self._files.source.root
+        assert root
+        for file, group in groupby(pieces, key=lambda piece: piece.file):
+            own = list(group)
+            end = min(own[-1].offset + own[-1].size_bytes, self._job.sizes[file])
+            yield Span(root / file, own[0].offset, end - own[0].offset)
+
+    def _add_checksums(self, placed: Sequence[Placed], checksums: dict[str, int]) -> None:
+        with self._link.working("taking checksums"):
+            for each in placed:
+                file = each.piece.file
+                checksums[file] = self._memory.checksum(each, checksums.get(file, 0))
+                self._link.meter.tick()
+            if len(self._batches) > 1:
+                self._memory.spoil()
+
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (MissingError, DataError) as error:
+            self._problems = self._problems or {str(error): ""}
