@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.support.command import ROOT, wait_until
 
 
-def serve(below, mount, delay_s):
+def serve(below, mount, delay_s, read_ahead_bytes):
     import mfusepy
 
     def delayed(call):
@@ -50,16 +50,19 @@ def serve(below, mount, delay_s):
         subtype="ceph-fuse",
         entry_timeout=60,  # As NFS does, it remembers names and sizes for a while.
         attr_timeout=60,
+        **({"max_readahead": read_ahead_bytes, "kernel_cache": True} if read_ahead_bytes else {}),
     )
 
 
 @contextmanager
-def delayed_mount(folder, delay_s):
+def delayed_mount(folder, delay_s, read_ahead_bytes=""):
+    """With a read-ahead, it also keeps a file's pages when that is opened again, as NFS does."""
     below, mount = Path(folder, "below"), Path(folder, "mount")
     below.mkdir()
     mount.mkdir()
     server = subprocess.Popen(
-        [sys.executable, "-m", __name__, below, mount, str(delay_s)], cwd=ROOT
+        [sys.executable, "-m", __name__, below, mount, str(delay_s), str(read_ahead_bytes)],
+        cwd=ROOT,
     )
     try:
         wait_until(lambda: os.path.ismount(mount) or server.poll() is not None)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, rates, round_trip
+from benchmarks.s3 import objects_of
+from benchmarks.s3_peers import obstore_threads
 from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
 from tests.support import servers
@@ -29,6 +31,17 @@ def capped_connections(setup: Setup) -> Iterator[Row]:
         }
         medians = setup.in_turns(contenders, 1)
     yield from (medians.row("256 MiB, GCS", name, ["the plain client"], least=3) for name in RATES)
+
+
+def beside_obstore(setup: Setup) -> Iterator[Row]:
+    """`kb` and `mb` on the emulator, beside obstore."""
+    for workload in ("kb", "mb"):
+        with servers.gcs() as target:
+            alone = partial(obstore_threads, target, objects_of(workload))
+            others = {f"obstore, {count} threads": partial(alone, count) for count in (4, 16)}
+            ours = partial(rates, *servers.flags(target), "--workload", workload, *ONE_SAVE)
+            medians = setup.in_turns({OURS: ours, **others})
+        yield from (medians.row(f"`{workload}`, GCS", name, others, least=0.95) for name in RATES)
 
 
 def _plain(target: Target, data: bytes) -> Figures:

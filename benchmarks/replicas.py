@@ -131,8 +131,8 @@ def bare_scripts(setup: Setup) -> Iterator[Row]:
 
 
 def where_mapping_crawls(setup: Setup) -> Iterator[Row]:
-    """On a mount with 2 ms for each request, the way that one run names beside that of the rest."""
-    with delayed_mount(setup.folder, 0.002) as mount:
+    """A mount with 1 ms for each request and 32 KiB of read-ahead: does each run name one way?"""
+    with delayed_mount(setup.folder, 0.001, 32 * 1024) as mount:
         _download(setup.folder / "below/hub")
         runs = [
             {

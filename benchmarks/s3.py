@@ -1,4 +1,4 @@
-"""S3, on MinIO over loopback: ckptbench beside other clients."""
+"""S3, on MinIO over loopback: the default client beside others."""
 
 import os
 import time
@@ -9,50 +9,103 @@ import psutil
 from msgspec import structs
 
 from benchmarks import s3_peers as peers
-from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates
+from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates, run_case
 from benchmarks.warmmemory import with_warm_memory
 from ckptbench.planning.targets import Target
 from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
 from tests.support.link import behind_link
+from tests.support.tls import s3_over_https
 
-_KB = ("--workload", "kb", *ONE_SAVE)
+Client = Callable[[Target], Figures]
+_SERVERS = {"HTTP": servers.s3, "HTTPS": s3_over_https}
+_CPU = ("save CPU s/GiB", "load CPU s/GiB")
+SIZES = {"gb": [GIB], "mb": [4 * MIB] * 64, "kb": [4 * KIB] * 1000}
+"""Those of the files of each workload."""
+
+
+def objects_of(workload: str) -> peers.Objects:
+    return {f"file-{number:05}": os.urandom(size) for number, size in enumerate(SIZES[workload])}
+
+
+def _peers(workload: str) -> dict[str, Callable[..., Figures]]:
+    if workload == "kb":
+        return {
+            "obstore, 16 threads": partial(peers.obstore_threads, threads=16),
+            "obstore, 16 tasks": partial(peers.obstore_tasks, tasks=16),
+            "obstore, 64 tasks": partial(peers.obstore_tasks, tasks=64),
+            "AWS's CRT": partial(peers.crt, part_mib=8),
+            "s5cmd": partial(peers.s5cmd, connections=32),
+        }
+    return {
+        "obstore, 4 threads": partial(peers.obstore_threads, threads=4),
+        "obstore, 16 threads": partial(peers.obstore_threads, threads=16),
+        "AWS's CRT": partial(peers.crt, part_mib=32),
+        "s5cmd": partial(peers.s5cmd, connections=16),
+    }
+
+
+def _turn(scheme: str, size_bytes: int, client: Client) -> Figures:
+    """In memory, or the disk would limit all alike. A new server has no deleted objects."""
+    with _SERVERS[scheme]("/dev/shm") as target:
+        return with_warm_memory(partial(client, target), 3 * size_bytes // 2, _loopback_bytes)
+
+
+def _after_a_pause(peer: Callable[..., Figures], objects: peers.Objects, target: Target) -> Figures:
+    time.sleep(1)  # The new server settles, as it does during our start.
+    return peer(target, objects)
+
+
+def _ours(workload: str, target: Target) -> Figures:
+    return rates(*servers.flags(target), "--workload", workload, *ONE_SAVE)
+
+
+def _beside_the_best(setup: Setup, workload: str) -> Iterator[Row]:
+    need("minio", "s5cmd")
+    objects, others = objects_of(workload), _peers(workload)
+    clients = {name: partial(_after_a_pause, peer, objects) for name, peer in others.items()}
+    clients[OURS] = partial(_ours, workload)
+    for scheme in _SERVERS:
+        turn = partial(_turn, scheme, sum(SIZES[workload]))
+        medians = setup.in_turns({name: partial(turn, each) for name, each in clients.items()})
+        for figure in RATES:
+            yield medians.row(f"`{workload}`, {scheme}", figure, others, least=0.95)
 
 
 def large_object(setup: Setup) -> Iterator[Row]:
-    """One 1 GiB object with each client, beside boto3's defaults, s5cmd, obstore and AWS's CRT."""
-    need("minio", "s5cmd")
-    data = os.urandom(GIB)
+    """One object of 1 GiB, over HTTP and HTTPS, beside the best of obstore, AWS's CRT and s5cmd."""
+    return _beside_the_best(setup, "gb")
 
-    def turn(client: Callable[[Target], Figures]) -> Figures:
-        """In memory, or the disk would limit all alike. A new server has no deleted objects."""
-        with servers.s3("/dev/shm") as target:
-            return with_warm_memory(partial(client, target), 3 * GIB // 2, _loopback_bytes)
 
-    def ours(client: str, target: Target) -> Figures:
-        return rates(*servers.flags(target), "--workload", "gb", *ONE_SAVE, "--client", client)
+def medium_objects(setup: Setup) -> Iterator[Row]:
+    """The same with the files of `mb`."""
+    return _beside_the_best(setup, "mb")
 
-    def peer(client: Callable[..., Figures], **settings: int) -> Callable[[Target], Figures]:
-        def after_a_pause(target: Target) -> Figures:
-            time.sleep(2)  # The new server settles, as it does during our start.
-            return client(target, data, **settings)
 
-        return after_a_pause
+def small_objects(setup: Setup) -> Iterator[Row]:
+    """The same with 1,000 objects of 4 KiB."""
+    return _beside_the_best(setup, "kb")
 
-    own = {name: partial(ours, name) for name in ("boto3", "obstore", "s3torchconnector")}
-    tuned = {
-        "s5cmd": peer(peers.s5cmd, connections=16, part_mib=32),
-        "obstore alone": peer(peers.obstore_parts),
-        "AWS's CRT": peer(peers.crt),
+
+def cpu_time(setup: Setup) -> Iterator[Row]:
+    """The CPU time of 1 GiB over HTTPS, beside curl's, and beside our own with 4 in flight."""
+    need("minio", "curl")
+
+    def ours(concurrency: int, target: Target) -> Figures:
+        work = ("--workload", "gb", *ONE_SAVE, "--concurrency", concurrency)
+        case = run_case(*servers.flags(target), *work)
+        seconds = (case[samples][0]["ranks"][0]["cpu_s"] for samples in ("saves", "loads"))
+        return dict(zip(_CPU, seconds, strict=True))
+
+    clients = {
+        OURS: partial(ours, 32),
+        "4 in flight": partial(ours, 4),
+        "curl": partial(_after_a_pause, peers.curl, objects_of("gb")),
     }
-    clients = own | tuned | {"boto3 defaults": peer(peers.boto3_defaults)}
-    medians = setup.in_turns({name: partial(turn, client) for name, client in clients.items()})
-    for figure in RATES:
-        for name, least in (("boto3 defaults", 2), ("s5cmd", 1.2), ("obstore alone", 0.9)):
-            yield medians.row("1 GiB, S3", figure, [name], "boto3", least=least)
-        best = max(own, key=lambda name: medians.of(name, figure))
-        yield medians.row(f"1 GiB, S3, our best client ({best})", figure, tuned, best, least=1)
-    yield medians.row("1 GiB, S3", "CPU s/GiB", ["boto3 defaults"], "boto3", most=0.3)
+    medians = setup.in_turns({n: partial(_turn, "HTTPS", GIB, c) for n, c in clients.items()})
+    for figure in _CPU:
+        yield medians.row("1 GiB, HTTPS", figure, ["curl"], most=1.25)
+        yield medians.row("1 GiB, HTTPS", figure, ["4 in flight"], most=1.15)
 
 
 def _loopback_bytes() -> int:
@@ -66,40 +119,11 @@ def distant_store(setup: Setup) -> Iterator[Row]:
     with servers.s3() as near, behind_link(near, connection_rate=10e6, delay_s=0.03) as target:
         work = ("--workload", "gb", "--size-per-rank", len(data), *ONE_SAVE)
         tuned = {
-            f"s5cmd {n} × {mib}M": partial(peers.s5cmd, target, data, n, mib)
+            f"s5cmd {n} × {mib}M": partial(peers.s5cmd, target, {"large": data}, n, mib)
             for n, mib in ((32, 8), (64, 5))
         }
         medians = setup.in_turns({OURS: partial(rates, *servers.flags(target), *work), **tuned})
     yield from (medians.row("256 MiB, distant S3", figure, tuned, least=1) for figure in RATES)
-
-
-def small_objects(setup: Setup) -> Iterator[Row]:
-    """1,000 objects of 4 KiB, beside a bare boto3 thread pool."""
-    need("minio")
-    with servers.s3("/dev/shm") as target:
-        pool = {"boto3 pool": partial(peers.boto3_pool, target, _small_objects())}
-        medians = setup.in_turns({OURS: partial(rates, *servers.flags(target), *_KB), **pool})
-    yield from (medians.row("`kb`, S3", figure, pool, least=0.95) for figure in RATES)
-
-
-def small_objects_with_obstore(setup: Setup) -> Iterator[Row]:
-    """The same with `--client obstore`, beside obstore at its best, in three times the rounds."""
-    need("minio")
-    with servers.s3("/dev/shm") as target:
-        ours = partial(rates, *servers.flags(target), *_KB, "--client", "obstore")
-        alone = {
-            f"obstore, {count} {name}": partial(drive, target, _small_objects(), count)
-            for name, drive in (("threads", peers.obstore_pool), ("tasks", peers.obstore_tasks))
-            for count in (16, 64)
-        }
-        # A turn lasts about a second, and two turns of one client differ by 20%.
-        medians = setup.in_turns({OURS: ours, **alone}, 3 * setup.rounds)
-    yield from (medians.row("`kb`, S3, obstore", figure, alone, least=0.9) for figure in RATES)
-
-
-def _small_objects() -> dict[str, bytes]:
-    """MinIO keeps an object in nested folders, so the peers' keys are as deep as ours."""
-    return {f"peer/case/step/rank/small-{n:05}": os.urandom(4 * KIB) for n in range(1000)}
 
 
 def two_endpoints(setup: Setup) -> Iterator[Row]:

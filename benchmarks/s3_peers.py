@@ -1,67 +1,66 @@
-"""Other S3 clients. Each moves the same bytes up from memory and down again, and is checked."""
+"""Other S3 clients. Each moves the same objects up from memory and down again, and is checked."""
 
 import asyncio
-import io
 import os
+import resource
+import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import awscrt.io
 import awscrt.s3
-import boto3
-import botocore.config
 from awscrt.auth import AwsCredentialsProvider
 from awscrt.http import HttpHeaders, HttpRequest
-from boto3.s3.transfer import TransferConfig
-from obstore.store import S3Store
+from obstore.store import GCSStore, S3Store
 
 from benchmarks.harness import Figures, output_of, round_trip
 from ckptbench.planning.targets import Target
-from ckptbench.units import MIB
+from ckptbench.units import GIB, MIB
 from tests.support.servers import store_at
 
-_THREADS, _PART_BYTES = 16, 32 * MIB
+Objects = dict[str, bytes]
+FOLDER = "peer/case/step/rank"
+"""MinIO keeps an object in nested folders, so the peers' keys are as deep as ours."""
+_PART_BYTES = 32 * MIB
 
 
-def boto3_defaults(target: Target, data: bytes) -> Figures:
-    client, bucket = _boto3(target)
-    into = io.BytesIO(bytearray(len(data)))  # Touched memory, as ours is.
-    classic = TransferConfig(preferred_transfer_client="classic")  # Its CRT path goes to AWS.
+def obstore_threads(target: Target, objects: Objects, threads: int) -> Figures:
+    """Its download goes into its own memory, and is copied nowhere."""
+    store, parts = _obstore(target), []
+    _each(lambda _: store.put(f"{FOLDER}/first", b"1"), range(threads), threads)  # Connects.
+    ranges = [(key, at) for key, data in objects.items() for at in range(0, len(data), _PART_BYTES)]
+
+    def put(key: str) -> None:
+        is_large = len(objects[key]) > _PART_BYTES
+        how = {"use_multipart": is_large, "chunk_size": _PART_BYTES, "max_concurrency": threads}
+        store.put(f"{FOLDER}/{key}", objects[key], **how)
+
+    def get(part: tuple[str, int]) -> Any:
+        key, start = part
+        end = min(start + _PART_BYTES, len(objects[key]))
+        return store.get_range(f"{FOLDER}/{key}", start=start, end=end)
+
     figures = round_trip(
-        len(data),
-        lambda: client.upload_fileobj(io.BytesIO(data), bucket, "peer/large", Config=classic),
-        lambda: client.download_fileobj(bucket, "peer/large", into, Config=classic),
+        _size_of(objects),
+        lambda: _each(put, objects, threads),
+        lambda: parts.extend(_each(get, ranges, threads)),
     )
-    return _checked(target, figures, into.getvalue() == data)
+    return _checked(target, figures, b"".join(parts) == b"".join(objects.values()))
 
 
-def boto3_pool(target: Target, objects: dict[str, bytes]) -> Figures:
-    client, bucket = _boto3(
-        target,
-        max_pool_connections=_THREADS,
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        s3={"payload_signing_enabled": False},
-    )
-    return _pooled(
-        target,
-        objects,
-        lambda key: client.put_object(Bucket=bucket, Key=key, Body=objects[key]),
-        lambda key: client.get_object(Bucket=bucket, Key=key)["Body"].read(),
-    )
-
-
-def obstore_tasks(target: Target, objects: dict[str, bytes], tasks: int) -> Figures:
+def obstore_tasks(target: Target, objects: Objects, tasks: int) -> Figures:
     store, back = _obstore(target), {}
 
     async def put(key: str) -> None:
-        await store.put_async(key, objects[key], use_multipart=False)
+        await store.put_async(f"{FOLDER}/{key}", objects[key], use_multipart=False)
 
     async def get(key: str) -> None:
-        back[key] = await store.get_range_async(key, start=0, length=len(objects[key]))
+        back[key] = await store.get_range_async(f"{FOLDER}/{key}", start=0, end=len(objects[key]))
 
     def each(call: Callable[[str], Any], keys: Iterable[str] = objects) -> None:
         async def drain() -> None:
@@ -75,130 +74,126 @@ def obstore_tasks(target: Target, objects: dict[str, bytes], tasks: int) -> Figu
         asyncio.run(together())
 
     each(lambda key: store.list_with_delimiter_async(key), ["none"] * tasks)  # Connects.
-    figures = round_trip(sum(map(len, objects.values())), lambda: each(put), lambda: each(get))
+    figures = round_trip(_size_of(objects), lambda: each(put), lambda: each(get))
     return _checked(target, figures, {key: bytes(data) for key, data in back.items()} == objects)
 
 
-def obstore_pool(target: Target, objects: dict[str, bytes], threads: int) -> Figures:
-    store = _obstore(target)
-    _each(store.list_with_delimiter, ["none"] * threads, threads)  # Connects.
-    return _pooled(
-        target,
-        objects,
-        lambda key: store.put(key, objects[key], use_multipart=False),
-        lambda key: bytes(store.get_range(key, start=0, length=len(objects[key]))),
-        threads,
-    )
-
-
-def obstore_parts(target: Target, data: bytes) -> Figures:
-    """Its download goes into its own memory, and is copied nowhere."""
-    store, starts = _obstore(target), range(0, len(data), _PART_BYTES)
-    parts: list[Any] = []
-    figures = round_trip(
-        len(data),
-        lambda: store.put("peer/large", data, chunk_size=_PART_BYTES, max_concurrency=_THREADS),
-        lambda: parts.extend(
-            _each(lambda n: store.get_range("peer/large", start=n, length=_PART_BYTES), starts)
-        ),
-    )
-    return _checked(target, figures, b"".join(parts) == data)
-
-
-def crt(target: Target, data: bytes) -> Figures:
+def crt(target: Target, objects: Objects, part_mib: int) -> Figures:
     """AWS's Common Runtime. It moves files, so those lie in memory."""
     keys = (target.options[name] for name in ("access_key_id", "secret_access_key"))
+    tls: dict[str, Any] = {"tls_mode": awscrt.s3.S3RequestTlsMode.DISABLED}
+    if bundle := target.options.get("ca_bundle"):
+        options = awscrt.io.TlsContextOptions()
+        options.override_default_trust_store_from_path(None, bundle)
+        tls = {
+            "tls_connection_options": awscrt.io.ClientTlsContext(options).new_connection_options()
+        }
     client = awscrt.s3.S3Client(
         region="us-east-1",
-        tls_mode=awscrt.s3.S3RequestTlsMode.DISABLED,
         signing_config=awscrt.s3.create_default_s3_signing_config(
             region="us-east-1", credential_provider=AwsCredentialsProvider.new_static(*keys)
         ),
-        part_size=_PART_BYTES,
+        part_size=part_mib * MIB,
+        **tls,
     )
 
-    def move(method: str, headers: dict[str, str], **file: str) -> None:
-        headers = headers | {"Host": urlsplit(target.endpoint_url).netloc}
-        path = f"/{target.bucket_and_prefix()[0]}/peer/large"
-        client.make_request(
-            type=awscrt.s3.S3RequestType[f"{method}_OBJECT"],
-            request=HttpRequest(method, path, HttpHeaders(list(headers.items()))),
-            **file,
-        ).finished_future.result()
+    def begin(method: str, key: str, folder: Path) -> Any:
+        headers = [("Host", urlsplit(target.endpoint_url).netloc)]
+        file = {"recv_filepath": str(folder / key)}
+        if method == "PUT":
+            headers.append(("Content-Length", str(len(objects[key]))))
+            file = {"send_filepath": str(folder / key)}
+        path = f"/{target.bucket_and_prefix()[0]}/{FOLDER}/{key}"
+        request = HttpRequest(method, path, HttpHeaders(headers))
+        kind = awscrt.s3.S3RequestType[f"{method}_OBJECT"]
+        return client.make_request(type=kind, request=request, **file)
 
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        source, back = Path(folder, "source"), Path(folder, "back")
-        source.write_bytes(data)
+    def move(method: str, folder: Path) -> None:
+        for request in [begin(method, key, folder) for key in objects]:
+            request.finished_future.result()
+
+    with _files(objects) as (source, back):
         figures = round_trip(
-            len(data),
-            lambda: move("PUT", {"Content-Length": str(len(data))}, send_filepath=str(source)),
-            lambda: move("GET", {}, recv_filepath=str(back)),
+            _size_of(objects), lambda: move("PUT", source), lambda: move("GET", back)
         )
-        return _checked(target, figures, back.read_bytes() == data)
+        return _checked(target, figures, _holds(back, objects))
 
 
-def s5cmd(target: Target, data: bytes, connections: int, part_mib: int) -> Figures:
+def s5cmd(target: Target, objects: Objects, connections: int, part_mib: int = 32) -> Figures:
     """It moves files, so those lie in memory."""
-    url = f"{target.place}/peer/large"
+    url = f"{target.place}/{FOLDER}/"
     env = os.environ | {f"AWS_{name.upper()}": value for name, value in target.options.items()}
-    copy = ("s5cmd", "--endpoint-url", target.endpoint_url, "cp", "-c", connections, "-p", part_mib)
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        source, back = Path(folder, "source"), Path(folder, "back")
-        source.write_bytes(data)
+    program = ("s5cmd", "--log=error", "--endpoint-url", target.endpoint_url)
+    copy = (*program, "--numworkers", connections, "cp", "-c", connections, "-p", part_mib)
+    with _files(objects) as (source, back):
         figures = round_trip(
-            len(data),
-            lambda: output_of(*copy, source, url, env=env),
-            lambda: output_of(*copy, url, back, env=env),
+            _size_of(objects),
+            lambda: output_of(*copy, f"{source}/", url, env=env),
+            lambda: output_of(*copy, f"{url}*", f"{back}/", env=env),
         )
         del figures["CPU s/GiB"]
-        return _checked(target, figures, back.read_bytes() == data)
+        return _checked(target, figures, _holds(back, objects))
 
 
-def _boto3(target: Target, **settings: object) -> tuple[Any, str]:
-    client = boto3.client(
-        "s3",
-        endpoint_url=target.endpoint_url,
-        aws_access_key_id=target.options["access_key_id"],
-        aws_secret_access_key=target.options["secret_access_key"],
-        region_name="us-east-1",
-        config=botocore.config.Config(**settings),
-    )
+def curl(target: Target, objects: Objects) -> Figures:
+    """The CPU time of one connection, which keeps nothing of its download."""
+    [(key, data)] = objects.items()
+    url = f"{target.endpoint_url}/{target.bucket_and_prefix()[0]}/{FOLDER}/{key}"
+    keys = f"{target.options['access_key_id']}:{target.options['secret_access_key']}"
+    words = ("curl", "-fsS", "--http1.1", "--cacert", target.options["ca_bundle"], "--user", keys)
+    words += ("--aws-sigv4", "aws:amz:us-east-1:s3", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD")
+
+    def cpu_s(*more: object) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        moved_bytes = output_of(*words, *more, "-o", os.devnull, url)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        assert int(moved_bytes) == len(data)
+        return (sum(after[:2]) - sum(before[:2])) * GIB / len(data)
+
+    with _files(objects) as (source, _):
+        up_s = cpu_s("-T", source / key, "-w", "%{size_upload}")
+    return {"save CPU s/GiB": up_s, "load CPU s/GiB": cpu_s("-w", "%{size_download}")}
+
+
+def _obstore(target: Target) -> S3Store | GCSStore:
     bucket, _ = target.bucket_and_prefix()
-    _each(lambda _: client.head_bucket(Bucket=bucket), range(2 * _THREADS if settings else 1))
-    return client, bucket
-
-
-def _obstore(target: Target) -> S3Store:
+    options: Any = {"allow_http": True, "timeout": "600s"}
+    if target.backend == "gcs":
+        return GCSStore(
+            bucket, base_url=target.endpoint_url, skip_signature=True, client_options=options
+        )
+    if bundle := target.options.get("ca_bundle"):
+        options["root_certificate"] = Path(bundle).read_bytes()
     keys = {name: target.options[name] for name in ("access_key_id", "secret_access_key", "region")}
     return S3Store(
-        target.bucket_and_prefix()[0],
-        endpoint=target.endpoint_url,
-        unsigned_payload=True,
-        client_options={"allow_http": True, "timeout": "600s"},
-        **keys,
+        bucket, endpoint=target.endpoint_url, unsigned_payload=True, client_options=options, **keys
     )
 
 
-def _each(call: Callable[[Any], Any], items: Iterable[Any], threads: int = _THREADS) -> list[Any]:
+@contextmanager
+def _files(objects: Objects) -> Iterator[tuple[Path, Path]]:
+    """Yield a folder in memory that holds the objects, and an empty one."""
+    source, back = (Path(tempfile.mkdtemp(dir="/dev/shm")) for _ in range(2))
+    try:
+        for key, data in objects.items():
+            (source / key).write_bytes(data)
+        yield source, back
+    finally:
+        shutil.rmtree(source)
+        shutil.rmtree(back)
+
+
+def _holds(folder: Path, objects: Objects) -> bool:
+    return all((folder / key).read_bytes() == data for key, data in objects.items())
+
+
+def _size_of(objects: Objects) -> int:
+    return sum(map(len, objects.values()))
+
+
+def _each(call: Callable[[Any], Any], items: Iterable[Any], threads: int) -> list[Any]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(call, items))
-
-
-def _pooled(
-    target: Target,
-    objects: dict[str, bytes],
-    put: Callable[[str], object],
-    get: Callable[[str], bytes],
-    threads: int = _THREADS,
-) -> Figures:
-    back: list[bytes] = []
-    size_bytes = sum(map(len, objects.values()))
-    figures = round_trip(
-        size_bytes,
-        lambda: _each(put, objects, threads),
-        lambda: back.extend(_each(get, objects, threads)),
-    )
-    return _checked(target, figures, back == list(objects.values()))
 
 
 def _checked(target: Target, figures: Figures, right: bool) -> Figures:

@@ -199,7 +199,8 @@ def _outage(case: Case) -> Messages:
 def _adapted(case: Case) -> Messages:
     if case.storage.adaptations:
         changes = "; ".join(case.storage.adaptations)
-        yield f"To suit this {case.storage.filesystem} mount: {changes}."
+        place = f"{case.storage.filesystem} mount" if case.storage.filesystem else "store"
+        yield f"To suit this {place}: {changes}."
 
 
 @_warning("cached-read", flatters=True, warm=True, doubt="may have loaded from memory")

@@ -32,6 +32,10 @@ class Hooks:
         """Raise unless each of the store's endpoints shows this file."""
         return
 
+    def drop_closed_connections(self) -> int:
+        """Count the idle connections that the store has closed. `connect` then opens one each."""
+        return 0
+
     def share_access(self) -> None:
         """Set this process up, so that other libraries reach the target as this client does."""
         return

@@ -23,7 +23,7 @@ from ckptbench.launch.wire import Channel, RankPlacement
 from ckptbench.planning.secrets import Secrets
 
 _POLL_S = 0.1
-_HEARTBEAT_S = 0.5
+_HEARTBEAT_S, _MOST_BEATS_A_SECOND = 0.5, 4000
 _START_TIMEOUT_S = 600
 _STOP_TIMEOUT_S = 15
 # After a signal, this much of the time that is left goes to the storage, and not to stuck ranks.
@@ -124,7 +124,7 @@ class Fleet:
         master = self.nodes[0]
         assert master.port is not None
         master_port = master.port
-        heartbeat_s = min(_HEARTBEAT_S, hang_timeout_s / 10)
+        heartbeat_s = min(max(_HEARTBEAT_S, ranks / _MOST_BEATS_A_SECOND), hang_timeout_s / 10)
         hosts, evidence = self.hosts_of(ranks), False
         names = self._host_names(ranks)
         self._names = [
@@ -196,6 +196,8 @@ class Fleet:
             now_s = time.monotonic()
             if secondary and now_s > cause_deadline_s:
                 raise RankFailure(secondary, self._names[secondary.rank])
+            if now_s - last_s < _POLL_S / 2:  # A look at all ranks after each message would be N².
+                continue
             # Agents may be importing an engine before the first rank exists.
             is_watching = started or now_s - begun_s > _START_TIMEOUT_S
             if is_watching and (message := watch.hang(min(now_s - last_s, 5 * _POLL_S))):
@@ -217,8 +219,8 @@ class Fleet:
                 node.lost = node.lost or f"{_agent_of(node, self)} does not answer"
 
     def _await_ready(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while waited := [node for node in self.nodes if node.port is None]:
+        deadline, waited = time.monotonic() + timeout_s, self.nodes
+        while waited := [node for node in waited if node.port is None]:
             if cause := next((node.lost for node in waited if node.lost), None):
                 raise RankError(cause)
             if time.monotonic() > deadline:

@@ -1,8 +1,10 @@
 """What the leader asks of the ranks, and what rank 0 reports back."""
 
+import functools
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from msgspec import Struct, structs
 
@@ -14,6 +16,32 @@ from ckptbench.planning.targets import Target
 from ckptbench.specs.stores import NOWHERE
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.workloads.kinds import AnyWork
+
+Seating = tuple[tuple[int, int, int], ...]
+"""Runs of ranks: the first host, the number of hosts, and the ranks on each. It travels to every
+rank, and for equal hosts is one run."""
+
+
+def seating_of(hosts: Sequence[int]) -> Seating:
+    runs: list[tuple[int, int, int]] = []
+    for host, ranks in groupby(hosts):
+        each = len(list(ranks))
+        if runs and (runs[-1][0] + runs[-1][1], runs[-1][2]) == (host, each):
+            runs[-1] = runs[-1][0], runs[-1][1] + 1, each
+        else:
+            runs.append((host, 1, each))
+    return tuple(runs)
+
+
+@functools.lru_cache(maxsize=2)
+def hosts_of(seating: Seating) -> Sequence[int]:
+    """List the index of each rank's host."""
+    return tuple(
+        host
+        for first, count, each in seating
+        for host in range(first, first + count)
+        for _ in range(each)
+    )
 
 
 class OwnFolders(Struct, frozen=True):
@@ -44,8 +72,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """How that checkpoint was divided, if not as `work`."""
     scratch: str = ""
     """The staging folder on each host, for a case that has one."""
-    hosts: list[int] = []
-    """The index of each rank's host."""
+    seating: Seating = ()
     shift: int = 0
     """Each process plays a rank that lies this many hosts further on."""
     own_folders: OwnFolders | None = None
@@ -55,6 +82,10 @@ class Job(Struct, frozen=True, kw_only=True):
     retained: list[int] = []
     """The committed steps in `location`."""
     crash_at: int | None = None
+
+    @property
+    def hosts(self) -> Sequence[int]:
+        return hosts_of(self.seating)
 
     def rewritten(self, rewrite: Callable[[str], str]) -> "Job":
         """Conceal the job's secrets for the way to the ranks, or reveal them there."""
@@ -140,12 +171,16 @@ class ReadJob(Struct, frozen=True, kw_only=True):
     config: Config
     location: Target
     sizes: dict[str, int]
-    hosts: list[int]
+    seating: Seating
     between: str | None
     elapsed_s: float
     is_bounded: bool
     """The ranks hold only a part at a time."""
     uses_safetensors: bool
+
+    @property
+    def hosts(self) -> Sequence[int]:
+        return hosts_of(self.seating)
 
 
 class ReadSample(Struct):
@@ -189,7 +224,11 @@ class Probe(Struct):
     """A file that the leader sees in the folder."""
     exchange: str | None
     """If set, each host writes this to a file, which the next one reads."""
-    hosts: list[int]
+    seating: Seating
+
+    @property
+    def hosts(self) -> Sequence[int]:
+        return hosts_of(self.seating)
 
 
 class HostFinding(Struct):

@@ -46,6 +46,14 @@ def own_addresses() -> list[str]:
     return [address for address in ipv4 if not is_loopback(address)]
 
 
+def own_address_towards(name: str) -> tuple[socket.AddressFamily, str]:
+    """Find this host's address on the way to another host. It sends nothing."""
+    family, kind, _, _, place = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(place)
+        return family, probe.getsockname()[0]
+
+
 def interface_of(address: str) -> str | None:
     if is_loopback(address):
         return "lo"

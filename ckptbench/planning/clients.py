@@ -13,8 +13,12 @@ from ckptbench.specs.stores import (
 )
 
 
-def usual_client(method: Method, kind: StoreKind) -> Client:
-    """Pick the client that a job would have: a framework's own way, or else the kind's default."""
+def usual_client(method: Method, kind: StoreKind, bucket: str = "") -> Client:
+    """Pick the fastest client for the ceiling, a framework's own way, or else the kind's SDK."""
+    for client in clients_of(kind) if method.engine_spec.is_ceiling else ():
+        endings = tuple(ending for ending, _ in client.refuses_buckets)
+        if client.is_for_the_ceiling and not bucket.endswith(endings):
+            return client
     if method.engine_spec.uses_fsspec and not method.strategy_spec.stages:
         return next((c for c in clients_of(kind) if c.is_for_frameworks), client_for(kind))
     return client_for(kind)
@@ -22,7 +26,7 @@ def usual_client(method: Method, kind: StoreKind) -> Client:
 
 def readers_client(config: Config, location: Target) -> str:
     """Take a framework's own way, unless that could not open what was kept without it."""
-    usual = usual_client(config, location.kind)
+    usual = usual_client(config, location.kind, location.bucket_and_prefix()[0])
     can_serve = usual.is_installed and not location.options.keys() & set(usual.refuses)
     if can_serve or config.engine_spec.is_opaque:
         return usual.name
@@ -31,7 +35,7 @@ def readers_client(config: Config, location: Target) -> str:
 
 def checked_client(config: Config, target: Target) -> Client:
     """Pick the client of a case. Where a kind of store has only one, `--client` does not apply."""
-    usual = usual_client(config, target.kind)
+    usual = usual_client(config, target.kind, target.bucket_and_prefix()[0])
     client = client_for(target.kind, config.client or usual.name)
     if client.is_for_frameworks:
         _check_frameworks_own(config, target, client, usual)
@@ -47,7 +51,7 @@ def checked_client(config: Config, target: Target) -> Client:
             raise UsageError(f"--client {client.name} cannot honour the storage option {option}")
     for ending, what in client.refuses_buckets:
         if target.bucket_and_prefix()[0].endswith(ending):
-            raise UsageError(f"--client {client.name} cannot reach {what}; the default client can")
+            raise UsageError(f"--client {client.name} cannot reach {what}; boto3 can")
     can_have = [usual] if config.engine_spec.is_opaque else [usual, client_for(target.kind)]
     if config.engine_spec.owns_io and not (client in can_have or config.strategy_spec.stages):
         raise UsageError(

@@ -14,6 +14,7 @@ from ckptbench.specs.engines import DcpOptions, LightningOptions, SafetensorsOpt
 from ckptbench.specs.method import Method
 from ckptbench.specs.schedule import Pace, Sampling
 from ckptbench.specs.storesettings import StoreSettings, TransferSettings
+from ckptbench.specs.ways import PREFETCH, SHARE
 from ckptbench.workloads.shape import Contents, Shape
 
 
@@ -42,6 +43,12 @@ class Config(
         if self.stream and self.engine_spec.stream_entry:
             return self.engine_spec.stream_entry
         return self.engine_spec.entry
+
+    @property
+    def calls_torch_distributed(self) -> bool:
+        """Whether the ranks need torch.distributed, in which each connects to every other."""
+        spares_the_storage = self.safetensors_load in (PREFETCH.name, SHARE.name)
+        return self.engine_spec.is_collective or spares_the_storage
 
     @property
     def is_subset(self) -> bool:

@@ -15,6 +15,7 @@ from ckptbench.rank.between import run_between
 from ckptbench.rank.collector import Collector, S, open_gpu
 from ckptbench.rank.engines.base import Engine, Role, StepFolder, open_engine, share_access
 from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.torchgroup import start_torch
 from ckptbench.rank.state.cuda import CudaDevice
 from ckptbench.rank.state.pattern import Pattern
 from ckptbench.rank.state.state import State
@@ -35,7 +36,9 @@ class Bench:
         device = open_gpu(link, job.config.device)
         gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
         with link.starting("meeting the other ranks"):
-            self.group = RankGroup.join(link.listen_fd, gpu_id=gpu_id)
+            self.group = RankGroup.join(link.listen_fd)
+            if job.config.calls_torch_distributed:
+                start_torch(self.group.store, gpu_id=gpu_id)
         with link.working("connecting"):
             self._make_own_folder()
             self.store = self.connect(job.location)
@@ -84,6 +87,11 @@ class Bench:
     def run_between(self) -> None:
         job = self.job
         run_between(self.link, self.group, job.between, job.hosts, job.config.hang_timeout_s)
+
+    def get_ready(self) -> None:
+        """Reopen, before a clock starts, the connections that the store has closed."""
+        with self.link.working("connecting"):
+            self.store.reconnect()
 
     def cpu_s(self) -> float:
         """Add up the CPU time of this process and its writers, live or ended."""

@@ -17,6 +17,7 @@ from ckptbench.rank.state.cuda import CudaDevice, hide_gpus
 from ckptbench.transfer.store import OpenStore
 
 S = TypeVar("S", bound=RankSample)
+_MOST_TRACED_RANKS = 64
 
 
 class Collector:
@@ -33,7 +34,8 @@ class Collector:
     ) -> tuple[list[S], Sample] | None:
         """Rank 0 gets all the parts, and the others `None`."""
         requests = [structs.replace(requests, phase=phase) for requests in tally.requests]
-        own.trace = [structs.replace(s, start_s=s.start_s - origin_s) for s in tally.spans]
+        spans = tally.spans if own.rank < _MOST_TRACED_RANKS else []
+        own.trace = [structs.replace(span, start_s=span.start_s - origin_s) for span in spans]
         uses = [structs.replace(use, phase=phase) for use in tally.endpoints]
         parts: list[tuple[S, Tally, RankInfo]]
         parts = self._group.gather((own, Tally(requests=requests, endpoints=uses), self._info()))

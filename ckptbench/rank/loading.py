@@ -13,6 +13,7 @@ from ckptbench.analysis.schema import Load, RankLoad
 from ckptbench.errors import DataError, MissingError
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.engines.base import StepFolder
+from ckptbench.rank.idleclock import IdleClock
 from ckptbench.rank.strategies.staged import StagingArea
 from ckptbench.transfer.store import OpenStore
 
@@ -44,16 +45,19 @@ class Loader:
         bench.group.barrier()
         with link.working(f"evicting step {step}"):
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
+        bench.get_ready()
         link.meter.take()
         link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
         fetched_before = host.device_read_bytes()
 
+        idle = IdleClock(bench.store)
         start_s = bench.group.clock()
         started_at, start_cpu_s = datetime.now(UTC), time.process_time()
         with link.working(f"loading step {step}"):
             download_s = self._read(folder, names)
         done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
         load_s = bench.group.clock() - start_s
+        idle.stop()
 
         tally, fetched = link.meter.take(), host.device_read_bytes()
         fetched_bytes = None if fetched is None else fetched - (fetched_before or 0)
@@ -65,6 +69,7 @@ class Loader:
             payload_bytes=bench.engine.loaded_bytes,
             data_s=bench.engine.take_data_s(),
             cpu_s=cpu_s,
+            idle_cores=idle.cores,
             requests=tally.count,
             retries=tally.retries,
             throttled_s=tally.throttled_s,

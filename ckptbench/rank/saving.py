@@ -13,6 +13,7 @@ from ckptbench.analysis.figures.summary import median_or_none
 from ckptbench.analysis.schema import RankSave, Save
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.commit import BeforeCommit, Committed, Committer
+from ckptbench.rank.idleclock import IdleClock
 from ckptbench.rank.strategies.base import Strategy, StrategyInputs
 from ckptbench.rank.strategies.delegated import EngineStrategy
 from ckptbench.rank.trainer import Pace
@@ -63,7 +64,9 @@ class OpenSave:
         self._trainer_cpu_s: float | None = None
         self.snapshot_wait_s = self._backpressure_s = 0.0
         self._snapshot_s: float | None = 0.0 if spec.blocks else None
+        bench.get_ready()
         bench.link.meter.take()
+        self._idle = IdleClock(bench.store)
         bench.link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.saved_bytes)
         self._start_cpu_s = bench.cpu_s()
         self._start_s = bench.group.clock()
@@ -108,6 +111,7 @@ class OpenSave:
             payload_bytes=bench.engine.saved_bytes,
             data_s=bench.engine.take_data_s(),
             cpu_s=done.cpu_s,
+            idle_cores=self._idle.cores,
             requests=tally.count,
             retries=tally.retries,
             throttled_s=tally.throttled_s,
@@ -160,6 +164,7 @@ class OpenSave:
 
     def _cpu_s(self) -> float:
         """Measure the save's CPU time: the rank's and its writers', less the trainer's own."""
+        self._idle.stop()
         went_on_s = self._trainer_cpu_s
         trainer_s = (
             0.0 if went_on_s is None else time.clock_gettime(self._trainer_clock) - went_on_s

@@ -85,6 +85,9 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
     clauses += _changing(setting, [each for each in told if each.parts])
     clauses += _trailing(setting, [each for each in told if each.behind])
     level = [each for each in told if not (each.ratio or each.parts or each.behind)]
+    if hidden := [each for each in level if each.is_client_bound]:
+        clauses.append(f"the client was the limit, and hides any lead in {_nouns(hidden, 'and')}")
+        level = [each for each in level if not each.is_client_bound]
     if level and (not clauses or any(each.metric in _FIRST for each in level)):
         clauses.append(f"no clear difference in {_nouns(level, 'or')}")
     endings = {
@@ -140,7 +143,10 @@ def _trailing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
     for values, alike in groups.items():
         names = listed([_name(setting, value) for value in values])
         verb = "is" if len(values) == 1 else "are"
-        yield f"{names} {verb} clearly behind in {_nouns(alike, 'and')}, and the others are level"
+        others = "the others are level"
+        if any(each.is_client_bound for each in alike):
+            others = "the client hides any lead among the others"
+        yield f"{names} {verb} clearly behind in {_nouns(alike, 'and')}, and {others}"
 
 
 def _places(points: list[Settings]) -> str:

@@ -45,6 +45,8 @@ def reversal(conclusions: Sequence[Conclusion]) -> str | None:
         many = f"they are level{phase} {flight}"
         if each.ratio:
             many = f"{each.leader} is {times(each.ratio)} faster{phase} {flight}"
+        elif each.is_client_bound:
+            many = f"the client is the limit{phase} {flight}"
         elif each.parts or each.behind:
             many = f"none leads{phase} {flight}"
         one = f"{each.one_stream_leader} is {times(each.one_stream_ratio or 1)} faster"

@@ -15,10 +15,11 @@ from ckptbench.planning.needs import Needs
 from ckptbench.planning.request import Invocation, Request
 from ckptbench.planning.stayingdata import StayingData
 from ckptbench.runner.runfolder import RunFolder
+from ckptbench.specs.method import CHILDREN_OF_A_RANK
 from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size, listed
 
-_OWN_FILES = 48
+_OWN_FILES, _TREES = 48, 2
 
 _Demand = tuple[str, str, str, int]
 """A host's name, a GPU's id or nothing, the kind of memory, and what one rank needs of it."""
@@ -82,9 +83,19 @@ def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
             )
 
 
+def most_open_files(config: Config) -> int:
+    """Count the descriptors of rank 0, at which all ranks meet, and so do their writers."""
+    writers = config.strategy_spec.needs_process and config.calls_torch_distributed
+    meeting = (2 if writers else 1) * config.ranks
+    trees = _TREES * min(config.ranks - 1, CHILDREN_OF_A_RANK)
+    meshes = 0
+    if config.calls_torch_distributed:  # A framework may add a group of its own, and NCCL.
+        meshes = (3 if config.engine_spec.wants_nccl else 1) * config.ranks
+    return meeting + trees + meshes + config.concurrency + _OWN_FILES
+
+
 def _check_open_files(config: Config) -> None:
-    """Check the limit on open files: a rank has four connections a peer, and its requests."""
-    needed, limit = 4 * config.ranks + config.concurrency + _OWN_FILES, host.open_file_limit()
+    needed, limit = most_open_files(config), host.open_file_limit()
     if needed > limit:
         raise UsageError(f"a rank may need {needed:,} open files, and `ulimit -n` allows {limit:,}")
 

@@ -13,8 +13,8 @@ from ckptbench.runner.outages import OutageRecorder
 from ckptbench.runner.pulse import Pulse
 from ckptbench.runner.series import SeriesRecorder
 
-# Under `--duration`, only so many first and last saves, and loads, keep each rank's part.
-_KEPT_IN_FULL = 100
+# Only so many first and last saves, and loads, keep each rank's part: fewer for many ranks.
+_KEPT_IN_FULL, _PARTS_KEPT = 100, 20_000
 
 
 class Recording:
@@ -40,10 +40,11 @@ class Recording:
             case.files = sample.files
         if sample.load:
             case.loads.append(sample.load)
-        if case.config.duration_s:
-            for samples in (case.saves, case.loads):
-                if len(samples) > 2 * _KEPT_IN_FULL:
-                    samples[-_KEPT_IN_FULL - 1].ranks = []
+        kept = max(_PARTS_KEPT // case.config.ranks, 1)
+        kept = min(kept, _KEPT_IN_FULL) if case.config.duration_s else kept
+        for samples in (case.saves, case.loads):
+            if len(samples) > 2 * kept:
+                samples[-kept - 1].ranks = []
         if not (sample.save and sample.save.warmup):
             case.requests = latency.merge([*case.requests, *sample.requests])
             case.endpoints = endpoints.merge([*case.endpoints, *sample.endpoints])

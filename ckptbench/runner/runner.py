@@ -21,7 +21,7 @@ from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, ONE_FILE, 
 from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
 from ckptbench.errors import CkptbenchError, StorageError
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import Job, OwnFolders
+from ckptbench.launch.job import Job, OwnFolders, seating_of
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan
 from ckptbench.planning.needs import Needs, needs_of, over_rounds
@@ -199,7 +199,7 @@ class Runner:
             work=plan.work,
             engine_code=plan.engine_code,
             scratch=plan.scratch(run_id),
-            hosts=self.fleet.hosts_of(plan.config.ranks),
+            seating=seating_of(self.fleet.hosts_of(plan.config.ranks)),
             own_folders=own_folders,
             between=self._request.invocation.between,
             **more,

@@ -6,7 +6,7 @@ import msgspec
 
 from ckptbench.errors import UsageError
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import HostFinding, Probe
+from ckptbench.launch.job import HostFinding, Probe, seating_of
 from ckptbench.planning.secrets import rewritten
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
@@ -25,7 +25,7 @@ def prove_shared(
         raise UsageError("a sandbox serves only this host; give --target")
     exchange = secrets.token_hex(8) if may_write and not settings.node_local else None
     concealed = rewritten(folder, fleet.secrets.conceal)
-    probe = Probe(settings, concealed, key, exchange, fleet.hosts_of(fleet.size))
+    probe = Probe(settings, concealed, key, exchange, seating_of(fleet.hosts_of(fleet.size)))
     answers: list[bytes] = []
     fleet.run(
         _PROBE_ENTRY,

@@ -62,6 +62,10 @@ class Client:
     """Its own defaults, where a training job would run with those."""
     is_for_frameworks: bool = False
     """It is how a framework reaches a URL by itself, and has only file objects."""
+    is_for_the_ceiling: bool = False
+    """It is the fastest, so `native` takes it by default."""
+    decrypts_in_python: bool = False
+    """Each TLS record takes the GIL."""
     is_light: bool = False
     """A request costs it little CPU, so it is the one to try when another is the limit."""
     spelling: str = ""
@@ -104,32 +108,56 @@ GBPS_PER_CONNECTION = 0.4
 """AWS's connector takes a rate in place of connections, and opens one for each such step."""
 
 _PACKAGE = "ckptbench.backends"
+_BOTO3_SPELLING = (
+    "boto3: TransferConfig(max_concurrency={concurrency}, multipart_chunksize={part}), "
+    "Config(max_pool_connections={concurrency})"
+)
+_GOOGLES_SPELLING = "Google's transfer_manager: max_workers={concurrency}, chunk_size={part}"
 _OBSTORE_SPELLING = "obstore: put(..., chunk_size={part}, max_concurrency={concurrency})"
+# Each has a host and a way of signing of its own, which boto3 works out for each request.
+_SIGNED_OTHERWISE = (
+    ("--x-s3", "an S3 Express bucket"),
+    ("--xa-s3", "an S3 Express access point"),
+    ("--op-s3", "an Outposts access point"),
+)
 CLIENTS = (
     Client("posix", f"{_PACKAGE}.local:LocalBackend", (LOCAL,), batches_small_files=True),
     Client(
         "boto3",
         f"{_PACKAGE}.s3.backend:S3Backend",
         (S3,),
-        spelling="boto3: TransferConfig(max_concurrency={concurrency}, "
-        "multipart_chunksize={part}), Config(max_pool_connections={concurrency})",
+        decrypts_in_python=True,
+        spelling=_BOTO3_SPELLING,
     ),
     Client(
         "google",
         f"{_PACKAGE}.gcs.backend:GcsBackend",
         (GCS,),
-        spelling="Google's transfer_manager: max_workers={concurrency}, chunk_size={part}",
+        decrypts_in_python=True,
+        spelling=_GOOGLES_SPELLING,
+    ),
+    Client(
+        "lean",
+        f"{_PACKAGE}.lean.s3:LeanS3Backend",
+        (S3,),
+        refuses_buckets=_SIGNED_OTHERWISE,
+        is_for_the_ceiling=True,
+        is_light=True,
+        spelling=_BOTO3_SPELLING,
+    ),
+    Client(
+        "lean",
+        f"{_PACKAGE}.lean.gcs:LeanGcsBackend",
+        (GCS,),
+        is_for_the_ceiling=True,
+        is_light=True,
+        spelling=_GOOGLES_SPELLING,
     ),
     Client(
         "obstore",
         f"{_PACKAGE}.obstore.s3:ObstoreS3Backend",
         (S3,),
-        # Each has a host and a way of signing of its own, which boto3 works out for each request.
-        refuses_buckets=(
-            ("--x-s3", "an S3 Express bucket"),
-            ("--xa-s3", "an S3 Express access point"),
-            ("--op-s3", "an Outposts access point"),
-        ),
+        refuses_buckets=_SIGNED_OTHERWISE,
         retries_itself=True,
         hides="the parts of a large file's upload",
         extra=("obstore", "obstore"),
@@ -183,7 +211,7 @@ CLIENTS = (
     Client("fsspec", f"{_PACKAGE}.fsspec:FsspecBackend", (FSSPEC,), retries_itself=True),
     Client("none", f"{_PACKAGE}.null:NullBackend", (NOWHERE,)),
 )
-"""A kind's default client is the first that serves it."""
+"""The first that serves a kind is its SDK, which the leader uses."""
 
 
 def store_kind(name: str) -> StoreKind:

@@ -52,8 +52,8 @@ class StoreSettings:
         str | None,
         _Storage(
             choice(*CLIENT_CHOICES),
-            f"An object store's library: {', '.join(CLIENT_CHOICES)}. Default: boto3 or google, "
-            "and for a framework fsspec.",
+            f"An object store's library: {', '.join(CLIENT_CHOICES)}. Default: lean, and for "
+            "a framework fsspec.",
             sweep=True,
             effect="defines",
             of_reader=True,

@@ -71,6 +71,10 @@ class OpenStore:
             ).start()
         self.meter.take()
 
+    def reconnect(self) -> None:
+        """Replace the connections that the store closed while they were idle."""
+        self.workers.run([self.backend.connect] * self.backend.drop_closed_connections())
+
     def make_durable_folder(self, folder: str) -> None:
         """Make a folder in the target, and the target too, so that both outlast a crash."""
         self.backend.make_folder("")

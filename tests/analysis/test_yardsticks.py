@@ -60,3 +60,14 @@ def test_a_lead_for_one_stream_within_the_trials_own_spread_names_no_store():
     noisy.one_stream.save_spread = noisy.one_stream.load_spread = 2.0
     comparison, _ = said(steady, noisy)
     assert {each.one_stream_leader for each in comparison.conclusions} == {None}
+
+
+def test_two_stores_are_not_called_level_where_the_client_was_the_limit():
+    cases = case("a", 2), case("b", 2)
+    assert "no clear difference" in said(*cases)[1][0]
+    for sample in (*cases[0].saves, *cases[0].loads):
+        for part in sample.ranks:
+            part.cpu_s, part.idle_cores = 0.15 * part.done_s * cases[0].ranks[0].cpus, 0.01
+    comparison, lines = said(*cases)
+    assert all(each.is_client_bound for each in comparison.conclusions)
+    assert lines[0].startswith("Store: the client was the limit, and hides any lead in save")

@@ -16,6 +16,7 @@ PART = 5 * MIB
 
 
 CLIENTS = ["fsspec-local", "fsspec-s3", "obstore-s3", "obstore-gcs", "s3torchconnector-s3"]
+CLIENTS += ["lean-s3", "lean-garage", "lean-gcs"]
 
 
 @pytest.fixture(params=["local", "mounted", "s3", "garage", "gcs", *CLIENTS])

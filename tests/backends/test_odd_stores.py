@@ -1,21 +1,15 @@
 """Stores that lack a request, list late, have a private CA, or write one file slowly."""
 
-import datetime
 import errno
 import fcntl
-import ipaddress
 import mmap
 import os
 import re
-import ssl
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
@@ -24,6 +18,7 @@ from tests.support.needs import thorough
 from tests.support.proxy import proxied, s3_error
 from tests.support.servers import contents, flags, reach, store_at
 from tests.support.slowmount import slow_mount
+from tests.support.tls import private_ca
 
 SYNC = (*TINY, "--strategy", "sync")
 
@@ -82,39 +77,18 @@ def test_what_a_lagging_store_has_kept_restores_at_once(cli, s3):
     assert len(done.json["cases"][0]["loads"]) == 3
 
 
-def private_ca(folder):
-    """Write a CA's certificate. Returns its file, and a server's context that it vouches for."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    day, pem = datetime.timedelta(days=1), serialization.Encoding.PEM
-    ca, server = (x509.Name.from_rfc4514_string(f"CN={name}") for name in ("ca", "server"))
-
-    def certificate(subject, extension):
-        draft = x509.CertificateBuilder(
-            ca, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
-        )
-        return draft.add_extension(extension, False).sign(key, hashes.SHA256()).public_bytes(pem)
-
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (folder / "ca.pem").write_bytes(certificate(ca, x509.BasicConstraints(True, None)))
-    (folder / "server.pem").write_bytes(certificate(server, address) + secret)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "server.pem")
-    return folder / "ca.pem", context
-
-
 @pytest.mark.parametrize("named_in", ["variable", thorough("option"), thorough("profile")])
 def test_every_client_trusts_the_ca_that_boto3_does(cli, s3, named_in):
     bundle, context = private_ca(cli.folder)
     (cli.folder / "aws").write_text(f"[default]\nca_bundle = {bundle}\n")
     env = {"variable": {"AWS_CA_BUNDLE": str(bundle)}, "profile": {"AWS_CONFIG_FILE": "aws"}}
     option = [f"--storage-option=ca_bundle={bundle}"] if named_in == "option" else []
-    clients = ("--client", "boto3,obstore,s3torchconnector", "--hang-timeout", 20, "--json")
+    clients = ("--client", "lean,boto3,obstore,s3torchconnector", "--hang-timeout", 20, "--json")
     with proxied(s3, tls=context) as proxy:
         done = cli(
             "run", *flags(proxy.target), *SYNC, *ONCE, *clients, *option, env=env.get(named_in)
         )
-    assert [case["status"] for case in done.json["cases"]] == ["ok"] * 3
+    assert [case["status"] for case in done.json["cases"]] == ["ok"] * 4
 
 
 def test_obstore_refuses_s3_express_by_name(cli):

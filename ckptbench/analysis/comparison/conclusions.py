@@ -11,6 +11,7 @@ from ckptbench.analysis.comparison.axes import RUN, Axes, label
 from ckptbench.analysis.comparison.contrast import LEAST_LEAD, Contrast, contrast, together
 from ckptbench.analysis.comparison.identity import Setting, Settings
 from ckptbench.analysis.comparison.onestream import one_stream_lead
+from ckptbench.analysis.figures.bottleneck import limits
 from ckptbench.analysis.figures.metrics import Metric
 from ckptbench.analysis.warnings import warning_kind
 
@@ -52,6 +53,8 @@ class Conclusion(Struct, kw_only=True):
     """Whether the leader's saves are."""
     cold: bool = True
     """Whether its loads are known not to have come from the client's memory."""
+    is_client_bound: bool = False
+    """Of stores: the client limited some case, so a tie says nothing of the stores."""
     together: list[str] = []
     """The settings that differ at once, and for which `case` stands."""
     not_compared: list[Setting] = []
@@ -98,6 +101,9 @@ def _conclude_among(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> lis
         if each.setting == "target" and configs[0].engine_spec.is_ceiling:
             each.in_flight = max(config.concurrency for config in configs)
         if each.setting == "target":
+            phase = "load" if each.metric.startswith("load") else "save"
+            cases = (run.case for group in groups for run in group)
+            each.is_client_bound = any(phase in dict(limits(case)) for case in cases)
             stores = [point["target"] for point in axes.points]
             each.one_stream_leader, each.one_stream_ratio = one_stream_lead(
                 stores, groups, each.metric

@@ -8,6 +8,8 @@ from ckptbench.specs.stores import clients_of
 from ckptbench.units import MIB
 
 _BUSY = 0.8
+_LEAST_OWN = 0.1
+"""Ranks that take less of the cores cannot be what slows a server."""
 NEAR_CEILING = 0.5
 # A shorter sample is mostly barriers, and says nothing of any limit.
 _SHORTEST_S = 0.02
@@ -35,6 +37,8 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
         return f"the streamed data took {share:.0%} of the cores' time; use more hosts or cores"
     if is_busy:
         return "the ranks used all their cores; use more hosts, or give each rank more cores"
+    if _competes_with_the_server(case, samples):
+        return "the ranks and the store's server shared all cores; measure it from another host"
     slowest = [max(parts, key=lambda part: part.done_s) for parts in samples]
     if statistics.median(part.cpu_s / part.done_s for part in slowest) < _BUSY:
         return None
@@ -42,7 +46,17 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
         return "the engine kept a core busy"
     if slowest[0].payload_bytes < MIB * slowest[0].requests:
         return "small requests kept a rank's interpreter busy; use more --ranks"
-    return None  # Large requests run outside the GIL, so one busy core is no limit.
+    if case.config.client_spec.decrypts_in_python and "https:" in (case.storage.endpoint or ""):
+        return "TLS kept a rank's interpreter busy; use more --ranks"
+    return None  # Other large requests run outside the GIL, so one busy core is no limit.
+
+
+def _competes_with_the_server(case: Case, samples: Sequence[Sequence[RankSample]]) -> bool:
+    idle = [parts[0].idle_cores for parts in samples if parts[0].idle_cores is not None]
+    if not (idle and case.ranks):
+        return False
+    own_share = statistics.median(share_of_cores(case, parts) for parts in samples)
+    return statistics.median(idle) < (1 - _BUSY) * case.ranks[0].cpus and own_share > _LEAST_OWN
 
 
 def _lighter_client(case: Case) -> str:

@@ -56,6 +56,8 @@ class RankSample(Struct, kw_only=True, omit_defaults=True):
     """How long at least one of its requests waited for a store that said it was too busy."""
     data_s: Seconds = 0.0
     """Under `--stream`, the part of `cpu_s` that made or checked the data."""
+    idle_cores: Annotated[float, Meta(ge=0)] | None = None
+    """Those of its host that had nothing to do, where the store's server runs on that host."""
     trace: list[Span] = []
 
 

@@ -35,7 +35,7 @@ from ckptbench.redaction import redact
 from ckptbench.specs.storesettings import TransferSettings
 
 _RAPID_WORDS = re.compile("appendable object|zonal (bucket|object)|rapid (bucket|storage)", re.I)
-_CONTENT_TYPE = "application/octet-stream"
+CONTENT_TYPE = "application/octet-stream"
 
 
 class GcsBackend(Backend):
@@ -77,7 +77,7 @@ class GcsBackend(Backend):
             return
         path = f"upload/storage/v1{self._bucket.path}/o"
         query = {"uploadType": "media", "name": blob.name, "kmsKeyName": blob.kms_key_name}
-        headers = {"Content-Type": _CONTENT_TYPE}
+        headers = {"Content-Type": CONTENT_TYPE}
         send = partial(self._send, "POST", path, query, data=data, headers=headers)
         self.request("put", key, lambda: send().json(), len(data))
 
@@ -117,7 +117,7 @@ class GcsBackend(Backend):
         """The library's own call would leave out the encryption key."""
         body: dict[str, object] = {
             "sourceObjects": [{"name": self._prefix + source} for source in sources],
-            "destination": {"contentType": _CONTENT_TYPE},
+            "destination": {"contentType": CONTENT_TYPE},
         }
         if deleting:
             body["deleteSourceObjects"] = True
@@ -169,7 +169,7 @@ class GcsBackend(Backend):
 
     def classify(self, error: Exception) -> StorageError | None:
         if isinstance(error, api_errors.GoogleAPICallError):
-            return _for_status(error.code or 0, error.message)
+            return error_of(error.code or 0, error.message)
         # The metadata server's outages come as errors that claim to be final.
         unreached = isinstance(error.__cause__, auth_errors.TransportError)
         if isinstance(error, auth_errors.RefreshError) and not (error.retryable or unreached):
@@ -202,7 +202,7 @@ class GcsBackend(Backend):
             **settings,
         )
         if not answer.ok:
-            raise _for_status(answer.status_code, " ".join(answer.text.split())[:300])
+            raise error_of(answer.status_code, " ".join(answer.text.split())[:300])
         return answer
 
     def _pages(self, folder: str, **arguments: str) -> Iterator[Any]:
@@ -225,5 +225,5 @@ class GcsBackend(Backend):
                 return
 
 
-def _for_status(status: int, message: str) -> StorageError:
+def error_of(status: int, message: str) -> StorageError:
     return error_for(status, "", "not found" if status == 404 else f"HTTP {status}: {message}")

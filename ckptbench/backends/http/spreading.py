@@ -1,8 +1,10 @@
 """Spread a rank's requests over a store's endpoints, and its connections over their addresses."""
 
+import functools
 import itertools
 import random
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
 from urllib3.exceptions import ConnectTimeoutError, NameResolutionError
+from urllib3.util import create_urllib3_context
 
 from ckptbench.backends.meter import Meter
 
@@ -62,6 +65,28 @@ class Endpoints(Generic[T]):
             self.give_back(url, failed=failed)
 
 
+def addresses_in_turn(name: str, port: int, turn: int) -> tuple[list[str], bool]:
+    """List a host's addresses, each turn from the next one on. Also tells if it has several."""
+    found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    # IPv4 and IPv6 addresses lead to the same servers, so the second family is a fallback.
+    usual = sorted({str(each[4][0]) for each in found if each[0] == found[0][0]})
+    every = [str(each[4][0]) for each in found]
+    turn %= len(usual)
+    return list(dict.fromkeys([*usual[turn:], *usual[:turn], *every])), len(usual) > 1
+
+
+def with_port(name: str, port: int) -> str:
+    return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+
+
+@functools.cache
+def _trusting(file: str | None, folder: str | None) -> ssl.SSLContext:
+    context = create_urllib3_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As botocore has it.
+    context.load_verify_locations(file, folder)
+    return context
+
+
 def spread_connections(pool_manager: Any, meter: Meter) -> None:
     """Have urllib3 open each new connection to the next of the addresses that DNS gives."""
     turns = itertools.count(random.randrange(2**16))
@@ -87,14 +112,9 @@ class _Spread:
     def _new_conn(self: Any) -> socket.socket:
         name, self._address = self._dns_host, None
         try:
-            found = socket.getaddrinfo(name, self.port, type=socket.SOCK_STREAM)
+            (*addresses, last), are_several = addresses_in_turn(name, self.port, next(self.turns))
         except socket.gaierror as error:
             raise NameResolutionError(name, self, error) from error
-        # IPv4 and IPv6 addresses lead to the same servers, so the second family is a fallback.
-        usual = sorted({str(each[4][0]) for each in found if each[0] == found[0][0]})
-        every = [str(each[4][0]) for each in found]
-        turn = next(self.turns) % len(usual)
-        *addresses, last = dict.fromkeys([*usual[turn:], *usual[:turn], *every])
         try:
             for address in (*addresses, last):
                 self._dns_host = address
@@ -106,11 +126,16 @@ class _Spread:
                         raise
         finally:
             self._dns_host = name
-        if len(usual) > 1:
-            self._address = (
-                f"[{address}]:{self.port}" if ":" in address else f"{address}:{self.port}"
-            )
+        self._address = with_port(address, self.port) if are_several else None
         return connection
+
+    def connect(self: Any) -> None:
+        """urllib3 would load all the authorities anew for each connection, in 0.1 s of CPU time."""
+        is_usual = getattr(self, "cert_reqs", None) == "CERT_REQUIRED" and not self.cert_file
+        if is_usual and (self.ca_certs or self.ca_cert_dir):
+            self.ssl_context = _trusting(self.ca_certs, self.ca_cert_dir)
+            self.ca_certs = self.ca_cert_dir = None
+        super().connect()  # type: ignore[misc]
 
     def getresponse(self) -> Any:
         if self._address:

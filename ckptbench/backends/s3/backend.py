@@ -136,7 +136,7 @@ class S3Backend(Backend):
         """Abort what another client has left unfinished of one file."""
         for upload in list(self._uploads(self.prefix + key)):
             if upload["Key"] == self.prefix + key:
-                _Multipart(self, key, upload["UploadId"]).abort()
+                Multipart(self, key, upload["UploadId"]).abort()
 
     def body(self, data: memoryview) -> bytes | SocketBody:
         return bytes(data) if len(data) <= _INLINE_BYTES else SocketBody(data, self.meter.advance)
@@ -154,8 +154,11 @@ class S3Backend(Backend):
         self.request("put", key, send, len(data))
 
     def begin(self, key: str, size_bytes: int | None) -> Upload:
+        return Multipart(self, key, self.new_upload_id(key))
+
+    def new_upload_id(self, key: str) -> str:
         create = partial(self.call, "create_multipart_upload", key, **self.on_write)
-        return _Multipart(self, key, self.request("begin", key, create)["UploadId"])
+        return str(self.request("begin", key, create)["UploadId"])
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
         def receive() -> None:
@@ -221,7 +224,7 @@ class S3Backend(Backend):
             with suppress(RejectedError):
                 uploads = [u for u in self._uploads("") if u["Key"].startswith(prefix)]
         for upload in uploads:
-            _Multipart(self, upload["Key"].removeprefix(self.prefix), upload["UploadId"]).abort()
+            Multipart(self, upload["Key"].removeprefix(self.prefix), upload["UploadId"]).abort()
         return len(uploads)
 
     def classify(self, error: Exception) -> StorageError | None:
@@ -246,9 +249,12 @@ class S3Backend(Backend):
         return RejectedError(str(error)) if isinstance(error, boto_errors.BotoCoreError) else None
 
     def _classify_answer(self, response: dict[str, Any]) -> StorageError:
-        code = response.get("Error", {}).get("Code", "")
+        error = response.get("Error", {})
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        reason = f"{code}: {response.get('Error', {}).get('Message', '')}".rstrip(": .")
+        return self.error_of(status, error.get("Code", ""), error.get("Message", ""))
+
+    def error_of(self, status: int, code: str, message: str) -> StorageError:
+        reason = f"{code}: {message}".rstrip(": .")
         if code == "NoSuchBucket":
             return RejectedError(f"the bucket '{self.bucket}' does not exist")
         return error_for(status, code, reason)
@@ -279,18 +285,22 @@ class S3Backend(Backend):
                 arguments["UploadIdMarker"] = page["NextUploadIdMarker"]
 
 
-class _Multipart(Upload):
+class Multipart(Upload):
     def __init__(self, backend: S3Backend, key: str, upload_id: str) -> None:
         self._backend, self._key = backend, key
         self._call = partial(backend.call, key=key, UploadId=upload_id)
         self._parts: dict[int, tuple[str, int]] = {}
 
     def put(self, index: int, offset: int, data: memoryview) -> None:
-        def send() -> Any:
-            return self._call("upload_part", PartNumber=index + 1, Body=self._backend.body(data))
+        self._parts[index + 1] = self.send_part(index + 1, data), len(data)
 
-        answer = self._backend.request("put", self._key, send, len(data))
-        self._parts[index + 1] = answer["ETag"], len(data)
+    def send_part(self, number: int, data: memoryview) -> str:
+        """Returns its ETag."""
+
+        def send() -> Any:
+            return self._call("upload_part", PartNumber=number, Body=self._backend.body(data))
+
+        return str(self._backend.request("put", self._key, send, len(data))["ETag"])
 
     def finish(self) -> Sequence[str]:
         parts = [{"PartNumber": n, "ETag": tag} for n, (tag, _) in sorted(self._parts.items())]

@@ -25,7 +25,6 @@ from ckptbench.planning.request import Request
 from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.runner import Runner
-from ckptbench.specs.stores import clients_of
 from ckptbench.units import MB, counted, format_size
 
 # The usual rounds of evidence must end within this share of the time limit.
@@ -157,12 +156,6 @@ class _Inquiry:
 
     def _search(self, ladder: Ladder) -> None:
         lab, diagnosis = self._lab, self.diagnosis
-        if self._has_limit("client-cpu"):
-            diagnosis.notes += [
-                f"{client.name} is a lighter client. Install it, and the search tries it too."
-                for client in clients_of(lab.experiments.start.config.store_kind)
-                if client.is_light and not client.is_installed
-            ]
         lab.tell("searching for better settings")
         search = Search(lab, self._curve, self._sizing, ladder, self._start)
         try:

@@ -225,7 +225,13 @@ def _incomparable(
         check.differences = differences(definition(nearest), work)
         check.reason += "" if past else f"; the nearest is {nearest.case.id}"
         changed = {each.setting for each in check.differences}
-        if past and nearest.case.options is None and changed & _DEFAULTS_OF_FRAMEWORKS:
+        is_old = past and nearest.case.options is None
+        if is_old and "client" in changed and run.case.config.client_spec.is_for_the_ceiling:
+            check.reason += (
+                ", as native now takes a faster client by default. Give --accept REASON once, or "
+                f"measure with --client {nearest.case.config.client_spec.name}"
+            )
+        elif is_old and changed & _DEFAULTS_OF_FRAMEWORKS:
             check.reason += (
                 ", as release 1.1 tuned a framework that now runs with its own defaults. Give "
                 "--accept REASON once, or measure with the baseline's settings"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,8 +10,8 @@ import torch.distributed as dist
 from ckptbench import host
 from ckptbench.errors import DataError, MissingError
 from ckptbench.rank.engines.base import StepFolder
-from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.engines.statedicts import StateDict
+from ckptbench.rank.engines.torchgroup import among_peers, begin_passing
 from ckptbench.transfer.cachefill import Span, prefetch
 
 
@@ -18,9 +19,10 @@ class FellowReaders:
     """All ranks must make one at the same time."""
 
     def __init__(self, names: Sequence[str], *, with_groups: bool) -> None:
-        self._all = RankGroup()
-        self._names = sorted(names)
-        told = self._all.all_gather((host.boot_id(), self._names))
+        self._rank, self._names = dist.get_rank(), sorted(names)
+        told: list[Any] = [None] * dist.get_world_size()
+        with among_peers():
+            dist.all_gather_object(told, (host.boot_id(), self._names))
         self._neighbours = {rank for rank, (at, _) in enumerate(told) if at == host.boot_id()}
         self._readers: dict[str, tuple[int, ...]] = {}
         for rank, (_, own) in enumerate(told):
@@ -28,7 +30,7 @@ class FellowReaders:
                 self._readers[name] = (*self._readers.get(name, ()), rank)
         several = sorted({ranks for ranks in self._readers.values() if len(ranks) > 1})
         self._groups = {
-            ranks: RankGroup(dist.new_group(ranks, backend="gloo"))
+            ranks: dist.new_group(ranks, backend="gloo")
             for ranks in (several if with_groups else ())
         }
 
@@ -38,9 +40,10 @@ class FellowReaders:
                 here = [rank for rank in self._readers[name] if rank in self._neighbours]
                 size_bytes = folder.store.backend.size(folder.key_of(name))
                 span = Span(Path(folder.location, name), 0, size_bytes)
-                prefetch(folder.store, [span], here.index(self._all.rank), len(here))
+                prefetch(folder.store, [span], here.index(self._rank), len(here))
         finally:
-            self._all.barrier()
+            with among_peers():
+                dist.all_reduce(torch.zeros(1))  # A barrier that needs no GPU.
 
     def share(self, tensors: Mapping[str, StateDict], read: Callable[[str], None]) -> None:
         """Have one of each file's readers fill its tensors by `read`, and pass them on."""
@@ -50,13 +53,13 @@ class FellowReaders:
             for name in self._names
         }
         damage: Exception | None = None
-        for name in (name for name, rank in owners.items() if rank == self._all.rank):
+        for name in (name for name, rank in owners.items() if rank == self._rank):
             try:
                 read(name)
             except (DataError, MissingError) as error:  # The others still wait for the tensors.
                 damage = damage or error
         waits = [
-            group.begin_passing({owners[name]: tensor.reshape(-1).view(torch.uint8)})
+            begin_passing({owners[name]: tensor.reshape(-1).view(torch.uint8)}, group)
             for name in self._names
             if (group := self._groups.get(self._readers[name]))
             for tensor in tensors[name].values()

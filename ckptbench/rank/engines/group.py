@@ -1,65 +1,95 @@
-"""The collectives that ranks coordinate with. They run over gloo, so ranks can share a GPU."""
+"""The barriers and gathers that ranks coordinate with.
+
+They run over a tree of sockets, so that N ranks open about N connections. gloo would open N².
+"""
 
 import os
+import pickle
+import secrets
+import socket
+import struct
 import time
-from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-import torch
-import torch.distributed as dist
-
 from ckptbench.errors import RankError, as_lost_peer, host_failure
+from ckptbench.launch import network
+from ckptbench.rank.engines.torchgroup import meet
 from ckptbench.rank.engines.translation import translating
+from ckptbench.specs.method import CHILDREN_OF_A_RANK
 
 T = TypeVar("T")
 
-# The leader finds hangs. A timeout here could not name the rank, and would end a slow save.
-_FOREVER = timedelta(days=20)
+_LENGTH = struct.Struct("!Q")
+_GREETING = struct.Struct("!32sII")
+"""The parent's token, the number of the tree, and the child's rank."""
+_GREETING_S = 10
+
+
+class _Door:
+    """Where a rank's children connect, for each of its trees."""
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.store, self.rank, self.size = store, rank, size
+        first = CHILDREN_OF_A_RANK * rank + 1
+        self._children = range(first, min(first + CHILDREN_OF_A_RANK, size))
+        self._token, self._trees = secrets.token_hex(16), 0
+        self._arrived: dict[tuple[int, int], socket.socket] = {}
+        if self._children:
+            family, address = network.own_address_towards(os.environ["MASTER_ADDR"])
+            self._listener = socket.create_server((address, 0), family=family)
+            port = self._listener.getsockname()[1]
+            store.set(f"tree/{rank}", f"{address} {port} {self._token}")
+
+    def new_tree(self) -> tuple[socket.socket | None, dict[int, socket.socket]]:
+        """Connect to the parent, and wait for the children."""
+        self._trees += 1
+        parent = None
+        if self.rank:
+            address, port, token = self.store.get(f"tree/{_parent_of(self.rank)}").split()
+            parent = socket.create_connection((address.decode(), int(port)))
+            network.keep_alive(parent)
+            parent.sendall(_GREETING.pack(token, self._trees, self.rank))
+        while any((self._trees, child) not in self._arrived for child in self._children):
+            self._admit()
+        return parent, {child: self._arrived.pop((self._trees, child)) for child in self._children}
+
+    def _admit(self) -> None:
+        connection, _ = self._listener.accept()
+        connection.settimeout(_GREETING_S)
+        try:
+            token, tree, rank = _GREETING.unpack(_read(connection, _GREETING.size))
+        except OSError:
+            token, tree, rank = b"", 0, 0
+        if not secrets.compare_digest(token, self._token.encode()):  # A port scanner, perhaps.
+            connection.close()
+            return
+        connection.settimeout(None)  # The leader finds hangs, and can name the rank.
+        network.keep_alive(connection)
+        self._arrived[tree, rank] = connection
 
 
 class RankGroup:
-    def __init__(self, handle: Any = None) -> None:
-        self._handle = handle
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, door: _Door) -> None:
+        self._door, self.rank, self.size = door, door.rank, door.size
+        self.store = door.store
+        """The meeting place, at which torch.distributed can start too."""
+        with _among_peers():
+            self._parent, self._children = door.new_tree()
 
     @classmethod
-    def join(
-        cls, listen_fd: int | None = None, *, name: str = "ranks", gpu_id: str | None = None
-    ) -> "RankGroup":
-        """Set torch.distributed up from its usual variables. Its default group is the engine's.
-
-        Rank 0 holds the meeting on `listen_fd`. Other processes of the same ranks meet there under
-        another `name`. The default group gets NCCL too if every rank gives a `gpu_id` of its own.
-        """
+    def join(cls, listen_fd: int | None = None) -> "RankGroup":
+        """Meet the ranks that torch's usual variables name. Rank 0 listens on `listen_fd`."""
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         with _among_peers():
-            server = dist.TCPStore(
-                os.environ["MASTER_ADDR"],
-                int(os.environ["MASTER_PORT"]),
-                size,
-                is_master=listen_fd is not None,
-                timeout=_FOREVER,
-                wait_for_workers=False,
-                master_listen_fd=listen_fd,
-            )
-            store = dist.PrefixStore(name, server)
-            nccl = gpu_id and _all_differ(store, gpu_id, size) and dist.is_nccl_available()
-            backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=rank, world_size=size, timeout=_FOREVER
-            )
-        return cls().twin()
+            return cls(_Door(meet(listen_fd), rank, size))
 
     def twin(self) -> "RankGroup":
         """Make another group of the same ranks, for another thread's collectives."""
-        with _among_peers():
-            return RankGroup(dist.new_group(backend="gloo", timeout=_FOREVER))
+        return RankGroup(self._door)
 
     def barrier(self) -> None:
-        with _among_peers():
-            dist.barrier(self._handle)
+        self.any(False)
 
     def clock(self) -> float:
         """Read the time when all ranks are here. None goes on before all have read theirs."""
@@ -70,64 +100,81 @@ class RankGroup:
 
     def any(self, flag: bool) -> bool:
         """Tell every rank whether any of them has set the flag."""
-        flags = torch.tensor([int(flag)])
         with _among_peers():
-            dist.all_reduce(flags, group=self._handle)
-        return bool(flags.item())
+            flags = [_receive(child) for child in self._children.values()]
+            own = b"1" if flag or any(flags) else b""
+            if self._parent:
+                _send(self._parent, own)
+            return bool(self._hand_down(own))
 
     def gather(self, value: T) -> list[T]:
         """Bring every rank's value to rank 0. The others get an empty list."""
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        values = {self.rank: pickle.dumps(value)}
         with _among_peers():
-            dist.gather_object(value, values or None, dst=0, group=self._handle)
-        return values
+            for child in self._children.values():
+                values |= pickle.loads(_receive(child))
+            if self._parent:
+                _send(self._parent, pickle.dumps(values))
+                return []
+        return [pickle.loads(values[rank]) for rank in range(self.size)]
 
     def scatter(self, values: list[T]) -> T:
         """Give each rank its own item of rank 0's list."""
-        own: list[Any] = [None]
         with _among_peers():
-            dist.scatter_object_list(own, values or None, src=0, group=self._handle)
-        return cast(T, own[0])
+            items = dict(enumerate(values))
+            if self._parent:
+                items = pickle.loads(_receive(self._parent))
+            for child, connection in self._children.items():
+                below = {rank: item for rank, item in items.items() if _is_below(rank, child)}
+                _send(connection, pickle.dumps(below))
+        return items[self.rank]
 
     def from_first(self, value: T) -> T:
         """Give every rank the value of rank 0."""
-        values = [value]
         with _among_peers():
-            dist.broadcast_object_list(values, src=0, group=self._handle)
-        return values[0]
+            return cast(T, pickle.loads(self._hand_down(b"" if self.rank else pickle.dumps(value))))
 
-    def all_gather(self, value: T) -> list[T]:
-        """Give every rank the values of all."""
-        return self.from_first(self.gather(value))
-
-    def begin_passing(self, tensors: Mapping[int, torch.Tensor]) -> Callable[[], None]:
-        """Start to send each tensor from the rank that is its key to all. Returns the wait."""
-        with _among_peers():
-            works = [
-                dist.broadcast(tensor, rank, group=self._handle, async_op=True)
-                for rank, tensor in tensors.items()
-            ]
-
-        def wait() -> None:
-            with _among_peers():
-                for work in works:
-                    work.wait()
-
-        return wait
+    def _hand_down(self, firsts: bytes) -> bytes:
+        data = _receive(self._parent) if self._parent else firsts
+        for child in self._children.values():
+            _send(child, data)
+        return data
 
 
-def _all_differ(store: dist.Store, own: str, size: int) -> bool:
-    """Tell whether no two ranks give the same value. The last one to come decides for all."""
-    store.add("repeats", int(store.add(f"seen/{own}", 1) > 1))
-    if store.add("arrived", 1) == size:
-        store.set("differ", str(store.add("repeats", 0) == 0))
-    return store.get("differ") == b"True"
+def _parent_of(rank: int) -> int:
+    return (rank - 1) // CHILDREN_OF_A_RANK
+
+
+def _is_below(rank: int, top: int) -> bool:
+    while rank > top:
+        rank = _parent_of(rank)
+    return rank == top
+
+
+def _send(connection: socket.socket, data: bytes) -> None:
+    connection.sendall(_LENGTH.pack(len(data)) + data)
+
+
+def _receive(connection: socket.socket) -> bytes:
+    [size] = _LENGTH.unpack(_read(connection, _LENGTH.size))
+    return _read(connection, size)
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise ConnectionResetError("a rank closed its connection")
+        data += more
+    return data
 
 
 def _among_peers() -> AbstractContextManager[None]:
     """Report a failed collective as the loss of a peer, unless this host lacks something."""
-    return translating(RuntimeError, _collective_failure)
+    return translating(Exception, _failure)
 
 
-def _collective_failure(error: RuntimeError) -> RankError:
+def _failure(error: Exception) -> RankError | None:
+    if not isinstance(error, OSError | RuntimeError):
+        return None
     return host_failure(error) or as_lost_peer(error)

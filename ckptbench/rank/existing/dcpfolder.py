@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from ckptbench.errors import DataError
 from ckptbench.rank.engines.base import parsing
-from ckptbench.rank.engines.dcp.sharded import our_errors
 from ckptbench.rank.engines.dcp.storage import StoreReader, checked_metadata
+from ckptbench.rank.engines.translation import errors_by_rank
 from ckptbench.rank.existing.memory import Memory, Placed
 from ckptbench.rank.existing.source import Source
 from ckptbench.workloads.dcp_metadata import METADATA
@@ -57,8 +57,11 @@ class DcpFolder:
         if root:
             reader.fs, reader.path = FileSystem(), root / self._folder  # type: ignore[assignment]
         planner = _Planner(placed, memory, self._source)
-        with our_errors(loading=True):
+        try:
             dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
+        except dcp.CheckpointException as failure:
+            with parsing(self._key(METADATA)):
+                raise next(iter(errors_by_rank(failure).values())) from None
 
     def _read_metadata(self) -> Any:
         if self._metadata is None:

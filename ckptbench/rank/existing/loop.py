@@ -21,6 +21,7 @@ from ckptbench.planning.secrets import rewritten
 from ckptbench.rank.between import run_between
 from ckptbench.rank.collector import Collector, open_gpu
 from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.torchgroup import start_torch
 from ckptbench.rank.existing.files import PIECE_BYTES, Files
 from ckptbench.rank.existing.memory import Memory, Placed, end_of, place
 from ckptbench.rank.existing.share import Sharing, round_bytes
@@ -46,6 +47,8 @@ class _Replica:
         gpu = open_gpu(link, job.config.device)
         with link.starting("meeting the other ranks"):
             group = self._group = RankGroup.join(link.listen_fd)
+            if self._way == SHARE.name:
+                start_torch(group.store)
         with link.working("connecting"):
             store = open_store(rewritten(job.location, link.secrets.reveal), job.config, link.meter)
             store.connect()

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from ckptbench.errors import DataError, MissingError
 from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.torchgroup import begin_passing
 from ckptbench.rank.existing.files import PIECE_BYTES, Files
 from ckptbench.rank.existing.memory import Memory, Placed, end_of, place
 from ckptbench.rank.existing.source import Range
@@ -61,7 +62,7 @@ class Sharing:
         except (DataError, MissingError) as error:  # The others still wait for this rank's part.
             self._error = self._error or error
         parts = {rank: area.bytes[a:b] for rank, (a, b) in enumerate(pairwise(bounds)) if a < b}
-        return self._group.begin_passing(parts)
+        return begin_passing(parts)
 
     def _read(self, wholes: Sequence[Placed], area: Memory, first: int, end: int) -> None:
         assert area.host

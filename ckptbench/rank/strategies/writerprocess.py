@@ -11,7 +11,7 @@ from ckptbench.backends.meter import Meter
 from ckptbench.errors import CkptbenchError, message_of
 from ckptbench.planning.targets import Target
 from ckptbench.rank.engines.base import Role, StepFolder, open_engine, share_access
-from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.torchgroup import meet, start_torch
 from ckptbench.rank.state.arena import HostBlock
 from ckptbench.rank.state.cuda import hide_gpus
 from ckptbench.transfer.injector import arm
@@ -57,8 +57,8 @@ class WriterProcess:
             snapshot = HostBlock(role.snapshot_bytes, meter.tick, self.memory_fd)
             store = open_store(location, role.config, meter)
             share_access(store, role.config)
-            if role.config.engine_spec.is_collective:
-                RankGroup.join(name="writers")
+            if role.config.calls_torch_distributed:
+                start_torch(meet(), name="writers")
             engine = open_engine(role)
             engine.prepare_write(snapshot, store)
             store.connect()

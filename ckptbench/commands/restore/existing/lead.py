@@ -26,7 +26,7 @@ from ckptbench.commands.restore.existing.plan import (
     plan_reads,
 )
 from ckptbench.errors import CkptbenchError, DataError
-from ckptbench.launch.job import ReadJob, ReadSample
+from ckptbench.launch.job import ReadJob, ReadSample, seating_of
 from ckptbench.planning.repeat import reach_options, schedule_options
 from ckptbench.planning.request import Request
 from ckptbench.planning.secrets import rewritten
@@ -120,7 +120,7 @@ class _Loads:
             config=config,
             location=rewritten(self._found.location, fleet.secrets.conceal),
             sizes=self._found.sizes,
-            hosts=fleet.hosts_of(config.ranks),
+            seating=seating_of(fleet.hosts_of(config.ranks)),
             between=between and fleet.secrets.conceal(between),
             elapsed_s=case.elapsed_s,
             is_bounded=case.is_bounded,

@@ -2,7 +2,6 @@
 
 import importlib
 from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -33,8 +32,8 @@ class DcpEngine(ShardedEngine):
         super().__init__(role)
         self._options: DcpOptions = role.config
         self._strategy = role.config.strategy_spec
-        # A background save must not share a group with the trainer's collectives.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+        # Our own collectives use no group, so a background save has this one to itself.
+        self._group = dist.group.WORLD
         self._tensors: dict[str, torch.Tensor] | None = None
         self._stager: DefaultStager | None = None
         self._worker: RemoteMeter | None = None

@@ -1,0 +1,206 @@
+"""The lean client: its TLS, its connections, and what it leaves to the SDK."""
+
+import os
+import socket
+import ssl
+import threading
+from contextlib import contextmanager
+
+import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.credentials import Credentials
+from msgspec import structs
+
+from ckptbench.backends.lean.signing import signed
+from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError
+from ckptbench.planning.targets import Target
+from ckptbench.transfer.extents import Extent, PlainMemory
+from ckptbench.units import MIB
+from tests.support.command import ONCE, TINY, wait_until
+from tests.support.proxy import Answer, first, proxied
+from tests.support.servers import flags, store_at, with_options
+from tests.support.tls import private_ca, s3_over_https
+
+
+def lean(target, **settings):
+    store = store_at(target, backend=target.backend, client="lean", **settings)
+    store.backend.failures = 2
+    return store
+
+
+def round_trip(store, size_bytes, key="a b+é/ü%20?#.bin"):
+    data, back = os.urandom(size_bytes), bytearray(size_bytes)
+    store.write([Extent(key, PlainMemory(memoryview(data)), 0, size_bytes)])
+    store.read([Extent(key, PlainMemory(memoryview(back)), 0, size_bytes)])
+    assert back == data
+
+
+def test_it_signs_as_botocore_does():
+    keys = Credentials("key", "secret", "token").get_frozen_credentials()
+    path, extra = "/b/a%20b~%2B?partNumber=2&uploadId=x%2Fy", {"x-amz-storage-class": "COLD"}
+    ours = signed("PUT", path, "store:9000", extra, "eu-west-1", keys)
+    request = AWSRequest("PUT", f"https://store:9000{path}", headers=extra)
+    request.context["client_config"] = Config(s3={"payload_signing_enabled": False})
+    request.context["timestamp"] = ours["x-amz-date"]
+    signer = S3SigV4Auth(keys, "s3", "eu-west-1")
+    signer._modify_request_before_signing(request)
+    text = signer.string_to_sign(request, signer.canonical_request(request))
+    assert ours["Authorization"].endswith(f"Signature={signer.signature(text, request)}")
+
+
+def test_over_https_it_moves_every_size_and_reopens_idle_connections_off_the_clock(tmp_path):
+    with s3_over_https(tmp_path, "--idle-timeout=1s") as target:
+        with lean(target, concurrency=4, part_size_bytes=5 * MIB) as store:
+            store.connect()
+            for size_bytes in (1, 4095, 4097, 33_000, MIB + 1, 11 * MIB + 3):
+                round_trip(store, size_bytes)
+            [pool] = store.backend.pools
+            wait_until(lambda: all(each.was_closed for each in pool._idle))
+            store.reconnect()
+            assert sum(not each.was_closed for each in pool._idle) >= 4
+            assert store.meter.take().retries == 0
+
+
+@pytest.mark.parametrize(
+    ("issued_for", "reached_as", "is_trusted", "fault"),
+    [
+        ("localhost", "localhost", True, None),
+        (None, "127.0.0.1", True, None),
+        ("other.example", "localhost", True, "[Hh]ostname mismatch"),
+        ("localhost", "127.0.0.1", True, "IP address mismatch"),
+        (None, "127.0.0.1", False, "certificate verify failed"),
+    ],
+)
+def test_a_certificate_must_be_trusted_and_bear_the_stores_name(
+    tmp_path, gcs, issued_for, reached_as, is_trusted, fault
+):
+    authority, context = private_ca(tmp_path, issued_for)
+    with proxied(gcs, tls=context) as proxy:
+        url = proxy.target.endpoint_url.replace("127.0.0.1", reached_as)
+        target = structs.replace(gcs, endpoint_url=url)
+        with lean(
+            with_options(target, ca_bundle=str(authority)) if is_trusted else target
+        ) as store:
+            if not fault:
+                round_trip(store, 100_000, "file")
+                return
+            with pytest.raises(RejectedError, match=fault):
+                store.backend.put("file", memoryview(b"data"))
+        assert not proxy.seen
+
+
+@contextmanager
+def scripted(*answers, context=None):
+    """A server that gives each answer, a few bytes at a time, on a connection of its own."""
+    held = []
+
+    def serve():
+        for answer in answers:
+            connection = listener.accept()[0]
+            held.append(
+                context.wrap_socket(connection, server_side=True) if context else connection
+            )
+            held[-1].recv(65536)
+            for start in range(0, len(answer or b""), 7):
+                held[-1].sendall(answer[start : start + 7])
+            if answer is not None:
+                held[-1].close()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        url = f"{'https' if context else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+        yield Target(name="", backend="gcs", place="gs://b", endpoint_url=url)
+
+
+PART = b"HTTP/1.1 206 Partial\r\n"
+CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome"),
+    [
+        (PART + CHUNKED + b"2\r\nab\r\n3;x\r\ncde\r\n0\r\nTrailer: 1\r\n\r\n", b"abcde"),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" + PART + b"content-length: 5\r\n\r\nabcde", b"abcde"),
+        (b"HTTP/1.0 206 Partial\r\n\r\nabcde", b"abcde"),
+        (PART + b"Content-Length: 3\r\n\r\nabc", MissingError),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n012345678", "ignored the range"),
+        (b"HTTP/1.1 200 OK\r\n\r\n012345678", "ignored the range"),
+        (PART + b"Content-Length: 5\r\n\r\nab", "ended early"),
+        (b"HTTP/1.1 403 No\r\n" + CHUNKED + b"6\r\ndenied\r\n0\r\n\r\n", "403: denied"),
+        (b"SSH-2.0\r\n\r\n", "not HTTP"),
+    ],
+)
+def test_each_kind_of_answer_is_read_right_or_refused(answer, outcome):
+    into = bytearray(5)
+    with scripted(answer, answer) as target, lean(target) as store:
+        if isinstance(outcome, bytes):
+            store.backend.get("key", 2, memoryview(into))
+            assert into == outcome
+            return
+        kind, words = (StorageError, outcome) if isinstance(outcome, str) else (outcome, None)
+        with pytest.raises(kind, match=words):
+            store.backend.get("key", 2, memoryview(into))
+
+
+@pytest.mark.parametrize("is_tls", [False, True])
+def test_a_silent_store_times_out(tmp_path, is_tls):
+    authority, context = private_ca(tmp_path)
+    with scripted(None, None, context=context if is_tls else None) as target:
+        with lean(with_options(target, ca_bundle=str(authority)), hang_timeout_s=0.9) as store:
+            with pytest.raises(UnreachableError, match="gave no answer"):
+                store.backend.get("key", 0, memoryview(bytearray(5)))
+
+
+def test_a_connection_that_closes_unannounced_costs_one_counted_retry(s3):
+    with proxied(s3) as proxy, lean(proxy.target, concurrency=1) as store:
+        round_trip(store, 10)
+        store.meter.take()
+        proxy.rule = first(1, lambda request: request.method == "PUT", Answer(None))
+        round_trip(store, 10)
+        assert store.meter.take().retries == 1 and not store.meter.outage.take_s()
+
+
+def test_storage_options_reach_the_store_signed(s3):
+    seen = []
+    target = with_options(s3, storage_class="REDUCED_REDUNDANCY", requester_pays="true")
+    with proxied(target, seen.append) as proxy, lean(proxy.target) as store:
+        round_trip(store, 10)
+    [put] = [request.headers for request in seen if request.method == "PUT"]
+    assert put["x-amz-storage-class"] == "REDUCED_REDUNDANCY" and "Expect" not in put
+    assert "x-amz-request-payer;x-amz-storage-class" in put["Authorization"]
+
+
+def test_behind_a_proxy_the_sdk_sends_all_and_the_result_says_so(s3, monkeypatch):
+    def pass_on(request):
+        request.path = request.path.removeprefix(s3.endpoint_url)
+
+    with proxied(s3, pass_on) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.target.endpoint_url)
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.delenv("NO_PROXY", raising=False)
+        with lean(s3) as store:
+            round_trip(store, 10)
+            assert "a proxy lies between" in store.backend.describe().adaptations[0]
+        assert sum(seen.startswith("PUT") for seen in proxy.seen) == 1
+
+
+def test_boto3_loads_the_authorities_once_for_all_its_connections(tmp_path, s3, monkeypatch):
+    authority, context = private_ca(tmp_path)
+    loads, load = [], ssl.SSLContext.load_verify_locations
+    monkeypatch.setattr(
+        ssl.SSLContext, "load_verify_locations", lambda *given: loads.append(load(*given))
+    )
+    with proxied(with_options(s3, ca_bundle=str(authority)), tls=context) as proxy:
+        for _ in range(3):
+            with store_at(proxy.target, backend="s3") as store:
+                round_trip(store, 10)
+    assert len(loads) == 1
+
+
+def test_native_takes_it_by_default_but_not_on_s3_express(cli, target):
+    [case] = cli("run", *flags(target), *TINY, *ONCE, "--strategy", "sync", "--json").json["cases"]
+    assert case["config"]["client"] == ("posix" if target.backend == "local" else "lean")
+    planned = cli("plan", "--target", "s3://b--usw2-az1--x-s3", "--json").json["cases"]
+    assert {case["config"]["client"] for case in planned} == {"boto3"}
