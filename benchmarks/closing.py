@@ -57,7 +57,7 @@ def _behind_nginx(store: Target, closing: str) -> Iterator[Target]:
 
 
 def after_a_rest(setup: Setup) -> Iterator[Row]:
-    """64 MiB after 30 s of rest, 10 ms from a store that closes idle connections, beside no rest."""
+    """64 MiB after 30 s of rest, 10 ms from a store that closes idle connections, beside none."""
     work = ("--workload", "mb", "--size-per-rank", "64MiB", "--strategy", "sync", *ONE_RANK)
     work += ("--warmup", 1, "--iterations", 1)
     rest = ("--interval", _REST_S, "--between", f"sleep {_REST_S}")

@@ -30,7 +30,7 @@ def test_a_busy_client_is_told_what_to_change(cpu_s, cpus, requests, engine, adv
 )
 def test_a_lighter_client_is_named_where_it_would_help(settings, is_named):
     [message] = warnings_of(0.9, 16, 1000, **settings)
-    assert ("--client obstore" in message) == is_named
+    assert ("--client lean" in message) == is_named
 
 
 def warnings_of(cpu_s, cpus, requests, **settings):

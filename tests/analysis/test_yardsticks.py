@@ -6,7 +6,7 @@ from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.comparison.compare import compare
 from ckptbench.analysis.schema import OneStream
 from ckptbench.report.conclusions import opening
-from tests.support.results import make_case, make_result
+from tests.support.results import make_case, make_result, on_hosts
 
 
 def case(target, seconds, stream_mb_s=None, **settings):
@@ -65,9 +65,12 @@ def test_a_lead_for_one_stream_within_the_trials_own_spread_names_no_store():
 def test_two_stores_are_not_called_level_where_the_client_was_the_limit():
     cases = case("a", 2), case("b", 2)
     assert "no clear difference" in said(*cases)[1][0]
+    on_hosts(make_result(cases[0]), 1)
+    for info in cases[0].ranks:
+        info.cpus = 2
     for sample in (*cases[0].saves, *cases[0].loads):
         for part in sample.ranks:
-            part.cpu_s, part.idle_cores = 0.15 * part.done_s * cases[0].ranks[0].cpus, 0.01
+            part.cpu_s, part.idle_cores = 0.3 * part.done_s, 0.01
     comparison, lines = said(*cases)
     assert all(each.is_client_bound for each in comparison.conclusions)
     assert lines[0].startswith("Store: the client was the limit, and hides any lead in save")

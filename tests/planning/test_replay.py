@@ -132,7 +132,7 @@ def test_a_result_of_a_run_and_a_recording_with_no_save_are_refused(tmp_path):
 def test_a_framework_takes_fsspec_or_names_the_extra_and_the_client(monkeypatch):
     options = {"target": "s3://bucket/prefix", "strategy": "sync"}
     cases = planned("gb", engine="native,torch,dcp", **options).cases
-    assert [case.config.client for case in cases] == ["boto3", "fsspec", "fsspec"]
+    assert [case.config.client for case in cases] == ["lean", "fsspec", "fsspec"]
     monkeypatch.setattr(stores, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"ckptbench\[s3fs\].*--client boto3"):
         planned("gb", engine="dcp", **options)

@@ -13,7 +13,7 @@ from ckptbench.commands.drill.preemption import Grace, settle
 from ckptbench.commands.drill.recovery import Recovery
 from ckptbench.errors import CkptbenchError, DataError, RankError
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import Firing, Job, Milestone, Preemption, RankReport, Stepped
+from ckptbench.launch.job import Firing, Job, Milestone, Preemption, RankReport, Stepped, seating_of
 from ckptbench.options.injection import Injection
 from ckptbench.redaction import redact
 from ckptbench.runner.observer import Observer
@@ -113,7 +113,7 @@ class Attempts:
         return structs.replace(
             self._job,
             config=replace(config, inject=(*config.inject, *pauses)),
-            hosts=fleet.hosts_of(config.ranks),
+            seating=seating_of(fleet.hosts_of(config.ranks)),
             shift=self._journal.attempts - 1,
             elapsed_s=self._case.elapsed_s,
             retained=retained,

@@ -160,5 +160,5 @@ def test_wrong_data_ends_the_diagnosis():
 def test_one_number_of_requests_is_called_yours():
     simulation, found = diagnosed(Storage(latency_s=0.01), size_per_rank="256KiB", concurrency=32)
     said = str(list(page(simulation.result, found)))
-    assert "with your settings (boto3, 1 in flight)" in said and "'1 (yours)'" in said
+    assert "with your settings (lean, 1 in flight)" in said and "'1 (yours)'" in said
     assert "no more are in flight with --concurrency 32" in said
