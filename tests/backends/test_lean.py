@@ -210,3 +210,14 @@ def test_native_takes_it_by_default_but_not_on_s3_express(cli, target):
     assert case["config"]["client"] == ("posix" if target.backend == "local" else "lean")
     planned = cli("plan", "--target", "s3://b--usw2-az1--x-s3", "--json").json["cases"]
     assert {case["config"]["client"] for case in planned} == {"boto3"}
+
+
+def test_a_connection_resumes_the_session_of_the_one_that_it_replaces(tmp_path):
+    authority, context = private_ca(tmp_path)
+    answer = PART + b"Connection: close\r\nContent-Length: 2\r\n\r\nab"
+    with (
+        scripted(answer, answer, answer, context=context) as target,
+        lean(with_options(target, ca_bundle=str(authority))) as store,
+    ):
+        assert [store.read_bytes("key", 2) for _ in range(3)] == [b"ab"] * 3
+    assert context.session_stats()["hits"] == 2

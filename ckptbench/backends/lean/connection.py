@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ckptbench.backends.base import too_short
-from ckptbench.backends.lean.openssl import TlsStream
+from ckptbench.backends.lean.openssl import TlsPeer, TlsStream
 from ckptbench.errors import ClosedError, StorageError, TransientError
 from ckptbench.units import KIB, MIB
 
@@ -47,10 +47,7 @@ class _PlainStream:
 
 
 class Connection:
-    def __init__(
-        self, opened: socket.socket, silence_s: float, name: str, authorities: str | None
-    ) -> None:
-        """With `authorities`, a file or a folder of them, it speaks TLS."""
+    def __init__(self, opened: socket.socket, silence_s: float, tls: TlsPeer | None) -> None:
         self._socket = opened
         self.is_reusable = self._was_used = False
         self.address: str | None = None
@@ -61,7 +58,7 @@ class Connection:
             opened.setsockopt(socket.SOL_SOCKET, option, timeout)
         opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._stream = TlsStream(opened, name, authorities) if authorities else _PlainStream(opened)
+        self._stream = TlsStream(opened, tls) if tls else _PlainStream(opened)
         self._buffer = memoryview(bytearray(_HEAD_BYTES))
         self._unread = b""
 

@@ -11,6 +11,8 @@ import os
 import socket
 import ssl
 import sys
+from collections import deque
+from contextlib import suppress
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_ulong, c_void_p
 from typing import Any
 
@@ -31,6 +33,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "SSL_ctrl": (c_long, _P, c_int, c_long, c_char_p),
     "SSL_get0_param": (_P, _P),
     "SSL_connect": (c_int, _P),
+    "SSL_get1_session": (_P, _P),
+    "SSL_set_session": (c_int, _P, _P),
+    "SSL_SESSION_free": (None, _P),
     "SSL_get_verify_result": (c_long, _P),
     "SSL_read": (c_int, _P, _P, c_int),
     "SSL_write": (c_int, _P, _P, c_int),
@@ -89,22 +94,34 @@ def _context(authorities: str) -> int:
     return context
 
 
+class TlsPeer:
+    """A server's name, and a file or a folder of the authorities that may vouch for it."""
+
+    def __init__(self, name: str, authorities: str) -> None:
+        self.name, self.authorities = name, authorities
+        self.sessions: deque[int] = deque()
+        """Those of closed connections. Resuming one spares the costly check of the certificate."""
+
+
 class TlsStream:
     """It needs a blocking socket, whose timeouts the kernel keeps."""
 
-    def __init__(self, connection: socket.socket, name: str, authorities: str) -> None:
+    def __init__(self, connection: socket.socket, peer: TlsPeer) -> None:
         calls = self._calls = library()
-        self._ssl = calls.SSL_new(_context(authorities))
+        self._ssl = calls.SSL_new(_context(peer.authorities))
+        self._peer, self._is_verified = peer, False
         inner = calls.BIO_new(calls.BIO_f_ssl())
         calls.BIO_ctrl(inner, _SET_SSL, _CLOSE_WITH_THE_BIO, self._ssl)
         # A read through a buffering BIO goes on, record after record, until it has all it wants.
         self._bio: int | None = calls.BIO_push(calls.BIO_new(calls.BIO_f_buffer()), inner)
         self._socket = connection
         try:
-            self._shake_hands(name)
+            self._offer_a_session()
+            self._shake_hands(peer.name)
         except BaseException:
             self.close()
             raise
+        self._is_verified = True
 
     def send(self, data: bytes | memoryview) -> None:
         pointer = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8).ctypes.data
@@ -119,9 +136,17 @@ class TlsStream:
     def close(self) -> None:
         bio, self._bio = self._bio, None
         if bio:
+            if self._is_verified and (session := self._calls.SSL_get1_session(self._ssl)):
+                self._peer.sessions.append(session)
             self._socket.setblocking(False)  # OpenSSL sends a last record, which must not wait.
             self._calls.BIO_free_all(bio)
             self._calls.ERR_clear_error()
+
+    def _offer_a_session(self) -> None:
+        with suppress(IndexError):
+            session = self._peer.sessions.pop()
+            self._calls.SSL_set_session(self._ssl, session)
+            self._calls.SSL_SESSION_free(session)
 
     def _shake_hands(self, name: str) -> None:
         calls, checks = self._calls, self._calls.SSL_get0_param(self._ssl)

@@ -45,7 +45,7 @@ class Pool:
         self._name, self._port = place.hostname or "", place.port or usual_port
         self.host = with_port(self._name, self._port).removesuffix(f":{usual_port}")
         """As the header of that name has it."""
-        self._authorities = authorities if is_tls else None
+        self._tls = openssl.TlsPeer(self._name, authorities) if is_tls else None
         self._meter, self._timeouts_s = backend.meter, backend.timeouts_s
         self._idle: deque[Connection] = deque()
         self._turns = itertools.count(random.randrange(2**16))
@@ -114,7 +114,7 @@ class Pool:
         except OSError as error:
             raise host_failure(error) or UnreachableError(self._about(error)) from error
         try:
-            connection = Connection(opened, silence_s, self._name, self._authorities)
+            connection = Connection(opened, silence_s, self._tls)
         except BaseException as error:
             opened.close()
             if isinstance(error, OSError):
