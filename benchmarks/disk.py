@@ -76,7 +76,7 @@ def _small(setup: Setup, folder: Path, place: str, threads: tuple[int, ...]) -> 
     wider = {} if is_local else {"`--concurrency 50`": partial(ours, "--concurrency", 50)}
     medians = setup.in_turns({OURS: ours, **wider, **peers}, _rounds(setup, folder))
     for figure in RATES:
-        yield medians.row(f"`kb`, {place}", figure, peers, least=0.9)
+        yield medians.row(f"`kb`, {place}", figure, peers, least=0.9 if is_local else 0.95)
         yield from (medians.row(f"`kb`, {place}, {name}", figure, peers, name) for name in wider)
 
 
