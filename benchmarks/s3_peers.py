@@ -159,8 +159,13 @@ def _obstore(target: Target) -> S3Store | GCSStore:
     bucket, _ = target.bucket_and_prefix()
     options: Any = {"allow_http": True, "timeout": "600s"}
     if target.backend == "gcs":
+        # With no provider, an upload asks the metadata address for a token, signed or not.
         return GCSStore(
-            bucket, base_url=target.endpoint_url, skip_signature=True, client_options=options
+            bucket,
+            base_url=target.endpoint_url,
+            skip_signature=True,
+            credential_provider=lambda: {"token": "", "expires_at": None},
+            client_options=options,
         )
     if bundle := target.options.get("ca_bundle"):
         options["root_certificate"] = Path(bundle).read_bytes()
