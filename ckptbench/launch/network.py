@@ -63,6 +63,15 @@ def interface_of(address: str) -> str | None:
     return None
 
 
+def address_of(interface: str) -> tuple[socket.AddressFamily, str] | None:
+    """Find an address by which other hosts may reach an interface."""
+    for each in psutil.net_if_addrs().get(interface, ()):
+        is_ip = each.family in (socket.AF_INET, socket.AF_INET6)
+        if is_ip and not each.address.startswith("fe80:"):
+            return each.family, each.address
+    return None
+
+
 def is_gvisor() -> bool:
     """Tell whether this is gVisor, which lists IPv4 and IPv6 addresses in a changing order."""
     return os.uname().version == _GVISORS_BUILD

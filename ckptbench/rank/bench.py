@@ -88,11 +88,6 @@ class Bench:
         job = self.job
         run_between(self.link, self.group, job.between, job.hosts, job.config.hang_timeout_s)
 
-    def get_ready(self) -> None:
-        """Reopen, before a clock starts, the connections that the store has closed."""
-        with self.link.working("connecting"):
-            self.store.reconnect()
-
     def cpu_s(self) -> float:
         """Add up the CPU time of this process and its writers, live or ended."""
         return sum(map(host.cpu_s, (os.getpid(), *self.link.meter.helpers)))

@@ -45,7 +45,8 @@ class Loader:
         bench.group.barrier()
         with link.working(f"evicting step {step}"):
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
-        bench.get_ready()
+        with link.working("connecting"):
+            bench.store.reconnect()
         link.meter.take()
         link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
         fetched_before = host.device_read_bytes()

@@ -64,7 +64,9 @@ class OpenSave:
         self._trainer_cpu_s: float | None = None
         self.snapshot_wait_s = self._backpressure_s = 0.0
         self._snapshot_s: float | None = 0.0 if spec.blocks else None
-        bench.get_ready()
+        bench.group.barrier()  # Rank 0 may take long over an old checkpoint's deletion.
+        with bench.link.working("connecting"):
+            strategy.reconnect()
         bench.link.meter.take()
         self._idle = IdleClock(bench.store)
         bench.link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.saved_bytes)

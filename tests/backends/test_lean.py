@@ -1,6 +1,7 @@
 """The lean client: its TLS, its connections, and what it leaves to the SDK."""
 
 import os
+import re
 import socket
 import ssl
 import threading
@@ -19,7 +20,7 @@ from ckptbench.planning.targets import Target
 from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import MIB
 from tests.support.command import ONCE, TINY, wait_until
-from tests.support.proxy import Answer, first, proxied
+from tests.support.proxy import Answer, first, proxied, s3_error
 from tests.support.servers import flags, store_at, with_options
 from tests.support.tls import private_ca, s3_over_https
 
@@ -134,6 +135,7 @@ CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
         (PART + b"Content-Length: 5\r\n\r\nab", "ended early"),
         (b"HTTP/1.1 403 No\r\n" + CHUNKED + b"6\r\ndenied\r\n0\r\n\r\n", "403: denied"),
         (b"SSH-2.0\r\n\r\n", "not HTTP"),
+        (b"HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n", "status 202, and no data"),
     ],
 )
 def test_each_kind_of_answer_is_read_right_or_refused(answer, outcome):
@@ -166,6 +168,55 @@ def test_a_connection_that_closes_unannounced_costs_one_counted_retry(s3):
         proxy.rule = first(1, lambda request: request.method == "PUT", Answer(None))
         round_trip(store, 10)
         assert store.meter.take().retries == 1 and not store.meter.outage.take_s()
+
+
+def test_an_error_under_a_good_status_is_retried(s3):
+    spoil = first(1, lambda request: request.method == "PUT", s3_error(200, "InternalError"))
+    with proxied(s3, spoil) as proxy, lean(proxy.target) as store:
+        round_trip(store, 10)
+        assert store.meter.take().retries == 1
+
+
+def test_the_route_is_not_learnt_from_a_store_that_fails(s3):
+    spoil = first(1, lambda request: request.method == "HEAD", Answer(503))
+    with proxied(s3, spoil) as proxy, lean(proxy.target) as store:
+        round_trip(store, 10)
+    assert [seen.split()[0] for seen in proxy.seen[:3]] == ["HEAD", "HEAD", "PUT"]
+
+
+def test_a_store_that_keeps_redirecting_is_left_to_the_sdk(s3):
+    def redirect(request):
+        return None if "amz-sdk-invocation-id" in request.headers else Answer(307)
+
+    with proxied(s3, redirect) as proxy, lean(proxy.target) as store:
+        for number in range(20):
+            round_trip(store, 10, f"file-{number}")
+        assert store.meter.take().retries == 10
+        assert "redirects its requests" in store.backend.describe().adaptations[0]
+
+
+def test_a_writer_process_reopens_its_connections_before_the_save(cli, s3):
+    """The store closes them all after each answer, so a save begins with as many probes."""
+
+    def close_after(request):
+        answer = request.forward()
+        answer.then_closes = True
+        return answer
+
+    work = ("--strategy", "async-process", "--ranks", 1, "--concurrency", 3, "--phases", "save")
+    with proxied(s3, close_after) as proxy:
+        cli("run", *flags(proxy.target), *TINY, *work, "--warmup", 0, "--iterations", 1)
+    first_part = next(n for n, seen in enumerate(proxy.seen) if "/rank-00000/" in seen)
+    probes = [seen for seen in proxy.seen[:first_part] if re.match(r"GET .*\.connect", seen)]
+    assert len(probes) == 3 * len(("rank", "writer")) * len(("at the start", "before the save"))
+
+
+def test_on_gcs_it_heeds_all_proxy_as_the_sdk_does(gcs, monkeypatch):
+    monkeypatch.setenv("all_proxy", "http://127.0.0.1:9")
+    for name in ("no_proxy", "NO_PROXY", "http_proxy", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with lean(gcs) as store:
+        assert store.backend.obstacle == "a proxy lies between"
 
 
 def test_storage_options_reach_the_store_signed(s3):

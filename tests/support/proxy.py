@@ -20,6 +20,8 @@ class Answer:
     headers: dict = field(default_factory=dict)
     cut_at: int | None = None
     """Reset the connection after this many bytes of the body."""
+    then_closes: bool = False
+    """Close the connection unannounced, as a store does an idle one."""
 
 
 @dataclass
@@ -78,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(answer.body[: answer.cut_at])
+        if answer.then_closes:
+            self.close_connection = True
         if answer.cut_at is not None:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True

@@ -17,6 +17,8 @@ from ckptbench.errors import MissingError, RejectedError, StorageError
 
 T = TypeVar("T")
 
+_MOST_REDIRECTS = 10
+
 
 class UnusualError(Exception):
     """A redirect, or a call for a new token. The SDK knows what to do."""
@@ -28,6 +30,7 @@ class LeanBackend(PayloadClient[B]):
         self.obstacle: str | None = None
         """Why the SDK sends every request."""
         self.pools: list[Pool] = []
+        self._redirects = 0
 
     @abstractmethod
     def upload(self, key: str, data: memoryview) -> Answer:
@@ -55,11 +58,19 @@ class LeanBackend(PayloadClient[B]):
                 self.meter.record_retry(op, size_bytes)
         return sdk()
 
+    def redirected(self) -> UnusualError:
+        """Give up on a store that keeps redirecting, which would get all its bytes twice."""
+        self._redirects += 1
+        if self._redirects >= _MOST_REDIRECTS:
+            self.obstacle = "the store redirects its requests"
+        return UnusualError()
+
     def connect(self) -> None:
+        self.default.connect()  # The SDK begins and completes the uploads in parts.
         key = f"{secrets.token_hex(4)}.connect"
         ask = partial(self.download, key, Wanted(0, memoryview(bytearray(1))), is_new=True)
         with suppress(MissingError, RejectedError):
-            self.or_else("head", key, ask, 0, self.default.connect)
+            self.or_else("head", key, ask, 0, lambda: None)
 
     def drop_closed_connections(self) -> int:
         return sum(pool.drop_closed() for pool in self.pools)

@@ -87,6 +87,8 @@ class Connection:
         text = ""
         if wanted and status in (200, 206):
             self._read_range(status, headers, wanted, on_progress)
+        elif wanted and status < 300:
+            raise TransientError(f"the store answered a read with the status {status}, and no data")
         elif not head.startswith(b"HEAD") and status not in (204, 304):
             text = self._read_text(headers)
         has_an_end = "content-length" in headers or "transfer-encoding" in headers

@@ -1,6 +1,7 @@
 """GCS with the lean client. Parts go up as objects, which Google's client then composes."""
 
 import os
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -28,7 +29,8 @@ class LeanGcsBackend(LeanBackend[GcsBackend]):
         self._root = urlsplit(self._url).path.rstrip("/")
         self._on_read = _query(userProject=options.get("user_project"))
         self._on_write = self._on_read + _query(kmsKeyName=options.get("kms_key_name"))
-        self.obstacle = obstacle_to(self._url)
+        proxies = requests.utils.get_environ_proxies(self._url)
+        self.obstacle = obstacle_to(self._url, requests.utils.select_proxy(self._url, proxies))
         if self.default.session.is_mtls:
             self.obstacle = "this host has a certificate of its own"
         variables = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
@@ -61,11 +63,14 @@ class LeanGcsBackend(LeanBackend[GcsBackend]):
 
     def _send(self, method: str, path: str, headers: dict[str, str], **payload: Any) -> Answer:
         session = self.default.session
-        session.credentials.before_request(session._auth_request, method, self._url, headers)
+        ask_for_a_token = partial(session._auth_request, timeout=self.timeouts_s)
+        session.credentials.before_request(ask_for_a_token, method, self._url, headers)
         answer = self.pools[0].send(method, self._root + path, headers, **payload)
         if answer.status < 300:
             return answer
-        if answer.status < 400 or answer.status == 401:
+        if answer.status < 400:
+            raise self.redirected()
+        if answer.status == 401:
             raise UnusualError
         raise error_of(answer.status, " ".join(answer.text.split())[:300])
 

@@ -11,6 +11,7 @@ import os
 import socket
 import ssl
 import sys
+import threading
 from collections import deque
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_ulong, c_void_p
@@ -77,6 +78,10 @@ def library() -> Any:
     return None
 
 
+_loading = threading.Lock()
+"""All threads connect at once, and `functools.cache` would let each load the authorities."""
+
+
 @functools.cache
 def _context(authorities: str) -> int:
     """Load the trusted authorities once, for all connections."""
@@ -108,7 +113,9 @@ class TlsStream:
 
     def __init__(self, connection: socket.socket, peer: TlsPeer) -> None:
         calls = self._calls = library()
-        self._ssl = calls.SSL_new(_context(peer.authorities))
+        with _loading:
+            context = _context(peer.authorities)
+        self._ssl = calls.SSL_new(context)
         self._peer, self._is_verified = peer, False
         inner = calls.BIO_new(calls.BIO_f_ssl())
         calls.BIO_ctrl(inner, _SET_SSL, _CLOSE_WITH_THE_BIO, self._ssl)

@@ -5,7 +5,6 @@ import random
 import socket
 import ssl
 import threading
-import urllib.request
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,14 +24,11 @@ from ckptbench.errors import (
 from ckptbench.version import __version__
 
 
-def obstacle_to(url: str) -> str | None:
-    """Say why only the SDK can reach an endpoint."""
-    place = urlsplit(url)
-    if place.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(
-        place.netloc
-    ):
+def obstacle_to(url: str, proxy: str | None) -> str | None:
+    """Say why only the SDK can reach an endpoint, given the proxy that the SDK would take."""
+    if proxy:
         return "a proxy lies between"
-    if place.scheme == "https" and not openssl.library():
+    if urlsplit(url).scheme == "https" and not openssl.library():
         return "no OpenSSL library was found"
     return None
 

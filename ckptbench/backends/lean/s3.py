@@ -1,15 +1,16 @@
 """S3 with the lean client. One request of boto3's shows it the address and the region to use."""
 
 import re
+import secrets
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import botocore.exceptions as boto_errors
 from botocore.httpsession import get_cert_path
+from botocore.utils import get_environ_proxies
 
 from ckptbench.backends.base import Upload
 from ckptbench.backends.http.spreading import Endpoints
@@ -24,7 +25,6 @@ from ckptbench.errors import TransientError
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
 
-_PROBE = "route.connect"
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
 _MESSAGE = re.compile(r"<Message>([^<]*)</Message>")
 _HEADERS = {
@@ -48,6 +48,7 @@ class LeanS3Backend(LeanBackend[S3Backend]):
         self._endpoints = Endpoints({url: url for url in sdk.endpoints.clients}, meter)
         self._routes: dict[str, _Route] = {}
         self._locks = {url: threading.Lock() for url in sdk.endpoints.clients}
+        self._probe = f"{secrets.token_hex(4)}.connect"  # A store limits the rate of each key.
         self._credentials = sdk.session.get_credentials()
         self._always = {"x-amz-request-payer": "requester"} if sdk.requester_pays else {}
         self._on_write = self._always | {
@@ -79,9 +80,11 @@ class LeanS3Backend(LeanBackend[S3Backend]):
             headers = signed(method, path, pool.host, headers, region, keys)
             answer = pool.send(method, path, headers, **payload)
             if answer.status < 300:
+                if code := code_in(answer.text):
+                    raise TransientError(f"the store gave the error {code} under a good status")
                 return answer
             if answer.status < 400:
-                raise UnusualError
+                raise self.redirected()
             message = _MESSAGE.search(answer.text)
             code = code_in(answer.text) or str(answer.status)
             raise self.default.error_of(answer.status, code, message[1] if message else "")
@@ -96,13 +99,14 @@ class LeanS3Backend(LeanBackend[S3Backend]):
 
     def _learn_from(self, url: str, request: Any) -> None:
         scope = _SCOPE.match(request.headers.get("Authorization", b"").decode())
-        path = urlsplit(request.url).path
-        if not (scope and path.endswith(_PROBE)):
+        place = urlsplit(request.url)
+        proxy = get_environ_proxies(request.url).get(place.scheme)
+        if not (scope and place.path.endswith(self._probe)):
             self.obstacle = "the bucket signs its requests in a way of its own"
-        elif not (obstacle := obstacle_to(request.url)):
+        elif not (obstacle := obstacle_to(request.url, proxy)):
             pool = Pool(self, request.url, self.default.ca_bundle or get_cert_path(True))
             self.pools.append(pool)
-            self._routes[url] = _Route(pool, path.removesuffix(_PROBE), scope[1])
+            self._routes[url] = _Route(pool, place.path.removesuffix(self._probe), scope[1])
         else:
             self.obstacle = obstacle
 
@@ -116,8 +120,10 @@ class LeanS3Backend(LeanBackend[S3Backend]):
 
         client.meta.events.register("before-send.s3.HeadObject", note)
         try:
-            with suppress(boto_errors.ClientError):
-                client.head_object(Bucket=self.default.bucket, Key=self.default.prefix + _PROBE)
+            client.head_object(Bucket=self.default.bucket, Key=self.default.prefix + self._probe)
+        except boto_errors.ClientError as error:
+            if self.default.is_passing(error):  # It may have come in place of a redirect.
+                raise
         finally:
             client.meta.events.unregister("before-send.s3.HeadObject", note)
         return sent[-1]

@@ -36,7 +36,7 @@ class _Door:
         self._token, self._trees = secrets.token_hex(16), 0
         self._arrived: dict[tuple[int, int], socket.socket] = {}
         if self._children:
-            family, address = network.own_address_towards(os.environ["MASTER_ADDR"])
+            family, address = _own_address()
             self._listener = socket.create_server((address, 0), family=family)
             port = self._listener.getsockname()[1]
             store.set(f"tree/{rank}", f"{address} {port} {self._token}")
@@ -47,7 +47,7 @@ class _Door:
         parent = None
         if self.rank:
             address, port, token = self.store.get(f"tree/{_parent_of(self.rank)}").split()
-            parent = socket.create_connection((address.decode(), int(port)))
+            parent = _reach(_parent_of(self.rank), address.decode(), int(port))
             network.keep_alive(parent)
             parent.sendall(_GREETING.pack(token, self._trees, self.rank))
         while any((self._trees, child) not in self._arrived for child in self._children):
@@ -139,6 +139,27 @@ class RankGroup:
         for child in self._children.values():
             _send(child, data)
         return data
+
+
+def _own_address() -> tuple[socket.AddressFamily, str]:
+    """Take the address on the way to rank 0, unless another interface is named."""
+    family, address = network.own_address_towards(os.environ["MASTER_ADDR"])
+    named = os.environ.get("GLOO_SOCKET_IFNAME", "lo").split(",")[0]
+    if named in ("lo", network.interface_of(address)):
+        return family, address
+    return network.address_of(named) or (family, address)
+
+
+def _reach(rank: int, address: str, port: int) -> socket.socket:
+    try:
+        return socket.create_connection((address, port))
+    except ConnectionRefusedError:  # That rank has ended, and the leader says why.
+        raise
+    except OSError as error:
+        raise host_failure(error) or RankError(
+            f"it cannot reach rank {rank} at {address}: {error.strerror}. Name an interface "
+            "that joins all hosts in GLOO_SOCKET_IFNAME"
+        ) from error
 
 
 def _parent_of(rank: int) -> int:

@@ -27,6 +27,10 @@ class Strategy(ABC):
     def __init__(self, inputs: StrategyInputs) -> None:
         self.engine, self.state, self.store = inputs.engine, inputs.state, inputs.store
 
+    def reconnect(self) -> None:
+        """Reopen, before a save's clock starts, the connections that the store has closed."""
+        self.store.reconnect()
+
     @abstractmethod
     def start(self, folder: StepFolder) -> InFlight:
         """Begin a save, on the trainer's thread. The one before it has been written."""

@@ -19,6 +19,10 @@ class ProcessStrategy(Strategy):
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="writer")
         self._threads.submit(self._ask).result()
 
+    def reconnect(self) -> None:
+        super().reconnect()
+        self._ask()
+
     def start(self, folder: StepFolder) -> InFlight:
         self.state.arena.copy_to(self._snapshot)
         return InFlight(done(None), self._threads.submit(self._ask, folder.key, self.state.step))

@@ -66,8 +66,12 @@ class WriterProcess:
             arm(meter, role.config.inject, self._rank)
             orders.send(None)
             while True:
-                key, step = orders.recv()
-                orders.send(engine.write(snapshot, StepFolder(store, key), step))
+                match orders.recv():
+                    case key, step:
+                        orders.send(engine.write(snapshot, StepFolder(store, key), step))
+                    case ():  # A save is about to start.
+                        store.reconnect()
+                        orders.send(None)
         except Exception as error:
             ours = error if isinstance(error, CkptbenchError) else CkptbenchError(message_of(error))
             ours.add_note(f"\nIn its writer process:\n{traceback.format_exc()}")

@@ -5,7 +5,9 @@ import socket
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -86,6 +88,15 @@ def test_a_lost_rank_is_a_lost_peer_and_a_stranger_is_turned_away(monkeypatch):
     store.set = publish
     on_ranks(2, work, monkeypatch, store)
     assert strangers[0].recv(1) == b""
+
+
+def test_a_rank_listens_on_the_interface_that_is_named(monkeypatch):
+    fabric = [SimpleNamespace(family=socket.AF_INET, address="127.0.0.9")]
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"ib0": fabric})
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0,ib1")
+    store = Store()
+    on_ranks(2, lambda group: group.barrier(), monkeypatch, store)
+    assert store.get("tree/0").startswith(b"127.0.0.9 ")
 
 
 @given(st.lists(st.integers(0, 4)))
