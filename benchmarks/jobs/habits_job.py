@@ -18,6 +18,9 @@ parser.add_argument("--pickle", action="store_true", help="save by a route that 
 parser.add_argument("--thread", action="store_true", help="save in a thread of its own")
 parser.add_argument("--on-notice", action="store_true", help="save and end after a SIGTERM")
 parser.add_argument("--mirror", help="also copy each checkpoint to this file")
+parser.add_argument("--export", help="also write the weights alone to this file")
+parser.add_argument("--export-at", type=int)
+parser.add_argument("--best-at", type=int, help="also copy that step's checkpoint to best.pt")
 parser.add_argument("--hang-at", type=int)
 parser.add_argument("--fail-at", type=int)
 options = parser.parse_args()
@@ -51,6 +54,8 @@ def save(state):
         os.close(descriptor)
     for each in older:
         each.unlink()
+    if state["step"] == options.best_at:
+        shutil.copyfile(path, folder / "best.pt")
     if options.mirror:
         shutil.copyfile(path, options.mirror)
 
@@ -75,6 +80,8 @@ while step < options.steps:
     model(torch.randn(4, options.width)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
+    if step == options.export_at:
+        write(model.state_dict(), folder / options.export)
     is_leaving = notice.is_set()
     if step % options.every == 0 or is_leaving:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}

@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from typing import Any
 
 ADDRESS_FILE = "drill-address"
@@ -24,6 +25,8 @@ class DrillLine:
         self._lifeline: socket.socket | None = None
         self._usual_limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         self._limit_bytes: int | None = None
+        self._limit_in_a_folder: dict[str, Any] | None = None
+        self._sees_openings = False
         self.is_cut = False
         self.owes_error = False
         """The drill has asked for an exception."""
@@ -37,7 +40,7 @@ class DrillLine:
         if self._lifeline:
             self._lifeline.close()
         self._lifeline = None
-        self._limit_files(None)
+        self._take_limit(None)
 
     def tell(self, message: dict[str, Any]) -> None:
         try:
@@ -49,7 +52,7 @@ class DrillLine:
             self.is_cut = True
             return
         self.owes_error |= answer["raises"]
-        self._limit_files(answer["limit_bytes"])
+        self._take_limit(answer["limit"])
 
     def _connect(self, message: dict[str, Any]) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
@@ -57,6 +60,26 @@ class DrillLine:
         connection.connect(self._address)
         connection.sendall(json.dumps(message).encode() + b"\n")
         return connection
+
+    def _take_limit(self, limit: dict[str, Any] | None) -> None:
+        if not limit or not limit["folder"]:
+            self._limit_in_a_folder = None
+            self._limit_files(limit["offset_bytes"] if limit else None)
+            return
+        self._limit_in_a_folder = limit
+        if not self._sees_openings:
+            self._sees_openings = True
+            sys.addaudithook(self._note_opening)
+
+    def _note_opening(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A limit would cut any file, so it must be off while the job writes one elsewhere."""
+        limit = self._limit_in_a_folder
+        if event != "open" or not limit:
+            return
+        path, _, flags = arguments
+        if not isinstance(path, int) and flags & (os.O_WRONLY | os.O_RDWR):
+            is_inside = os.path.realpath(os.fsdecode(path)).startswith(limit["folder"] + os.sep)
+            self._limit_files(limit["offset_bytes"] if is_inside else None)
 
     def _limit_files(self, limit_bytes: int | None) -> None:
         """Have the kernel end this process when it writes past that offset of any file.

@@ -34,8 +34,13 @@ def fingerprint(trained: Any) -> dict[str, Any]:
         "weights": _digest(_sums(weights)),
         "optimizer": _digest(ordered),
         "has_moments": any(any(own) for each, own in zip(state.values(), sums) if each.numel() > 1),
-        "weight_bytes": sum(each.numel() * each.element_size() for each in weights),
+        "weight_bytes": _size_of(weights),
+        "optimizer_bytes": _size_of(state.values()),
     }
+
+
+def _size_of(tensors: Iterable[Any]) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors)
 
 
 def _local(tensor: Any) -> Any:

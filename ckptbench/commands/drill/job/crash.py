@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
+from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
 from ckptbench.commands.drill.job.moments import MOMENTS, Decision
 from ckptbench.commands.drill.job.start import send
@@ -29,6 +30,8 @@ class Crash:
         self._moment = MOMENTS[plan.when](plan, watch.history, watch.folder)
         self._held: list[Heard] = []
         self._saved_s, self._saves = time.monotonic(), 0
+        self._saved_before_notice: list[Checkpoint] = []
+        self._deadline_s = 0.0
         self.unwritten: dict[str, int] = {}
         """For each file that a power cut shortens, the bytes that had reached the device."""
 
@@ -41,7 +44,7 @@ class Crash:
         plan = self._plan
         fault = Fault(step=self._history.steps, rank=plan.rank, kind=plan.fault, when=plan.when)
         if plan.fault == "preempt":
-            self._preempt(fault)
+            self._preempt()
         elif plan.fault == "exception" or plan.rank is not None:
             fault.rank = max(self._history.pids) if plan.rank is None else plan.rank
             self._strike_one_rank(fault, fault.rank)
@@ -50,6 +53,17 @@ class Crash:
         if plan.fault == POWER_CUT:  # Before the kill, since closing a file may write it out.
             self.unwritten = powercut.unwritten_in(self._watch.folder)
         return fault
+
+    def judge_the_notice(self, fault: Fault, resumed_from: Checkpoint | None) -> None:
+        """A save was in time if it was completed, or if the job came back from it."""
+        saved = [
+            each
+            for each in (*self._history.completed, resumed_from)
+            if each and each not in self._saved_before_notice
+        ]
+        fault.saved_in_time = bool(saved)
+        if saved and saved[0].ended_s:
+            fault.margin_s = self._deadline_s - saved[0].ended_s
 
     def _await_the_moment(self) -> None:
         for heard in self._watch.listen():
@@ -73,7 +87,7 @@ class Crash:
                 self._check_progress()
             if decision is not Decision.HOLD:
                 self._held.remove(heard)
-                waiting.answer(limit_bytes=self._moment.limits.get(message.pid))
+                waiting.answer(limit=self._moment.limits.get(message.pid))
         return False
 
     def _decide(self, heard: Heard) -> Decision:
@@ -149,25 +163,27 @@ class Crash:
         yield from self._held
         yield from filter(None, self._watch.listen())
 
-    def _preempt(self, fault: Fault) -> None:
+    def _preempt(self) -> None:
         """Send SIGTERM to the command and its ranks, and give them the notice to end in."""
         history, start = self._history, self._start
-        ranks, earlier = set(history.pids.values()), list(history.completed)
+        ranks, begun_saves = set(history.pids.values()), len(history.saves)
+        self._saved_before_notice = history.completed
         command = [each for each in start.processes()[:1] if each.pid not in ranks]
-        deadline_s = time.monotonic() + self._plan.grace_s
+        self._deadline_s = time.monotonic() + self._plan.grace_s
         send([*command, *(p for p in start.processes() if p.pid in ranks)], signal.SIGTERM)
         for waiting, _ in self._held:
             waiting.answer()
         self._watch.outlasts_command = ranks
+        ended_well: set[int] = set()
         with suppress(HungError):
             for heard in self._watch.listen():
-                if time.monotonic() > deadline_s and self._watch.is_safe_to_strike():
-                    break
+                if time.monotonic() > self._deadline_s and self._watch.is_safe_to_strike():
+                    return
                 if heard:
+                    message = heard[0].message
+                    if message.kind == "exit" and not message.error:
+                        ended_well.add(message.pid)
                     heard[0].answer()
-            else:
-                history.note_own_exit()
-        saved = [each for each in history.completed if each not in earlier]
-        fault.saved_in_time = bool(saved)
-        if saved and saved[0].ended_s:
-            fault.margin_s = deadline_s - saved[0].ended_s
+        # The signal itself may have ended a save that it met, just before its rename.
+        if ranks <= ended_well and len(history.saves) > begun_saves:
+            history.note_own_exit()

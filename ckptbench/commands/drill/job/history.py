@@ -12,6 +12,8 @@ from ckptbench.probe.stacks import MEGATRON
 _LEAST_SHARE_OF_WEIGHTS = 0.25
 _LEAST_SHARE_OF_LARGEST = 0.6
 """A smaller save, such as the best model's weights alone, is not one to resume from."""
+_SMALL_SAVES_TO_COUNT = 3
+"""After as many saves with no room for the optimizer's state, they are taken for all it has."""
 
 
 class History:
@@ -29,6 +31,10 @@ class History:
         self.listing: Listing = {}
         """The folder, as it was when no save was last in progress."""
         self._weight_bytes = 0
+        self._state_bytes = 0
+        """The weights and the optimizers' states of all ranks, with replicas counted once."""
+        self._sizes_by_step: dict[int, dict[str, int]] = defaultdict(dict)
+        self._has_ended = False
         self._writes_beside_steps = False
         self._entered_steps: dict[int, int] = {}
         self._calls: dict[tuple[int, int], tuple[Checkpoint, Write | None]] = {}
@@ -36,8 +42,13 @@ class History:
     @property
     def completed(self) -> list[Checkpoint]:
         ended = [each for each in self.saves if each.is_complete and not each.has_failed]
+        ended = [each for each in ended if each.size_bytes >= self._least_bytes]
         largest = max((each.size_bytes for each in ended), default=0)
-        least = max(_LEAST_SHARE_OF_LARGEST * largest, self._least_bytes)
+        may_save_more = len(ended) < _SMALL_SAVES_TO_COUNT and not self._has_ended
+        if may_save_more and largest < _LEAST_SHARE_OF_LARGEST * self._state_bytes:
+            return []
+        # The largest may be a checkpoint together with its copy as the best one.
+        least = min(_LEAST_SHARE_OF_LARGEST * largest, self._state_bytes)
         return [each for each in ended if each.size_bytes >= least]
 
     @property
@@ -58,6 +69,7 @@ class History:
             self._note_step(message)
         elif message.kind == "stepped":
             self.steps = max(self.steps, message.step)
+            self._note_sizes(message)
         elif message.kind == "enter" and self.steps:
             checkpoint = self._enter(message)
         elif message.kind == "leave" and message.call_key in self._calls:
@@ -67,6 +79,7 @@ class History:
 
     def note_own_exit(self) -> None:
         """Count the last save of a job that ended by itself, if it wrote as much as usual."""
+        self._has_ended = True
         usual_writes = len(self.completed[-1].writes) if self.completed else 0
         self._complete(each for each in self.saves if each.ended_writes >= usual_writes)
         for each in self.saves:
@@ -80,6 +93,13 @@ class History:
     @property
     def _least_bytes(self) -> float:
         return max(_LEAST_SHARE_OF_WEIGHTS * self._weight_bytes, 1)
+
+    def _note_sizes(self, message: Message) -> None:
+        sizes = self._sizes_by_step[message.step]
+        for state in message.states:
+            sizes |= {state.weights: state.weight_bytes, state.optimizer: state.optimizer_bytes}
+        self._state_bytes = max(self._state_bytes, sum(sizes.values()))
+        self._sizes_by_step.pop(message.step - 2, None)
 
     def _note_step(self, message: Message) -> None:
         self.pids[message.rank], self.identity = message.pid, message.identity

@@ -20,7 +20,8 @@ _NOT_STARTED = 127
 def main(command: list[str]) -> None:
     host.adopt_orphans()
     try:
-        job = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        # In a group of its own, since a script's `kill 0` must not end the keeper.
+        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}")
         os.write(0, b"%d\n" % _NOT_STARTED)

@@ -21,6 +21,11 @@ class State(Struct, frozen=True, kw_only=True):
     has_moments: bool
     """Its state is more than zeros."""
     weight_bytes: int
+    optimizer_bytes: int
+
+    @property
+    def sums(self) -> tuple[str, str]:
+        return self.weights, self.optimizer
 
 
 class Identity(Struct, kw_only=True):
@@ -72,6 +77,14 @@ class Message(Struct, kw_only=True):
         return self.pid, self.call
 
 
+class Limit(Struct, frozen=True):
+    """The offset in a file at which a process is to die."""
+
+    offset_bytes: int
+    folder: str | None = None
+    """If set, it holds only from the opening of a file in there until that of one elsewhere."""
+
+
 @dataclass
 class Waiting:
     """A message whose sender waits for the answer."""
@@ -79,9 +92,9 @@ class Waiting:
     message: Message
     connection: socket.socket | None
 
-    def answer(self, *, limit_bytes: int | None = None, raises: bool = False) -> None:
+    def answer(self, *, limit: Limit | None = None, raises: bool = False) -> None:
         connection, self.connection = self.connection, None
         if connection:
             with connection, suppress(OSError):
-                text = msgspec.json.encode({"limit_bytes": limit_bytes, "raises": raises})
+                text = msgspec.json.encode({"limit": limit, "raises": raises})
                 connection.sendall(text + b"\n")

@@ -7,7 +7,7 @@ from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
 from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.history import History
-from ckptbench.commands.drill.job.messages import Message
+from ckptbench.commands.drill.job.messages import Limit, Message
 from ckptbench.units import counted
 
 _MOST_SAVES = 4
@@ -25,8 +25,8 @@ class Decision(Enum):
 class Moment:
     def __init__(self, plan: PlannedFault, history: History, folder: TrialFolder) -> None:
         self._plan, self._history, self._folder = plan, history, folder
-        self.limits: dict[int, int] = {}
-        """For a process, the offset in a file at which it is to die."""
+        self.limits: dict[int, Limit] = {}
+        """By process."""
 
     def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
         """Decide what happens to the sender. `checkpoint` is the one to which its call belongs."""
@@ -102,7 +102,7 @@ class _InASave(Moment):
         is_due = message.kind == "stepped" and message.step >= self._plan.first_step
         if is_due and self._can_limit(message.rank):
             largest = max(file.size_bytes for file in before.files.values())
-            self.limits[message.pid] = int(self.share * largest)
+            self.limits[message.pid] = Limit(int(self.share * largest), self._folder.place)
 
 
 class _Start(_InASave):
@@ -129,7 +129,7 @@ class _Middle(_InASave):
             return Decision.GO
         if not (self._can_limit(aim.rank) and aim.size_bytes):
             return Decision.STRIKE
-        self.limits[message.pid] = int(self.share * aim.size_bytes)
+        self.limits[message.pid] = Limit(int(self.share * aim.size_bytes))
         return Decision.GO
 
 

@@ -14,7 +14,7 @@ from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.restart import watch_restart
 from ckptbench.commands.drill.job.start import Start
-from ckptbench.commands.drill.job.verdict import is_a_loss, judge
+from ckptbench.commands.drill.job.verdict import checkpoint_of, is_a_loss, judge
 from ckptbench.commands.drill.job.watch import Watch
 from ckptbench.commands.record.spool import pack_probe
 from ckptbench.probe.stacks import STACKS, TORCH, Stack
@@ -53,6 +53,8 @@ class Trials:
         if restart.is_finished:
             raise SkippedError("the job had no step left to train after it; give it more steps")
         verdict = judge(before, restart)
+        if plan.fault == "preempt":
+            crash.judge_the_notice(fault, checkpoint_of(verdict.step, before))
         self._enter(fault, Scene(plan.when, before, left, list(crash.unwritten), restart, verdict))
         return fault
 

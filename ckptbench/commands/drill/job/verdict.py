@@ -1,5 +1,6 @@
 """Judge a restart, by setting its state beside those that the job had before the fault."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,8 +25,11 @@ class Verdict(NamedTuple):
 def judge(before: History, restart: Restart) -> Verdict:
     if restart.error:
         return Verdict("cannot-start")
+    saved_at = {each.step for each in before.saves}
     by_key = {
-        key: _judge_one(before.states.get(key, ()), states, has_applied=restart.has_applied)
+        key: _judge_one(
+            _earlier_of(before, key, states[0]), states, saved_at, has_applied=restart.has_applied
+        )
         for key, states in sorted(restart.states.items())
     }
     verdicts = list(by_key.values())
@@ -60,15 +64,46 @@ def checkpoint_of(step: int | None, before: History) -> Checkpoint | None:
     return next((each for each in saves if step and each.step >= step), None)
 
 
-def _judge_one(earlier: Earlier, states: Sequence[State], *, has_applied: bool) -> Verdict:
-    first = states[0]
+def _earlier_of(before: History, key: tuple[int, int], state: State) -> Earlier:
+    """Find an optimizer's past. After a resume, a rank's optimizers may step in another order."""
+    own = before.states.get(key, [])
+    of_its_rank = [each for (rank, _), each in before.states.items() if rank == key[0]]
+    for earlier in (own, *of_its_rank):
+        if any(each.sums == state.sums for _, each in earlier):
+            return earlier
+    return own
+
+
+def _resumed_at(
+    earlier: Earlier, states: Sequence[State], saved_at: set[int], *, has_applied: bool
+) -> int | None:
+    """Find the step from which the job goes on, if it got there faster than by training.
+
+    States are counted, and not steps, since a step that overflows in fp16 changes nothing.
+    """
+    steps_with: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for step, each in earlier:
+        steps_with[each.sums].append(step)
+    in_order = list(steps_with)
     # A job may make an empty step before it loads, to give its optimizer a state.
-    for steps_done, state in enumerate(states):
-        same = [step for step, each in earlier if each == state and step > steps_done]
-        if same:
-            return Verdict("resumed", same[-1])
+    for changes, sums in enumerate(dict.fromkeys(each.sums for each in states)):
+        if sums not in in_order:
+            continue
+        saves = [step for step in steps_with[sums] if step in saved_at]
+        is_loaded = has_applied and bool(saves) and not changes
+        if is_loaded or in_order.index(sums) > changes:
+            return saves[-1] if saves else steps_with[sums][0]
+    return None
+
+
+def _judge_one(
+    earlier: Earlier, states: Sequence[State], saved_at: set[int], *, has_applied: bool
+) -> Verdict:
+    first = states[0]
+    if step := _resumed_at(earlier, states, saved_at, has_applied=has_applied):
+        return Verdict("resumed", step)
     same_weights = [step for step, each in earlier if each.weights == first.weights]
-    if same_weights and 0 not in same_weights:
+    if same_weights and first.weights != earlier[0][1].weights:
         lack = "an optimizer state that it never had" if first.has_moments else "a fresh optimizer"
         flaw = f"it has the weights of step {same_weights[-1]:,}, but {lack}"
         return Verdict("wrong-state", same_weights[-1], flaw, lacks_optimizer=True)

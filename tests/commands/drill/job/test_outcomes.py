@@ -84,3 +84,20 @@ def test_one_rank_is_struck_and_its_launcher_ends_the_others(cli, fault):
     _, [found] = drilled(cli, "fsdp", "--resume-newest", launcher=TWO_RANKS, options=options)
     assert (found["outcome"], found["rank"], found["resumed_from_step"]) == ("resumed", 1, 8)
     assert found["detect_s"] > 0
+
+
+def test_a_notice_just_before_the_rename_owes_that_save_to_nobody(cli):
+    _, [fault] = drilled(cli, "habits", options=("--fault", "preempt", "--when", "before-commit"))
+    assert (fault["saved_in_time"], fault["completed_step"]) == (False, 4)
+    assert (fault["outcome"], fault["is_loss"]) == ("resumed", False)
+
+
+def test_an_export_before_the_first_checkpoint_is_not_owed(cli):
+    job = ("habits", "--export", "best.pt", "--export-at", 2)
+    _, [fault] = drilled(cli, *job, options=("--when", "mid-save"))
+    assert (fault["step"], fault["resumed_from_step"]) == (8, 4)
+
+
+def test_a_checkpoint_counts_beside_one_with_a_copy_of_twice_the_size(cli):
+    _, [fault] = drilled(cli, "habits", "--best-at", 4, options=("--when", "step"))
+    assert fault["completed_step"] == fault["resumed_from_step"] == 8

@@ -1,5 +1,6 @@
 """A drill harms nothing of the user's, leaves nothing, and ends within its bound."""
 
+import pickle
 import sys
 
 import pytest
@@ -30,6 +31,17 @@ def test_a_save_to_another_place_ends_whole_and_stops_the_drill(cli):
     assert not faults and "real.pt, which is not in {folder}" in done.errors[0]
     assert torch.load(cli.folder / "real.pt")["step"] == 4
     assert not list((cli.folder / "target").iterdir())
+
+
+def test_a_file_elsewhere_is_not_cut_with_a_save_by_an_unknown_route(cli):
+    job = ("habits", "--pickle", "--export", cli.folder / "real.pkl", "--export-at", 6)
+    drilled(cli, *job, options=("--when", "save-start"))
+    assert len(pickle.loads((cli.folder / "real.pkl").read_bytes())) == 8
+
+
+def test_a_script_that_signals_its_own_group_leaves_no_process(cli):
+    script = "trap 'kill 0' EXIT; (trap '' TERM; sleep 999) & sleep 0.2; exit 1; echo {folder}"
+    cli("drill", "--", "sh", "-c", script, code=3).assert_nothing_left()
 
 
 @pytest.mark.parametrize(

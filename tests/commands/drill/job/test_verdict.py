@@ -1,0 +1,41 @@
+"""Verdicts on states that are written out: one letter for each, from step 0 on."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ckptbench.commands.drill.job.checkpoint import Checkpoint
+from ckptbench.commands.drill.job.messages import State
+from ckptbench.commands.drill.job.restart import Restart
+from ckptbench.commands.drill.job.verdict import judge
+
+
+def state(slot, letter):
+    """A capital is a fresh state."""
+    sizes = {"weight_bytes": 1, "optimizer_bytes": 2}
+    return State(slot=slot, weights=letter, optimizer=letter, has_moments=letter.islower(), **sizes)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "has_applied", "outcome", "step"),
+    [
+        pytest.param(["AAAbcdef"], ["AAA"], False, "started-over", 0, id="overflows at first"),
+        pytest.param(["AAAAAbcd"], ["Abc"], True, "resumed", 4, id="overflows until the save"),
+        pytest.param(["Abcdeefg"], ["eef"], True, "resumed", 4, id="overflows after the save"),
+        pytest.param(["Abcdefgh"], ["Aef"], False, "resumed", 4, id="an empty step, then a load"),
+        pytest.param(["Abcdef", " Mnopq"], ["Abc", "Mno"], False, "started-over", 0, id="two"),
+        pytest.param(["Abcdef", " Mnopq"], ["pq", "ef"], True, "resumed", 4, id="another order"),
+        pytest.param(["Abcdef", " Mnopq"], ["ef", "Mx"], True, "wrong-state", None, id="a part"),
+    ],
+)
+def test_the_outcome_of_a_seeded_job(before, after, has_applied, outcome, step):
+    earlier = {
+        (0, slot): [(at, state(slot, letter)) for at, letter in enumerate(letters) if letter != " "]
+        for slot, letters in enumerate(before)
+    }
+    later = {
+        (0, slot): [state(slot, letter) for letter in letters] for slot, letters in enumerate(after)
+    }
+    history = SimpleNamespace(states=earlier, saves=[Checkpoint(4)])
+    verdict = judge(history, Restart(states=later, has_applied=has_applied))
+    assert (verdict.outcome, verdict.step) == (outcome, step)
