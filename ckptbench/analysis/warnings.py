@@ -215,9 +215,14 @@ def _cached_read(case: Case) -> Messages:
         )
     elif cached > _CACHED_SHARE * case.payload_bytes:
         yield f"{format_size(cached)} stayed in the page cache after eviction."
-    elif case.is_of_users_files:  # Of another user's file the kernel does not tell what stayed.
+    elif case.is_of_users_files:
         known = [load.delivered_bytes for load in case.loads if load.delivered_bytes is not None]
-        if known and min(known) < _LEAST_DELIVERED_SHARE * case.payload_bytes:
+        if not known and case.storage.cache == "unchecked":
+            yield (
+                "The files are another user's, so the kernel does not tell whether they left the "
+                "page cache. If a process here has them mapped, they were loaded from memory."
+            )
+        elif known and min(known) < _LEAST_DELIVERED_SHARE * case.payload_bytes:
             yield (
                 f"Only {format_size(min(known))} came from the storage. The rest stayed in memory, "
                 "as a file does that another process has mapped, or is compressed or sparse."

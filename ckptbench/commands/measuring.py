@@ -30,7 +30,9 @@ def require_linux() -> None:
         raise UsageError("measuring needs Linux; saved results can be read anywhere")
 
 
-def measure_and_report(command: list[str], request: Request, measure: Measure) -> int:
+def measure_and_report(
+    command: list[str], request: Request, measure: Measure, *, only_read: str | None = None
+) -> int:
     require_linux()
     join, secrets = outside_job(command, request), Secrets.of(request, command)
     if join and join.place.rank:
@@ -44,7 +46,7 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
     with open_launcher(request, secrets, console.note, join) as launcher:
         try:
             code, error = lead_and_report(
-                command[0], request, lambda view: measure(request, view, launcher)
+                command[0], request, lambda view: measure(request, view, launcher), only_read
             )
         except BaseException as failure:
             if join:  # The launcher may end this process as soon as another has ended.
@@ -57,10 +59,13 @@ def measure_and_report(command: list[str], request: Request, measure: Measure) -
 
 
 def lead_and_report(
-    command: str, request: Request, measure: Callable[[Observer], Result]
+    command: str,
+    request: Request,
+    measure: Callable[[Observer], Result],
+    only_read: str | None = None,
 ) -> tuple[int, str | None]:
     invocation = request.invocation
-    outputs = Outputs(command, invocation)
+    outputs = Outputs(command, invocation, only_read)
     view = ProgressView(outputs.save_partial)
     result = measure(view)
     saved, unsaved = outputs.save(result)

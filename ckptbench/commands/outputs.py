@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptbench.analysis.schema import Result
+from ckptbench.cli import console
 from ckptbench.commands.report.formats import RESULT_FORMATS, formats_of, save_partial
 from ckptbench.errors import UsageError
 from ckptbench.planning.request import Invocation
@@ -17,9 +18,14 @@ _JSON, _CONFIG = (format_named(name, RESULT_FORMATS) for name in ("json", "confi
 
 
 class Outputs:
-    def __init__(self, command: str, invocation: Invocation) -> None:
+    def __init__(self, command: str, invocation: Invocation, only_read: str | None = None) -> None:
+        """Nothing goes into the folder `only_read`, unless `-o` asks for that."""
         self._named = plan_exports(invocation.output, formats_of(command))
         self._default = not invocation.no_save and not any(map(is_json, self._named))
+        results = RESULTS_FOLDER.resolve()
+        if self._default and only_read and results.is_relative_to(Path(only_read).resolve()):
+            self._default = False
+            console.note(f"{results} lies in what is read, so give -o FILE.json to save the result")
         if self._default:
             try:
                 check_writable(RESULTS_FOLDER / "result.json")

@@ -26,7 +26,7 @@ def delivered_bytes(
     is_counted = storage.filesystem in _COUNTED or fetched_bytes > needed_bytes / len(ranks) / 2
     if is_counted and None not in fetched:
         return fetched_bytes
-    if storage.durability == "none":
+    if storage.durability == "none" or storage.cache == "unchecked":
         return None
     if config.safetensors_load == SHARE.name and config.engine != "dcp" and asked_bytes:
         return asked_bytes

@@ -26,7 +26,10 @@ class StorageInfo(Struct, kw_only=True):
     durability: str = "acknowledged"
     """`fsync`, `acknowledged` (by an object store), `none` or `unknown`."""
     cache: str = "none"
-    """The client's cache: `bypassed`, `evicted`, `none`, or `uncontrolled`."""
+    """The client's cache: `bypassed`, `evicted`, `none`, or `uncontrolled`.
+
+    Of another user's files it is `unchecked`, as the kernel does not tell what stayed.
+    """
     free_bytes: int | None = None
     dirty_limit_bytes: Count | None = None
     """What a host may hold unwritten for this file system, before a writer must wait for it."""

@@ -140,10 +140,14 @@ def cached_bytes(fd: int) -> int:
     """Count a file's bytes in the page cache. Of another user's file the kernel does not tell."""
     size = os.fstat(fd).st_size
     cached = _resident_pages(fd, 0, size)
-    # It then calls every page resident, even one far past the end.
-    if cached and _resident_pages(fd, round_up(size, GIB) + GIB, 1):
+    if cached and hides_its_pages(fd):
         return 0
     return min(size, cached * mmap.PAGESIZE)
+
+
+def hides_its_pages(fd: int) -> bool:
+    """The kernel calls every page of another user's file resident, even one far past the end."""
+    return bool(_resident_pages(fd, round_up(os.fstat(fd).st_size, GIB) + GIB, 1))
 
 
 def _resident_pages(fd: int, offset: int, size: int) -> int:

@@ -15,7 +15,8 @@ def restore(location: str, raw: Raw) -> int:
     from ckptbench.commands.restore import lead
 
     request = parse_request(raw, restore_options(), "restore")
-    return measure_and_report(["restore", location], request, partial(lead.restore, location))
+    measure = partial(lead.restore, location)
+    return measure_and_report(["restore", location], request, measure, only_read=location)
 
 
 COMMAND = Command(

@@ -124,6 +124,8 @@ class _Replica:
             )
             problems = {name: why for _, found in findings for name, why in found.items()}
             sample = structs.replace(sample, load=load, problems=problems)
+            if self._files.source.has_hidden_pages:
+                sample.storage.cache = "unchecked"
             link.report(ReadSample(sample, [sums for sums, _ in findings]))
         group.barrier()
 

@@ -33,6 +33,8 @@ class Source:
     def __init__(self, store: OpenStore) -> None:
         self.store = store
         self.root = Path(store.backend.target.place) if store.file_system else None
+        self.has_hidden_pages = False
+        """Whether the kernel has not told what stayed after an eviction."""
 
     def read(self, file: str, offset: int, size_bytes: int) -> bytes:
         data = bytearray(size_bytes)
@@ -85,6 +87,7 @@ class Source:
         for file in files if self.root else ():
             with self._opened(file) as descriptor:
                 stayed_bytes += posix.evict(descriptor)
+                self.has_hidden_pages |= posix.hides_its_pages(descriptor)
             self.store.meter.tick()
         return stayed_bytes
 

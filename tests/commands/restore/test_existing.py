@@ -9,7 +9,11 @@ import zlib
 import pytest
 import torch
 
+from ckptbench import load_results
+from ckptbench.analysis.figures.traffic import delivered_bytes
+from ckptbench.analysis.warnings import WARNINGS
 from ckptbench.backends.meter import Meter
+from ckptbench.commands.restore.existing.plan import held_by_a_rank
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.probe.pagecache import mount_of
@@ -206,3 +210,31 @@ def test_a_run_with_replicas_sweeps_the_ways_and_tells_its_traffic(cli, s3):
     on_s3 = by_way(cli("run", *work, *servers.flags(s3), *ways))
     copies = {way: case["summary"]["read_times_payload"] for way, case in on_s3.items()}
     assert copies == pytest.approx({"read": 3, "share": 1}, rel=0.02)
+
+
+def test_started_inside_the_model_it_writes_no_result_there(cli):
+    before = snapshot(model := safetensors_model(cli.folder / "model"))
+    options = ("--safetensors-load", "read", *ONE_LOAD)
+    done = cli("restore", ".", *options, under=("env", "-C", model))
+    assert snapshot(model) == before and "give -o FILE.json" in done.stderr
+
+
+def test_tp_slices_tensors_and_leaves_plain_files_whole():
+    assert held_by_a_rank({"a.safetensors": 80, "__0_0.distcp": 16, "b.gguf": 100}, 8) == 112
+
+
+def test_a_load_of_another_users_files_is_not_called_cold_unless_it_is_counted(cli):
+    needs.root()
+    for path in safetensors_model(cli.folder / "model").iterdir():
+        os.chown(path, 65534, 65534)
+    unprivileged = ("setpriv", "--bounding-set=-fowner,-dac_override")
+    options = ("--safetensors-load", "read", *ONE_LOAD, "-o", "r.json")
+    cli("restore", "model", *options, under=unprivileged)
+    [case] = load_results(cli.folder / "r.json")[0].cases
+    assert case.storage.cache == "unchecked"
+    [load] = case.loads
+    case.storage.filesystem, load.ranks[0].device_read_bytes = "lustre", 0
+    load.delivered_bytes = delivered_bytes(load.ranks, case.config, case.storage, [0])
+    assert load.delivered_bytes is None
+    [warning] = WARNINGS["cached-read"].found_in(case)
+    assert "another user's" in warning.message

@@ -114,7 +114,7 @@ class _Loads:
 
     def _run_ranks(self, case: Case, number: int) -> None:
         fleet, config, between = self._runner.fleet, case.config, self._request.invocation.between
-        case.is_bounded = is_bounded(config, case.payload_bytes, fleet)
+        case.is_bounded = is_bounded(config, self._found.sizes, fleet)
         recording = Recording(case, number, self._runner.observer)
         job = ReadJob(
             config=config,

@@ -85,9 +85,17 @@ def plan_reads(found: Existing, request: Request, capacity: Capacity, fleet: Fle
     return _within_the_traffic(cases, given, list(dict.fromkeys(notices)))
 
 
-def is_bounded(config: Config, size_bytes: int, fleet: Fleet) -> bool:
+def held_by_a_rank(sizes: Mapping[str, int], tp: int | None) -> int:
+    """Only tensors can be sliced, so each rank holds all of the plain files."""
+    sliced = (name for name in sizes if is_safetensors(name) or name.endswith(".distcp"))
+    sliced_bytes = sum(sizes[name] for name in sliced)
+    return sum(sizes.values()) - sliced_bytes + sliced_bytes // (tp or 1)
+
+
+def is_bounded(config: Config, sizes: Mapping[str, int], fleet: Fleet) -> bool:
     """Tell whether some host or GPU lacks the room for all that its ranks would hold."""
-    held_bytes = size_bytes // (config.tp or 1) + _PROCESS_BYTES
+    size_bytes = sum(sizes.values())
+    held_bytes = held_by_a_rank(sizes, config.tp) + _PROCESS_BYTES
     ranks: Counter[object] = Counter()
     for hello, seat in fleet.seated(config.ranks):
         holder, room_bytes = hello.host.name, _RESIDENT_SHARE * hello.available_bytes
