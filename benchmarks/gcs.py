@@ -4,15 +4,18 @@ import io
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, rates, round_trip
-from benchmarks.s3 import objects_of
+from benchmarks.s3 import Client, objects_of
 from benchmarks.s3_peers import obstore_threads
 from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
 from tests.support import servers
 from tests.support.link import behind_link
 from tests.support.proxy import proxied
+
+_MOST_OBJECTS = 200
 
 
 def capped_connections(setup: Setup) -> Iterator[Row]:
@@ -34,14 +37,26 @@ def capped_connections(setup: Setup) -> Iterator[Row]:
 
 
 def beside_obstore(setup: Setup) -> Iterator[Row]:
-    """`kb` and `mb` on the emulator, beside obstore."""
+    """200 files of `kb`, and `mb`, beside obstore. The emulator slows down with each object."""
     for workload in ("kb", "mb"):
-        with servers.gcs() as target:
-            alone = partial(obstore_threads, target, objects_of(workload))
-            others = {f"obstore, {count} threads": partial(alone, count) for count in (4, 16)}
-            ours = partial(rates, *servers.flags(target), "--workload", workload, *ONE_SAVE)
-            medians = setup.in_turns({OURS: ours, **others})
+        objects = dict(islice(objects_of(workload).items(), _MOST_OBJECTS))
+        work = ("--workload", workload, "--size-per-rank", sum(map(len, objects.values())))
+        others = {
+            f"obstore, {count} threads": partial(obstore_threads, objects=objects, threads=count)
+            for count in (4, 16)
+        }
+        clients = {OURS: partial(_ours, work), **others}
+        medians = setup.in_turns({n: partial(_on_a_new_emulator, c) for n, c in clients.items()})
         yield from (medians.row(f"`{workload}`, GCS", name, others, least=0.95) for name in RATES)
+
+
+def _ours(work: tuple[object, ...], target: Target) -> Figures:
+    return rates(*servers.flags(target), *work, *ONE_SAVE)
+
+
+def _on_a_new_emulator(client: Client) -> Figures:
+    with servers.gcs() as target:
+        return client(target)
 
 
 def _plain(target: Target, data: bytes) -> Figures:
