@@ -8,7 +8,7 @@ import typer.main
 
 from ckptbench import load_results
 from ckptbench.app import app
-from tests.support.command import ROOT
+from tests.support.command import ONCE, ROOT
 from tests.support.results import write
 
 RELEASED = ROOT / "tests/released"
@@ -63,3 +63,25 @@ def test_a_diagnosis_is_shown_again_and_its_config_file_is_read(cli, path):
     assert "are limited by the client's CPU" in cli("report", "result.json").stdout
     cases = cli("plan", "--config", "tuned.toml", "--json").json["cases"]
     assert {case["config"]["concurrency"] for case in cases} == {4}
+
+
+@each("job")
+def test_a_recording_is_shown_gated_and_replayed(cli, path):
+    shutil.copytree(path, cli.folder, dirs_exist_ok=True)
+    assert "Your job (torch.save, 1 rank) loses" in cli("report", "recording.json").stdout
+    cli("gate", "recording.json", "--budget", "stall_s<=1s")
+    cases = cli("run", "--workload", "recording.json", *ONCE, "--json").json["cases"]
+    assert {case["config"]["engine"] for case in cases} == {"torch", "native"}
+
+
+@each("job/drill.json")
+def test_a_jobs_drill_keeps_its_verdict(cli, path):
+    assert "it was overwriting step-0.pt" in cli("report", path).stdout
+    cli("gate", path, "--budget", "steps_lost<=9", code=1)
+
+
+@each("job/replicas.json")
+def test_a_load_of_a_users_files_is_shown_again(cli, path):
+    assert "agree" in cli("report", path).stdout
+    ways = {case.config.safetensors_load for case in load_results(path)[0].cases}
+    assert ways == {"mmap", "read", "prefetch", "share"}

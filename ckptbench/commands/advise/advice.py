@@ -15,7 +15,13 @@ from ckptbench.analysis.rerun import on_more_hosts
 from ckptbench.commands.advise.cluster import Cluster, Forecast
 from ckptbench.commands.advise.projection import Projection
 from ckptbench.commands.advise.quotes import Quote, quotes
-from ckptbench.commands.advise.today import Today, the_recording, today, with_gpus_per_host
+from ckptbench.commands.advise.today import (
+    Today,
+    is_of_its_size,
+    the_recording,
+    today,
+    with_gpus_per_host,
+)
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import SETTINGS
 
@@ -104,7 +110,11 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     advice = _ranked(contenders, cluster, named, of_stores)
     if ceilings and contenders is not ceilings:
         advice.ceilings = _ranked(ceilings, cluster, named, of_stores).choices
-    advice.left_out, advice.today = left_out, recording and today(recording, cluster)
+    if recording and is_of_its_size(recording, cluster):
+        advice.today = today(recording, cluster)
+    elif recording:
+        left_out["your job today"] = "its checkpoint is not of the size in --checkpoint-size"
+    advice.left_out = left_out
     return advice
 
 

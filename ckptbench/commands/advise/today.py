@@ -29,6 +29,11 @@ def the_recording(runs: Sequence[CaseRun]) -> CaseRun | None:
     return recordings[0] if recordings else None
 
 
+def is_of_its_size(run: CaseRun, cluster: Cluster) -> bool:
+    """Tell whether the recording's own times can stand beside the forecasts."""
+    return math.isclose(run.case.payload_bytes, cluster.checkpoint_size_bytes or 0, rel_tol=0.2)
+
+
 def today(run: CaseRun, cluster: Cluster) -> Today:
     case, summary = run.case, run.case.summary
     assert case.job

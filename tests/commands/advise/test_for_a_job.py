@@ -38,6 +38,11 @@ def test_the_store_is_chosen_for_the_jobs_stack_with_today_and_the_ceilings_besi
         assert "your job today" in text and "a (ceiling)" in text.replace("\\", "")
 
 
+def test_a_recording_of_another_size_gets_no_row_beside_the_forecasts():
+    given = advice(recording(), on("a", 40, "dcp"), checkpoint_size_bytes=50 * GB)
+    assert given.today is None and "--checkpoint-size" in given.left_out["your job today"]
+
+
 def test_ceilings_alone_are_the_most_that_any_stack_could_get():
     text = recommendation(advice(on("a", 1), on("b", 30)))
     assert text.startswith("a has the highest ceiling") and "most that any stack could get" in text

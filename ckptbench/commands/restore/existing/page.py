@@ -57,7 +57,7 @@ def _answer(ranked: Sequence[CaseRun]) -> Iterator[Block]:
     level = [run.case.config.safetensors_load for run in ranked[1:] if run not in behind]
     if behind:
         leads = [f"{_lead(case, run.case)} as {run.case.config.safetensors_load}" for run in behind]
-        first += f" That is the fastest way: {listed(leads)}."
+        first += f" That is {'' if level else 'the fastest way: '}{listed(leads)}."
     if level:
         first += f" It is not clearly ahead of {listed(level, separator=' or ')}."
     yield Heading(first)
