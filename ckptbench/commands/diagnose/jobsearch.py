@@ -192,6 +192,12 @@ def _medians(rounds: Sequence[Trialled]) -> Trialled:
 
 
 def _confirmed(before: Sequence[Trialled], after: Sequence[Trialled], name: str) -> Ratio | None:
-    sides = ([max(getattr(each, name), 1e-6) for each in side] for side in (before, after))
-    gain = Pairing.of(*sides).ratio
-    return gain if gain.value >= _LEAST_GAIN and gain.low > _LEAST_LOWER_BOUND else None
+    """The paired rounds confirm a gain. Its value is that of the medians, which are printed."""
+    old_s, new_s = ([max(getattr(each, name), 1e-6) for each in side] for side in (before, after))
+    paired, gain = (
+        Pairing.of(old_s, new_s).ratio,
+        statistics.median(old_s) / statistics.median(new_s),
+    )
+    if gain < _LEAST_GAIN or paired.low <= _LEAST_LOWER_BOUND:
+        return None
+    return Ratio(value=gain, low=min(paired.low, gain), high=max(paired.high, gain))
