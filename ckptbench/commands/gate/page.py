@@ -11,6 +11,7 @@ from ckptbench.report.figures import difference, measure, percent
 from ckptbench.units import counted
 
 _HEADERS = ("metric", "baseline", "now", "change", "detects", "verdict")
+_PAST = {"pass": "passed", "regression": "regressed"}
 _TONES: dict[str, Tone] = {"improved": "good", "pass": ""}
 
 
@@ -43,7 +44,7 @@ def headline(outcome: Outcome) -> str:
     if outcome.started_history and not outcome.exit_code:
         return "The history is started. There was no baseline to compare with."
     counts = Counter(check.verdict for check in outcome.checks)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    tally = ", ".join(f"{count} {_PAST.get(verdict, verdict)}" for verdict, count in counts.items())
     return f"The gate {'failed' if outcome.exit_code else 'passed'}: {tally}."
 
 
@@ -51,6 +52,7 @@ def sentence(check: Check) -> str:
     if not check.rule or not check.metric:
         changes = "; ".join(map(difference, check.differences))
         reason = f"{check.metric}: {check.reason}" if check.metric else check.reason
+        reason = reason.removeprefix(f"{check.verdict}: ")  # A failed case's own status.
         pinned = " (pinned)" if check.against == "pinned" else ""
         return f"{check.verdict}{pinned}: {reason}" + (f" ({changes})" if changes else "")
     now = f"{check.verdict}: {check.metric} is {measure(check.metric, check.candidate)}"

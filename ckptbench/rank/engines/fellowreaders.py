@@ -29,10 +29,9 @@ class FellowReaders:
             for name in own:
                 self._readers[name] = (*self._readers.get(name, ()), rank)
         several = sorted({ranks for ranks in self._readers.values() if len(ranks) > 1})
-        self._groups = {
-            ranks: dist.new_group(ranks, backend="gloo")
-            for ranks in (several if with_groups else ())
-        }
+        self._groups = {}
+        if with_groups:
+            self._groups = {ranks: dist.new_group(ranks, backend="gloo") for ranks in several}
 
     def prefetch(self, folder: StepFolder) -> None:
         try:

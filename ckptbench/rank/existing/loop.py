@@ -71,8 +71,9 @@ class _Replica:
                 self._sharing = Sharing(
                     self._files, group, pieces, is_in_place=parts == 1 and not gpu
                 )
-            for _, placed in self._batches if not self._sharing else ():
-                self._files.prepare(placed, self._memory)
+            else:
+                for _, placed in self._batches:
+                    self._files.prepare(placed, self._memory)
 
     def load(self) -> None:
         link, group, job = self._link, self._group, self._job

@@ -83,8 +83,10 @@ class Source:
 
     def evict(self, files: Iterable[str]) -> int:
         """Drop files from this host's page cache. Returns the bytes that stayed."""
+        if not self.root:
+            return 0
         stayed_bytes = 0
-        for file in files if self.root else ():
+        for file in files:
             with self._opened(file) as descriptor:
                 stayed_bytes += posix.evict(descriptor)
                 self.has_hidden_pages |= posix.hides_its_pages(descriptor)
