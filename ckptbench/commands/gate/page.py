@@ -51,7 +51,7 @@ def headline(outcome: Outcome) -> str:
 def sentence(check: Check) -> str:
     if not check.rule or not check.metric:
         changes = "; ".join(map(difference, check.differences))
-        reason = f"{check.metric}: {check.reason}" if check.metric else check.reason
+        reason = f"{check.metric}: {check.reason}" if check.metric else check.reason or ""
         reason = reason.removeprefix(f"{check.verdict}: ")  # A failed case's own status.
         pinned = " (pinned)" if check.against == "pinned" else ""
         return f"{check.verdict}{pinned}: {reason}" + (f" ({changes})" if changes else "")
