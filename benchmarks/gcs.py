@@ -38,20 +38,22 @@ def capped_connections(setup: Setup) -> Iterator[Row]:
 
 def beside_obstore(setup: Setup) -> Iterator[Row]:
     """200 files of `kb`, and `mb`, beside obstore. The emulator slows down with each object."""
-    for workload in ("kb", "mb"):
+    (fewer := setup.folder / "kb.toml").write_text(
+        f'[[files]]\ncount = {_MOST_OBJECTS}\nsize = "4KiB"\n'
+    )
+    for workload, given in (("kb", fewer), ("mb", "mb")):
         objects = dict(islice(objects_of(workload).items(), _MOST_OBJECTS))
-        work = ("--workload", workload, "--size-per-rank", sum(map(len, objects.values())))
         others = {
             f"obstore, {count} threads": partial(obstore_threads, objects=objects, threads=count)
             for count in (4, 16)
         }
-        clients = {OURS: partial(_ours, work), **others}
+        clients = {OURS: partial(_ours, given), **others}
         medians = setup.in_turns({n: partial(_on_a_new_emulator, c) for n, c in clients.items()})
         yield from (medians.row(f"`{workload}`, GCS", name, others, least=0.95) for name in RATES)
 
 
-def _ours(work: tuple[object, ...], target: Target) -> Figures:
-    return rates(*servers.flags(target), *work, *ONE_SAVE)
+def _ours(workload: object, target: Target) -> Figures:
+    return rates(*servers.flags(target), "--workload", workload, *ONE_SAVE)
 
 
 def _on_a_new_emulator(client: Client) -> Figures:
