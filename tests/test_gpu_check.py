@@ -1,6 +1,7 @@
 """`make gpu-check`, on a CPU."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -74,4 +75,6 @@ def test_the_whole_list_passes_on_a_cpu(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would pass")
 def test_it_goes_on_past_failures(tmp_path):
     code, table = gpu_check(tmp_path, "cuda")
-    assert code and table.count("no GPU is available") == 9 and "it needs a GPU" in table
+    assert code and "it needs a GPU" in table
+    for check in ("native", "lightning", "own_engine", "shared-gpu", "train", "drill"):
+        assert re.search(rf"^{check} +FAILED .*no GPU is available", table, re.M), check

@@ -104,7 +104,7 @@ def test_what_a_client_saved_the_default_one_restores(cli, s3, client, engine, s
     stack = ("--client", client, "--engine", engine, "--strategy", strategy)
     [case] = cli("run", *flags(s3), *MODEL, *ONCE, *stack, "--keep-data", "--json").json["cases"]
     [restored] = cli("restore", case["location"], *reach(s3), "--json").json["cases"]
-    usual = "boto3" if engine == "native" else "fsspec"
+    usual = "lean" if engine == "native" else "boto3" if strategy == "staged" else "fsspec"
     assert (case["config"]["client"], restored["config"]["client"]) == (client, usual)
     assert case["loads"][0]["verified"] and restored["loads"][0]["verified"]
 

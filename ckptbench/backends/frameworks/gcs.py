@@ -1,7 +1,12 @@
 """GCS through gcsfs."""
 
 import os
-from typing import Any
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
 
 from google.auth.credentials import AnonymousCredentials
 
@@ -25,3 +30,20 @@ class GcsfsBackend(FsspecStreams, GcsBackend):
         if self.config.part_size_bytes not in (0, self.config.client_spec.default_part_bytes):
             options["block_size"] = self.config.part_size_bytes
         return options
+
+    @contextmanager
+    def own_stream(self, key: str, mode: str) -> Iterator[IO[bytes]]:
+        """Since 2026 gcsfs reads ahead by a fetcher of its own, which passes the cache's by."""
+        with super().own_stream(key, mode) as file:
+            if prefetcher := getattr(getattr(file, "cache", None), "_prefetcher", None):
+                producer = prefetcher.producer
+                producer.fetcher = partial(self._timed_read, producer.fetcher)
+            yield file
+
+    async def _timed_read(
+        self, fetch: Callable[..., Awaitable[bytes]], *arguments: int, **named: int
+    ) -> bytes:
+        start_s = time.monotonic()
+        data = await fetch(*arguments, **named)
+        self.meter.record("get", len(data), start_s, threading.get_ident())
+        return data

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from ckptbench.rank.existing.memory import Memory
 from ckptbench.rank.state.cuda import CudaDevice
 from ckptbench.rank.state.training import SmallTransformer
 from ckptbench.specs.strategies import STRATEGIES
 from tests.support import standin
 from tests.support.command import ONCE, ROOT
 from tests.support.engines import PLAIN, engine_file
+from tests.support.models import safetensors_model
 from tests.support.needs import thorough
 
 WORK = ("--workload", "llama-tiny", "--scale", "1e-4", "--optimizer", "none", "--step-time", 0)
@@ -71,6 +73,23 @@ def test_a_load_ends_only_when_its_copies_have_arrived(cli, gpus):
     engine_file(cli, PLAIN.replace("copy_(tensor)", "copy_(tensor, non_blocking=True)"))
     [case] = gpus("run", *WORK, *ONCE, "--engine", "mine.py", "--strategy", "sync").json["cases"]
     assert case["loads"][0]["verified"]
+
+
+def test_a_stacks_resume_is_verified_only_when_its_copies_have_arrived(gpus):
+    work = ("--workload", "llama-tiny", "--scale", "1e-4", "--step-time", 0, "--ranks", 1)
+    [case] = gpus("run", *work, *ONCE, "--engine", "lightning", "--strategy", "sync").json["cases"]
+    assert case["config"]["device"] == "cuda" and case["loads"][0]["verified"]
+
+
+def test_a_users_model_arrives_on_each_gpu_in_every_way(cli, gpus):
+    safetensors_model(cli.folder / "model")
+    cases = gpus("restore", "model", "--ranks", 2, "--tp", 2, "--iterations", 1).json["cases"]
+    assert [(case["config"]["device"], case["status"]) for case in cases] == [("cuda", "ok")] * 4
+
+
+def test_the_memory_for_a_users_model_is_filled_before_the_clock_starts():
+    with standin.installed(local_rank=0) as driver:
+        assert Memory(64, CudaDevice(0)).bytes.tolist() == [0xA5] * 64 and not driver.pending()
 
 
 def test_work_on_host_memory_makes_no_context(cli, gpus):
