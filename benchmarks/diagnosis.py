@@ -28,7 +28,7 @@ def known_limits(setup: Setup) -> Iterator[Row]:
         "total-bandwidth": ({"rate": 60e6}, _LARGE),
         "per-connection": ({"connection_rate": 10e6}, (*_LARGE, "--concurrency", 2)),
         "latency": ({"delay_s": 0.03}, (*small, "--concurrency", 4)),
-        "client-cpu": ({}, small),
+        "client-cpu": ({}, (*small, "--client", "boto3")),
         "engine": (None, (*_LARGE, "--size-per-rank", "32MiB", "--engine", engine)),
     }
     longest_s = 0.0

@@ -4,10 +4,14 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
+from ckptbench.rank.engines.stacks.holders import Moments, StackEngine
+from ckptbench.rank.existing.loop import _Replica
 from ckptbench.rank.existing.memory import Memory
 from ckptbench.rank.state.cuda import CudaDevice
 from ckptbench.rank.state.training import SmallTransformer
@@ -75,7 +79,7 @@ def test_a_load_ends_only_when_its_copies_have_arrived(cli, gpus):
     assert case["loads"][0]["verified"]
 
 
-def test_a_stacks_resume_is_verified_only_when_its_copies_have_arrived(gpus):
+def test_a_stacks_resume_is_verified_on_its_gpu(gpus):
     work = ("--workload", "llama-tiny", "--scale", "1e-4", "--step-time", 0, "--ranks", 1)
     [case] = gpus("run", *work, *ONCE, "--engine", "lightning", "--strategy", "sync").json["cases"]
     assert case["config"]["device"] == "cuda" and case["loads"][0]["verified"]
@@ -90,6 +94,26 @@ def test_a_users_model_arrives_on_each_gpu_in_every_way(cli, gpus):
 def test_the_memory_for_a_users_model_is_filled_before_the_clock_starts():
     with standin.installed(local_rank=0) as driver:
         assert Memory(64, CudaDevice(0)).bytes.tolist() == [0xA5] * 64 and not driver.pending()
+
+
+def test_the_load_of_a_users_model_ends_only_when_its_copies_have_arrived():
+    with standin.installed(local_rank=0):
+        memory = Memory(64, CudaDevice(0))
+        replica = MagicMock(_way="read", _sharing=None, _memory=memory)
+        replica._files.load = lambda *_, **__: memory.bytes.fill_(1)
+        _Replica._read(replica, [], [])
+        assert memory.bytes.tolist() == [1] * 64
+
+
+def test_a_stacks_resumed_moments_have_arrived_when_they_are_handed_over():
+    with standin.installed(local_rank=0):
+        gpu = CudaDevice(0)
+        own, loaded = gpu.allocate(8).fill_(0), gpu.allocate(8).fill_(7)
+        moments = Moments([torch.zeros(1)], {"moment": own})
+        moments.state["tensors"] = {"moment": loaded}
+        state = SimpleNamespace(arena=SimpleNamespace(settle=gpu.await_all))
+        StackEngine.hand_over(SimpleNamespace(moments=moments), state)
+        assert own.tolist() == [7] * 8
 
 
 def test_work_on_host_memory_makes_no_context(cli, gpus):
