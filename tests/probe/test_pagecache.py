@@ -12,7 +12,7 @@ def test_both_ways_of_asking_see_what_a_sync_writes_and_neither_syncs(tmp_path, 
     with open(tmp_path / "file", "wb", buffering=0) as file:
         if mount_of(str(tmp_path)).filesystem not in ("ext4", "xfs") or count(file.fileno()) != 0:
             pytest.skip("this kernel or file system does not tell")
-        for _ in range(20):  # Another process may sync the whole file system meanwhile.
+        for _ in range(20):  # The kernel may write the file out by itself meanwhile.
             file.truncate(0)
             os.pwrite(file.fileno(), bytes(SIZE), 0)
             if (counts := [count(file.fileno()), count(file.fileno())]) == [SIZE, SIZE]:
