@@ -32,6 +32,19 @@ def save(state, folder):
 def load(state, folder):
     dcp.load(state, checkpoint_id=folder)
 """
+_SAVE_WEIGHTS = """
+import sys, torch
+
+library, folder = sys.argv[1:]
+names = ("mlp.up_proj", "mlp.down_proj", "self_attn.q_proj", "self_attn.o_proj")
+weights = {f"model.layers.0.{name}.weight": torch.randn(1024, 1024) for name in names}
+if library == "dcp":
+    import torch.distributed.checkpoint as dcp
+    dcp.save({"model": weights}, checkpoint_id=folder, no_dist=True)
+else:
+    from safetensors.torch import save_file
+    save_file(weights, f"{folder}/model.safetensors")
+"""
 
 
 class Line(NamedTuple):
@@ -67,6 +80,7 @@ class Checks:
         drill = ("--steps", 6, "--save-every", 2, "--crash-at", 5, "--strategy", "async")
         yield from self._check("drill", "drill", *self._work, *drill, "--ranks", 2)[0]
         yield from self._recordings()
+        yield from self._replicas()
         yield from self._benchmark()
 
     def _recordings(self) -> Iterator[Line]:
@@ -85,6 +99,19 @@ class Checks:
                 if seen != own or "partly-recorded" in str(cases[0]["warnings"]):
                     lines = [Line(name, "FAILED", f"{seen} of its {own} saves were seen in full")]
             yield from lines
+
+    def _replicas(self) -> Iterator[Line]:
+        """Load files that the libraries wrote, whole and in slices, in every way of reading."""
+        for library in ("dcp", "safetensors"):
+            name = f"replicas-{library}"
+            if library == "safetensors" and not find_spec(library):
+                yield Line(name, "skipped", "it is not installed")
+                continue
+            folder = self._target / name
+            _save_weights(library, folder)
+            for suffix, slices in (("", ()), ("-tp", ("--tp", 2))):
+                options = ("--ranks", 2, "--iterations", 1, *slices)
+                yield from self._check(name + suffix, "restore", folder, *options)[0]
 
     def _shared_gpu_and_reshard(self) -> Iterator[Line]:
         one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
@@ -163,12 +190,22 @@ def verdict_on(row: Row) -> str:
 
 def _line_of(name: str, case: dict[str, Any]) -> Line:
     engine, strategy = case["config"]["engine"].removesuffix(".py"), case["config"]["strategy"]
-    check = f"{name}: {strategy}" if engine in name else f"{name}: {engine}, {strategy}"
+    if name.startswith("replicas"):
+        check = f"{name}: {case['config']['safetensors_load']}"
+    else:
+        check = f"{name}: {strategy}" if engine in name else f"{name}: {engine}, {strategy}"
     if case["status"] != "ok":
         return Line(check, "FAILED", case["error"].partition("\n")[0])
     times = ((phase, case["summary"][f"{phase}_s"]) for phase in ("stall", "save", "load"))
     figures = (f"{phase} {format_duration(each['median'])}" for phase, each in times if each)
     return Line(check, "ok", ", ".join(figures))
+
+
+def _save_weights(library: str, folder: Path) -> None:
+    """Write from a process of its own: DCP would start CUDA in this one."""
+    command = [sys.executable, "-c", _SAVE_WEIGHTS, library, folder]
+    folder.mkdir()
+    subprocess.run(command, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def _gpu_count() -> int:
