@@ -80,7 +80,13 @@ def replay_notices(workload: Workload, chosen: Mapping[str, Any]) -> Iterator[st
             f"it; pip install 'ckptbench[{engine.extra[1]}]' measures the real one"
         )
     in_background = dict(habits.settings).get("strategy", SYNC.name) != SYNC.name
-    if in_background and (habits.between_s or 0) > MOST_INTERVAL_S and "interval_s" not in chosen:
+    is_replayed_in_the_foreground = _as_the_job_saves(habits, own)["strategy"] == SYNC.name
+    if in_background and is_replayed_in_the_foreground:
+        yield (
+            f"the job saves in the background, which the {own} engine cannot, so its stall here is "
+            "the most that the job would wait"
+        )
+    elif in_background and (habits.between_s or 0) > MOST_INTERVAL_S and "interval_s" not in chosen:
         yield (
             f"the job trains {format_duration(habits.between_s or 0)} between saves, which is not "
             "waited for; a save that takes longer than that would delay the next"

@@ -65,6 +65,14 @@ def of_deepspeed(given: Given) -> str | None:
     return place_of(os.path.join(given.get(1, "save_dir"), str(tag)))
 
 
+def of_deepspeed_commit(given: Given) -> str | None:
+    """Find the checkpoint that this rank has left to DeepSpeed's writer process, if any."""
+    writer = given.args[0].checkpoint_engine
+    if not (getattr(writer, "ckpt_process", None) and writer.commit_info):
+        return None
+    return place_of(os.path.join(writer.commit_info.save_dir, writer.commit_info.tag))
+
+
 def of_written_stream(given: Given) -> str | None:
     stream = given.args[0]
     return place_of(stream) if "r" not in stream.mode and not stream.closed else None

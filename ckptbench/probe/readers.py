@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from .call import SERIALISING, Frame, Role
-from .places import is_url, place_of
+from .call import SERIALISING, Frame, Notes, Role
+from .places import is_url, of_deepspeed_commit, place_of
 from .tensors import layout_of_plan, layout_of_state, signature_of
 
 
@@ -16,14 +16,18 @@ def saved_file(frame: Frame, _result: Any) -> None:
     notes, given = frame.notes, frame.given
     state = given.args[0] if given.args else given.get(0, "obj") or given.get(0, "tensors")
     size_bytes = _size_of(given.get(1, "f"), frame.place)
-    layout = layout_of_state(state, frame.place or notes.place or "", size_bytes)
     if frame.place is None:
         frame.phase = SERIALISING
-        notes.in_memory = size_bytes, layout
-        return
-    notes.files[frame.place] = size_bytes
+        notes.in_memory = size_bytes, layout_of_state(state, notes.place or "", size_bytes)
+    else:
+        _note_file(notes, frame.place, size_bytes, state)
+
+
+def _note_file(notes: Notes, place: str, size_bytes: int, state: Any) -> None:
+    notes.files[place] = size_bytes
+    layout = layout_of_state(state, place, size_bytes)
     if layout is not None:
-        notes.layouts[frame.place] = layout
+        notes.layouts[place] = layout
     signature = signature_of(state)
     if signature is not None:
         notes.duplicate_bytes += min(size_bytes, notes.signatures.get(signature, 0))
@@ -140,4 +144,24 @@ def lightning_saved(frame: Frame, _result: Any) -> None:
 
 
 def deepspeed_saved(frame: Frame, _result: Any) -> None:
-    frame.notes.job_step = int(frame.given.args[0].global_steps)
+    engine = frame.given.args[0]
+    frame.notes.job_step = int(engine.global_steps)
+    frame.notes.is_pending = of_deepspeed_commit(frame.given) is not None
+
+
+def deepspeed_opened(frame: Frame, writer: Any) -> None:
+    """A writer that shares a file with other ranks adds its number to the name."""
+    place = place_of(writer.file_path())
+    if place:
+        frame.notes.files[place] = 0
+
+
+def deepspeed_wrote(frame: Frame, _result: Any) -> None:
+    state = frame.given.get(1, "state_dict")
+    for place in list(frame.notes.files):
+        if frame.place and place.startswith(frame.place):
+            _note_file(frame.notes, place, _size_of(None, place), state)
+
+
+def deepspeed_committed(frame: Frame, _result: Any) -> None:
+    frame.notes.event["completes"] = frame.place

@@ -17,6 +17,7 @@ class Cures(NamedTuple):
     replace: str = "write to a new name, sync that file, and only then os.replace the old one"
     share: str = "save with torch.distributed.checkpoint, so that each rank writes its part"
     once: str = "write it once, and give it its second name with os.link or os.symlink"
+    alone: str = "save on rank 0 alone, which costs nothing"
     pick: str = "save under a temporary name that a resume ignores, and rename it when it is whole"
     point: str = "delete the older checkpoint only after a resume can find the newer"
     newest: str = "resume from the checkpoint with the highest step, compared as a number"
@@ -177,6 +178,7 @@ TRAINER = Stack(
         pick="write a marker file in on_save, and resume from the newest folder that has it",
         resume="give train() the newest whole checkpoint as resume_from_checkpoint",
         restore="leave save_only_model off",
+        alone="leave save_on_each_node off where the hosts share the folder",
         share="train with fsdp and state_dict_type SHARDED_STATE_DICT, or with DeepSpeed's ZeRO",
         once="Trainer writes the weights beside DeepSpeed's own; save_only_model=True leaves "
         "DeepSpeed's out, but then the job cannot resume",
@@ -299,11 +301,42 @@ def _deepspeed_calls(module: str = "deepspeed.runtime.engine") -> Iterator[Call]
     yield Call(module, f"{engine}._take_model_step", Role.STEP)
 
 
+def _deepspeed_writer_calls(runtime: str = "deepspeed.runtime") -> Iterator[Call]:
+    """The calls of a job whose config has a `writer` under `checkpoint`."""
+    yield Call(
+        f"{runtime}.checkpoint_engine.fast_checkpoint_engine",
+        "FastCheckpointEngine.save",
+        Role.SAVE,
+        WRITING,
+        argument(2, "path"),
+        needs_place=True,
+        after=readers.deepspeed_wrote,
+    )
+    yield Call(
+        f"{runtime}.model_checkpointing.writer_factory",
+        "CheckpointWriterFactory.create_writer",
+        Role.PART,
+        WRITING,
+        after=readers.deepspeed_opened,
+    )
+    yield Call("deepspeed.io.base_file_writer", "BaseFileWriter.save", Role.WORKER, WRITING)
+    yield Call("deepspeed.io.fast_file_writer", "FastFileWriter.save", Role.WORKER, WRITING)
+    yield Call(
+        f"{runtime}.engine",
+        "DeepSpeedEngine._commit_decoupled_checkpoint",
+        Role.WAIT,
+        WRITING,
+        places.of_deepspeed_commit,
+        needs_place=True,
+        after=readers.deepspeed_committed,
+    )
+
+
 DEEPSPEED = Stack(
     "deepspeed",
     "DeepSpeed",
     ("deepspeed",),
-    tuple(_deepspeed_calls()),
+    (*_deepspeed_calls(), *_deepspeed_writer_calls()),
     Cures(
         sync="call save_checkpoint(save_latest=False), os.fsync the tag's files on each host, and "
         "only then write `latest`",
@@ -311,6 +344,8 @@ DEEPSPEED = Stack(
         resume="call load_checkpoint on the same folder before the first step",
         restore="leave load_optimizer_states on, and load_module_only off",
         share='set "zero_optimization": {"stage": 1} or higher',
+        alone='under "checkpoint" in the config, set no "writer" of the type "python", and leave '
+        '"use_node_local_storage" off where the hosts share the folder',
     ),
 )
 

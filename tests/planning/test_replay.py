@@ -96,6 +96,13 @@ def test_a_background_save_keeps_a_short_pace_and_tells_of_a_long_one(tmp_path):
     assert plan.cases[0].config.interval_s is None and "not waited for" in " ".join(plan.notices)
 
 
+def test_a_background_save_that_is_replayed_in_the_foreground_is_told(tmp_path):
+    plan = planned(trainer(tmp_path, strategy="async-process"))
+    assert plan.cases[0].config.strategy == "sync"
+    assert "the most that the job would wait" in " ".join(plan.notices)
+    assert "the job would wait" not in " ".join(planned(trainer(tmp_path)).notices)
+
+
 def test_lightning_writes_twice_if_the_job_did(tmp_path):
     files = [content("last.ckpt", [0], WEIGHTS, 2)]
     path = recording(tmp_path, ["lightning", "torch"], files, ranks=1, codes=["written-twice"])

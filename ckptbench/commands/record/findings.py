@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptbench.analysis.schema import Case, CaseWarning, Save
 from ckptbench.commands.record.deletions import EarlyRemoval
-from ckptbench.commands.record.written import Written
+from ckptbench.commands.record.written import MOST_UNSEEN_SHARE, Written
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.stacks import STACKS, Cures
 from ckptbench.report.document import printable
@@ -46,7 +46,8 @@ def busiest_writer(case: Case) -> tuple[int, float] | None:
     sizes: dict[int, int] = {}
     for part in (part for save in case.saves for part in save.ranks):
         sizes[part.rank] = sizes.get(part.rank, 0) + part.stored_bytes
-    if not any(sizes.values()):
+    stored_bytes = sum(save.stored_bytes or 0 for save in case.saves if save.ranks)
+    if sum(sizes.values()) <= (1 - MOST_UNSEEN_SHARE) * stored_bytes or not any(sizes.values()):
         return None
     rank = max(sizes, key=sizes.__getitem__)
     return rank, sizes[rank] / sum(sizes.values())
@@ -124,7 +125,7 @@ def _written_twice(evidence: Evidence) -> str | None:
         return (
             f"In {often}, several ranks wrote the same file. That is "
             f"{format_size(written.rewritten_bytes)} for nothing, and two writers can tear a file. "
-            "To mend that, save on rank 0 alone, which costs nothing."
+            f"To mend that, {evidence.cures.alone}."
         )
     copies = max(written.copies, key=len)
     names = [os.path.basename(act.call.place or "") for act in copies]

@@ -83,7 +83,7 @@ def _by_rank(acts: Iterable[Act]) -> dict[int, list[Act]]:
 def _ranks(written: Written, times: StepTimes, origin: Origin) -> list[RankSave]:
     checkpoint = written.checkpoint
     stalls, earlier = _by_rank(checkpoint.stalls), _by_rank(checkpoint.waits_for_previous)
-    files = Counter(file.act.rank.number for file in written.files)
+    files = Counter(file.act.rank.number for file in written.files_of_known_writers)
     ranks = []
     for number, acts in sorted(_by_rank(checkpoint.acts).items()):
         waited = stalls.get(number, [])

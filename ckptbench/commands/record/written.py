@@ -15,6 +15,8 @@ from ckptbench.probe.stacks import DEEPSPEED, STACKS, TRAINER
 
 LEAST_SHARE = 0.01
 """A smaller part of a checkpoint is a note beside its data."""
+MOST_UNSEEN_SHARE = 0.1
+"""With more of a checkpoint from unknown calls, nothing is said of who writes it."""
 
 
 class File(NamedTuple):
@@ -64,12 +66,31 @@ class Written:
     @cached_property
     def files(self) -> list[File]:
         """Each rank's files. One that two ranks wrote stands here twice."""
+        return [*self._seen_files, *self._found_files]
+
+    @cached_property
+    def files_of_known_writers(self) -> list[File]:
+        """Small files that were found beside the others count for the rank that found them.
+
+        Large ones may be any rank's, which wrote them by a route that the probe does not know.
+        """
+        found_bytes = sum(file.size_bytes for file in self._found_files)
+        is_small = found_bytes <= MOST_UNSEEN_SHARE * self.stored_bytes
+        is_alone = self.checkpoint.attempt.world_size == 1
+        return self.files if is_small or is_alone else self._seen_files
+
+    @cached_property
+    def _seen_files(self) -> list[File]:
         own: dict[tuple[int, str], File] = {}
         for act in self.writers:
             for path, size_bytes in act.call.files.items():
                 own.setdefault((act.rank.number, path), File(path, size_bytes, act))
-        files = list(own.values())
-        known = {file.path for file in files}
+        return list(own.values())
+
+    @cached_property
+    def _found_files(self) -> list[File]:
+        files = []
+        known = {file.path for file in self._seen_files}
         for act in self.writers:
             for look in act.looks:
                 files += [File(p, size, act) for p, size in look.found.items() if p not in known]
@@ -83,7 +104,7 @@ class Written:
     @cached_property
     def bytes_by_rank(self) -> Counter[int]:
         sizes: Counter[int] = Counter()
-        for file in self.files:
+        for file in self.files_of_known_writers:
             sizes[file.act.rank.number] += file.size_bytes
         for rank, write in self.checkpoint.slow_writes:
             sizes[rank.number] += write.size_bytes
@@ -98,7 +119,8 @@ class Written:
     @property
     def rewritten_bytes(self) -> int:
         """What several ranks wrote to the same file."""
-        return self.bytes_by_rank.total() - self.stored_bytes
+        written_bytes = sum(file.size_bytes for file in self.files)
+        return written_bytes - sum(file.size_bytes for file in self.distinct_files)
 
     @cached_property
     def copies(self) -> list[list[Act]]:

@@ -131,3 +131,24 @@ def test_memory_is_never_durable(cli):
     with tmpfs(cli.folder / "out", "64m"):
         _, case = recorded(cli, sys.executable, name)
     assert "not-durable" in codes(case) and {save["save_s"] for save in case["saves"]} == {None}
+
+
+def test_files_of_unknown_writers_are_not_put_down_to_rank_0(cli):
+    body = """
+        torch.distributed.init_process_group("gloo")
+        import accelerate
+        accelerator = accelerate.Accelerator(cpu=True)
+
+        def write_own_file(models, weights, folder):
+            with open(f"{folder}/shard-{rank}", "wb") as file:
+                file.write(bytes(2**22))
+            torch.distributed.barrier()
+
+        accelerator.register_save_state_pre_hook(write_own_file)
+
+        def save(step):
+            accelerator.save_state(f"out/step-{step}")
+    """
+    done, case = recorded(cli, *TWO_RANKS, loop(cli, body))
+    assert case["saves"][-1]["stored_bytes"] == pytest.approx(2 * 2**22, rel=0.01)
+    assert "one-writer" not in codes(case) and "Rank 0 writes" not in done.stderr

@@ -131,6 +131,24 @@ def test_deepspeed_counts_one_step_for_all_groups_of_parameters(cli):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize(("writer", "strategy"), [("inline", "sync"), ("process", "async-process")])
+def test_deepspeeds_own_writers_are_seen_on_each_rank(cli, writer, strategy):
+    pytest.importorskip("deepspeed")
+    job = (JOBS / "deepspeed_job.py", "out", "--steps", 13, "--writer", writer)
+    _, case = recorded(cli, *TWO_RANKS, *job)
+    assert case["config"]["strategy"] == strategy
+    assert codes(case) == {"engine-unsynced", "written-twice"}
+    assert 'no "writer" of the type "python"' in message(case, "written-twice")
+    assert [save["step"] for save in case["saves"]] == [4, 8, 12]
+    last = cli.folder / "out/global_step12"
+    assert_sizes(case, last)
+    # With this writer, each rank writes the model's file too.
+    rank_1s_bytes = bytes_in(*last.glob("zero_pp_rank_1_*"), *last.glob("*_model_states.pt"))
+    assert case["saves"][-1]["ranks"][1]["stored_bytes"] == rank_1s_bytes > 0
+    assert ("background" in case["saves"][0]["recorded"]["phases"]) == (writer == "process")
+
+
+@pytest.mark.thorough
 def test_megatron_in_the_foreground_and_then_resumed_in_the_background(cli):
     _, case = run(cli, TWO_RANKS, "megatron")
     assert (case["config"]["engine"], codes(case)) == ("megatron", set())

@@ -7,13 +7,15 @@ from ckptbench.commands.drill.job.checkpoint import Checkpoint, Write
 from ckptbench.commands.drill.job.folder import Listing, TrialFolder
 from ckptbench.commands.drill.job.messages import Identity, Message, State
 from ckptbench.probe.call import SYNCING, Role
-from ckptbench.probe.stacks import MEGATRON
+from ckptbench.probe.stacks import DEEPSPEED, MEGATRON
 
 _LEAST_SHARE_OF_WEIGHTS = 0.25
 _LEAST_SHARE_OF_LARGEST = 0.6
 """A smaller save, such as the best model's weights alone, is not one to resume from."""
 _SMALL_SAVES_TO_COUNT = 3
 """After as many saves with no room for the optimizer's state, they are taken for all it has."""
+_COMMITTED_BY_THE_TRAINER = (MEGATRON.name, DEEPSPEED.name)
+"""Their background saves end with a call of the training loop, and not with their last file."""
 
 
 class History:
@@ -175,10 +177,10 @@ class History:
         if message.saves and message.is_pending:
             checkpoint.pending += 1
             checkpoint.in_background = True
-            checkpoint.needs_trainer |= MEGATRON.name in self.stacks
+            checkpoint.needs_trainer |= not self.stacks.isdisjoint(_COMMITTED_BY_THE_TRAINER)
         elif message.role is Role.WAIT and message.completes and checkpoint.pending:
             checkpoint.pending -= 1
-        elif message.saves and message.in_background:
+        elif message.saves and message.in_background and message.stack != DEEPSPEED.name:
             # It may end before the call that started it. A thread of the job's own has none.
             checkpoint.pending -= bool(checkpoint.pending > 0 or checkpoint.open_calls)
         return checkpoint

@@ -35,8 +35,9 @@ class Start:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], spool: Path) -> None:
         self.exit_code: int | None = None
-        self.error: str | None = None
-        """The first exception that ended one of its Pythons."""
+        self._errors: dict[int, str] = {}
+        self._at_work: set[int] = set()
+        """The processes that have loaded, stepped or saved."""
         self.live_pids: set[int] = set()
         """Those of its processes that have sent a message, and not ended."""
         self._output = b""
@@ -78,6 +79,15 @@ class Start:
         self._keeper.stdout.close()
         for each in (*self._sockets, self._listener):
             each.close()
+
+    @property
+    def error(self) -> str | None:
+        """The first exception that ended a process, and by preference one that was at work.
+
+        An idle helper may fail because its rank did, and tell it sooner.
+        """
+        at_work = [error for pid, error in self._errors.items() if pid in self._at_work]
+        return next(iter(at_work or self._errors.values()), None)
 
     @property
     def output(self) -> str:
@@ -165,7 +175,10 @@ class Start:
             return
         if message.kind == "exit":
             self._exited.add(pid)
-            self.error = self.error or message.error
+            if message.error:
+                self._errors[pid] = message.error
+        else:
+            self._at_work.add(pid)
         self._inbox.append(Waiting(message, connection))
 
     def _note_end(self, lifeline: socket.socket, pid: int) -> None:

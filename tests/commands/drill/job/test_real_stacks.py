@@ -43,6 +43,25 @@ def test_each_mended_job_comes_back_from_every_fault(cli, name):
     assert not any(fault["was_lucky"] for fault in faults)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("when", ["step", "before-commit", "background"])
+def test_deepspeeds_writer_process_owes_no_checkpoint_before_its_commit(cli, monkeypatch, when):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    (launcher, *job), _ = STACKS["DeepSpeed"]
+    how = {"launcher": launcher, "options": ("--when", when)}
+    _, [fault] = drilled(cli, *job, "--writer", "process", **how)
+    assert (fault["outcome"], fault["resumed_from_step"]) == ("resumed", 8 if when == "step" else 4)
+
+
+@pytest.mark.thorough
+def test_the_error_of_a_rank_is_named_and_not_that_of_its_writer_process(cli):
+    """With a writer of its own, DeepSpeed 0.20 cannot load its files under torch's defaults."""
+    (launcher, *job), _ = STACKS["DeepSpeed"]
+    how = {"launcher": launcher, "options": ("--when", "step"), "code": 4}
+    _, [fault] = drilled(cli, *job, "--writer", "process", **how)
+    assert fault["outcome"] == "cannot-start" and "Weights only load failed" in fault["error"]
+
+
 def test_the_manuals_mends_are_those_that_are_tested():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mending.md").read_text(), re.S)
     mends = [path.read_text() for path in JOBS.glob("mend*.py")]
