@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import COMMAND, Row, Setup, need, output_of
+from benchmarks.harness import COMMAND, OURS, Figures, Row, Setup, need, output_of
 from benchmarks.record import ENV, JOBS, ONE_RANK, TWO_RANKS, own_times_s
 from benchmarks.slowdisk import slow_disk
 from ckptbench.backends.local import posix
@@ -18,6 +18,8 @@ from tests.support.link import behind_link
 _DISK_MB_S = 50
 _MIB = 2**20
 _EVERY, _SAVES = 4, 3
+_GAIN_ROUNDS = 3
+"""Each takes minutes."""
 
 
 class Job(NamedTuple):
@@ -185,25 +187,42 @@ def promised_gains(setup: Setup) -> Iterator[Row]:
         "FSDP2": Job(TWO_RANKS, "fsdp", ("--width", 1536, *pace)),
     }
     with slow_disk(setup.folder, 4 * _DISK_MB_S) as disk:
-
-        def stall_s(job: Job, *pasted: object) -> float:
-            timer = setup.folder / "timer"
-            timer.unlink(missing_ok=True)
-            output_of(*job.command(disk.path / "run", "--timer", timer, *pasted), env=ENV)
-            shutil.rmtree(disk.path / "run")
-            return statistics.median(own_times_s(timer, "save")[1:])
-
         for name, job in jobs.items():
-            recording = _on_a_fast_disk(setup, job, "--steps", 2 * _EVERY + 1)
-            words = ("diagnose", "--workload", recording, "--target", disk.path, "--json")
-            result = json.loads(output_of(*COMMAND, *words, "--no-save", env=ENV))
-            found = result["diagnosis"]["job"]
-            kept = [change["name"] for change in found["changes"] if change["is_kept"]]
-            pasted = [option for change in kept for option in _PASTED[change][job.script]]
-            promised = found["stall_gain"]["value"] if found["stall_gain"] else 1.0
-            real = stall_s(job) / stall_s(job, *pasted)
-            work = f"{name} with {' and '.join(kept) or 'no change'}, the stall's gain"
-            yield Row(work, "the job", promised, real, least=0.75, most=1.25)
+            paste = _Paste(setup, job, disk.path)
+            turns = {OURS: paste.promised, "the job": paste.real}
+            medians = setup.in_turns(turns, min(setup.rounds, _GAIN_ROUNDS))
+            work = f"{name} with {' and '.join(paste.kept) or 'no change'}"
+            yield medians.row(work, "the stall's gain", ["the job"], least=0.75, most=1.25)
+
+
+class _Paste:
+    """A job that takes the changes of its latest diagnosis."""
+
+    def __init__(self, setup: Setup, job: Job, disk: Path) -> None:
+        self._job, self._disk, self._timer = job, disk, setup.folder / "timer"
+        self._recording = _on_a_fast_disk(setup, job, "--steps", 2 * _EVERY + 1)
+        self.kept: list[str] = []
+
+    def promised(self) -> Figures:
+        words = ("diagnose", "--workload", self._recording, "--target", self._disk, "--json")
+        found = json.loads(output_of(*COMMAND, *words, "--no-save", env=ENV))["diagnosis"]["job"]
+        self.kept = [change["name"] for change in found["changes"] if change["is_kept"]]
+        after = found["changed"] if found["stall_gain"] else found["today"]
+        return _gain(found["today"]["stall_s"], after["stall_s"])
+
+    def real(self) -> Figures:
+        pasted = [option for change in self.kept for option in _PASTED[change][self._job.script]]
+        return _gain(self._stall_s(), self._stall_s(*pasted))
+
+    def _stall_s(self, *pasted: object) -> float:
+        self._timer.unlink(missing_ok=True)
+        output_of(*self._job.command(self._disk / "run", "--timer", self._timer, *pasted), env=ENV)
+        shutil.rmtree(self._disk / "run")
+        return statistics.median(own_times_s(self._timer, "save")[1:])
+
+
+def _gain(before_s: float, after_s: float) -> Figures:
+    return {"before, s": before_s, "after, s": after_s, "the stall's gain": before_s / after_s}
 
 
 def past_the_dirty_limit(setup: Setup) -> Iterator[Row]:
