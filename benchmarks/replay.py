@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -207,6 +208,8 @@ class _Paste:
         words = ("diagnose", "--workload", self._recording, "--target", self._disk, "--json")
         found = json.loads(output_of(*COMMAND, *words, "--no-save", env=ENV))["diagnosis"]["job"]
         self.kept = [change["name"] for change in found["changes"] if change["is_kept"]]
+        for change in found["changes"]:
+            print(f"  {change['name']}: {change['why_not'] or 'kept'}", file=sys.stderr)
         after = found["changed"] if found["stall_gain"] else found["today"]
         return _gain(found["today"]["stall_s"], after["stall_s"])
 

@@ -92,6 +92,9 @@ class _JobSearch:
         self._lab.tell(f"trying {offer.name}")
         try:
             change.times = self._measure("trial", self._kept | offer.settings)
+            is_in_doubt = _has_gained(change.times, best) and _loss(change.times, best)
+            if is_in_doubt and self._lab.has_time_for(4 * _LEAST_ROUNDS):
+                best, change.times = self._measure_again(offer, best, change.times)
         except (TrialFailed, UsageError) as error:
             change.why_not = str(error)
             return best
@@ -101,6 +104,17 @@ class _JobSearch:
             return best
         change.is_kept, self._kept = True, self._kept | offer.settings
         return change.times
+
+    def _measure_again(
+        self, offer: Offer, best: Trialled, times: Trialled
+    ) -> tuple[Trialled, Trialled]:
+        """Give the medians without an offer and with it, so that no one slow trial costs a gain."""
+        sides = {"without": self._kept, "with": self._kept | offer.settings}
+        rounds = {"without": [best], "with": [times]}
+        for index in range(_LEAST_ROUNDS):
+            for name in in_turn(list(sides), index):
+                rounds[name].append(self._measure("trial", sides[name]))
+        return _medians(rounds["without"]), _medians(rounds["with"])
 
     def _confirm(self) -> None:
         sides: dict[str, Tunables] = {"today": {}, "changed": self._kept}
@@ -173,11 +187,15 @@ class _JobSearch:
 def _why_not(times: Trialled, best: Trialled) -> str | None:
     if loss := _loss(times, best):
         return f"it made {_NOUNS[loss]} longer"
+    return None if _has_gained(times, best) else "it gained too little"
+
+
+def _has_gained(times: Trialled, before: Trialled) -> bool:
     for name in _GAINS:
-        before_s, after_s = getattr(best, name), getattr(times, name)
+        before_s, after_s = getattr(before, name), getattr(times, name)
         if before_s > max(_LEAST_GAIN * after_s, after_s + _LEAST_GAIN_S):
-            return None
-    return "it gained too little"
+            return True
+    return False
 
 
 def _loss(times: Trialled, before: Trialled) -> str | None:

@@ -77,3 +77,16 @@ def test_trainer_is_offered_no_background_save_and_no_loss_of_durability(tmp_pat
         ("sharding", "it made the time until durable longer")
     ]
     assert lines[0].startswith("Keep your job as it is")
+
+
+def test_one_slow_trial_does_not_cost_the_job_a_gain(tmp_path):
+    slow_loads_s = [9]
+
+    def times(config):
+        stall_s, save_s, load_s = of_dcp(config)
+        if config.strategy == "async" and slow_loads_s:
+            load_s = slow_loads_s.pop()
+        return stall_s, save_s, load_s
+
+    job, _ = diagnosed(dcp_job(tmp_path), times)
+    assert not slow_loads_s and job.stall_gain.value == pytest.approx(40)
