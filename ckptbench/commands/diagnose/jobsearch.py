@@ -28,6 +28,7 @@ _FIRST_BYTES = 16 * MIB
 # The job's own trial, with its warm-up and its load, may take this share of the time limit.
 _TRIAL_SHARE = 0.07
 _LEAST_GAIN, _LEAST_LOWER_BOUND, _LEAST_GAIN_S = 1.15, 1.03, 0.005
+_CLEAR_GAIN = 2.0
 # A change may make the stall, the time until durable or the resume this much longer.
 _MOST_LOSS, _MOST_LOSS_S = 1.3, 0.05
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 4
@@ -92,8 +93,7 @@ class _JobSearch:
         self._lab.tell(f"trying {offer.name}")
         try:
             change.times = self._measure("trial", self._kept | offer.settings)
-            is_in_doubt = _has_gained(change.times, best) and _loss(change.times, best)
-            if is_in_doubt and self._lab.has_time_for(4 * _LEAST_ROUNDS):
+            if _is_in_doubt(change.times, best) and self._lab.has_time_for(4 * _LEAST_ROUNDS):
                 best, change.times = self._measure_again(offer, best, change.times)
         except (TrialFailed, UsageError) as error:
             change.why_not = str(error)
@@ -108,7 +108,7 @@ class _JobSearch:
     def _measure_again(
         self, offer: Offer, best: Trialled, times: Trialled
     ) -> tuple[Trialled, Trialled]:
-        """Give the medians without an offer and with it, so that no one slow trial costs a gain."""
+        """Give the medians without an offer and with it, so that no single trial decides."""
         sides = {"without": self._kept, "with": self._kept | offer.settings}
         rounds = {"without": [best], "with": [times]}
         for index in range(_LEAST_ROUNDS):
@@ -190,10 +190,16 @@ def _why_not(times: Trialled, best: Trialled) -> str | None:
     return None if _has_gained(times, best) else "it gained too little"
 
 
-def _has_gained(times: Trialled, before: Trialled) -> bool:
+def _is_in_doubt(times: Trialled, before: Trialled) -> bool:
+    """Tell whether noise could have made its gain, or the loss that speaks against that gain."""
+    is_clear = _has_gained(times, before, _CLEAR_GAIN) and not _loss(times, before)
+    return _has_gained(times, before) and not is_clear
+
+
+def _has_gained(times: Trialled, before: Trialled, least: float = _LEAST_GAIN) -> bool:
     for name in _GAINS:
         before_s, after_s = getattr(before, name), getattr(times, name)
-        if before_s > max(_LEAST_GAIN * after_s, after_s + _LEAST_GAIN_S):
+        if before_s > max(least * after_s, after_s + _LEAST_GAIN_S):
             return True
     return False
 

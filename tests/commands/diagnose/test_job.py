@@ -90,3 +90,17 @@ def test_one_slow_trial_does_not_cost_the_job_a_gain(tmp_path):
 
     job, _ = diagnosed(dcp_job(tmp_path), times)
     assert not slow_loads_s and job.stall_gain.value == pytest.approx(40)
+
+
+def test_one_lucky_trial_does_not_recommend_a_change(tmp_path):
+    lucky_stalls_s = [3]
+
+    def times(config):
+        stall_s, save_s, load_s = of_dcp(config)
+        if config.dcp_plan_cache and lucky_stalls_s:
+            stall_s = lucky_stalls_s.pop()
+        return stall_s, save_s, load_s
+
+    job, _ = diagnosed(dcp_job(tmp_path), times)
+    kept = [change.name for change in job.changes if change.is_kept]
+    assert not lucky_stalls_s and kept == ["a background save", "a reused stager"]
