@@ -75,7 +75,8 @@ class Written:
         Large ones may be any rank's, which wrote them by a route that the probe does not know.
         """
         found_bytes = sum(file.size_bytes for file in self._found_files)
-        is_small = found_bytes <= MOST_UNSEEN_SHARE * self.stored_bytes
+        stored_bytes = sum(file.size_bytes for file in self.distinct_files)
+        is_small = found_bytes <= MOST_UNSEEN_SHARE * stored_bytes
         is_alone = self.checkpoint.attempt.world_size == 1
         return self.files if is_small or is_alone else self._seen_files
 
