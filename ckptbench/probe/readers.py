@@ -24,8 +24,8 @@ def saved_file(frame: Frame, _result: Any) -> None:
 
 
 def _note_file(notes: Notes, place: str, size_bytes: int, state: Any) -> None:
-    notes.files[place] = size_bytes
     layout = layout_of_state(state, place, size_bytes)
+    notes.files[place] = size_bytes
     if layout is not None:
         notes.layouts[place] = layout
     signature = signature_of(state)
