@@ -24,6 +24,7 @@ def saved_file(frame: Frame, _result: Any) -> None:
 
 
 def _note_file(notes: Notes, place: str, size_bytes: int, state: Any) -> None:
+    # If this fails, no save may have a size, or those with none would count as too small.
     layout = layout_of_state(state, place, size_bytes)
     notes.files[place] = size_bytes
     if layout is not None:

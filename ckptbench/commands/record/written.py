@@ -74,9 +74,8 @@ class Written:
 
         Large ones may be any rank's, which wrote them by a route that the probe does not know.
         """
-        found_bytes = sum(file.size_bytes for file in self._found_files)
-        stored_bytes = sum(file.size_bytes for file in self.distinct_files)
-        is_small = found_bytes <= MOST_UNSEEN_SHARE * stored_bytes
+        found_bytes = _bytes_of(self._found_files)
+        is_small = found_bytes <= MOST_UNSEEN_SHARE * _bytes_of(self.distinct_files)
         is_alone = self.checkpoint.attempt.world_size == 1
         return self.files if is_small or is_alone else self._seen_files
 
@@ -115,13 +114,12 @@ class Written:
     def stored_bytes(self) -> int:
         if self.checkpoint.is_inferred:
             return self.bytes_by_rank.total()
-        return sum(file.size_bytes for file in self.distinct_files)
+        return _bytes_of(self.distinct_files)
 
     @property
     def rewritten_bytes(self) -> int:
         """What several ranks wrote to the same file."""
-        written_bytes = sum(file.size_bytes for file in self.files)
-        return written_bytes - sum(file.size_bytes for file in self.distinct_files)
+        return _bytes_of(self.files) - _bytes_of(self.distinct_files)
 
     @cached_property
     def copies(self) -> list[list[Act]]:
@@ -237,6 +235,10 @@ class Written:
             if any(time and time + act.shift_s > moment + margin_s for time in times):
                 return True
         return False
+
+
+def _bytes_of(files: list[File]) -> int:
+    return sum(file.size_bytes for file in files)
 
 
 def _was_sent_on(writer: Act, acts: list[Act]) -> bool:
