@@ -18,6 +18,8 @@ _FOREVER = timedelta(days=20)
 
 def meet(listen_fd: int | None = None) -> Any:
     """Connect to the store at which ranks find each other. Rank 0 holds it on `listen_fd`."""
+    # Before 2.8 the libuv backend, which is the default, refuses a socket that already listens.
+    backend = {"use_libuv": False} if "2.4" <= torch.__version__ < "2.8" else {}
     with among_peers():
         return dist.TCPStore(
             os.environ["MASTER_ADDR"],
@@ -27,6 +29,7 @@ def meet(listen_fd: int | None = None) -> Any:
             timeout=_FOREVER,
             wait_for_workers=False,
             master_listen_fd=listen_fd,
+            **backend,
         )
 
 
