@@ -60,7 +60,7 @@ class Call(NamedTuple):
     copies: bool = False
     """It counts only if its place is a file that the job has saved."""
     is_essential: bool = False
-    """A release of its package that lacks it cannot be recorded in full."""
+    """A release that has none of a module's essential calls cannot be recorded in full."""
     stack: str = ""
 
     @property
@@ -91,6 +91,8 @@ class Notes:
         """When it last wrote or synced data."""
         self.synced_bytes = 0
         self.job_step: int | None = None
+        self.traits: dict[str, str] = {}
+        """How the job has set its stack up, as far as that decides which advice holds."""
         self.is_pending = False
         """It left the writing to the background."""
         self.future: Any = None

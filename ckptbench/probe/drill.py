@@ -71,6 +71,7 @@ class DrillTracker(Tracker):
                 "leave",
                 has_failed=has_failed,
                 is_pending=frame.notes.is_pending,
+                traits=frame.notes.traits,
                 completes="completes" in event,
                 size_bytes=_largest_file_bytes(frame),
                 **described,

@@ -28,6 +28,8 @@ class Patcher:
         self._tracker = DrillTracker(spool) if is_drill else Tracker(spool)
         os.register_at_fork(after_in_child=self._tracker.start_afresh)
         atexit.register(self._tracker.close)
+        self._found: set[str] = set()
+        self._wrappers: set[Function] = set()
         self._calls: dict[str, list[Call]] = {}
         for stack in STACKS.values():
             for call in stack.calls:
@@ -42,8 +44,12 @@ class Patcher:
             self._tracker.guarded("copies", self._patch_call, shutil, self._tracker.file_copy)
             self._tracker.guarded("steps", self._hook_optimizers)
             self._tracker.guarded("compiled code", compiling.attach)
-        for call in self._calls.get(module.__name__, ()):
+        calls = self._calls.get(module.__name__, [])
+        for call in calls:
             self._tracker.guarded(call.name, self._patch_call, module, call)
+        essential = [call for call in calls if call.is_essential]
+        if essential and self._found.isdisjoint(call.name for call in essential):
+            self._tracker.note_missing(essential[0])
 
     def _hook_optimizers(self) -> None:
         self._tracker.hook_optimizers(sys.modules["torch.optim.optimizer"])
@@ -54,8 +60,9 @@ class Patcher:
             owner = functools.reduce(getattr, owners, module)
             original = inspect.getattr_static(owner, name)
         except AttributeError:
-            if call.is_essential:
-                self._tracker.note_missing(call)
+            return
+        self._found.add(call.name)
+        if original in self._wrappers:  # It is inherited from a class that was wrapped before.
             return
         if isinstance(original, staticmethod):
             setattr(owner, name, staticmethod(self._wrapped(original.__func__, call)))
@@ -63,6 +70,7 @@ class Patcher:
             wrapper: Any = self._wrapped(original, call)
             wrapper.__signature__ = inspect.signature(original)  # For `getfullargspec`.
             setattr(owner, name, wrapper)
+            self._wrappers.add(wrapper)
 
     def _wrapped(self, original: Function, call: Call) -> Function:
         if call.role in (Role.STEP, Role.ZERO_GRAD, Role.EVALUATE, Role.EVAL_MODE):

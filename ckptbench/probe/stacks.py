@@ -109,16 +109,17 @@ SAFETENSORS = Stack(
 
 def _dcp_calls(package: str = "torch.distributed.checkpoint") -> Iterator[Call]:
     saver, files = f"{package}.state_dict_saver", f"{package}.filesystem"
+    loader = f"{package}.state_dict_loader"
     place, of_writer = places.of_dcp, places.of_dcp_writer
-    yield Call(saver, "save", Role.SAVE, place=place, after=readers.dcp_saved, is_essential=True)
-    yield Call(saver, "save_state_dict", Role.SAVE, place=place, after=readers.dcp_saved)
+    for name in ("save", "save_state_dict"):  # torch 2.1 has only the second.
+        yield Call(saver, name, Role.SAVE, place=place, after=readers.dcp_saved, is_essential=True)
     yield Call(saver, "async_save", Role.SAVE, COPYING, place, after=readers.dcp_started)
-    yield Call(f"{package}.state_dict_loader", "load", Role.LOAD, place=place, after=readers.loaded)
-    writer = "_FileSystemWriter"
-    yield Call(
-        files, f"{writer}.write_data", Role.PART, WRITING, of_writer, after=readers.dcp_wrote
-    )
-    yield Call(files, f"{writer}.finish", Role.PART, WRITING)
+    for name in ("load", "load_state_dict"):
+        yield Call(loader, name, Role.LOAD, place=place, after=readers.loaded)
+    for writer in ("_FileSystemWriter", "FileSystemWriter"):  # The first is the base from 2.4 on.
+        write = f"{writer}.write_data"
+        yield Call(files, write, Role.PART, WRITING, of_writer, after=readers.dcp_wrote)
+        yield Call(files, f"{writer}.finish", Role.PART, WRITING)
     yield Call(files, "_write_files_from_queue", Role.WORKER, WRITING)
     for name in ("gather_object", "scatter_object", "broadcast_object", "all_gather_object"):
         yield Call(f"{package}.utils", f"_DistWrapper.{name}", Role.PART, WAITING)

@@ -83,7 +83,8 @@ class Tracker:
             self.guarded("steps", self.steps.optimizer_stepped, optimizer)
 
     def note_missing(self, call: Call) -> None:
-        package = STACKS[call.stack].packages[0]
+        packages = (*STACKS[call.stack].packages, call.module.partition(".")[0])
+        package = next(name for name in packages if call.module.startswith(name))
         release = f"{package} {process.version_of(package) or 'as installed'}"
         self._faults[call.name] = f"{release} is not known: it has no {call.attribute}"
 
@@ -302,7 +303,7 @@ def _peak_during(notes: Notes, peak_before: int) -> int:
 def _facts_of(notes: Notes) -> Event:
     names = (
         *("place", "phases", "files", "layouts", "duplicate_bytes", "changes"),
-        *("data_end", "synced_bytes", "job_step", "is_pending"),
+        *("data_end", "synced_bytes", "job_step", "is_pending", "traits"),
     )
     facts = {name: getattr(notes, name) for name in names}
     return {

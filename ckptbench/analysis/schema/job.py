@@ -57,6 +57,8 @@ class Content(Struct, kw_only=True):
 class RecordedJob(Struct, kw_only=True):
     stacks: list[str] = []
     """The stack that the job calls, and then those that this one called."""
+    traits: dict[str, str] = {}
+    """How it has set its stack up, as far as that decides which advice holds."""
     steps: Count = 0
     attempts: Count = 0
     """How often it started to train. A launcher may restart it."""

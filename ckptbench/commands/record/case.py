@@ -41,6 +41,7 @@ def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set
     written = selection.checkpoints
     job = RecordedJob(
         stacks=_stacks(written),
+        traits=_traits(written),
         steps=sum(len(attempt.step_ends) for attempt in attempts),
         attempts=sum(attempt.has_stepped for attempt in attempts),
         unfinished_saves=selection.unfinished,
@@ -139,6 +140,14 @@ def _stacks(written: Sequence[Written]) -> list[str]:
     outer = frameworks[0] if frameworks else max(sizes, key=sizes.__getitem__)
     inner = {name for call in saves for name in call.stacks} - {outer}
     return [outer, *sorted(inner, key=order.index)]
+
+
+def _traits(written: Sequence[Written]) -> dict[str, str]:
+    traits: dict[str, str] = {}
+    for each in written:
+        for act in each.checkpoint.acts:
+            traits |= {name: printable(value) for name, value in act.call.traits.items()}
+    return traits
 
 
 def _location(written: Sequence[Written]) -> str:

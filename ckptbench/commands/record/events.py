@@ -72,6 +72,7 @@ class CallEvent(_Event, tag="call"):
     synced_bytes: int
     changes: list[tuple[float, str, str | None]]
     completes: str | None = None
+    traits: dict[str, str] = {}
     overwrites: bool = False
     copy_of: str | None = None
     resident_bytes: int | None = None

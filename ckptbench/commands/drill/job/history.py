@@ -26,6 +26,7 @@ class History:
         """Each rank's training process."""
         self.identity: Identity | None = None
         self.stacks: set[str] = set()
+        self.traits: dict[str, str] = {}
         self.states: dict[tuple[int, int], list[tuple[int, State]]] = defaultdict(list)
         """By rank and slot, each state with its step."""
         self.saves: list[Checkpoint] = []
@@ -168,6 +169,7 @@ class History:
         checkpoint, write = self._calls.pop(message.call_key)
         checkpoint.open_calls -= 1
         checkpoint.ended_s = message.at_s
+        self.traits |= message.traits
         checkpoint.has_failed |= message.has_failed and message.saves
         checkpoint.has_synced |= message.phase == SYNCING
         if write:

@@ -56,6 +56,7 @@ class Message(Struct, kw_only=True):
     in_background: bool = False
     has_failed: bool = False
     is_pending: bool = False
+    traits: dict[str, str] = {}
     completes: bool = False
     size_bytes: int = 0
     """That of the largest file which the call wrote."""
