@@ -25,19 +25,27 @@ test-megatron: servers
 		'nvidia-resiliency-ext>=0.7.1' hypothesis pytest pytest-timeout pytest-xdist
 	.venv-megatron/bin/pytest tests/rank/engines tests/rank/state/test_cuda.py -k 'megatron or odd_divisions'
 
-# The oldest torch and the newest, each in an environment of several GB that has torch first.
-test-torch: test-torch-oldest test-torch-newest
-test-torch-oldest: TORCH = 'torch==2.1.0'
-test-torch-oldest: BESIDE = 'numpy<2'
-test-torch-newest: TORCH = --upgrade torch
-test-torch-%: VENV = .venv-torch-$*
-test-torch-%:
-	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet $(TORCH)
-	$(VENV)/bin/pip freeze | grep '^torch==' | tee $(VENV)/torch.txt
-	$(VENV)/bin/pip install --quiet '.[safetensors]' $(BESIDE) hypothesis pytest pytest-timeout pytest-xdist
-	$(VENV)/bin/pip freeze | grep '^torch==' | cmp - $(VENV)/torch.txt
-	$(VENV)/bin/pytest -n 2 tests/test_torch_releases.py
+# Each release of torch gets an environment of its own. conda-forge's builds for the CPU are small.
+test-torch: test-torch-2.1 test-torch-2.4 test-torch-2.7 test-torch-2.10 test-torch-newest
+
+test-torch-%: .venv-torch-%/installed servers
+	.venv-torch-$*/bin/python -m pip install --quiet --no-deps --force-reinstall .
+	.venv-torch-$*/bin/python -m pytest -n 2 tests/test_torch_releases.py $(ARGS)
+
+.PRECIOUS: .venv-torch-%/installed
+.venv-torch-2.1/installed: BESIDE = 'numpy<2'
+.venv-torch-%/installed: pyproject.toml
+	if [ $* = newest ]; then \
+		$(PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet --upgrade torch; \
+	else \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" -c conda-forge \
+			python=3.11 pip pytorch-cpu=$* $(BESIDE); \
+	fi
+	$(@D)/bin/python -m pip list --format freeze | grep '^torch==' | tee $(@D)/torch.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile '.[safetensors]' $(BESIDE) \
+		hypothesis pytest pytest-timeout pytest-xdist
+	$(@D)/bin/python -m pip list --format freeze | grep '^torch==' | cmp - $(@D)/torch.txt
+	touch $@
 
 lint: .venv/installed
 	.venv/bin/ruff check

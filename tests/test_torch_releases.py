@@ -1,7 +1,8 @@
-"""The main job, on whichever torch is installed. `make test-torch` takes the oldest and newest."""
+"""The main job, on whichever torch is installed. `make test-torch` takes five releases."""
 
 import io
 import pickle
+import sys
 import tarfile
 import tomllib
 from importlib import metadata
@@ -15,8 +16,9 @@ from ckptbench.errors import UsageError
 from ckptbench.planning import methods
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
-from tests.support.command import ONCE, ROOT
+from tests.support.command import ONCE, ROOT, TINY
 from tests.support.hostile import Touches
+from tests.support.jobs import TWO_RANKS, bytes_in, codes, drilled, loop, recorded
 from tests.support.needs import thorough
 
 MODEL = ("--workload", "llama-tiny", "--scale", 0.1)
@@ -50,6 +52,47 @@ def test_the_main_job(cli, engine):
     assert all(versions[name] == metadata.version(name) for name in ("botocore", "safetensors"))
     cli("restore", done.json["cases"][0]["location"])
     cli("gate", "r.json", "--budget", "save_s<=1h")
+
+
+def test_ranks_meet_and_write_to_s3(cli, s3):
+    done = cli("run", *TINY, *ONCE, "--ranks", 2, "--strategy", "sync", *s3.options, "--json")
+    assert [load["verified"] for load in done.json["cases"][0]["loads"]] == [True]
+
+
+DCP_LOOP = """
+import torch.distributed.checkpoint as dcp
+torch.distributed.init_process_group("gloo")
+state = {f"{name}-{rank}": value for name, value in model.state_dict().items()}
+if os.path.exists("out/4"):
+    load = getattr(dcp, "load", None) or dcp.load_state_dict
+    load(state, storage_reader=dcp.FileSystemReader("out/4"))
+def save(step):
+    writer = dcp.FileSystemWriter(f"out/new-{step}" if os.path.exists("out/12") else f"out/{step}")
+    (getattr(dcp, "save", None) or dcp.save_state_dict)(state, storage_writer=writer)
+"""
+
+
+def test_a_job_that_uses_dcp_is_recorded_with_its_size_and_its_resume(cli):
+    command = (*TWO_RANKS, loop(cli, DCP_LOOP))
+    _, case = recorded(cli, *command)
+    on_disk = [bytes_in(cli.folder / f"out/{step}") for step in (4, 8, 12)]
+    assert [save["stored_bytes"] for save in case["saves"]] == on_disk
+    assert case["config"]["engine"] == "dcp" and "partly-recorded" not in codes(case)
+    assert len(recorded(cli, *command)[1]["loads"]) == 1
+
+
+def test_a_job_that_uses_torch_save_is_recorded(cli):
+    body = "def save(step): torch.save(model.state_dict(), f'out/{step}.pt')"
+    _, case = recorded(cli, sys.executable, loop(cli, body))
+    assert [save["step"] for save in case["saves"]] == [4, 8, 12]
+    assert case["payload_bytes"] == bytes_in(cli.folder / "out/12.pt")
+    assert "partly-recorded" not in codes(case)
+
+
+@pytest.mark.parametrize(("habit", "code"), [("safe", 0), thorough("in-place", 4)])
+def test_a_job_is_drilled(cli, habit, code):
+    _, [fault] = drilled(cli, "habits", "--habit", habit, options=("--when", "mid-save"), code=code)
+    assert fault["outcome"] == ("cannot-start" if code else "resumed")
 
 
 @pytest.mark.thorough
