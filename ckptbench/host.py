@@ -19,6 +19,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_PF_EXITING = 4
 _NVIDIA, _PCI_DISPLAY = "0x10de", "0x03"
 
 UNREADABLE = (OSError, psutil.Error, AttributeError, LookupError, ValueError, RuntimeError)
@@ -174,6 +175,13 @@ def start_ticks(pid: int) -> int | None:
     if not fields:
         return None
     return -1 if fields[0] == "Z" else int(fields[19])
+
+
+def is_ending(pid: int) -> bool:
+    """Tell whether a process is gone, or is closing its files on the way out."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    flags = int(fields[6]) if fields else 0
+    return not flags or bool(flags & _PF_EXITING)  # gVisor shows no flags.
 
 
 def die_with_parent(parent_pid: int) -> None:

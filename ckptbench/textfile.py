@@ -77,6 +77,11 @@ def _sane_integer(digits: str) -> int:
     return number
 
 
+def safe_name(text: str) -> str:
+    """Make text that came from a file fit to be a part of a file's name."""
+    return re.sub(r"^\.|[^\w.-]", "_", text, flags=re.ASCII)[:200]
+
+
 def check_writable(path: Path) -> None:
     """Refuse now what `write_text` would fail on after a long run. Creates nothing."""
     if path.is_dir():

@@ -32,6 +32,8 @@ class _Handler:
 
 
 def handle_signals() -> None:
+    # A caller that ignores SIGCHLD passes that on, and the kernel then throws exit codes away.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     handler = _Handler()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

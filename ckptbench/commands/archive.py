@@ -1,6 +1,5 @@
 """Saved results in files, folders and bucket prefixes: read them, and add to a history."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from ckptbench.errors import MissingError, Notice, UsageError
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.textfile import check_writable, decode, read_text, write_text
+from ckptbench.textfile import check_writable, decode, read_text, safe_name, write_text
 from ckptbench.units import format_size
 
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ class Archive:
 
     def add(self, run_id: str, text: str) -> str:
         """Store a result in a file of its own, so that several jobs can record at the same time."""
-        key = re.sub(r"^\.|[^\w.-]", "_", run_id, flags=re.ASCII)[:200] + ".json"
+        key = f"{safe_name(run_id)}.json"
         if self._path:
             write_text(self._path / key, text)
         else:

@@ -27,6 +27,21 @@ class Role(str, Enum):
     ZERO_GRAD = "zero-grad"
     EVALUATE = "evaluate"
     EVAL_MODE = "eval-mode"
+    TRAIN_MODE = "train-mode"
+    BUILD = "build"
+    """It builds an optimizer."""
+    SCALED_STEP = "scaled-step"
+    """It steps an optimizer, unless the gradients have overflowed."""
+    BEGIN_CAPTURE = "begin-capture"
+    END_CAPTURE = "end-capture"
+    REPLAY = "replay"
+    """It runs a captured CUDA graph, which calls no hook."""
+
+
+TRAINING_ROLES = (
+    *(Role.STEP, Role.ZERO_GRAD, Role.EVALUATE, Role.EVAL_MODE, Role.BUILD, Role.SCALED_STEP),
+    *(Role.BEGIN_CAPTURE, Role.END_CAPTURE, Role.REPLAY),
+)
 
 
 COPYING, SERIALISING, WRITING = "copying", "serialising", "writing"
@@ -90,6 +105,8 @@ class Notes:
         self.data_end: float | None = None
         """When it last wrote or synced data."""
         self.synced_bytes = 0
+        self.synced: list[tuple[float, int, int, int]] = []
+        """When it synced a file, with that file's device, inode and size."""
         self.job_step: int | None = None
         self.traits: dict[str, str] = {}
         """How the job has set its stack up, as far as that decides which advice holds."""
@@ -97,7 +114,6 @@ class Notes:
         """It left the writing to the background."""
         self.future: Any = None
         self.has_loaded = False
-        self.peak_resident_bytes = 0
         self.event: dict[str, Any] = {}
 
 

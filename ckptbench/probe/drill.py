@@ -15,7 +15,7 @@ from .call import WRITING, Call, Frame, Given, Role
 from .drillline import DrillLine
 from .fingerprints import fingerprint
 from .places import argument, is_url, place_of
-from .spoolfile import Event, SpoolFile
+from .spoolfile import Event
 from .stacks import STACKS
 from .steps import Steps
 from .tracker import Tracker
@@ -31,14 +31,14 @@ class DrillTracker(Tracker):
     # Lightning's move from the temporary folder to another file system is a copy too.
     file_copy = Call("shutil", "copyfile", Role.BESIDE, WRITING, argument(1, "dst"), stack="torch")
 
-    def __init__(self, spool: str) -> None:
-        self._line = DrillLine(spool)
-        super().__init__(spool)
+    def __init__(self, archive: str) -> None:
+        self._line = DrillLine(os.path.dirname(archive))
+        super().__init__(archive)
 
     def _start(self, inherited_steps: int) -> None:
         super()._start(inherited_steps)
-        self._file = _NoFile(self._spool, self._chores, self._pause_s)
-        self.steps = _ToldSteps(self._file.put, self._introduce, inherited_steps, self)
+        self.steps = _ToldSteps(self._put, self._introduce, inherited_steps, self)
+        self._drops_steps = False
         self._trained: list[weakref.ref[Any]] = []
         self._line.start_afresh()
 
@@ -74,8 +74,12 @@ class DrillTracker(Tracker):
                 traits=frame.notes.traits,
                 completes="completes" in event,
                 size_bytes=_largest_file_bytes(frame),
+                layouts=sorted(frame.notes.layouts.values()),
                 **described,
             )
+            if self._drops_steps:
+                self._drops_steps = False
+                self._tell("dummy-steps")
             self._raise_if_asked()
 
     def before_step(self, trained: Any) -> None:
@@ -92,7 +96,8 @@ class DrillTracker(Tracker):
 
     def _before_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
         if not compiling.is_tracing() and not self.is_inside:
-            if not self.steps.is_in_own_step:
+            # A fingerprint waits for the device, which CUDA forbids while it captures a graph.
+            if not self.steps.is_in_own_step and self.steps.captured is None:
                 self.before_step(optimizer)
             self._raise_if_asked()
 
@@ -126,7 +131,8 @@ class DrillTracker(Tracker):
             source = place_of(frame.given.get(0, "src"))
         elif call.copies:  # An upload by fsspec.
             file_system = frame.given.args[1].__self__
-            source, place = place, file_system.unstrip_protocol(str(frame.given.get(3, "rpath")))
+            url = file_system.unstrip_protocol(str(frame.given.get(3, "rpath")))
+            source, place = place, place_of(url)
         return {
             "call": id(frame),
             "role": call.role.value,
@@ -138,17 +144,19 @@ class DrillTracker(Tracker):
             "in_background": not self._is_trainer,
         }
 
+    def _put(self, event: Event) -> None:
+        """Of all that a recording holds, a drill needs only this."""
+        self._drops_steps |= event["kind"] == "dummy-steps"
+
+    def _tell_faults(self) -> None:
+        """Each message has the one fault that matters here."""
+
     def _tell(self, kind: str, **facts: Any) -> None:
         if not process.is_data_worker():
             own = {"rank": self._rank, "step": self.steps.count}
             self._line.tell(
                 {"kind": kind, "fault": self._faults.get("fingerprints"), **own, **facts}
             )
-
-
-class _NoFile(SpoolFile):
-    def put(self, event: Event, *, wait_s: float = 0.0) -> None:
-        return
 
 
 class _ToldSteps(Steps):
@@ -162,10 +170,14 @@ class _ToldSteps(Steps):
         super().__init__(emit, on_first_step, inherited)
         self._tracker = tracker
 
-    def enter(self, role: Role, args: tuple[Any, ...]) -> None:
+    def enter(self, role: Role, given: Given) -> None:
         if role is Role.STEP:
-            self._tracker.before_step(args[0])
-        super().enter(role, args)
+            self._tracker.before_step(given.args[0])
+        super().enter(role, given)
+
+    def _before_unhooked_step(self, optimizer: Any) -> None:
+        if not self.is_in_own_step:
+            self._tracker.before_step(optimizer)
 
     def _end_step(self) -> None:
         super()._end_step()

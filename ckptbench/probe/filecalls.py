@@ -24,13 +24,14 @@ def wrap_file_calls(tracker: Tracker) -> None:
         if stat.S_ISREG(status.st_mode):
             frame.notes.synced_bytes += status.st_size
             frame.notes.data_end = time.monotonic()
-            tracker.files.note_synced(status)
+            version = status.st_dev, status.st_ino, status.st_size
+            frame.notes.synced.append((frame.start, *version))
 
     def renamed(frame: Frame, _result: Any) -> None:
         new_path = _path(frame.given, 1, "dst", "dst_dir_fd")
         if frame.place and new_path:
             frame.notes.changes.append((frame.start, frame.place, new_path))
-            tracker.files.note_renamed(frame.place, new_path)
+            tracker.saved.add(new_path)
 
     def deleted(frame: Frame, _result: Any) -> None:
         if frame.place:
@@ -38,8 +39,8 @@ def wrap_file_calls(tracker: Tracker) -> None:
 
     def of_a_checkpoint(find: Callable[[Given], str | None]) -> Callable[[Given], str | None]:
         def place(given: Given) -> str | None:
-            path = find(given) if tracker.files.knows_any or tracker.is_inside else None
-            return path if path and (tracker.is_inside or tracker.files.is_near(path)) else None
+            path = find(given) if tracker.saved or tracker.is_inside else None
+            return path if path and (tracker.is_inside or tracker.saved.is_near(path)) else None
 
         return place
 

@@ -1,20 +1,17 @@
-"""Follow the files of each save until they have left the page cache.
-
-The job's threads only add names here. The probe's own thread does all the looking.
-"""
+"""Follow the files of each save until they have left the page cache. The observer does this."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from contextlib import suppress
 from typing import Any, Iterator
 
 from .pagecache import mount_of, unsynced_bytes
 from .places import is_url
 
-_MOST_FOLDERS, _MOST_WATCHES, _MOST_RENAMES, _MOST_SYNCED = 1024, 64, 256, 4096
+_MOST_WATCHES, _MOST_RENAMES, _MOST_SYNCED = 64, 256, 4096
 _LEAST_PAUSE_S, _MOST_PAUSE_S = 0.01, 1.0
 _PAUSE_OVER_AGE, _PAUSE_OVER_COST = 0.05, 50
 _CLOCK_TICK_S = 0.02
@@ -45,35 +42,14 @@ class Watch:
 
 class Files:
     def __init__(self) -> None:
-        self._folders: OrderedDict[str, None] = OrderedDict()
         self._renames: deque[tuple[float, str, str]] = deque(maxlen=_MOST_RENAMES)
-        self._synced: deque[tuple[int, int, int]] = deque(maxlen=_MOST_SYNCED)
+        self._synced: deque[list[float]] = deque(maxlen=_MOST_SYNCED)
         self._watches: deque[Watch] = deque(maxlen=_MOST_WATCHES)
 
-    @property
-    def knows_any(self) -> bool:
-        return bool(self._folders)
-
-    def note_place(self, path: str) -> None:
-        for known in (path, os.path.dirname(path)):
-            self._folders[known] = None
-            self._folders.move_to_end(known)
-        while len(self._folders) > _MOST_FOLDERS:
-            self._folders.popitem(last=False)
-
-    def was_saved(self, path: str) -> bool:
-        return path in self._folders
-
-    def is_near(self, path: str) -> bool:
-        """Tell whether a path is that of a save, or lies in one or beside one."""
-        return path in self._folders or os.path.dirname(path) in self._folders
-
-    def note_renamed(self, old: str, new: str) -> None:
-        self._renames.append((time.monotonic(), old, new))
-        self.note_place(new)
-
-    def note_synced(self, status: os.stat_result) -> None:
-        self._synced.append(_version(status))
+    def note_changes(self, changes: list[Any], synced: list[list[float]]) -> None:
+        """Take in what a call has renamed and synced. `Notes` explains both lists."""
+        self._renames.extend((at, old, new) for at, old, new in changes if new)
+        self._synced.extend(synced)
 
     def watch(self, event: dict[str, Any], *, lists_folder: bool) -> None:
         for earlier in list(self._watches):
@@ -146,7 +122,11 @@ class Files:
             count = unsynced_bytes(path, status.st_size, mount_of(os.path.dirname(path)))
         except OSError:
             return None
-        return 0 if count is None and _version(status) in self._synced else count
+        return 0 if count is None and self._was_synced(status, watch.start) else count
+
+    def _was_synced(self, status: os.stat_result, since: float) -> bool:
+        version = [status.st_dev, status.st_ino, status.st_size]
+        return any(at >= since and synced == version for at, *synced in self._synced)
 
     def _renamed(self, path: str, since: float) -> str:
         for at, old, new in list(self._renames):
@@ -167,7 +147,3 @@ class Files:
                     if status.st_mtime >= earliest:
                         found[f"{watch.folder}/{entry.name}"] = status.st_size
         return found
-
-
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_dev, status.st_ino, status.st_size

@@ -18,9 +18,10 @@ STARTED_MARK = "python-started"
 _FIRST_MODULES = ("torch", "safetensors", "fsspec.spec")
 
 
-def install(spool: str) -> None:
-    sys.meta_path.insert(0, _Finder(spool))
-    mark = os.path.join(spool, STARTED_MARK)
+def install(archive: str) -> None:
+    """`archive` is the copy of the probe, which lies in the spool."""
+    sys.meta_path.insert(0, _Finder(archive))
+    mark = os.path.join(os.path.dirname(archive), STARTED_MARK)
     try:
         if not os.path.exists(mark):
             os.close(os.open(mark, os.O_WRONLY | os.O_CREAT, 0o666))
@@ -31,8 +32,8 @@ def install(spool: str) -> None:
 class _Finder:
     """Loads the rest of the probe only in a process that imports something worth watching."""
 
-    def __init__(self, spool: str) -> None:
-        self._spool = spool
+    def __init__(self, archive: str) -> None:
+        self._archive = archive
         self._patcher: Patcher | None = None
         self._has_started = False
         self._finding: set[str] = set()
@@ -56,7 +57,7 @@ class _Finder:
         try:
             from .patcher import Patcher
 
-            self._patcher = Patcher(self._spool)
+            self._patcher = Patcher(self._archive)
         except Exception as error:
             sys.stderr.write(f"ckptbench: this process is not recorded: {error!r}\n")
 

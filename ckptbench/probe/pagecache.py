@@ -7,6 +7,7 @@ import fcntl
 import functools
 import mmap
 import os
+import re
 import struct
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _FS_IOC_FIEMAP = 0xC020660B
 _FIEMAP_HEAD, _FIEMAP_EXTENT = struct.Struct("=QQIII4x"), struct.Struct("=QQQ16xI12x")
 _EXTENTS_A_CALL, _LAST_EXTENT = 512, 0x1
 _DELAYED_OR_UNWRITTEN = 0x4 | 0x800
+_MADV_POPULATE_READ, _SAMPLED_PAGES = 22, 32
 
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs")
 # Others, such as GPFS, ZFS and FUSE, keep data in a cache of their own.
@@ -65,6 +67,9 @@ def unsynced_bytes(path: str, size_bytes: int, mount: Mount) -> int | None:
         count = dirty_bytes(descriptor) if mount.filesystem in _IN_PAGE_CACHE else None
         if count is None and mount.filesystem in _WITH_EXTENTS:
             count = unplaced_bytes(descriptor)
+            # Extents do not show data that was written over older data.
+            overwritten = mapped_dirty_bytes(descriptor, size_bytes)
+            count = (count or None) if overwritten is None else max(count or 0, overwritten)
     finally:
         os.close(descriptor)
     return None if count is None else min(count, size_bytes)
@@ -99,6 +104,35 @@ def unplaced_bytes(descriptor: int, end: int = 2**63 - 1) -> int | None:
             return total
 
 
+def mapped_dirty_bytes(descriptor: int, size_bytes: int) -> int | None:
+    """Estimate the dirty bytes from a sample of mapped pages. `None` before Linux 5.14.
+
+    Unlike `cachestat`, a mapping reaches the pages of the real file below an overlay.
+    """
+    if not size_bytes:
+        return 0
+    libc, length = _libc(), ctypes.c_size_t(size_bytes)
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
+    if address == ctypes.c_void_p(-1).value:
+        return None
+    try:
+        libc.madvise(ctypes.c_void_p(address), length, mmap.MADV_RANDOM)
+        last_page = (size_bytes - 1) // mmap.PAGESIZE
+        for page in {last_page * number // _SAMPLED_PAGES for number in range(_SAMPLED_PAGES + 1)}:
+            start = ctypes.c_void_p(address + page * mmap.PAGESIZE)
+            if libc.madvise(start, ctypes.c_size_t(1), _MADV_POPULATE_READ):
+                return None
+        found = re.search(rf"^0*{address:x}-.*?^VmFlags", read("/proc/self/smaps"), re.M | re.S)
+    finally:
+        libc.munmap(ctypes.c_void_p(address), length)
+    kib = {name: int(n) for name, n in re.findall(r"(\w+): +(\d+) kB", found[0] if found else "")}
+    if not kib.get("Rss"):
+        return None
+    return size_bytes * (kib["Shared_Dirty"] + kib["Private_Dirty"]) // kib["Rss"]
+
+
 @functools.lru_cache(maxsize=None)
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    return libc

@@ -12,20 +12,21 @@ from types import ModuleType
 from typing import Any, Callable
 
 from . import compiling
-from .call import Call, Given, Role
+from .call import TRAINING_ROLES, Call, Given, Role
 from .drill import DrillTracker
 from .drillline import ADDRESS_FILE
 from .filecalls import wrap_file_calls
 from .stacks import STACKS
 from .tracker import Tracker
+from .training import TRAINING_CALLS
 
 Function = Callable[..., Any]
 
 
 class Patcher:
-    def __init__(self, spool: str) -> None:
-        is_drill = os.path.exists(os.path.join(spool, ADDRESS_FILE))
-        self._tracker = DrillTracker(spool) if is_drill else Tracker(spool)
+    def __init__(self, archive: str) -> None:
+        is_drill = os.path.exists(os.path.join(os.path.dirname(archive), ADDRESS_FILE))
+        self._tracker = DrillTracker(archive) if is_drill else Tracker(archive)
         os.register_at_fork(after_in_child=self._tracker.start_afresh)
         atexit.register(self._tracker.close)
         self._found: set[str] = set()
@@ -34,6 +35,8 @@ class Patcher:
         for stack in STACKS.values():
             for call in stack.calls:
                 self._calls.setdefault(call.module, []).append(call._replace(stack=stack.name))
+        for call in TRAINING_CALLS:
+            self._calls.setdefault(call.module, []).append(call)
 
     def watches(self, module_name: str) -> bool:
         return module_name == "torch" or module_name in self._calls
@@ -73,7 +76,9 @@ class Patcher:
             self._wrappers.add(wrapper)
 
     def _wrapped(self, original: Function, call: Call) -> Function:
-        if call.role in (Role.STEP, Role.ZERO_GRAD, Role.EVALUATE, Role.EVAL_MODE):
+        if call.role is Role.TRAIN_MODE:
+            return _around_train_mode(self._tracker, original)
+        if call.role in TRAINING_ROLES:
             return _around_training(self._tracker, original, call)
         tracker = self._tracker
 
@@ -103,10 +108,23 @@ def _around_training(tracker: Tracker, original: Function, call: Call) -> Functi
     def recorded(*args: Any, **kwargs: Any) -> Any:
         if compiling.is_tracing() or tracker.is_inside:
             return original(*args, **kwargs)
-        tracker.guarded(name, tracker.steps.enter, call.role, args)
+        given = Given(args, kwargs)
+        tracker.guarded(name, tracker.steps.enter, call.role, given)
         try:
             return original(*args, **kwargs)
         finally:
-            tracker.guarded(name, tracker.steps.leave, call.role)
+            tracker.guarded(name, tracker.steps.leave, call.role, given)
+
+    return recorded
+
+
+def _around_train_mode(tracker: Tracker, original: Function) -> Function:
+    """`Module.train` runs for each submodule, so its wrapper does next to nothing."""
+
+    @functools.wraps(original)
+    def recorded(self: Any, mode: bool = True) -> Any:
+        if mode and not compiling.is_tracing() and tracker.steps.evaluations.module:
+            tracker.steps.evaluations.note_train_mode(self)
+        return original(self, mode)
 
     return recorded

@@ -4,9 +4,39 @@ from __future__ import annotations
 
 import io
 import os
+import re
+from collections import OrderedDict
 from typing import Any, Callable
 
 from .call import Given
+
+_MOST_PLACES = 1024
+_USER = re.compile(r"^[^/]*:.*@|^[^/?]*@", re.S)
+"""A password may hold any character, so it ends only at the last `@`."""
+
+
+class SavedPlaces:
+    """The paths of the job's newest saves, and their folders."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[str, None] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._known
+
+    def add(self, path: str) -> None:
+        for known in (path, os.path.dirname(path)):
+            self._known[known] = None
+            self._known.move_to_end(known)
+        while len(self._known) > _MOST_PLACES:
+            self._known.popitem(last=False)
+
+    def is_near(self, path: str) -> bool:
+        """Tell whether a path is that of a save, or lies in one or beside one."""
+        return path in self._known or os.path.dirname(path) in self._known
 
 
 def is_url(place: str) -> bool:
@@ -39,11 +69,17 @@ def _absolute(text: str) -> str:
     if text.startswith("file://"):
         text = text[len("file://") :]
     if is_url(text):
-        scheme, _, rest = text.partition("?")[0].partition("://")
-        host, slash, path = rest.partition("/")
-        return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")
+        return "::".join(map(_without_credentials, re.split(r"::(?=\w+://)", text)))
     folder, name = os.path.split(os.path.abspath(text))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def _without_credentials(url: str) -> str:
+    scheme, separator, rest = url.partition("://")
+    place = _USER.sub("", rest)
+    if "?" in rest[: len(rest) - len(place)] and re.search("[=&]", place):
+        place = "***"  # That `@` may have been in the query, and this is then the query's rest.
+    return f"{scheme}{separator}{place.partition('?')[0]}".rstrip("/")
 
 
 def argument(index: int, name: str) -> Callable[[Given], str | None]:

@@ -9,6 +9,8 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+from .handlers import reraise_if_from_a_handler
+
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
@@ -25,7 +27,8 @@ def read(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
-    except OSError:
+    except OSError as error:
+        reraise_if_from_a_handler(error)
         return ""
 
 
@@ -39,13 +42,24 @@ def io_counts() -> Io:
     return Io(*(_field(text, name) for name in ("rchar", "wchar", "read_bytes", "write_bytes")))
 
 
-def resident_bytes() -> int:
-    fields = read("/proc/self/statm").split()
+def resident_bytes(pid: int | str = "self") -> int:
+    fields = read(f"/proc/{pid}/statm").split()
     return int(fields[1]) * mmap.PAGESIZE if fields else 0
 
 
-def peak_resident_bytes() -> int:
-    return _field(read("/proc/self/status"), "VmHWM") * 1024
+def peak_resident_bytes(pid: int | str = "self") -> int:
+    return _field(read(f"/proc/{pid}/status"), "VmHWM") * 1024
+
+
+def start_ticks(pid: int) -> str | None:
+    """Read when a process started, which tells it from a later one. `None` if it has ended."""
+    fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    return fields[19] if fields and fields[0] != "Z" else None
+
+
+def is_in_backward() -> bool:
+    torch: Any = sys.modules["torch"]
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def distributed() -> Any:
@@ -70,20 +84,25 @@ def version_of(package: str) -> str | None:
 
 
 def described() -> dict[str, Any]:
-    """Describe this process. Those with the same `clock` share their monotonic time."""
-    system = os.uname()
-    model = re.search(r"^model name\s*:\s*(.+)$", read("/proc/cpuinfo"), re.M)
-    offsets = read("/proc/self/timens_offsets").split()
     return {
         "kind": "process",
         "pid": os.getpid(),
         "parent": os.getppid(),
+        "cpus": len(os.sched_getaffinity(0)),
+        "python": ".".join(map(str, sys.version_info[:3])),
+    }
+
+
+def host_described() -> dict[str, Any]:
+    """Describe this host. Processes with the same `clock` share their monotonic time."""
+    system = os.uname()
+    model = re.search(r"^model name\s*:\s*(.+)$", read("/proc/cpuinfo"), re.M)
+    offsets = read("/proc/self/timens_offsets").split()
+    return {
         "clock": " ".join([system.nodename, read("/proc/sys/kernel/random/boot_id"), *offsets]),
         "wall_offset": time.time() - time.monotonic(),
         "host": system.nodename,
         "system": f"{system.sysname} {system.release}",
         "cpu": model[1] if model else system.machine,
-        "cpus": len(os.sched_getaffinity(0)),
         "memory_bytes": _field(read("/proc/meminfo"), "MemTotal") * 1024,
-        "python": ".".join(map(str, sys.version_info[:3])),
     }

@@ -10,7 +10,7 @@ _archive = os.path.dirname(__file__)
 _can_probe = sys.version_info[:2] >= (3, 8) and "ckptbench_probe" not in sys.modules
 try:
     if _can_probe:
-        __import__("ckptbench_probe.importhook").importhook.install(os.path.dirname(_archive))
+        __import__("ckptbench_probe.importhook").importhook.install(_archive)
 except Exception as error:
     sys.stderr.write("ckptbench: this process is not recorded: " + repr(error) + "\n")
 

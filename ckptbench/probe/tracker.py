@@ -7,17 +7,17 @@ import os
 import threading
 import time
 from itertools import count
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from . import compiling, process, tensors
 from .call import WRITING, Call, Frame, Given, Notes, Role
-from .files import Files
-from .places import is_url
-from .spoolfile import Event, SpoolFile
+from .handlers import reraise_if_from_a_handler
+from .places import SavedPlaces, is_url
+from .sender import Sender
+from .spoolfile import Event
 from .stacks import FILE_COPY, FUTURE_WAIT, STACKS
 from .steps import Steps
 
-_IDLE_PAUSE_S, _BUSY_PAUSE_S = 0.25, 0.02
 _LEAST_WAIT_S = 0.001
 _MOST_LOADS = 1000
 _SAVES, _LOADS = (Role.SAVE, Role.EXPORT), (Role.LOAD, Role.APPLY)
@@ -31,35 +31,35 @@ class _Thread(threading.local):
 class Tracker:
     file_copy = FILE_COPY
 
-    def __init__(self, spool: str) -> None:
-        self._spool = spool
+    def __init__(self, archive: str) -> None:
+        self._archive = archive
         self._faults: dict[str, str] = {}
         self._start(inherited_steps=0)
 
     def _start(self, inherited_steps: int) -> None:
-        self._file = SpoolFile(self._spool, self._chores, self._pause_s)
-        self.steps = Steps(self._file.put, self._introduce, inherited_steps)
-        self.files = Files()
+        self._sender = Sender(self._archive)
+        self.steps = Steps(self._put, self._introduce, inherited_steps)
+        self.saved = SavedPlaces()
         self._thread = _Thread()
         self._numbers = count(1)
-        self._active: dict[int, Notes] = {}
         self._loads = 0
         self._born = time.monotonic()
         self._identity: Event = {}
         self._rank = process.launched_rank() or 0
         self._world_size: int | None = None
         self._told_faults: set[str] = set()
-        self._is_described = False
+        self._step_of_load: int | None = None
 
     def start_afresh(self) -> None:
-        """Give a forked process a file and a thread of its own, once it has something to tell."""
+        """Give a forked process a file of its own, once it has something to tell."""
         tensors.forget()
         self._start(self.steps.count or self.steps.inherited)
 
     def close(self) -> None:
-        if self._faults and not self._told_faults and not process.is_data_worker():
-            self.guarded("closing", self._file.put, {})
-        self.guarded("closing", self._file.close)
+        if not process.is_data_worker():
+            self.guarded("closing", self.steps.flush)
+            self.guarded("closing", self._tell_faults)
+        self.guarded("closing", self._sender.close)
         tensors.forget()
 
     @property
@@ -72,6 +72,7 @@ class Tracker:
             try:
                 action(*arguments)
             except Exception as error:
+                reraise_if_from_a_handler(error)
                 self._faults[what] = f"{what} could not be recorded: {_described(error)}"
 
     def hook_optimizers(self, optimizers: Any) -> None:
@@ -100,6 +101,7 @@ class Tracker:
         try:
             return self._enter(call, given, frames)
         except Exception as error:
+            reraise_if_from_a_handler(error)
             if not isinstance(error, (OSError, TypeError)) or call.module != "os":
                 self._faults[call.name] = f"{call.name} could not be recorded: {_described(error)}"
             return None
@@ -109,9 +111,11 @@ class Tracker:
         frames, notes, call = self._thread.frames, frame.notes, frame.call
         if not frames or frames[-1] is not frame:  # It was entered before a fork.
             return
-        if call.after and not has_failed:
-            self.guarded(f"the details of {call.name}", call.after, frame, result)
-        frames.pop()
+        try:
+            if call.after and not has_failed:
+                self.guarded(f"the details of {call.name}", call.after, frame, result)
+        finally:
+            frames.pop()
         own_s = end - frame.start - frame.inner_s
         notes.phases[frame.phase] = notes.phases.get(frame.phase, 0.0) + own_s
         if frame.phase == WRITING:
@@ -121,17 +125,16 @@ class Tracker:
         elif call.role is Role.WORKER:
             self.steps.serialised_bytes += notes.in_memory[0] if notes.in_memory else 0
         else:
-            self._active.pop(notes.number, None)
             self.guarded(f"the end of {call.name}", self._report, frame, end, has_failed)
 
     def _is_past_resume(self) -> bool:
-        return self.steps.count > 0 or self._loads >= _MOST_LOADS
+        return not self.steps.may_all_be_dummies or self._loads >= _MOST_LOADS
 
     def _enter(self, call: Call, given: Given, frames: list[Frame]) -> Frame | None:
-        if not frames and (self._file.failure or process.is_data_worker()):
+        if not frames and (self._sender.has_failed or process.is_data_worker()):
             return None
         place = call.place(given) if call.place else None
-        if call.copies and not (place and self.files.was_saved(place)):
+        if call.copies and not (place and place in self.saved):
             return None
         if call.needs_place and place is None:
             if call.role is Role.BESIDE:
@@ -156,7 +159,7 @@ class Tracker:
         """A file that the job has opened itself is empty by now."""
         if is_url(place):
             return False
-        return self.files.was_saved(place) or (os.path.exists(place) and os.path.getsize(place) > 0)
+        return place in self.saved or (os.path.exists(place) and os.path.getsize(place) > 0)
 
     def _begin(self, call: Call, place: str | None) -> Notes:
         notes, steps = Notes(next(self._numbers)), self.steps
@@ -177,11 +180,13 @@ class Tracker:
         elif call.role in _SAVES or (call.role is Role.BESIDE and call.module != "os"):
             notes.event["resident_bytes"] = process.resident_bytes()
             notes.event["peak_bytes"] = process.peak_resident_bytes()
-            self._active[notes.number] = notes
-        if call.role in _SAVES:
-            steps.saves_in_progress += 1
-            self._introduce()
-            self._file.put({"kind": "begin", "number": notes.number, "step": notes.event["step"]})
+            if call.role in _SAVES:
+                steps.saves_in_progress += 1
+                self._introduce()
+            if not notes.event["in_background"]:
+                steps.flush()
+            kind = "begin" if call.role in _SAVES else "sample"
+            self._put({"kind": kind, "number": notes.number, "step": notes.event["step"]})
         return notes
 
     def _report(self, frame: Frame, end: float, has_failed: bool) -> None:
@@ -201,8 +206,7 @@ class Tracker:
             self._introduce()
         else:
             self._settle_files(notes)
-        if "peak_bytes" in event:
-            event["peak_bytes"] = functools.partial(_peak_during, notes, event["peak_bytes"])
+        event["lists_folder"] = self._stands_for_all
         event.update(_facts_of(notes), start=frame.start, end=end, has_failed=has_failed)
         notes.event = {}
         event["cpu_s"] = time.process_time() - event["cpu_s"]
@@ -210,11 +214,19 @@ class Tracker:
             self._time_waits(notes.future, notes.place)
             notes.future = None
         while tensors.new_layouts:
-            self._file.put(tensors.new_layouts.pop(0))
-        if role in _SAVES and not notes.is_pending:  # A background writer would keep the GIL.
-            self._file.hand_over(event)
-        else:
-            self._file.put(event)
+            self._put(tensors.new_layouts.pop(0))
+        self._put(event)
+        if role in _LOADS and not has_failed:
+            self._drop_steps_before_a_resume(frame.call)
+
+    def _drop_steps_before_a_resume(self, call: Call) -> None:
+        """A job may step once before it loads, to give its optimizer a state to load into."""
+        if call.role is Role.LOAD and STACKS[call.stack].is_plain:
+            self._step_of_load = self.steps.count  # So far that may be data.
+        elif self.steps.count and (
+            call.role is Role.LOAD or self._step_of_load == self.steps.count
+        ):
+            self.steps.start_again()
 
     def _settle_files(self, notes: Notes) -> None:
         if notes.in_memory and notes.place and not (notes.files or notes.is_pending):
@@ -223,7 +235,7 @@ class Tracker:
                 notes.layouts[notes.place] = layout
         for path in (notes.place, *notes.files):
             if path and not is_url(path):
-                self.files.note_place(path)
+                self.saved.add(path)
 
     def _time_waits(self, response: Any, place: str | None) -> None:
         """Time the job's waits for a background save, on that save's own futures."""
@@ -251,31 +263,22 @@ class Tracker:
         }
         if identity != self._identity:
             self._identity = identity
-            self._file.put(identity)
+            self._put(identity)
 
-    def _pause_s(self) -> float:
-        pause_s = _BUSY_PAUSE_S if self._active or self.steps.is_in_eval_mode else _IDLE_PAUSE_S
-        return max(min(pause_s, self.files.next_due - time.monotonic()), 0.001)
+    @property
+    def _stands_for_all(self) -> bool:
+        """The ranks of a process group step together, and share their checkpoint's folder."""
+        return self._rank == 0 or self._world_size is None
 
-    def _chores(self, written: list[Event]) -> Iterator[Event]:
-        """Do, on the probe's own thread, what the job need not wait for."""
-        calls = [event for event in written if event["kind"] == "call"]
-        for event in calls:
-            if event["role"] != Role.LOAD and not event["has_failed"]:
-                self.files.watch(event, lists_folder=self._rank == 0)
-        is_closing = any(event["kind"] == "closing" for event in written)
-        yield from self.files.looks(after_call=bool(calls) or is_closing)
-        if not self._is_described:
-            self._is_described = True
-            yield process.described()
-        for notes in list(self._active.values()):
-            notes.peak_resident_bytes = max(notes.peak_resident_bytes, process.resident_bytes())
-        self.steps.sample_writes()
-        # The ranks of a job step together, so one rank's times stand for all.
-        yield from (event for event in self.steps.take_ends() if self._rank == 0)
+    def _put(self, event: Event) -> None:
+        if event["kind"] != "steps" or self._stands_for_all:
+            self._sender.put(event)
+            self._tell_faults()
+
+    def _tell_faults(self) -> None:
         for what in set(self._faults) - self._told_faults:
             self._told_faults.add(what)
-            yield {"kind": "fault", "message": self._faults[what]}
+            self._sender.put({"kind": "fault", "message": self._faults[what]})
 
 
 @functools.lru_cache(maxsize=None)
@@ -294,16 +297,10 @@ def _with_timed_result(tracker: Tracker, kind: Any) -> type:
     return type(kind.__name__, (kind,), {"result": result, "checkpoint_place": None})
 
 
-def _peak_during(notes: Notes, peak_before: int) -> int:
-    """The kernel's mark is exact, but tells only of a peak above all earlier ones."""
-    peak = process.peak_resident_bytes()
-    return peak if peak > peak_before else max(notes.peak_resident_bytes, process.resident_bytes())
-
-
 def _facts_of(notes: Notes) -> Event:
     names = (
         *("place", "phases", "files", "layouts", "duplicate_bytes", "changes"),
-        *("data_end", "synced_bytes", "job_step", "is_pending", "traits"),
+        *("data_end", "synced_bytes", "synced", "job_step", "is_pending", "traits"),
     )
     facts = {name: getattr(notes, name) for name in names}
     return {

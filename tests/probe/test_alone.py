@@ -16,5 +16,14 @@ def test_the_probe_needs_only_the_standard_library_of_python_3_8(path):
         assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names
 
 
-def test_a_url_loses_its_credentials():
-    assert place_of("az://user:secret@box/run/5/?sig=secret") == "az://box/run/5"
+@pytest.mark.parametrize(
+    "password", ["secret", "se/cret", "12/cret", "s@e/cret", "se?cret", "s#e:/"]
+)
+def test_a_url_loses_its_credentials(password):
+    assert place_of(f"az://user:{password}@box/run/5/?sig=secret") in ("az://box/run/5", "az://***")
+    assert place_of(f"simplecache::s3://user:{password}@box/5") == "simplecache::s3://box/5"
+
+
+def test_a_url_keeps_all_else_and_loses_a_query_that_has_an_at_sign():
+    assert place_of("s3://box/run@2/step:5") == "s3://box/run@2/step:5"
+    assert "secret" not in place_of("https://box:443/5?mail=a@b&sig=secret")

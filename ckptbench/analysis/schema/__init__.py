@@ -39,6 +39,7 @@ from ckptbench.analysis.schema.job import (
     RecordedJob,
     RecordedSave,
     SavedTensor,
+    SchedulerJob,
     StepPoint,
 )
 from ckptbench.analysis.schema.result import (
@@ -106,6 +107,7 @@ __all__ = [
     "Rung",
     "Save",
     "SavedTensor",
+    "SchedulerJob",
     "Score",
     "Seconds",
     "SkippedFault",

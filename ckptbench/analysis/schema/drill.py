@@ -78,6 +78,8 @@ class Drill(Struct, kw_only=True):
     resume_command: str | None = None
     of_a_job: bool = False
     """It struck the user's own command."""
+    is_unguarded: bool = False
+    """The host could not pause the job's system calls, so not every write elsewhere was seen."""
     skipped: list[SkippedFault] = []
     ended_early: str | None = None
     """Why the rest of a job's faults were not tried."""

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ckptbench.analysis.schema.bounds import Count, Offset, Seconds
+from ckptbench.analysis.schema.bounds import Count, Moment, Offset, Seconds
 
 
 class RecordedSave(Struct, kw_only=True):
@@ -22,6 +22,10 @@ class RecordedSave(Struct, kw_only=True):
     """The part of `lost_s` by which steps during and after it were slower."""
     evaluation_s: Seconds = 0.0
     """The evaluation beside it, which no other figure includes."""
+    device_wait_s: Seconds = 0.0
+    """How long its calls waited for GPU work that training had queued. No other figure has it."""
+    is_past_last_step: bool = False
+    """Training went on with steps that were not seen, so `step` is only the last one that was."""
     host_rise_bytes: Count | None = None
     """The most by which a rank's resident memory rose."""
     duplicate_bytes: Count = 0
@@ -54,7 +58,16 @@ class Content(Struct, kw_only=True):
     tensors: list[SavedTensor]
 
 
+class SchedulerJob(Struct, kw_only=True):
+    digest: str
+    """A hash of the id that the scheduler gave the job."""
+    restarts: Count
+
+
 class RecordedJob(Struct, kw_only=True):
+    scheduler: SchedulerJob | None = None
+    alive_at: Moment | None = None
+    """When its recorder last showed that the job was running. Null once the job has ended."""
     stacks: list[str] = []
     """The stack that the job calls, and then those that this one called."""
     traits: dict[str, str] = {}

@@ -23,6 +23,7 @@ from ckptbench.commands.record.written import Written, mount_of
 from ckptbench.planning.config import Config
 from ckptbench.probe.places import is_url
 from ckptbench.probe.stacks import STACKS
+from ckptbench.redaction import redact_url
 from ckptbench.report.document import printable
 from ckptbench.specs.filesystems import durability_of
 from ckptbench.specs.strategies import ASYNC, ASYNC_PROCESS, SYNC
@@ -48,7 +49,7 @@ def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set
         other_saves=selection.others,
     )
     main = max(attempts, key=_weight, default=None)
-    location = _location(written)
+    location = redact_url(_location(written))
     case = Case(
         id="job",
         config=_config(job, written, main, location),
@@ -90,8 +91,8 @@ def _add_samples(
         origin = Origin(attempt.lead.identity.born - since_start_s, case.started_at)
         own = [each for each in written if each.checkpoint.attempt is attempt]
         times = StepTimes(attempt, [each.checkpoint for each in own])
-        for index, each in enumerate(own):
-            case.saves.append(measured_save(each, times, times.loss(index), origin))
+        for each, cost in zip(own, times.costs(), strict=True):
+            case.saves.append(measured_save(each, times, cost, origin))
             if not attempt.has_stepped:
                 case.saves[-1].step = case.saves[-1].step or len(case.saves)
         if resume := resume_of(attempt, places, origin):
@@ -121,7 +122,17 @@ def _set_pace(job: RecordedJob, checkpoints: Sequence[Checkpoint], saves: Sequen
         ]
         job.between_s = max(statistics.fmean(usual_s), 0.0)
     elif job.step_s and saves:
-        job.between_s = job.step_s * job.steps / len(saves)
+        job.between_s = max(
+            job.step_s * job.steps / len(saves), _training_before_s(checkpoints[0], saves[0])
+        )
+
+
+def _training_before_s(checkpoint: Checkpoint, save: Save) -> float:
+    """The clock also covers steps that were not seen."""
+    ends = checkpoint.attempt.step_ends
+    if not (ends and save.recorded and checkpoint.step == len(ends)):
+        return 0.0
+    return checkpoint.start - ends[0] - save.recorded.evaluation_s
 
 
 def _weight(attempt: Attempt) -> tuple[bool, int, int]:

@@ -1,8 +1,11 @@
 """Gather an attempt's calls into checkpoints: all saves of all ranks between the same two steps."""
 
+import math
 import re
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from ckptbench.commands.record.attempts import Act, Attempt, Rank
 from ckptbench.commands.record.events import SlowWrite
@@ -10,10 +13,11 @@ from ckptbench.probe.call import COPYING, DELETING, Role
 
 # A thread that goes on within this time is still at the same checkpoint.
 _MOST_PAUSE_S = 0.05
+_STEPS_FOR_A_PAUSE = 10
 _DIGITS = re.compile(r"\d+")
 
 _Key = tuple[int, int]
-"""The steps that were done, and in a job with no steps the number of the checkpoint."""
+"""The steps that were seen, and the number of the checkpoint among those with no step between."""
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class Checkpoint:
     """The waits that also committed it, whichever checkpoint they delayed."""
     slow_writes: list[tuple[Rank, SlowWrite]] = field(default_factory=list)
     is_cut_off: bool = False
+    is_past_last_step: bool = False
+    """The job has trained on since the last step that was seen."""
 
     @property
     def acts(self) -> list[Act]:
@@ -60,7 +66,7 @@ class Checkpoint:
     @property
     def stall_start(self) -> float:
         """The end of the step before it, or with none the start of its first wait."""
-        if 0 < self.step <= len(self.attempt.step_ends):
+        if 0 < self.step <= len(self.attempt.step_ends) and not self.is_past_last_step:
             return self.attempt.step_ends[self.step - 1]
         return min(act.start for act in (*self.stalls, *self.acts))
 
@@ -105,6 +111,9 @@ def checkpoints_of(attempt: Attempt) -> list[Checkpoint]:
     _add_background(attempt, found, pending)
     _add_waits(attempt, keys, found, pending)
     _add_slow_writes(attempt, found)
+    if attempt.has_stepped and any(number for _, number in found):
+        for checkpoint in found.values():
+            checkpoint.is_past_last_step = checkpoint.step >= len(attempt.step_ends)
     for rank in attempt.ranks:
         for begun in rank.log.unfinished.values():
             latest = max((key for key in found if key[0] == begun.step), default=None)
@@ -117,11 +126,47 @@ def _keys_of_foreground(attempt: Attempt) -> Iterator[tuple[Act, _Key]]:
     roles = (Role.SAVE, Role.EXPORT, Role.BESIDE, Role.WAIT)
     acts = [act for act in attempt.acts if act.call.role in roles and not act.in_background]
     if attempt.has_stepped:
-        yield from ((act, (act.call.step, 0)) for act in acts)
+        last_step = len(attempt.step_ends)
+        yield from ((act, (act.call.step, 0)) for act in acts if act.call.step != last_step)
+        later = [act for act in acts if act.call.step == last_step]
+        for number, group in enumerate(_split_at_unseen_steps(attempt, later)):
+            yield from ((act, (last_step, number)) for act in group)
         return
     for rank in attempt.ranks:
         for number, group in enumerate(_split_at_repeats([a for a in acts if a.rank is rank])):
             yield from ((act, (0, number)) for act in group)
+
+
+def _split_at_unseen_steps(attempt: Attempt, acts: list[Act]) -> list[list[Act]]:
+    """Steps may stop being seen, as when they run in compiled code.
+
+    A checkpoint then begins where the same tensors are saved again, after a step's time or more.
+    """
+    gaps_s = [end - start for start, end in pairwise(attempt.step_ends[-_STEPS_FOR_A_PAUSE:])]
+    least_pause_s = max(_MOST_PAUSE_S, statistics.median_low(gaps_s or [0.0]) / 2)
+    bursts: list[list[Act]] = []
+    busy_until = -math.inf
+    for act in acts:
+        if act.start - busy_until > least_pause_s:
+            bursts.append([])
+        bursts[-1].append(act)
+        busy_until = max(busy_until, act.end)
+    groups = bursts[:1]
+    for burst in bursts[1:]:
+        if _contents(burst) & _contents(groups[-1]):
+            groups.append(burst)
+        else:
+            groups[-1] += burst
+    return groups
+
+
+def _contents(acts: list[Act]) -> set[object]:
+    """Describe what some calls save. The shards of one checkpoint differ in their layouts."""
+    return {
+        (act.rank, _DIGITS.sub("", act.call.place or ""), frozenset(act.call.layouts.values()))
+        for act in acts
+        if act.call.saves
+    }
 
 
 def _split_at_repeats(acts: list[Act]) -> list[list[Act]]:
@@ -186,11 +231,19 @@ def _add_background(attempt: Attempt, found: dict[_Key, Checkpoint], pending: _P
                 checkpoint = its_checkpoint
         if not checkpoint and act.call.saves:  # The job has started a thread of its own.
             step = act.call.step or attempt.step_at(act.start)
-            key = (step, 0 if attempt.has_stepped else len(found))
+            is_counted = attempt.has_stepped and not _repeats_past_last_step(act, found)
+            key = (step, 0 if is_counted else len(found))
             checkpoint = found.setdefault(key, Checkpoint(attempt, step))
         if checkpoint:
             checkpoint.background.append(act)
             latest[act.rank] = act, checkpoint
+
+
+def _repeats_past_last_step(act: Act, found: dict[_Key, Checkpoint]) -> bool:
+    first = found.get((act.call.step, 0))
+    if not first or act.call.step != len(first.attempt.step_ends):
+        return False
+    return bool(_contents([act]) & _contents(first.background))
 
 
 def _add_waits(

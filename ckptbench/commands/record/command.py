@@ -49,7 +49,7 @@ def record(command: list[str], raw: Raw) -> int:
     recorder.follow()
     exit_code = job.wait()
     try:
-        _report(recorder, outputs, exit_code)
+        _report(recorder, exit_code)
     except Exception as error:  # The job's exit code is the job's, whatever has failed here.
         if request.invocation.verbose:
             console.tell("", traceback.format_exc())
@@ -57,16 +57,18 @@ def record(command: list[str], raw: Raw) -> int:
     return exit_code
 
 
-def _report(recorder: Recorder, outputs: Outputs, exit_code: int) -> None:
+def _report(recorder: Recorder, exit_code: int) -> None:
     problems: list[str] = []
     if result := recorder.finish(exit_code):
-        saved, problems = outputs.save(result)
+        saved, problems = recorder.save(result)
         console.write("\n", sys.stderr)
         console.show(page(result.cases[0]), sys.stderr)
         for code, message in phrases.run_warnings(result):
             console.warn(code, message)
         if result.error:
             console.note(result.error)
+        for path in recorder.set_aside:
+            console.note(f"another job's recording was in the way, and is now {path}")
         for export in saved:
             console.tell("saved", str(export.path))
     for problem in problems:

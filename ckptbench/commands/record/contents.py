@@ -2,9 +2,9 @@
 
 import os
 import re
-from typing import Any
 
 from ckptbench.analysis.schema import Content, SavedTensor
+from ckptbench.commands.record.events import TensorEntry
 from ckptbench.commands.record.written import Written
 from ckptbench.report.document import printable
 
@@ -54,7 +54,7 @@ def _bytes_below(folder: str, written: Written) -> int:
     return sum(file.size_bytes for file in shards)
 
 
-def _tensor(described: list[Any]) -> SavedTensor:
-    name, dtype, shape, *own_shape = described
-    is_sharded = bool(own_shape) and own_shape[0] != shape
-    return SavedTensor(printable(name), dtype.removeprefix("torch."), tuple(shape), is_sharded)
+def _tensor(entry: TensorEntry) -> SavedTensor:
+    is_sharded = entry.own_shape not in (None, entry.shape)
+    dtype = entry.dtype.removeprefix("torch.")
+    return SavedTensor(printable(entry.name), dtype, entry.shape, is_sharded)

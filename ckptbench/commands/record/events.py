@@ -4,13 +4,21 @@ import json
 from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from ckptbench.analysis.schema.bounds import Count, Offset, Seconds
 from ckptbench.probe.call import Role
 from ckptbench.probe.spoolfile import CUT_ENDING, EVENTS_ENDING
+from ckptbench.probe.stacks import STACKS
+from ckptbench.units import MIB, format_size
+
+_MOST_LINE_BYTES = 64 * MIB
+_LEFT_OUT = "some events in the spool are damaged, and are left out"
+_Count = Annotated[int, Meta(ge=0, le=2**50)]
+_Rank = Annotated[int, Meta(ge=0, le=2**20)]
 
 
 class _Event(Struct, tag_field="kind", kw_only=True):
@@ -18,67 +26,73 @@ class _Event(Struct, tag_field="kind", kw_only=True):
 
 
 class Description(_Event, tag="process"):
-    pid: int
-    parent: int
+    pid: _Count
+    parent: _Count
     clock: str
-    wall_offset: float
+    wall_offset: Annotated[float, Meta(ge=-1e10, le=1e10)]
     host: str
     system: str
     cpu: str
-    cpus: int
-    memory_bytes: int
+    cpus: _Count
+    memory_bytes: _Count
     python: str
 
 
 class Identity(_Event, tag="identity"):
-    rank: int
-    world_size: int | None
-    born: float
-    first_step_end: float | None
-    parameters: int
+    rank: _Rank
+    world_size: _Rank | None
+    born: Offset
+    first_step_end: Offset | None
+    parameters: Count
     device: str
     versions: dict[str, str]
 
 
 class Begin(_Event, tag="begin"):
-    number: int
-    step: int
+    number: _Count
+    step: _Count
 
 
 class CallEvent(_Event, tag="call"):
     """An outermost wrapped call. `probe.call.Notes` explains the fields."""
 
-    number: int
+    number: _Count
     name: str
     stack: str
     stacks: list[str]
     role: Role
-    step: int
-    step_end: float | None
-    job_step: int | None
+    step: _Count
+    step_end: Offset | None
+    job_step: _Count | None
     in_background: bool
     is_pending: bool
     has_failed: bool
-    start: float
-    end: float
-    data_end: float | None
-    cpu_s: float
+    start: Offset
+    end: Offset
+    data_end: Offset | None
+    cpu_s: Seconds
     place: str | None
-    phases: dict[str, float]
-    files: dict[str, int]
-    layouts: dict[str, int]
+    phases: dict[str, Offset]
+    files: dict[str, _Count]
+    layouts: dict[str, _Count]
     signature: int | None
-    duplicate_bytes: int
-    synced_bytes: int
-    changes: list[tuple[float, str, str | None]]
+    duplicate_bytes: _Count
+    synced_bytes: Count
+    changes: list[tuple[Offset, str, str | None]]
     completes: str | None = None
     traits: dict[str, str] = {}
     overwrites: bool = False
     copy_of: str | None = None
-    resident_bytes: int | None = None
-    peak_bytes: int | None = None
-    read_bytes: int = 0
-    fetched_bytes: int = 0
+    resident_bytes: _Count | None = None
+    peak_bytes: _Count | None = None
+    read_bytes: _Count = 0
+    fetched_bytes: _Count = 0
+
+    def __post_init__(self) -> None:
+        # A call that only syncs, renames or deletes belongs to no stack.
+        names = [*self.stacks, *([] if self.role is Role.BESIDE else [self.stack])]
+        if not STACKS.keys() >= set(names):
+            raise ValueError("it names a stack that this release does not know")
 
     @property
     def saves(self) -> bool:
@@ -88,41 +102,52 @@ class CallEvent(_Event, tag="call"):
 class Look(_Event, tag="look"):
     """What the page cache held of one call's files."""
 
-    call: int
-    at: float
-    dirty_at: float | None
+    call: _Count
+    at: Offset
+    dirty_at: Offset | None
     """When they were last seen to be still in memory."""
-    unsynced_bytes: int | None
+    unsynced_bytes: Count | None
     unsynced_files: list[str]
     is_durable: bool
-    found: dict[str, int]
+    found: dict[str, _Count]
     """The files that were written beside them, by calls that are not wrapped."""
     mount: tuple[str, str, str]
 
 
+class TensorEntry(Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[_Count, ...]
+    own_shape: tuple[_Count, ...] | None = None
+    """Under DCP, that of this rank's part."""
+
+
 class Layout(_Event, tag="layout"):
-    number: int
-    tensors: list[list[Any]]
-    """Each one's name, type and shape, and under DCP the shape of this rank's part."""
+    number: _Count
+    tensors: list[TensorEntry]
 
 
 class StepEnds(_Event, tag="steps"):
-    start: float
-    offsets_us: list[int]
+    start: Offset
+    offsets_us: list[Annotated[int, Meta(ge=0, le=10**14)]]
+
+
+class DummySteps(_Event, tag="dummy-steps"):
+    """The steps so far came before the job's resume, and were no training."""
 
 
 class Evaluation(_Event, tag="evaluation"):
-    start: float
-    end: float
+    start: Offset
+    end: Offset
     is_only_a_mode: bool = False
     """The model was in evaluation mode, which a job often leaves on while it saves."""
 
 
 class SlowWrite(_Event, tag="write"):
-    step: int
-    start: float
-    end: float
-    size_bytes: int
+    step: _Count
+    start: Offset
+    end: Offset
+    size_bytes: _Count
 
 
 class ProbeFault(_Event, tag="fault"):
@@ -145,6 +170,7 @@ Event = (
     | Look
     | Layout
     | StepEnds
+    | DummySteps
     | Evaluation
     | SlowWrite
     | ProbeFault
@@ -155,6 +181,8 @@ Event = (
 
 @dataclass(eq=False)
 class ProcessLog:
+    name: str = ""
+    """That of its file, which begins with that of its recorder's probe."""
     description: Description | None = None
     identity: Identity | None = None
     calls: list[CallEvent] = field(default_factory=list)
@@ -167,6 +195,7 @@ class ProcessLog:
     faults: set[str] = field(default_factory=set)
     has_ended: bool = False
     read_bytes: int = 0
+    read_lines: int = 0
 
     def add(self, event: Event) -> None:
         match event:
@@ -185,6 +214,8 @@ class ProcessLog:
                 self.layouts[event.number] = event
             case StepEnds():
                 self.step_ends.extend(event.start + each / 1e6 for each in event.offsets_us)
+            case DummySteps():
+                del self.step_ends[:], self.writes[:], self.evaluations[:]
             case Evaluation():
                 self.evaluations.append(event)
             case SlowWrite():
@@ -198,9 +229,12 @@ class ProcessLog:
 class EventReader:
     """Reads only what is new, so that a job of days costs little to follow."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        """It reads the files whose names begin with `prefix`."""
+        self._folder, self._prefix = folder, prefix
         self._logs: dict[str, ProcessLog] = {}
+        self.refusal: str | None = None
+        """The first line that no probe can have written, and why."""
 
     @property
     def logs(self) -> list[ProcessLog]:
@@ -209,30 +243,46 @@ class EventReader:
     def refresh(self) -> bool:
         """Read on. Returns whether there was anything besides steps."""
         has_news = False
-        for path in sorted(self._folder.iterdir()):
-            if path.suffix not in (EVENTS_ENDING, CUT_ENDING):
+        for path in sorted(self._folder.glob(f"{self._prefix}*")):
+            if path.suffix not in (EVENTS_ENDING, CUT_ENDING) or not path.is_file():
                 continue
-            log = self._logs.setdefault(path.stem, ProcessLog())
+            log = self._logs.setdefault(path.stem, ProcessLog(path.stem))
             if path.suffix == CUT_ENDING:
                 log.faults.add("the spool filled up or failed, so the recording ends early")
-            has_news |= _read_on(path, log)
+            has_news |= self._read_on(path, log)
         return has_news
 
+    def _read_on(self, path: Path, log: ProcessLog) -> bool:
+        has_news = False
+        with path.open("rb") as file:
+            file.seek(log.read_bytes)
+            while line := file.readline(_MOST_LINE_BYTES):
+                where = f"line {log.read_lines + 1:,} of {path}"
+                if len(line) == _MOST_LINE_BYTES:
+                    self._refuse(log, f"{where} is longer than {format_size(_MOST_LINE_BYTES)}")
+                # NFS may show zeros in place of what another host has yet to send.
+                if not line.endswith(b"\n") or b"\0" in line:
+                    break
+                log.read_bytes += len(line)
+                log.read_lines += 1
+                if event := self._decoded(line, log, where):
+                    log.add(event)
+                    has_news |= not isinstance(event, StepEnds)
+        return has_news
 
-def _read_on(path: Path, log: ProcessLog) -> bool:
-    has_news = False
-    with path.open("rb") as file:
-        file.seek(log.read_bytes)
-        for line in file:
-            # NFS may show zeros in place of what another host has yet to send.
-            if not line.endswith(b"\n") or b"\0" in line:
-                break
-            log.read_bytes += len(line)
-            try:
-                event: Event = msgspec.convert(json.loads(line), Event)
-            except ValueError:
-                log.faults.add("some events in the spool are damaged, and are left out")
-                continue
-            log.add(event)
-            has_news |= not isinstance(event, StepEnds)
-    return has_news
+    def _decoded(self, line: bytes, log: ProcessLog, where: str) -> Event | None:
+        try:
+            event: Event = msgspec.convert(json.loads(line), Event)
+        except RecursionError:
+            self._refuse(log, f"{where} is nested too deeply")
+        except msgspec.ValidationError as error:
+            self._refuse(log, f"{where} is damaged: {error}")
+        except ValueError:  # A crash of the host can tear a line.
+            log.faults.add(_LEFT_OUT)
+        else:
+            return event
+        return None
+
+    def _refuse(self, log: ProcessLog, why: str) -> None:
+        log.faults.add(_LEFT_OUT)
+        self.refusal = self.refusal or why

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -36,12 +37,17 @@ class JobProcess:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._signals: SimpleQueue[int] = SimpleQueue()
+        # While SIGCHLD is ignored, the kernel throws exit codes away. Only the job inherits that.
+        ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
+        inherit = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN) if ignored else None
         self._witness = _Witness()
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup: the job inherits that.
                 signal.signal(number, lambda got, _: self._signals.put(got))
         try:
-            self._process = subprocess.Popen(command, env=environment, close_fds=False)
+            self._process = subprocess.Popen(
+                command, env=environment, close_fds=False, preexec_fn=inherit
+            )
         except OSError as error:
             self._witness.close()
             raise NotStartedError(command[0], error) from None

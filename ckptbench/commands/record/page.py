@@ -135,9 +135,19 @@ def _qualifications(case: Case, job: RecordedJob) -> Iterator[str]:
             "A thread of the job's own saves. Its copy of the state and its wait for that thread "
             "are in no call that is seen, so they count as lost, and not as the stall."
         )
-    if not case.summary.lost_s:
+    if any(each.is_past_last_step for each in recorded):
+        yield (
+            f"No optimizer step was seen after step {case.saves[-1].step:,}, as when steps run in "
+            "compiled code. For the later saves, only the wait in their calls is known."
+        )
+    elif not case.summary.lost_s:
         cause = "no usual step followed a save" if job.steps else "no optimizer's step was seen"
         yield f"That is only the wait in the save's calls, as {cause}."
+    if (wait_s := median_or_none(each.device_wait_s for each in recorded) or 0) > 0.001:
+        yield (
+            f"Each save's calls also wait {duration(wait_s)} for steps that the GPU has yet to "
+            "finish. That is training time, and is left out."
+        )
     if evaluations := [each.evaluation_s for each in recorded if each.evaluation_s > 0.001]:
         yield (
             f"Evaluation took {duration(statistics.median(evaluations))} beside "
@@ -195,8 +205,9 @@ def _checkpoints(saves: Sequence[Save]) -> Table:
 
 def _checkpoint_row(save: Save) -> Sequence[str]:
     recorded = save.recorded or RecordedSave(start_s=0)
+    step = f"after {save.step:,}" if recorded.is_past_last_step else f"{save.step:,}"
     return (
-        f"{save.step:,}*" if recorded.is_inferred else f"{save.step:,}",
+        f"{step}*" if recorded.is_inferred else step,
         *map(duration, (save.stall_s, save.lost_s, save.save_s)),
         _size(save.stored_bytes),
         f"{recorded.files:,}" if recorded.files else NONE,

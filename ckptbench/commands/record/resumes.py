@@ -15,6 +15,7 @@ _DIGITS = re.compile(r"\d+")
 
 def resume_of(attempt: Attempt, saved_places: Sequence[str], origin: Origin) -> Load | None:
     acts = [act for act in attempt.acts if not (act.in_helper or act.call.has_failed)]
+    acts = list(filter(_precedes_training, acts))
     loads = _loads_of_a_checkpoint(acts, saved_places)
     ranks = []
     for rank in attempt.ranks:
@@ -31,6 +32,11 @@ def resume_of(attempt: Attempt, saved_places: Sequence[str], origin: Origin) -> 
         read_bytes=sum(rank.read_bytes for rank in ranks),
         ranks=ranks,
     )
+
+
+def _precedes_training(act: Act) -> bool:
+    first_step_end = act.rank.identity.first_step_end
+    return first_step_end is None or act.call.start < first_step_end
 
 
 def _loads_of_a_checkpoint(acts: Sequence[Act], saved_places: Sequence[str]) -> list[Act]:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 from ckptbench.analysis.schema import RankSave, RecordedSave, Save
 from ckptbench.commands.record.attempts import Act
 from ckptbench.commands.record.checkpoints import Checkpoint
-from ckptbench.commands.record.steptimes import Loss, StepTimes
+from ckptbench.commands.record.steptimes import Cost, StepTimes
 from ckptbench.commands.record.written import Written
-from ckptbench.probe.call import COPYING, WAITING
+from ckptbench.probe.call import COPYING, OTHER, SERIALISING, WAITING, WRITING
 from ckptbench.report.document import printable
 
 BACKGROUND, PREVIOUS = "background", "previous"
 """The phases of waiting for the save's own background part, and for the save before."""
 _MOST_NAMED = 3
+_MAY_WAIT_FOR_THE_DEVICE = (COPYING, SERIALISING, WRITING, WAITING, OTHER)
 
 
 class Origin(NamedTuple):
@@ -28,32 +29,37 @@ class Origin(NamedTuple):
         return self.started_at + timedelta(seconds=moment - self.moment)
 
 
-def measured_save(written: Written, times: StepTimes, loss: Loss | None, origin: Origin) -> Save:
+def measured_save(written: Written, times: StepTimes, cost: Cost, origin: Origin) -> Save:
     checkpoint = written.checkpoint
-    start, durable_at = checkpoint.start, written.durable_at
     if checkpoint.is_inferred:
-        ranks = _inferred_ranks(written, loss, origin)
+        ranks = _inferred_ranks(written, times.inferred_stall_s(checkpoint), origin)
     else:
         ranks = _ranks(written, times, origin)
     slowest = max(ranks, key=lambda rank: rank.stall_s)
+    device_wait_s = min(cost.device_wait_s, slowest.stall_s)
+    for rank in ranks:
+        _start_later(rank, device_wait_s)
+    start, durable_at = checkpoint.start + device_wait_s, written.durable_at
     rises = [rank.host_rise_bytes for rank in ranks if rank.host_rise_bytes is not None]
     recorded = RecordedSave(
         start_s=start - origin.moment,
-        written_s=None if checkpoint.awaited else checkpoint.written_end - start,
+        written_s=None if checkpoint.awaited else max(checkpoint.written_end - start, 0.0),
         files=len(written.distinct_files),
         is_inferred=checkpoint.is_inferred,
-        phases=_stall_phases(checkpoint, slowest.rank, times),
+        phases=_without(device_wait_s, _stall_phases(checkpoint, slowest.rank, times)),
         background_phases=_background_phases(checkpoint),
         evaluation_s=times.evaluation_beside_s(checkpoint),
+        device_wait_s=device_wait_s,
+        is_past_last_step=checkpoint.is_past_last_step,
         host_rise_bytes=max(rises, default=None),
         duplicate_bytes=written.copied_bytes + written.rewritten_bytes,
         unsynced_files=list(map(printable, written.unsynced_files[:_MOST_NAMED])),
     )
     lost_s = None
-    if loss:
-        lost_s = max(loss.beside_s + loss.later_s, slowest.stall_s)
-        beyond_s = lost_s - slowest.stall_s
-        outside_s = min(loss.beside_s - slowest.stall_s, beyond_s)
+    if cost.excess:
+        beyond_s = max(cost.excess.total_s, 0.0)
+        lost_s = slowest.stall_s + beyond_s
+        outside_s = min(cost.excess.own_step_s, beyond_s)
         if checkpoint.is_in_background:  # After it has begun, its own work slows the step.
             before_s = min(act.start for act in checkpoint.stalls or checkpoint.acts)
             outside_s = min(outside_s, before_s - checkpoint.stall_start - recorded.evaluation_s)
@@ -107,10 +113,27 @@ def _ranks(written: Written, times: StepTimes, origin: Origin) -> list[RankSave]
     return ranks
 
 
-def _inferred_ranks(written: Written, loss: Loss | None, origin: Origin) -> list[RankSave]:
+def _start_later(rank: RankSave, device_wait_s: float) -> None:
+    """A save begins when the device has finished the steps before it."""
+    wait_s = min(device_wait_s, rank.stall_s)
+    rank.start_s += wait_s
+    rank.stall_s -= wait_s
+    rank.done_s = max(rank.done_s - wait_s, 0.0)
+    rank.snapshot_s = max(rank.snapshot_s - wait_s, 0.0)
+
+
+def _without(device_wait_s: float, phases: dict[str, float]) -> dict[str, float]:
+    """Take the wait from the phases that touch the tensors first."""
+    left = dict(phases)
+    for name in filter(left.__contains__, _MAY_WAIT_FOR_THE_DEVICE):
+        part_s = min(left[name], device_wait_s)
+        left[name] -= part_s
+        device_wait_s -= part_s
+    return left
+
+
+def _inferred_ranks(written: Written, stall_s: float, origin: Origin) -> list[RankSave]:
     checkpoint = written.checkpoint
-    whole_step_s = checkpoint.written_end - checkpoint.start
-    stall_s = max(loss.beside_s, 0.0) if loss else whole_step_s
     return [
         RankSave(
             rank=number,

@@ -87,7 +87,7 @@ def _is_a_bare_tensor(written: Written) -> bool:
         for act in written.writers
         for number in act.call.layouts.values()
     ]
-    names = {tensor[0] for layout in layouts if layout for tensor in layout.tensors[:2]}
+    names = {tensor.name for layout in layouts if layout for tensor in layout.tensors[:2]}
     return names == {UNNAMED}
 
 

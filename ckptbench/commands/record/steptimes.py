@@ -6,21 +6,26 @@ Gap `n` is the time from the end of step `n` to the end of the next, with any sa
 import math
 import statistics
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import StepPoint
 from ckptbench.commands.record.attempts import Act, Attempt
 from ckptbench.commands.record.checkpoints import Checkpoint
+from ckptbench.commands.record.noise import Excess, Noise
 
 _NEIGHBOURS, _MOST_USUAL_STEPS = 2, 20
-_SLOW_FACTOR, _SLOW_MARGIN_S = 1.2, 0.002
+_LEAST_SHARE_OF_A_STEP, _LEAST_CHANGE_S = 0.2, 0.002
 
 
-class Loss(NamedTuple):
-    beside_s: float
-    """By how much the save's own gap was longer than a usual one."""
-    later_s: float
+class Cost(NamedTuple):
+    """What a checkpoint cost training, besides the time in its calls."""
+
+    excess: Excess | None
+    """`None` where no step follows or precedes it, or where no step is free of saves."""
+    device_wait_s: float = 0.0
+    """The part of the time in its calls for which the device was still training."""
 
 
 class StepTimes:
@@ -29,6 +34,7 @@ class StepTimes:
         self._checkpoints = list(checkpoints)
         self._evaluations = list(_evaluations_without_saves(attempt))
         self._evaluation_ends = [end for _, end in self._evaluations]
+        self._is_on_cpu = attempt.lead.identity.device == "cpu"
         self._usual_before = [self._usual_gaps_before(n) for n in range(len(checkpoints) + 1)]
 
     def evaluation_s(self, start: float, end: float) -> float:
@@ -55,20 +61,66 @@ class StepTimes:
     def usual_gaps_s(self) -> list[float]:
         return [gap_s for gaps in self._usual_before for gap_s in gaps]
 
-    def loss(self, index: int) -> Loss | None:
-        """Give `None` where no step follows or precedes it, or where no step is free of saves."""
-        step = self._checkpoints[index].step
+    def inferred_stall_s(self, checkpoint: Checkpoint) -> float:
+        """A save by an unknown route has no calls, and is all by which its step was slow."""
+        usual_s = self._usual_s(self._checkpoints.index(checkpoint)) or 0.0
+        return max(self._gap_s(checkpoint.step) - usual_s, 0.0)
+
+    def costs(self) -> list[Cost]:
+        """A host runs ahead of its GPU, so a save's first copy waits for steps that are queued.
+
+        Those steps were due anyway. They show as an excess below zero, and are no part of the cost.
+        """
+        noise = self._noise()
+        measured = [self._excess(index, noise) for index in range(len(self._checkpoints))]
+        charged = iter(noise.charged([each for each in measured if each]))
+        excesses = [next(charged) if each else None for each in measured]
+        if self._is_on_cpu:
+            return [Cost(each) for each in excesses]
+        waits_s = [max(-each.total_s, 0.0) for each in excesses if each]
+        usual_wait_s = statistics.median(waits_s or [0.0])
+        return [Cost(each, max(-each.total_s, 0.0) if each else usual_wait_s) for each in excesses]
+
+    def _usual_s(self, index: int) -> float | None:
         nearby = self._usual_before[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
         usual = [gap_s for gaps in nearby for gap_s in gaps] or self.usual_gaps_s
-        if not usual or not 0 < step < len(self._ends):
+        return statistics.median_low(usual) if usual else None
+
+    def _noise(self) -> Noise:
+        deviations_s = []
+        for index, gaps_s in enumerate(self._usual_before):
+            usual_s = (self._usual_s(index) or 0.0) if gaps_s else 0.0
+            deviations_s += [gap_s - usual_s for gap_s in gaps_s]
+        return Noise(deviations_s, statistics.median(self.usual_gaps_s or [0.0]))
+
+    def _excess(self, index: int, noise: Noise) -> Excess | None:
+        checkpoint = self._checkpoints[index]
+        step, usual_s, limit = checkpoint.step, self._usual_s(index), self._next_step(index)
+        if usual_s is None or not 0 < step < len(self._ends):
             return None
-        usual_s, limit = statistics.median_low(usual), self._next_step(index)
-        last = min(self._last_busy_gap(index), limit - 1)
-        # A save may slow later steps too, as when the kernel writes its pages out.
-        while last + 1 < limit and self._gap_s(last + 1) > _SLOW_FACTOR * usual_s + _SLOW_MARGIN_S:
+        last = max(min(self._last_busy_gap(index), limit - 1), step)
+        while last + 1 < limit and self._is_changed(self._gap_s(last + 1), usual_s, noise):
             last += 1
+        own_step_s = self._gap_s(step) - usual_s - self._longest_stall_s(checkpoint)
         later_s = sum(self._gap_s(gap) - usual_s for gap in range(step + 1, last + 1))
-        return Loss(self._gap_s(step) - usual_s, later_s)
+        return Excess(own_step_s, own_step_s + later_s, last + 1 - step)
+
+    def _is_changed(self, gap_s: float, usual_s: float, noise: Noise) -> bool:
+        """A save may slow later steps, as when the kernel writes its pages out.
+
+        On a GPU they may also seem faster, while the host gets ahead of the device again.
+        """
+        change_s = gap_s - usual_s if self._is_on_cpu else abs(gap_s - usual_s)
+        is_large = change_s > _LEAST_SHARE_OF_A_STEP * usual_s + _LEAST_CHANGE_S
+        return is_large and noise.stands_out(gap_s - usual_s)
+
+    def _longest_stall_s(self, checkpoint: Checkpoint) -> float:
+        if checkpoint.is_inferred:
+            return self.inferred_stall_s(checkpoint)
+        stalls_s: dict[int, float] = defaultdict(float)
+        for act in checkpoint.stalls:
+            stalls_s[act.rank.number] += self.stall_s(act)
+        return max(stalls_s.values(), default=0.0)
 
     def _gap_s(self, gap: int) -> float:
         start, end = self._ends[gap - 1], self._ends[gap]
@@ -85,7 +137,7 @@ class StepTimes:
         ends = (act.end for act in (*checkpoint.acts, *checkpoint.waits))
         last = max(checkpoint.step, self._attempt.step_at(max(ends, default=0.0)))
         # A host runs ahead of its GPU. A save makes it wait, and the next step is then shorter.
-        return last if self._attempt.lead.identity.device == "cpu" else last + 1
+        return last if self._is_on_cpu else last + 1
 
     def _usual_gaps_before(self, index: int) -> list[float]:
         """Take the later half of the steps since the previous save, which that has not slowed."""

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 
 from ckptbench.analysis.caseruns import CaseRun, case_runs
 from ckptbench.analysis.figures.metrics import METRICS
-from ckptbench.analysis.schema import Result
+from ckptbench.analysis.schema import Case, Result
 from ckptbench.report.document import printable
 from ckptbench.units import MB
 
 Labels = dict[str, str]
 
+_MOST_SILENCE = timedelta(minutes=5)
 _SETTINGS = ("target", "backend", "workload", "engine", "strategy", "ranks", "device")
 _HELP = dict(metric.exported for metric in METRICS.values() if metric.exported) | {
-    "success": "1 if the case ended well and every load was verified.",
+    "success": "1 if the case ended well and every load was verified, or its job runs well.",
+    "running": "1 while a recorded job is running.",
     "last_run_timestamp_seconds": "When the run started.",
     "payload_bytes": "One checkpoint, over all ranks.",
     "retries": "Requests that were retried.",
@@ -39,9 +42,12 @@ def to_prometheus(results: Sequence[Result]) -> str:
 
 def _samples(run: CaseRun) -> Iterator[tuple[str, Labels, float]]:
     case = run.case
-    yield "success", {}, int(not run.fault)
+    is_running = _is_running(case)
+    yield "success", {}, int(is_running or not run.fault)
+    if case.job:
+        yield "running", {}, int(is_running)
     yield "last_run_timestamp_seconds", {}, run.started.timestamp()
-    if run.fault:
+    if run.fault and not (is_running and case.saves):
         return
     yield "payload_bytes", {}, case.payload_bytes
     yield "retries", {}, case.summary.retries
@@ -56,6 +62,12 @@ def _samples(run: CaseRun) -> Iterator[tuple[str, Labels, float]]:
         request = {"phase": entry.phase, "op": entry.op, "size": entry.size_class}
         for rank, seconds in (("50", entry.p50_s), ("95", entry.p95_s), ("99", entry.p99_s)):
             yield "request_latency_seconds", request | {"percentile": rank}, seconds
+
+
+def _is_running(case: Case) -> bool:
+    """A recorder that is killed leaves a result that says so too, but does not renew it."""
+    alive_at = case.job.alive_at if case.job else None
+    return alive_at is not None and datetime.now(UTC) - alive_at < _MOST_SILENCE
 
 
 def _labels(run: CaseRun) -> Labels:

@@ -9,6 +9,7 @@ from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
+from ckptbench.commands.drill.job.messages import Waiting
 from ckptbench.commands.drill.job.moments import MOMENTS, Decision
 from ckptbench.commands.drill.job.start import send
 from ckptbench.commands.drill.job.watch import Heard, HungError, Watch
@@ -27,7 +28,7 @@ class Crash:
     def __init__(self, watch: Watch, plan: PlannedFault) -> None:
         self._watch, self._plan = watch, plan
         self._start, self._history = watch.start, watch.history
-        self._moment = MOMENTS[plan.when](plan, watch.history, watch.folder)
+        self._moment = MOMENTS[plan.when](plan, watch)
         self._held: list[Heard] = []
         self._saved_s, self._saves = time.monotonic(), 0
         self._saved_before_notice: list[Checkpoint] = []
@@ -87,8 +88,17 @@ class Crash:
                 self._check_progress()
             if decision is not Decision.HOLD:
                 self._held.remove(heard)
-                waiting.answer(limit=self._moment.limits.get(message.pid))
+                self._answer(waiting)
         return False
+
+    def _answer(self, waiting: Waiting) -> None:
+        pid = waiting.message.pid
+        limit = self._moment.limits.get(pid)
+        if limit and not self._watch.is_safe_to_strike():
+            limit = None
+        if self._start.guard:
+            self._start.guard.limit(pid, limit)
+        waiting.answer(is_limited=limit is not None)
 
     def _decide(self, heard: Heard) -> Decision:
         waiting, checkpoint = heard
@@ -145,7 +155,8 @@ class Crash:
         struck_s, pids = time.monotonic(), dict(self._history.pids)
         owes_error = self._plan.fault == "exception"
         if not owes_error:
-            send(self._start.processes(pids[rank]), signal.SIGKILL)
+            with self._start.between_writes():
+                send(self._start.processes(pids[rank]), signal.SIGKILL)
         with suppress(HungError):
             for waiting, _ in self._held_and_later():
                 message = waiting.message
@@ -169,8 +180,9 @@ class Crash:
         ranks, begun_saves = set(history.pids.values()), len(history.saves)
         self._saved_before_notice = history.completed
         command = [each for each in start.processes()[:1] if each.pid not in ranks]
-        self._deadline_s = time.monotonic() + self._plan.grace_s
-        send([*command, *(p for p in start.processes() if p.pid in ranks)], signal.SIGTERM)
+        with start.between_writes():
+            self._deadline_s = time.monotonic() + self._plan.grace_s
+            send([*command, *(p for p in start.processes() if p.pid in ranks)], signal.SIGTERM)
         for waiting, _ in self._held:
             waiting.answer()
         self._watch.outlasts_command = ranks

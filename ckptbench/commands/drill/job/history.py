@@ -1,9 +1,9 @@
 """What a job has done since its start: its steps, its states and its checkpoints."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from ckptbench.commands.drill.job.checkpoint import Checkpoint, Write
+from ckptbench.commands.drill.job.checkpoint import Checkpoint, Write, pattern_of
 from ckptbench.commands.drill.job.folder import Listing, TrialFolder
 from ckptbench.commands.drill.job.messages import Identity, Message, State
 from ckptbench.probe.call import SYNCING, Role
@@ -14,6 +14,7 @@ _LEAST_SHARE_OF_LARGEST = 0.6
 """A smaller save, such as the best model's weights alone, is not one to resume from."""
 _SMALL_SAVES_TO_COUNT = 3
 """After as many saves with no room for the optimizer's state, they are taken for all it has."""
+_LEAST_PAUSE_S, _REPEATS_WITH_NO_STEP = 0.05, 3
 _COMMITTED_BY_THE_TRAINER = (MEGATRON.name, DEEPSPEED.name)
 """Their background saves end with a call of the training loop, and not with their last file."""
 
@@ -33,10 +34,14 @@ class History:
         """All of them, large or small."""
         self.listing: Listing = {}
         """The folder, as it was when no save was last in progress."""
-        self._weight_bytes = 0
+        self.weight_bytes = 0
         self._state_bytes = 0
         """The weights and the optimizers' states of all ranks, with replicas counted once."""
         self._sizes_by_step: dict[int, dict[str, int]] = defaultdict(dict)
+        self.has_unseen_steps = False
+        self._repeats: Counter[object] = Counter()
+        self._began_s: dict[int, float] = {}
+        self._ended_s: dict[int, float] = {}
         self._has_ended = False
         self._writes_beside_steps = False
         self._entered_steps: dict[int, int] = {}
@@ -66,13 +71,15 @@ class History:
         """Take a message in. Returns the checkpoint to which its call belongs."""
         for state in message.states:
             self.states[message.rank, state.slot].append((message.step, state))
-            self._weight_bytes = max(self._weight_bytes, state.weight_bytes)
+            self.weight_bytes = max(self.weight_bytes, state.weight_bytes)
         checkpoint = None
         if message.kind == "step":
             self._note_step(message)
         elif message.kind == "stepped":
             self.steps = max(self.steps, message.step)
             self._note_sizes(message)
+        elif message.kind == "dummy-steps":
+            self._forget_steps(message.rank)
         elif message.kind == "enter" and self.steps:
             checkpoint = self._enter(message)
         elif message.kind == "leave" and message.call_key in self._calls:
@@ -95,7 +102,21 @@ class History:
 
     @property
     def _least_bytes(self) -> float:
-        return max(_LEAST_SHARE_OF_WEIGHTS * self._weight_bytes, 1)
+        return max(_LEAST_SHARE_OF_WEIGHTS * self.weight_bytes, 1)
+
+    def _forget_steps(self, rank: int) -> None:
+        self.steps = 0
+        self._entered_steps.pop(rank, None)
+        for key in [key for key in self.states if key[0] == rank]:
+            del self.states[key]
+
+    def _note_repeat(self, message: Message) -> None:
+        """Steps are unseen if a rank keeps saving the same tensors, with pauses between."""
+        key = message.pid, message.step, pattern_of(message.place or ""), message.layouts
+        paused_s = self._began_s[message.pid] - self._ended_s.get(message.pid, 0.0)
+        self._ended_s[message.pid] = message.at_s
+        self._repeats[key] += paused_s > _LEAST_PAUSE_S or not self._repeats[key]
+        self.has_unseen_steps |= self._repeats[key] >= _REPEATS_WITH_NO_STEP
 
     def _note_sizes(self, message: Message) -> None:
         sizes = self._sizes_by_step[message.step]
@@ -139,6 +160,8 @@ class History:
         if write:
             checkpoint.writes.append(write)
         if message.saves:
+            if message.is_outermost:
+                self._began_s[message.pid] = message.at_s
             self.stacks.add(message.stack)
             checkpoint.in_background |= message.in_background
             checkpoint.is_complete = False
@@ -176,6 +199,8 @@ class History:
             write.has_ended, write.size_bytes = True, message.size_bytes
         if not message.is_outermost:
             return checkpoint
+        if message.saves and not message.in_background:
+            self._note_repeat(message)
         if message.saves and message.is_pending:
             checkpoint.pending += 1
             checkpoint.in_background = True

@@ -1,9 +1,11 @@
 """The parent of a drilled job. All that the job starts stays below it, and ends with the drill.
 
-It gets the job's command. Its standard input is a socket, on which it reports the job's exit code.
+It gets the job's command. Its standard input is a socket, on which it sends the descriptor for the
+job's system calls, if it can get one, and later the job's exit code.
 """
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -13,12 +15,14 @@ from contextlib import suppress
 import psutil
 
 from ckptbench import host
+from ckptbench.commands.drill.job.syscalls import install_filter
 
 _NOT_STARTED = 127
 
 
 def main(command: list[str]) -> None:
     host.adopt_orphans()
+    _hand_over_the_filter()
     try:
         # In a group of its own, since a script's `kill 0` must not end the keeper.
         job = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
@@ -35,6 +39,14 @@ def main(command: list[str]) -> None:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.005)
+
+
+def _hand_over_the_filter() -> None:
+    descriptor = install_filter()
+    with socket.socket(fileno=os.dup(0)) as to_drill:
+        socket.send_fds(to_drill, [b"."], [] if descriptor is None else [descriptor])
+    if descriptor is not None:
+        os.close(descriptor)
 
 
 def _reap(job_pid: int) -> None:

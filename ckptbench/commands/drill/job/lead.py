@@ -140,6 +140,7 @@ class _JobDrill:
         if not (history and history.identity):
             return
         case = self._case
+        self._drill.is_unguarded = not self._trials.is_guarded
         case.config = replace(
             case.config,
             engine=self._trials.stack.name if history.stacks else "unknown",

@@ -35,7 +35,7 @@ class Identity(Struct, kw_only=True):
 
 
 class Message(Struct, kw_only=True):
-    kind: Literal["lifeline", "step", "stepped", "enter", "leave", "exit", "died"]
+    kind: Literal["lifeline", "step", "stepped", "dummy-steps", "enter", "leave", "exit", "died"]
     """`step` comes before a step and `stepped` after it. `died` is an end with no `exit`."""
     rank: int = 0
     step: int = 0
@@ -58,6 +58,8 @@ class Message(Struct, kw_only=True):
     is_pending: bool = False
     traits: dict[str, str] = {}
     completes: bool = False
+    layouts: frozenset[int] = frozenset()
+    """A number for each list of tensors that the call saved."""
     size_bytes: int = 0
     """That of the largest file which the call wrote."""
     pid: int = 0
@@ -82,8 +84,8 @@ class Limit(Struct, frozen=True):
     """The offset in a file at which a process is to die."""
 
     offset_bytes: int
-    folder: str | None = None
-    """If set, it holds only from the opening of a file in there until that of one elsewhere."""
+    from_next_open: bool = False
+    """It holds only once the process has opened a file in the trial's folder."""
 
 
 @dataclass
@@ -93,9 +95,9 @@ class Waiting:
     message: Message
     connection: socket.socket | None
 
-    def answer(self, *, limit: Limit | None = None, raises: bool = False) -> None:
+    def answer(self, *, is_limited: bool = False, raises: bool = False) -> None:
         connection, self.connection = self.connection, None
         if connection:
             with connection, suppress(OSError):
-                text = msgspec.json.encode({"limit": limit, "raises": raises})
+                text = msgspec.json.encode({"is_limited": is_limited, "raises": raises})
                 connection.sendall(text + b"\n")

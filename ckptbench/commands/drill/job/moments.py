@@ -5,9 +5,8 @@ from enum import Enum, auto
 
 from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
-from ckptbench.commands.drill.job.folder import TrialFolder
-from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.messages import Limit, Message
+from ckptbench.commands.drill.job.watch import Watch
 from ckptbench.units import counted
 
 _MOST_SAVES = 4
@@ -23,8 +22,9 @@ class Decision(Enum):
 
 
 class Moment:
-    def __init__(self, plan: PlannedFault, history: History, folder: TrialFolder) -> None:
-        self._plan, self._history, self._folder = plan, history, folder
+    def __init__(self, plan: PlannedFault, watch: Watch) -> None:
+        self._plan, self._history, self._folder = plan, watch.history, watch.folder
+        self._is_guarded = watch.start.guard is not None
         self.limits: dict[int, Limit] = {}
         """By process."""
 
@@ -92,7 +92,8 @@ class _InASave(Moment):
 
     def _can_limit(self, rank: int) -> bool:
         is_its_rank = self._plan.rank in (None, rank)
-        return is_its_rank and self._plan.fault == "kill" and not self._folder.is_bucket
+        can_cut = self._is_guarded and not self._folder.is_bucket
+        return is_its_rank and self._plan.fault == "kill" and can_cut
 
     def _limit_between_steps(self, message: Message, before: Checkpoint) -> None:
         if not self._can_limit(self._plan.rank or 0):
@@ -102,7 +103,7 @@ class _InASave(Moment):
         is_due = message.kind == "stepped" and message.step >= self._plan.first_step
         if is_due and self._can_limit(message.rank):
             largest = max(file.size_bytes for file in before.files.values())
-            self.limits[message.pid] = Limit(int(self.share * largest), self._folder.place)
+            self.limits[message.pid] = Limit(int(self.share * largest), from_next_open=True)
 
 
 class _Start(_InASave):
@@ -164,8 +165,8 @@ class _InBackground(Moment):
 class _Deleting(Moment):
     """As soon as an older checkpoint has lost a file."""
 
-    def __init__(self, plan: PlannedFault, history: History, folder: TrialFolder) -> None:
-        super().__init__(plan, history, folder)
+    def __init__(self, plan: PlannedFault, watch: Watch) -> None:
+        super().__init__(plan, watch)
         self._gone_early: list[Checkpoint] = []
 
     def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:

@@ -75,6 +75,12 @@ def details(case: Case) -> Iterator[Block]:
     yield from (Line(f"Its last error: {error}", "quiet") for error in dict.fromkeys(errors))
     for each in drill.skipped:
         yield Line(f"The {title(each.kind, each.when)} was skipped, as {each.why}.", "quiet")
+    if drill.is_unguarded:
+        yield Line(
+            "This host lacks libseccomp or seccomp's user notifications. So no file was cut in the "
+            "middle of a write, and files that the job's subprocesses write were not checked.",
+            "wary",
+        )
     if any(fault.kind == POWER_CUT for fault in drill.faults):
         yield Line(
             "The power cut is one possible outcome: it took the data that the kernel had not "

@@ -61,6 +61,10 @@ def _written_bytes(descriptor: int, name: str, size_bytes: int, is_overlay: bool
     unplaced_bytes = pagecache.unplaced_bytes(descriptor)
     if (unwritten_bytes := count(descriptor)) is None:
         raise SkippedError(f"the kernel does not tell how much of {name} is written")
+    if is_overlay:  # Extents do not show data that was written over older data.
+        overwritten_bytes = pagecache.mapped_dirty_bytes(descriptor, size_bytes)
+        if not unwritten_bytes and overwritten_bytes != 0:
+            raise SkippedError(f"{name} was changed in place, and its older bytes cannot be read")
     if not unwritten_bytes:
         return size_bytes
     # An append also changes the last page that the device has.

@@ -61,7 +61,11 @@ class _Observer:
             self._steps[message.rank] = message.step
             if message.step == 1:
                 restart.first_step_s = message.at_s - self._watch.start.began_s
-        elif message.role in (Role.LOAD, Role.APPLY) and not message.step:
+        elif message.kind == "dummy-steps":
+            self._steps[message.rank] = 0
+            for key in [key for key in restart.states if key[0] == message.rank]:
+                del restart.states[key]
+        elif message.role in (Role.LOAD, Role.APPLY):
             self._note_load(message)
 
     def has_seen_enough(self, message: Message) -> bool:

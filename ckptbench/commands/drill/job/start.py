@@ -12,7 +12,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -20,8 +20,12 @@ from typing import Self
 import msgspec
 import psutil
 
+from ckptbench import host
 from ckptbench.commands.drill.job import keeper
+from ckptbench.commands.drill.job.guard import Guard
 from ckptbench.commands.drill.job.messages import Message, Waiting
+from ckptbench.commands.drill.job.outside import Outside
+from ckptbench.commands.drill.job.syscalls import Listener
 from ckptbench.errors import UsageError
 from ckptbench.probe.drillline import ADDRESS_FILE
 
@@ -33,7 +37,9 @@ _FREEZE_S, _END_S = 2.0, 30.0
 class Start:
     """It signals only the descendants of its own keeper, and leaves none of them."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], spool: Path) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], spool: Path, outside: Outside
+    ) -> None:
         self.exit_code: int | None = None
         self._errors: dict[int, str] = {}
         self._at_work: set[int] = set()
@@ -44,6 +50,7 @@ class Start:
         self._inbox: deque[Waiting] = deque()
         self._sockets: list[socket.socket] = []
         self._exited: set[int] = set()
+        self._without_lifeline: set[int] = set()
         self._selector = selectors.DefaultSelector()
         name = f"ckptbench-{secrets.token_hex(8)}"
         (spool / ADDRESS_FILE).write_text(name)
@@ -61,6 +68,12 @@ class Start:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        _, descriptors, _, _ = socket.recv_fds(self._to_keeper, 1, 1)
+        self.outside = outside
+        self.guard: Guard | None = None
+        """There is none on a host that cannot pause the job's system calls."""
+        if descriptors:
+            self.guard = Guard(Listener(descriptors[0]), outside, self.files_being_written)
         assert self._keeper.stdout
         self._selector.register(self._keeper.stdout, selectors.EVENT_READ, self._read_output)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -74,6 +87,8 @@ class Start:
         self._to_keeper.close()
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(_END_S)
+        if self.guard:
+            self.guard.close()
         assert self._keeper.stdout
         self._selector.close()
         self._keeper.stdout.close()
@@ -98,6 +113,7 @@ class Start:
         if not self._inbox:
             for key, _ in self._selector.select(timeout_s):
                 key.data()
+            self._note_deaths()
         return self._inbox.popleft() if self._inbox else None
 
     def processes(self, root: int | None = None) -> list[psutil.Process]:
@@ -113,12 +129,17 @@ class Start:
 
     def freeze(self) -> None:
         """Stop all its processes, and wait until none runs."""
-        deadline_s = time.monotonic() + _FREEZE_S
-        while (running := [p for p in self.processes() if _runs(p)]) and (
-            time.monotonic() < deadline_s
-        ):
-            send(running, signal.SIGSTOP)
-            time.sleep(0.001)
+        with self.between_writes():
+            deadline_s = time.monotonic() + _FREEZE_S
+            while (running := [p for p in self.processes() if _runs(p)]) and (
+                time.monotonic() < deadline_s
+            ):
+                send(running, signal.SIGSTOP)
+                time.sleep(0.001)
+
+    def between_writes(self) -> AbstractContextManager[None]:
+        """A process that is signalled in this context leaves no file outside half written."""
+        return self.guard.between_writes() if self.guard else nullcontext()
 
     def files_being_written(self) -> set[str]:
         """List the files that it has open for writing, but not to append to."""
@@ -183,9 +204,16 @@ class Start:
 
     def _note_end(self, lifeline: socket.socket, pid: int) -> None:
         self._selector.unregister(lifeline)
-        self.live_pids.discard(pid)
-        if pid not in self._exited:
-            self._inbox.append(Waiting(Message(kind="died", pid=pid, at_s=time.monotonic()), None))
+        self._without_lifeline.add(pid)
+
+    def _note_deaths(self) -> None:
+        """A process may also have closed its lifeline, with all its other descriptors."""
+        for pid in set(filter(host.is_ending, self._without_lifeline)):
+            self._without_lifeline.remove(pid)
+            self.live_pids.discard(pid)
+            if pid not in self._exited:
+                died = Message(kind="died", pid=pid, at_s=time.monotonic())
+                self._inbox.append(Waiting(died, None))
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:

@@ -12,6 +12,7 @@ from ckptbench.commands.drill.job.crash import Crash
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
 from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.history import History
+from ckptbench.commands.drill.job.outside import Outside
 from ckptbench.commands.drill.job.restart import watch_restart
 from ckptbench.commands.drill.job.start import Start
 from ckptbench.commands.drill.job.verdict import checkpoint_of, is_a_loss, judge
@@ -28,6 +29,8 @@ class Trials:
         self._command, self._scratch, self._timeout_s = command, scratch, timeout_s
         self.histories: list[History] = []
         """That of each first start."""
+        self.is_guarded = True
+        self._created_outside: set[str] = set()
         probe, temporary = scratch / "probe.zip", scratch / "t"
         pack_probe(probe)
         temporary.mkdir()
@@ -78,5 +81,9 @@ class Trials:
     @contextmanager
     def _started(self, folder: TrialFolder) -> Iterator[Watch]:
         command = [word.replace(PLACEHOLDER, folder.place) for word in self._command]
-        with Start(command, self._environment, self._scratch) as start:
-            yield Watch(start, folder, self._scratch, self._timeout_s)
+        outside = Outside(folder, str(self._scratch.resolve()), self._created_outside)
+        with Start(command, self._environment, self._scratch, outside) as start:
+            self.is_guarded = start.guard is not None
+            watch = Watch(start, folder, self._timeout_s)
+            yield watch
+            watch.end()

@@ -1,16 +1,14 @@
 """Follow one start of a job, and stop it safely if it saves elsewhere, hangs or fails."""
 
-import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import ONE_HOST, PLACEHOLDER
 from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.messages import Message, Waiting
+from ckptbench.commands.drill.job.outside import linked_outside, size_of
 from ckptbench.commands.drill.job.start import Start
 from ckptbench.errors import RankError, UsageError, cause_of_death
 from ckptbench.redaction import redact
@@ -26,10 +24,9 @@ class HungError(RankError):
 
 
 class Watch:
-    def __init__(self, start: Start, folder: TrialFolder, scratch: Path, timeout_s: float) -> None:
+    def __init__(self, start: Start, folder: TrialFolder, timeout_s: float) -> None:
         self.start, self.folder, self.timeout_s = start, folder, timeout_s
         self.history = History(folder, start.files_being_written)
-        self._scratch = f"{scratch.resolve()}/"
         self._heard_s = time.monotonic()
         self.outlasts_command: set[int] = set()
         """Processes to wait for too, since a signal may end a shell before the ranks below it."""
@@ -41,6 +38,7 @@ class Watch:
     def listen(self) -> Iterator[Heard | None]:
         """Yield each message, and `None` after a short silence, until the command has ended."""
         while (waiting := self.start.next(_TICK_S)) or self._is_running:
+            self._stop_before_harm()
             if not waiting:
                 self._check_silence()
                 yield None
@@ -51,16 +49,24 @@ class Watch:
                 self._stop_between_saves(waiting)
             else:
                 yield heard
-        self._raise_if_elsewhere()
+        self.end()
 
     def is_safe_to_strike(self) -> bool:
-        """Look for a large file elsewhere that is being written, by a route that we do not know."""
-        for path in self.start.files_being_written() - (self._logs or set()):
-            with suppress(OSError):
-                is_memory = path.startswith(("/dev/", "/memfd:"))
-                if self._is_elsewhere(path) and not is_memory and os.path.getsize(path) >= MIB:
-                    self._elsewhere = path
+        """Look for a checkpoint that goes elsewhere, by a route that the probe does not know."""
+        guard = self.start.guard
+        if guard and guard.victim:
+            return False
+        if not (self._elsewhere or self._open_elsewhere):
+            with self.start.between_writes():
+                self._elsewhere = self._written_elsewhere()
         return not (self._elsewhere or self._open_elsewhere)
+
+    def end(self) -> None:
+        """Stop what is left of the job, and look once more at what it has written elsewhere."""
+        self.start.freeze()
+        self._stop_before_harm()
+        self._elsewhere = self._elsewhere or self._written_elsewhere()
+        self._raise_if_elsewhere()
 
     def last_error(self) -> str:
         """Give the exception that ended the job, or else its last line of output."""
@@ -87,9 +93,49 @@ class Watch:
         elif message.kind == "stepped" and self._logs is None:
             self._logs = self.start.files_being_written()
         checkpoint = self.history.note(message)
+        if self.history.has_unseen_steps:
+            raise UsageError(
+                f"the job goes on saving, but no optimizer step was seen after step "
+                f"{self.history.steps:,}. It may replay a captured graph, or run its steps in "
+                "compiled code, which the drill cannot follow. Turn that off for the drill"
+            )
+        self.start.outside.is_training = bool(self.history.steps)
         if message.kind == "step":
             self._check_one_host()
+            self._check_links()
         return checkpoint
+
+    def _written_elsewhere(self) -> str | None:
+        if self.start.guard:
+            return self.start.outside.written_checkpoint(self.history.weight_bytes)
+        paths = filter(self._is_elsewhere, self.start.files_being_written() - (self._logs or set()))
+        return next((path for path in paths if size_of(path) >= MIB), None)
+
+    def _stop_before_harm(self) -> None:
+        """The call that would do the harm never runs. Other writes may end first."""
+        guard = self.start.guard
+        if guard and guard.failure:
+            raise guard.failure
+        if not (guard and guard.victim):
+            return
+        while guard.is_writing_outside():
+            if (waiting := self.start.next(_TICK_S)) and waiting.message.kind != "step":
+                waiting.answer()
+        raise UsageError(
+            f"the job was about to overwrite or remove {redact(guard.victim)}, which is not in "
+            f"{PLACEHOLDER}. The drill stopped the job first, and that file is unchanged. Make all "
+            f"its saves go to {PLACEHOLDER}, and copy files there instead of linking or moving them"
+        )
+
+    def _check_links(self) -> None:
+        """With no guard, a save through a link could not be stopped in time."""
+        if not (self.start.guard or self.folder.is_bucket) and (
+            path := linked_outside(self.folder)
+        ):
+            raise UsageError(
+                f"{redact(path)} is linked both in {PLACEHOLDER} and outside it, so a fault could "
+                f"damage it. Make the job copy that file into {PLACEHOLDER} instead"
+            )
 
     def _saves_elsewhere(self, message: Message) -> bool:
         if message.source and self.folder.name_of(message.source) is None:
@@ -97,9 +143,7 @@ class Watch:
         return bool(message.saves or message.writes) and self._is_elsewhere(message.place)
 
     def _is_elsewhere(self, place: str | None) -> bool:
-        if place is None or place.startswith(self._scratch):
-            return False
-        return self.folder.name_of(place) is None
+        return place is not None and self.start.outside.holds(place)
 
     def _stop_between_saves(self, waiting: Waiting) -> None:
         """Let the save to the other place end as it would without us."""

@@ -35,7 +35,8 @@ def test_a_save_to_another_place_ends_whole_and_stops_the_drill(cli):
 
 def test_a_file_elsewhere_is_not_cut_with_a_save_by_an_unknown_route(cli):
     job = ("habits", "--pickle", "--export", cli.folder / "real.pkl", "--export-at", 6)
-    drilled(cli, *job, options=("--when", "save-start"))
+    done, faults = drilled(cli, *job, options=("--when", "save-start"), code=2)
+    assert not faults and "real.pkl, which is not in {folder}" in done.errors[0]
     assert len(pickle.loads((cli.folder / "real.pkl").read_bytes())) == 8
 
 
