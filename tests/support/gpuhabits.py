@@ -61,6 +61,9 @@ while step < 14:
         autograd_thread.submit(loss().backward).result()
     elif habit == "graph":
         graph.replay()
+    elif habit == "compiled-optimizer":
+        step_unseen()
+        optimizers[0].zero_grad()
     elif habit == "unseen-steps" and step > 3:
         step_unseen()
     else:

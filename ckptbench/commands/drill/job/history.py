@@ -77,6 +77,8 @@ class History:
             self._note_step(message)
         elif message.kind == "stepped":
             self.steps = max(self.steps, message.step)
+            # A compiled optimizer shows only after its step, which is too late for a fingerprint.
+            self.has_unseen_steps |= message.rank not in self.pids
             self._note_sizes(message)
         elif message.kind == "dummy-steps":
             self._forget_steps(message.rank)

@@ -94,10 +94,11 @@ class Watch:
             self._logs = self.start.files_being_written()
         checkpoint = self.history.note(message)
         if self.history.has_unseen_steps:
+            since = f" after step {self.history.steps:,}" if self.history.pids else ""
             raise UsageError(
-                f"the job goes on saving, but no optimizer step was seen after step "
-                f"{self.history.steps:,}. It may replay a captured graph, or run its steps in "
-                "compiled code, which the drill cannot follow. Turn that off for the drill"
+                f"the job trains on, but no optimizer step was seen{since}. It may replay a "
+                "captured graph or compile its optimizer's step, which the drill cannot follow. "
+                "Turn that off for the drill"
             )
         self.start.outside.is_training = bool(self.history.steps)
         if message.kind == "step":

@@ -22,6 +22,9 @@ def test_the_job_resumes_from_its_true_step(cli, habit):
     assert fault["load_s"] > 0
 
 
-def test_steps_that_cannot_be_seen_are_refused(cli):
-    [error] = drill(cli, "unseen-steps", code=2).errors
-    assert "no optimizer step was seen after step 3" in error and "captured graph" in error
+@pytest.mark.parametrize(
+    ("habit", "words"), [("unseen-steps", "seen after step 3."), ("compiled-optimizer", "seen.")]
+)
+def test_steps_that_cannot_be_seen_are_refused(cli, habit, words):
+    [error] = drill(cli, habit, code=2).errors
+    assert f"no optimizer step was {words}" in error and "captured graph" in error
