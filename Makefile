@@ -29,7 +29,6 @@ test-megatron: servers
 test-torch: test-torch-2.1 test-torch-2.4 test-torch-2.7 test-torch-2.10 test-torch-newest
 
 test-torch-%: .venv-torch-%/installed servers
-	.venv-torch-$*/bin/python -m pip install --quiet --no-deps --force-reinstall .
 	.venv-torch-$*/bin/python -m pytest -n 2 tests/test_torch_releases.py $(ARGS)
 
 .PRECIOUS: .venv-torch-%/installed
