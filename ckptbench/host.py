@@ -184,6 +184,18 @@ def is_ending(pid: int) -> bool:
     return not flags or bool(flags & _PF_EXITING)  # gVisor shows no flags.
 
 
+def files_being_written(pid: int) -> Iterator[str]:
+    """List what a process has open to write, but not to append. psutil fails at this on gVisor."""
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            found = re.search(r"^flags:\s*(\d+)", _read(f"/proc/{pid}/fdinfo/{number}"), re.M)
+            flags = int(found[1], 8) if found else 0
+            if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
+                path = os.path.realpath(f"/proc/{pid}/fd/{number}")
+                if os.path.isfile(path):
+                    yield path
+
+
 def die_with_parent(parent_pid: int) -> None:
     """Have the kernel kill this process, even a stopped one, when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

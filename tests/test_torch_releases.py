@@ -20,6 +20,7 @@ from tests.support.command import ONCE, ROOT, TINY
 from tests.support.hostile import Touches
 from tests.support.jobs import TWO_RANKS, bytes_in, codes, drilled, loop, recorded
 from tests.support.needs import thorough
+from tests.support.servers import flags
 
 MODEL = ("--workload", "llama-tiny", "--scale", 0.1)
 
@@ -55,7 +56,7 @@ def test_the_main_job(cli, engine):
 
 
 def test_ranks_meet_and_write_to_s3(cli, s3):
-    done = cli("run", *TINY, *ONCE, "--ranks", 2, "--strategy", "sync", *s3.options, "--json")
+    done = cli("run", *TINY, *ONCE, "--ranks", 2, "--strategy", "sync", *flags(s3), "--json")
     assert [load["verified"] for load in done.json["cases"][0]["loads"]] == [True]
 
 
@@ -66,8 +67,9 @@ state = {f"{name}-{rank}": value for name, value in model.state_dict().items()}
 if os.path.exists("out/4"):
     load = getattr(dcp, "load", None) or dcp.load_state_dict
     load(state, storage_reader=dcp.FileSystemReader("out/4"))
+    os.chdir("out")
 def save(step):
-    writer = dcp.FileSystemWriter(f"out/new-{step}" if os.path.exists("out/12") else f"out/{step}")
+    writer = dcp.FileSystemWriter(f"out/{step}")
     (getattr(dcp, "save", None) or dcp.save_state_dict)(state, storage_writer=writer)
 """
 
@@ -85,7 +87,7 @@ def test_a_job_that_uses_torch_save_is_recorded(cli):
     body = "def save(step): torch.save(model.state_dict(), f'out/{step}.pt')"
     _, case = recorded(cli, sys.executable, loop(cli, body))
     assert [save["step"] for save in case["saves"]] == [4, 8, 12]
-    assert case["payload_bytes"] == bytes_in(cli.folder / "out/12.pt")
+    assert case["saves"][-1]["stored_bytes"] == bytes_in(cli.folder / "out/12.pt")
     assert "partly-recorded" not in codes(case)
 
 

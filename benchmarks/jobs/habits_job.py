@@ -61,7 +61,7 @@ def save(state):
 
 
 model = common.layers(options)
-torch.nn.init.normal_(model[0].bias, generator=torch.Generator().manual_seed(os.getpid()))
+model[0].bias.data.normal_(generator=torch.Generator().manual_seed(os.getpid()))
 optimizer, step, writer = torch.optim.AdamW(model.parameters()), 0, None
 if checkpoints() and habit != "never-resumes":
     with open(checkpoints()[-1], "rb") as newest:

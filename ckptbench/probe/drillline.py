@@ -68,5 +68,6 @@ class DrillLine:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)
         connection.connect(self._address)
-        connection.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+        line = json.dumps({**message, "pid": os.getpid()})
+        connection.sendall(line.encode() + b"\n", socket.MSG_NOSIGNAL)
         return connection

@@ -143,11 +143,7 @@ class Start:
 
     def files_being_written(self) -> set[str]:
         """List the files that it has open for writing, but not to append to."""
-        paths = set()
-        for process in self.processes():
-            with suppress(psutil.Error):
-                paths |= {each.path for each in process.open_files() if each.mode in ("w", "r+")}
-        return paths
+        return {path for each in self.processes() for path in host.files_being_written(each.pid)}
 
     def _read_output(self) -> None:
         assert self._keeper.stdout
@@ -167,13 +163,8 @@ class Start:
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         )
         pid, user, _ = _CREDENTIALS.unpack(credentials)
-        if pid not in self.live_pids and not self.processes(pid):
+        if user != os.getuid() and not self.processes(pid):
             connection.close()
-            if user == os.getuid() and (not pid or psutil.pid_exists(pid)):
-                raise UsageError(
-                    "the job trains in a process that its command did not start, as under srun or "
-                    "in a container, so the drill cannot strike it. Run the drill in there"
-                )
             return
         receive = partial(self._receive, connection, pid, bytearray())
         self._selector.register(connection, selectors.EVENT_READ, receive)
@@ -188,6 +179,15 @@ class Start:
             connection.close()
             return
         message = msgspec.convert(json.loads(line), Message)
+        pid = message.pid if pid == os.getpid() else pid  # gVisor names us as every peer.
+        if pid not in self.live_pids and not self.processes(pid):
+            connection.close()
+            if not pid or psutil.pid_exists(pid):
+                raise UsageError(
+                    "the job trains in a process that its command did not start, as under srun or "
+                    "in a container, so the drill cannot strike it. Run the drill in there"
+                )
+            return
         message.pid, message.at_s = pid, time.monotonic()
         if message.kind == "lifeline":
             self.live_pids.add(pid)
