@@ -134,11 +134,9 @@ class Ladder:
         if (growth := lab.longest_s / pilot.longer_s) >= 1 / _PILOT_SHARE:
             return wanted_bytes
         # A second size tells a fixed time from one that grows with the payload.
-        size_bytes *= max(growth, _LEAST_GROWTH)
+        pilot_bytes, size_bytes = size_bytes, size_bytes * max(growth, _LEAST_GROWTH)
         larger = lab.measure(lab.experiments.own("pilot", self._start, size_bytes))
-        per_byte_s = (
-            max(larger.longer_s - pilot.longer_s, 1e-9) / size_bytes / (1 - 1 / _LEAST_GROWTH)
-        )
+        per_byte_s = max(larger.longer_s - pilot.longer_s, 1e-9) / (size_bytes - pilot_bytes)
         spare_s = max(lab.longest_s - larger.longer_s, larger.longer_s / 2)
         return min(size_bytes + spare_s / per_byte_s, wanted_bytes)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from ckptbench.commands.diagnose.curve import Curve
+from ckptbench.commands.diagnose.ladder import Ladder
 from ckptbench.commands.diagnose.lead import diagnose_in
 from ckptbench.commands.diagnose.page import page
 from ckptbench.commands.diagnose.settings import tunables_of
@@ -53,6 +54,18 @@ def test_smaller_parts_stand_in_where_a_fair_trial_would_take_too_long():
     start = sizing.scaled_down(given, 4 * MB)
     assert start == given | {"part_size_bytes": 8 * MIB}
     assert sizing.scaled_up(start | {"concurrency": 4}, start, given) == given | {"concurrency": 4}
+
+
+def test_a_slow_engines_trial_is_sized_to_fill_the_longest_trial():
+    """The second pilot is about seven times as large as the first."""
+    storage = Storage(engine_rate=10 * MB, engine_fixed_s=2.0)
+    lab = Simulation(storage, engine="dcp", client="boto3", time_limit_s=1200).lab
+    start = tunables_of(lab.experiments.start.config)
+    curve = Curve(lab, start)
+    curve.trace()
+    fitting_bytes = (lab.longest_s - 2.0) * 10 * MB
+    ladder = Ladder(lab, curve, start, 1.2 * fitting_bytes)
+    assert ladder.size_bytes == pytest.approx(fitting_bytes, rel=0.02)
 
 
 @seeded
