@@ -14,6 +14,7 @@ import fsspec
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.frameworks.rangechecks import add_range_check
 from ckptbench.backends.http.statuses import error_for
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3.versions import Objects, S3Versions
@@ -58,6 +59,7 @@ class FsspecBackend(Backend):
             self.fs, root = fsspec.core.url_to_fs(target.place, **self._options)
         except Exception as error:
             raise UsageError(redact(f"fsspec cannot open {target.shown}: {error}")) from error
+        add_range_check(self.fs)
         self._root = str(root).rstrip("/")
         if self._protocol in ("s3", "s3a"):
             prefix = f"{self._root}/".partition("/")[2]

@@ -14,6 +14,7 @@ import fsspec
 
 from ckptbench.backends.activity import watching
 from ckptbench.backends.base import Backend
+from ckptbench.backends.frameworks.rangechecks import add_range_check
 from ckptbench.backends.fsspec import translated
 from ckptbench.errors import StorageError
 
@@ -27,7 +28,9 @@ class FsspecStreams(Backend):
 
     @cached_property
     def _file_system(self) -> Any:
-        return fsspec.filesystem(self.protocol, **self.fsspec_options())
+        file_system = fsspec.filesystem(self.protocol, **self.fsspec_options())
+        add_range_check(file_system)
+        return file_system
 
     def _path(self, key: str) -> str:
         return self.target.child(key).place.partition("://")[2]

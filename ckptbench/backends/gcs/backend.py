@@ -20,6 +20,7 @@ from ckptbench.backends.gcs.client import Session, client_on
 from ckptbench.backends.gcs.composite import Composite
 from ckptbench.backends.gcs.versions import GcsVersions
 from ckptbench.backends.http.bodies import fill_from
+from ckptbench.backends.http.ranges import check_range
 from ckptbench.backends.http.statuses import error_for
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import (
@@ -89,6 +90,7 @@ class GcsBackend(Backend):
             wanted = {"Range": f"bytes={offset}-{offset + len(into) - 1}"}
             path = f"download/storage/v1{self.blob(key).path}"
             with self._send("GET", path, {"alt": "media"}, headers=wanted, stream=True) as answer:
+                check_range(answer.headers.get("Content-Range"), offset, len(into))
                 length = answer.headers.get("Content-Length")
                 fill_from(answer.raw, length and int(length), offset, into, self.meter.advance)
                 answer.raw.drain_conn()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ckptbench.backends.base import too_short
+from ckptbench.backends.http.ranges import check_range
 from ckptbench.backends.lean.openssl import TlsPeer, TlsStream
 from ckptbench.errors import ClosedError, StorageError, TransientError
 from ckptbench.units import KIB, MIB
@@ -126,6 +127,7 @@ class Connection:
         self, status: int, headers: dict[str, str], wanted: Wanted, on_progress: Progress
     ) -> None:
         offset, into = wanted
+        check_range(headers.get("content-range"), offset, len(into))
         length = _number(headers["content-length"]) if "content-length" in headers else None
         is_all_of_it = status == 200 and offset > 0 and length != len(into)
         if is_all_of_it or (length or 0) > len(into):

@@ -10,6 +10,7 @@ import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError
 
 from ckptbench.backends.base import Backend, too_short
+from ckptbench.backends.http.ranges import wrong_range
 from ckptbench.backends.http.statuses import code_in, error_for
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import (
@@ -30,8 +31,9 @@ _STATUS = re.compile(
 )
 # obstore ends most texts with Rust's dump of the error, in which these have lines of their own.
 _NO_ANSWER = re.compile(r"^\s*(kind: (Connect|Timeout)|source: TimedOut),$", re.M)
-_ENDS_EARLY = re.compile(
-    r"^\s*(source: )?(UnexpectedRange|StartTooLarge|InvalidRangeRequest) \{$", re.M
+_ENDS_EARLY = re.compile(r"^\s*(source: )?(StartTooLarge|InvalidRangeRequest) \{$", re.M)
+_OTHER_RANGE = re.compile(
+    r"UnexpectedRange \{\s*expected: (\d+)\.\.(\d+),\s*actual: (\d+)\.\.(\d+),$", re.M
 )
 _BAD_CERTIFICATE = re.compile(r"^\s*(error: )?InvalidCertificate\($", re.M)
 
@@ -75,6 +77,9 @@ def classify(error: Exception) -> StorageError | None:
         return RejectedError(f"the store refused the credentials ({text})")
     if status:
         return error_for(int(status[1]), code_in(message[status.end() :]), text)
+    if ranges := _OTHER_RANGE.search(dump):
+        offset, end, first, answered_end = map(int, ranges.groups())
+        return wrong_range(f"bytes {first}-{answered_end - 1}", offset, end)
     if _ENDS_EARLY.search(dump):
         return MissingError("the file ends too early")
     if _BAD_CERTIFICATE.search(dump):

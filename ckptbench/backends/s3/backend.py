@@ -14,6 +14,7 @@ import urllib3.exceptions
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.http.bodies import SocketBody, fill_from
+from ckptbench.backends.http.ranges import check_range
 from ckptbench.backends.http.spreading import Endpoints
 from ckptbench.backends.http.statuses import error_for
 from ckptbench.backends.meter import Meter
@@ -167,6 +168,7 @@ class S3Backend(Backend):
                 answer = client.get_object(**self._common, Key=self.prefix + key, Range=wanted)
                 body = answer["Body"]
                 try:
+                    check_range(answer.get("ContentRange"), offset, len(into))
                     fill_from(body, answer.get("ContentLength"), offset, into, self.meter.advance)
                 except BaseException:
                     body.close()
