@@ -179,7 +179,7 @@ def restore_options() -> dict[str, Option]:
     table["iterations"] = replace(table["iterations"], help="Loads. Default: 1; of your files, 3.")
     table |= pick_options("read_as")
     table["most_traffic_bytes"] = Option(
-        positive(SIZE), "What comparing the ways may read. Default: 1TiB; of a bucket, 200GiB."
+        positive(SIZE), "The most that the loads may read. Default: 1TiB; of a bucket, 200GiB."
     )
     steps = {
         "from_step": Option(_STEP, "The step to load. Default: the newest."),

@@ -5,8 +5,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ckptbench.errors import UsageError
+from ckptbench.errors import DataError, UsageError
 from ckptbench.workloads.dtypes import DTYPES
+from ckptbench.workloads.pickles import Outline
 
 METADATA = ".metadata"
 
@@ -45,25 +46,6 @@ class _Guarded(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Inert:
-    """Stands for any class, and only remembers what it was given."""
-
-    def __init__(self, *_: object) -> None:
-        self.state: Any = None
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-
-class _Outline(pickle.Unpickler):
-    """Imports nothing, so it is safe with any name, and needs no torch."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch":
-            return tuple if name == "Size" else name
-        return dict if module == "collections" else _Inert
-
-
 def load_metadata(data: bytes) -> Any:
     """Unpickle DCP's own objects. Raises whatever a damaged pickle does."""
     return _Guarded(io.BytesIO(data)).load()
@@ -74,7 +56,7 @@ def tensors_in(
 ) -> list[tuple[str, str, tuple[int, ...]]]:
     """List each tensor's name, type and whole shape."""
     try:
-        entries = _Outline(io.BytesIO(data)).load().state["state_dict_metadata"]
+        entries = Outline(io.BytesIO(data)).load().state["state_dict_metadata"]
         states = {name: getattr(entry, "state", None) for name, entry in entries.items()}
         return [
             (str(name), dtype_of(state["properties"].state[0]), tuple(map(int, state["size"])))
@@ -85,3 +67,15 @@ def tensors_in(
         raise
     except Exception as error:
         raise UsageError(f"its {METADATA} is damaged, or not DCP's: {error}") from None
+
+
+def file_ends(data: bytes) -> dict[str, int]:
+    """Give the least size of each file that it names."""
+    ends: dict[str, int] = {}
+    try:
+        for stored in Outline(io.BytesIO(data)).load().state["storage_data"].values():
+            name, end = str(stored.state["relative_path"]), stored.state["offset"]
+            ends[name] = max(ends.get(name, 0), end + stored.state["length"])
+    except Exception:
+        raise DataError(f"DCP's {METADATA} cannot be read; it may be cut off") from None
+    return ends

@@ -68,8 +68,10 @@ class Case(Struct, kw_only=True):
     """Set in a recording of a user's own job."""
     is_of_users_files: bool = False
     """It loaded files that ckptbench did not write."""
+    unchecked_files: Count | None = None
+    """How many of those have a format that does not show whether they are whole."""
     is_bounded: bool = False
-    """Its ranks lacked the memory for those, and held a part at a time."""
+    """Its ranks lacked the memory for those files, and held a part at a time."""
     summary: Summary = field(default_factory=Summary)
 
     @property

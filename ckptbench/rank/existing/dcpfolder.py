@@ -42,7 +42,7 @@ class DcpFolder:
                 for chunk in getattr(tensor, "chunks", ())
             }
             for index, stored in entries:
-                file = self._checked_file(stored)
+                file = self._key(stored.relative_path)
                 if index.offset is None:
                     yield plain_piece(file, stored.offset, stored.length)
                     continue
@@ -68,14 +68,6 @@ class DcpFolder:
             key = self._key(METADATA)
             self._metadata = checked_metadata(self._source.read(key, 0, self._sizes[key]))
         return self._metadata
-
-    def _checked_file(self, stored: Any) -> str:
-        file, end = self._key(stored.relative_path), stored.offset + stored.length
-        if file not in self._sizes:
-            raise DataError(f"{file}: it is missing")
-        if end > self._sizes[file]:
-            raise DataError(f"{file}: it is cut off, at {self._sizes[file]:,} of {end:,} bytes")
-        return file
 
     def _key(self, name: str) -> str:
         return posixpath.join(self._folder, name)

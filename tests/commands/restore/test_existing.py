@@ -149,11 +149,59 @@ def test_no_pickle_runs(cli):
         ("safetensors", "model-00002-of-00002.safetensors", "truncate -s -1", "is cut off"),
         ("safetensors", "model-00002-of-00002.safetensors", "rm", "is missing"),
         ("dcp", "__0_1.distcp", "truncate -s -1", "is cut off"),
+        ("dcp", "__0_1.distcp", "rm", "is missing"),
+        ("dcp", ".metadata", "rm", "is missing"),
     ],
 )
 def test_a_damaged_file_is_named(cli, kind, name, harm, cause):
     subprocess.run([*harm.split(), MAKERS[kind](cli.folder / "model") / name], check=True)
     assert f"{name}: it {cause}" in cli("restore", "model", "--ranks", 2, code=4).stderr
+
+
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_a_cut_or_empty_torch_file_is_named_and_nothing_is_loaded(cli, request, place):
+    (folder := cli.folder / "model").mkdir()
+    for name in ("model.pt", "optimizer.pt", "scheduler.pt"):
+        torch.save(weights(width=32), folder / name)
+    os.truncate(folder / "model.pt", int(0.6 * (folder / "model.pt").stat().st_size))
+    os.truncate(folder / "optimizer.pt", 0)
+    where = ["model"]
+    if place == "bucket":
+        upload(folder, s3 := request.getfixturevalue("s3"))
+        where = [s3.place, *servers.reach(s3)]
+    done = cli("restore", *where, "--ranks", 2, code=4)
+    assert "2 bad files" in done.stderr and "agree" not in done.stdout
+    assert "model.pt: it is cut off" in done.stderr and "optimizer.pt: it is empty" in done.stderr
+    cli("restore", f"{where[0]}/optimizer.pt", *where[1:], code=4)
+
+
+def test_a_pass_says_which_files_could_not_be_checked(cli):
+    (folder := cli.folder / "model").mkdir()
+    torch.save(weights(width=32), folder / "optimizer.pt")
+    once = ("--safetensors-load", "read", *ONE_LOAD)
+    assert "No checkpoint file is cut off" in cli("restore", "model", *once).stdout
+    (folder / "model.gguf").write_bytes(b"GGUF" + os.urandom(999))
+    text = cli("restore", "model", *once).stdout
+    assert "Not checked for truncation: 1 file" in text and "No checkpoint file is" not in text
+
+
+def test_the_first_load_of_plain_files_counts_what_the_kernel_fetched(cli):
+    if mount_of(str(cli.folder)).filesystem != "ext4":
+        pytest.skip("the kernel counts the reads of a disk")
+    torch.save(weights(width=32), cli.folder / "model.pt")
+    options = ("--safetensors-load", "mmap", *ONE_LOAD, "--json")
+    [load] = by_way(cli("restore", "model.pt", *options))["mmap"]["loads"]
+    assert load["delivered_bytes"] == load["ranks"][0]["device_read_bytes"] > 0
+
+
+@pytest.mark.parametrize("asked", [(), thorough(("--safetensors-load", "read"))], ids=str)
+def test_one_load_past_the_traffic_limit_is_refused(cli, asked):
+    (cli.folder / "model").mkdir()
+    with open(cli.folder / "model/weights.bin", "wb") as file:
+        file.truncate(2 * 2**40)
+    done = cli("restore", "model", *asked, code=2)
+    assert "--most-traffic 2048GiB allows that" in done.errors[0]
+    assert "to stay within" not in done.stderr
 
 
 @pytest.mark.parametrize("hides_it", [False, True])

@@ -1,27 +1,22 @@
 """Find the files of one checkpoint in a user's folder or bucket, and notice when they change."""
 
 import os
-import posixpath
 import tempfile
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptbench.checkpoints.steps import damaged
 from ckptbench.errors import MissingError, UsageError
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.textfile import parse_json
 from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
 from ckptbench.transfer.store import OpenStore
-from ckptbench.units import MIB, listed
-from ckptbench.workloads.filenames import is_safetensors
+from ckptbench.units import listed
 from ckptbench.workloads.locate import Found, find_checkpoint
 
 # A file that names the newest step is no larger.
 _POINTER_BYTES, _MOST_POINTERS = 256, 64
-_MOST_INDEX_BYTES = 100 * MIB
 
 
 class Existing(NamedTuple):
@@ -30,16 +25,14 @@ class Existing(NamedTuple):
     sizes: dict[str, int]
     note: str = ""
     """How it was found, where that was a choice."""
+    is_one_file: bool = False
+    """The user named this file, so the others of its checkpoint are not missing."""
 
 
 def find_existing(location: Target, settings: TransferSettings, read_as: str | None) -> Existing:
     with leader_store(location, settings) as store, refusing(location):
         found = unless_stalled(store, lambda: _find(store, read_as))
-    if not found:
-        found = _one_file(location, settings)
-    if not any(found.sizes.values()):
-        raise UsageError(f"there is no checkpoint in {location.shown}: it holds no data")
-    return found
+    return found or _one_file(location, settings)
 
 
 def versions_of(store: OpenStore, sizes: Mapping[str, int]) -> dict[str, Hashable]:
@@ -54,24 +47,6 @@ def versions_of(store: OpenStore, sizes: Mapping[str, int]) -> dict[str, Hashabl
             versions[name] = status.st_size, status.st_mtime_ns
         store.meter.tick()
     return versions
-
-
-def check_indexes(store: OpenStore, sizes: Mapping[str, int]) -> None:
-    """Raise if a safetensors index names a file that is not there."""
-    for index in (name for name in sizes if name.endswith(".safetensors.index.json")):
-        if sizes[index] > _MOST_INDEX_BYTES or not any(map(is_safetensors, sizes)):
-            continue
-        if store.file_system:
-            data = Path(store.backend.target.place, index).read_bytes()
-        else:
-            data = store.read_bytes(index, sizes[index])
-        document = parse_json(data.decode("utf-8-sig", errors="replace"), index)
-        places = document.get("weight_map") if isinstance(document, dict) else None
-        names = {str(name) for name in places.values()} if isinstance(places, dict) else set()
-        wanted = {posixpath.join(posixpath.dirname(index), name) for name in names}
-        # A folder may keep the index of a copy that was left out.
-        if wanted & sizes.keys() and (missing := wanted - sizes.keys()):
-            raise damaged(store.backend.url(""), dict.fromkeys(missing, "it is missing"))
 
 
 def _find(store: OpenStore, read_as: str | None) -> Existing | None:
@@ -129,7 +104,7 @@ def _one_file(location: Target, settings: TransferSettings) -> Existing:
             size_bytes = unless_stalled(store, lambda: _size_if_there(store, name))
     if size_bytes is None:
         raise UsageError(f"there is no checkpoint in {location.shown}: nothing is there")
-    return Existing(above, {name: size_bytes})
+    return Existing(above, {name: size_bytes}, is_one_file=True)
 
 
 def _size_if_there(store: OpenStore, name: str) -> int | None:

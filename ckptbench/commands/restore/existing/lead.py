@@ -8,15 +8,11 @@ import msgspec
 
 from ckptbench.analysis.comparison.rounds import in_turn
 from ckptbench.analysis.figures.traffic import delivered_bytes
-from ckptbench.analysis.schema import Case, Load
+from ckptbench.analysis.schema import Case, Load, StorageInfo
 from ckptbench.checkpoints.steps import damaged
 from ckptbench.commands.restore.existing.agreement import Agreement
-from ckptbench.commands.restore.existing.finding import (
-    Existing,
-    check_indexes,
-    find_existing,
-    versions_of,
-)
+from ckptbench.commands.restore.existing.damage import check_whole
+from ckptbench.commands.restore.existing.finding import Existing, find_existing, versions_of
 from ckptbench.commands.restore.existing.plan import (
     PlannedRead,
     check_options,
@@ -52,7 +48,6 @@ def restore_existing(
         runner.observer.notice(f"{location.shown}: {found.note}")
     with leader_store(found.location, settings) as store:
         with refusing(found.location):
-            unless_stalled(store, lambda: check_indexes(store, found.sizes))
             loads = _Loads(found, store, request, runner)
         be_patient(store)
         runner.start_fleet(most_ranks(request.settings) or runner.launcher.size or 1)
@@ -77,6 +72,7 @@ class _Loads:
         self._agreement = Agreement()
         self._storage = unless_stalled(store, store.backend.describe)
         self._versions = self._versions_now()
+        self._unchecked_files = unless_stalled(store, lambda: check_whole(store, found))
         is_safetensors = engine_of(found.sizes) == "safetensors" and bool(store.file_system)
         self._uses_safetensors = bool(store.file_system and find_spec("safetensors"))
         if is_safetensors and not self._uses_safetensors:
@@ -98,6 +94,7 @@ class _Loads:
             files=len(found.sizes),
             reading=found.note or None,
             is_of_users_files=True,
+            unchecked_files=self._unchecked_files,
         )
 
     def measure(self, case: Case, number: int) -> None:
@@ -130,7 +127,7 @@ class _Loads:
         def receive(body: bytes) -> None:
             sample, checksums = msgspec.structs.astuple(msgspec.json.decode(body, type=ReadSample))
             problems = sample.problems or self._agreement.differences(config, checksums)
-            _complete(sample.load, case, job, agrees=not problems)
+            _complete(sample.load, sample.storage, job, agrees=not problems)
             recording.add(sample)
             if problems:
                 raise damaged(case.location, problems)
@@ -161,7 +158,8 @@ class _Loads:
             raise damaged(case.location, changed)
 
 
-def _complete(load: Load, case: Case, job: ReadJob, *, agrees: bool) -> None:
+def _complete(load: Load, storage: StorageInfo, job: ReadJob, *, agrees: bool) -> None:
+    """`storage` is as the ranks opened it. The leader's own would claim direct I/O."""
     load.agree = agrees
-    load.delivered_bytes = delivered_bytes(load.ranks, case.config, case.storage, job.hosts)
+    load.delivered_bytes = delivered_bytes(load.ranks, job.config, storage, job.hosts)
     load.read_bytes = load.delivered_bytes

@@ -32,6 +32,7 @@ def page(runs: Sequence[CaseRun]) -> Iterator[Block]:
     names = [label(point) for point in Axes(sound).points]
     yield Table(headers, [_row(name, run.case) for name, run in zip(names, sound, strict=True)])
     yield Line(_checks(sound), "quiet")
+    yield from _wholeness(sound[0].case)
     if any(run.case.is_bounded for run in sound):
         yield Line(
             "The ranks lack the memory to hold it, so they loaded it in step, through buffers of "
@@ -96,3 +97,14 @@ def _checks(runs: Sequence[CaseRun]) -> str:
     if loads == 1 and cases[0].config.ranks == (cases[0].config.tp or 1):
         return f"{what}. Each byte was loaded once, so nothing was checked against it."
     return f"{what}. All ranks agree by checksum, in {counted(loads, 'load')}."
+
+
+def _wholeness(case: Case) -> Iterator[Line]:
+    if case.unchecked_files:
+        yield Line(
+            f"Not checked for truncation: {counted(case.unchecked_files, 'file')} of a format "
+            "that ckptbench cannot check.",
+            "wary",
+        )
+    elif case.unchecked_files == 0:
+        yield Line("No checkpoint file is cut off. The tensors' values were not checked.", "quiet")

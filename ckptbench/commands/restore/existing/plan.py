@@ -1,5 +1,6 @@
 """Which ways of reading a user's files are measured, how often, and in how much memory."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -161,7 +162,7 @@ def _traffic_bytes(config: Config, size_bytes: int, fleet: Fleet) -> int:
 def _within_the_traffic(
     cases: list[PlannedRead], given: Mapping[str, Any], notices: list[str]
 ) -> ReadPlan:
-    """Drop repeats, and then the ways that nobody has asked for. One load always runs."""
+    """Drop repeats, and then the ways that nobody has asked for. Refuse what still exceeds it."""
     is_folder = cases[0].config.store_kind.is_file_system
     most_bytes = given.get("most_traffic_bytes")
     most_bytes = most_bytes or (_MOST_FROM_A_FOLDER if is_folder else _MOST_FROM_A_BUCKET)
@@ -178,8 +179,12 @@ def _within_the_traffic(
             f"{costliest.id} is left out, to stay within {format_size(most_bytes)}; "
             "--most-traffic allows more"
         )
-    notices.append(
-        f"{counted(loads * len(cases), 'load')} will read about "
-        f"{format_size(loads * round_bytes())} from the storage"
-    )
+    count, total_bytes = counted(loads * len(cases), "load"), loads * round_bytes()
+    if total_bytes > most_bytes:
+        raise UsageError(
+            f"{count} would read about {format_size(total_bytes)} from the storage, which is past "
+            f"the limit of {format_size(most_bytes)}; --most-traffic "
+            f"{math.ceil(total_bytes / GIB)}GiB allows that"
+        )
+    notices.append(f"{count} will read about {format_size(total_bytes)} from the storage")
     return ReadPlan(cases, loads, notices)
