@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.units import listed
+from ckptbench.workloads.mlperf import is_mlperf_preset
+
+UNOFFICIAL = "as no official MLPerf submission, so the figures do not compare with MLPerf's"
 
 
 def caveats(runs: Sequence[CaseRun], *, after_drops: bool = False) -> list[str]:
@@ -29,6 +32,7 @@ def _of(run: CaseRun, after_drops: bool) -> list[str]:
         "against a sandbox, which is no real store": run.sandbox,
         f"at {100 * (config.scale or 1):.3g}% of the model's size": config.scale not in (None, 1),
         f"on a subset of a job of {config.world_size or 0:,} ranks": config.is_subset,
+        UNOFFICIAL: is_mlperf_preset(config.workload),
         "on CPUs, so stalls are not a GPU's": has_stalls and config.device == "cpu",
         "with streamed data, so with no background save": config.stream and run.case.saves,
         drop: run.case.summary.drop,

@@ -11,6 +11,7 @@ from ckptbench.analysis.figures.summary import throttled_s
 from ckptbench.analysis.schema import Case, CaseWarning, Straggler
 from ckptbench.specs.filesystems import ON_OWN_DISK, ignores_syncs
 from ckptbench.units import counted, format_duration, format_rate, format_size, listed
+from ckptbench.workloads.mlperf import is_mlperf_preset
 
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
@@ -321,6 +322,12 @@ def _subset(case: Case) -> Messages:
             f"Only the first {case.config.ranks:,} of {world:,} ranks ran. The whole job would "
             "share the storage among all of them."
         )
+
+
+@_warning("unofficial", is_default=True)
+def _unofficial(case: Case) -> Messages:
+    if is_mlperf_preset(case.config.workload):
+        yield "This is no official MLPerf submission, and its figures do not compare with those."
 
 
 @_warning("client-bound", holds_for_trials=False, doubt="was limited by the client's CPU")

@@ -34,6 +34,7 @@ from ckptbench.specs.method import Method
 from ckptbench.specs.stores import has_choice_of_client
 from ckptbench.specs.strategies import DEFAULT_STRATEGIES, STRATEGIES, SYNC
 from ckptbench.units import MIB, counted, exact_size
+from ckptbench.workloads import mlperf
 from ckptbench.workloads.catalog import load_workload
 from ckptbench.workloads.fullsize import FullSize, full_size
 from ckptbench.workloads.kinds import AnyWork, Workload
@@ -146,17 +147,21 @@ class Planner:
         self._notices = list(
             ignored_options(request, self._targets, self._workloads.values(), drill)
         )
-        if not drill and any(workload.habits for workload in self._workloads.values()):
-            self._points = list(self._replayed_points(defaults, with_ceiling=not one_case))
+        if not drill:
+            self._points = list(self._points_by_workload(defaults, one_case=one_case))
         self._engines = choose_engines([point["engine"] for point in self._points])
 
-    def _replayed_points(
-        self, defaults: dict[str, Any], *, with_ceiling: bool
+    def _points_by_workload(
+        self, defaults: dict[str, Any], *, one_case: bool
     ) -> Iterator[dict[str, Any]]:
+        """Sweep each workload with its own defaults: a replayed job's, or MLPerf's schedule."""
         for typed, workload in self._workloads.items():
             chosen = dict(self._request.settings) | {"workload": (typed,)}
             self._notices += replay_notices(workload, chosen)
-            for settings, decided in replays(workload, defaults, chosen, with_ceiling=with_ceiling):
+            is_timed = one_case or "duration_s" in chosen  # These have a schedule of their own.
+            has_schedule = mlperf.is_mlperf_preset(workload.name) and not is_timed
+            own = defaults | mlperf.SCHEDULE if has_schedule else defaults
+            for settings, decided in replays(workload, own, chosen, with_ceiling=not one_case):
                 yield from (point | {_DECIDED: tuple(decided)} for point in sweep(settings)[0])
 
     def plan(self, capacity: Capacity) -> Plan:

@@ -25,6 +25,8 @@ def opening(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
     first, *others = _answers(comparison, runs) or ["These cases share no figure."]
     yield Heading(first)
     yield from map(Line, others)
+    if any(each.by_total for each in comparison.conclusions):
+        yield Line("A few slow saves or loads, which a median hides, decided the total time.")
     yield from conditions(comparison.caveats, [run for run in runs if not run.fault])
     for name, fault in comparison.left_out.items():
         yield Line(f"Left out: {name}: {fault}", "wary")
@@ -48,11 +50,12 @@ def _answers(comparison: Comparison, runs: Sequence[CaseRun]) -> list[str]:
 
 
 def sentences(conclusions: Sequence[Conclusion]) -> list[str]:
-    """Write one for each setting. Those with a leader come first."""
+    """Write one for each setting. Those with a leader come first, and of them a repeated run."""
     questions: dict[tuple[str, ...], list[Conclusion]] = {}
     for each in conclusions:
         questions.setdefault((each.setting, *each.together), []).append(each)
     answers = [sorted(own, key=lambda c: c.metric not in _FIRST) for own in questions.values()]
+    answers.sort(key=lambda own: own[0].setting != RUN)
     answers.sort(key=lambda own: not any(c.ratio or c.parts or c.behind or c.together for c in own))
     return [_sentence(own[0].setting, own) for own in answers]
 
@@ -85,6 +88,8 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
     clauses += _changing(setting, [each for each in told if each.parts])
     clauses += _trailing(setting, [each for each in told if each.behind])
     level = [each for each in told if not (each.ratio or each.parts or each.behind)]
+    noise = [_noise(each) for each in level if each.noise_ratio]
+    level = [each for each in level if not each.noise_ratio]
     if hidden := [each for each in level if each.is_client_bound]:
         clauses.append(f"the client was the limit, and hides any lead in {_nouns(hidden, 'and')}")
         level = [each for each in level if not each.is_client_bound]
@@ -95,7 +100,7 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
         ". No setting differs, so a lead is noise or a change in the storage": setting == RUN,
     }
     ending = "".join(text for text, applies in endings.items() if applies)
-    return f"{_subject(conclusions[0])}: {'; '.join(clauses)}{ending}."
+    return f"{_subject(conclusions[0])}: {'; '.join([*clauses, *noise])}{ending}."
 
 
 def _only_repeats(each: Conclusion, saves: Conclusion | None) -> bool:
@@ -114,6 +119,7 @@ def _lead(setting: str, won: list[Conclusion]) -> str:
             ahead = f" ahead of {_name(setting, each.runner_up)}"
         where = f" with {_places(each.where)}" if each.where else ""
         praise = METRICS[each.metric].praise or f"has the best {each.metric}"
+        praise += " in total time" if each.by_total else ""
         claims.append(f"{praise}{where} ({times(each.ratio or 1)}{ahead})")
         rival = each.runner_up
     doubts = []
@@ -146,7 +152,15 @@ def _trailing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
         others = "the others are level"
         if any(each.is_client_bound for each in alike):
             others = "the client hides any lead among the others"
-        yield f"{names} {verb} clearly behind in {_nouns(alike, 'and')}, and {others}"
+        by = " by total time" if any(each.by_total for each in alike) else ""
+        yield f"{names} {verb} clearly behind in {_nouns(alike, 'and')}{by}, and {others}"
+
+
+def _noise(conclusion: Conclusion) -> str:
+    return (
+        f"the {times(conclusion.noise_ratio or 1)} between the {METRICS[conclusion.metric].noun} "
+        "figures is noise or a change in the storage, as that choice cannot affect them"
+    )
 
 
 def _places(points: list[Settings]) -> str:

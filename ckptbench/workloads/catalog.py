@@ -20,7 +20,7 @@ from ckptbench.workloads.existing import SAFETENSORS
 from ckptbench.workloads.folders import one_file, read_folder
 from ckptbench.workloads.kinds import Mlperf, Model, Origin, Synthetic, Workload
 from ckptbench.workloads.llama import Llama
-from ckptbench.workloads.mlperf import MlperfWork
+from ckptbench.workloads.mlperf import MlperfWork, is_mlperf_preset
 from ckptbench.workloads.recording import is_result, read_recording
 from ckptbench.workloads.synthetic import parse_groups
 from ckptbench.workloads.tables import read_table
@@ -76,7 +76,7 @@ def _from_file(path: Path, *, as_model: bool) -> Workload:
     if name == METADATA:
         return read_folder(path.parent, as_model=as_model)
     if name.endswith((".yaml", ".yml")):
-        presets = (load_workload(each) for each in preset_files() if each.startswith("mlperf"))
+        presets = (load_workload(each) for each in preset_files() if is_mlperf_preset(each))
         return read_dlio(path, (each.work for each in presets if isinstance(each, Mlperf)))
     if name.endswith(_SCRIPTS):
         raise UsageError(

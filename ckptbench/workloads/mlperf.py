@@ -10,6 +10,9 @@ from ckptbench.workloads.parallel import stage_of_block
 from ckptbench.workloads.shards import MAX_RANKS, FilePlan, Shard, Work
 from ckptbench.workloads.tables import Positive, read_table
 
+SCHEDULE = {"strategy": ("sync",), "iterations": 10, "warmup": 0, "interval_s": (5.0,)}
+"""Ten blocking saves, five seconds apart, and then ten loads. A setting that sweeps is a tuple."""
+
 Part = tuple[str, dict[str, int]]
 """A layer, or the embedding, last norm or head: its name, and its tensors' elements."""
 
@@ -169,6 +172,10 @@ class Zero1Work(MlperfWork, frozen=True, kw_only=True, tag="mlperf-zero1"):
     @property
     def _has_one_model_file(self) -> bool:
         return self.pp == 1
+
+
+def is_mlperf_preset(workload: str) -> bool:
+    return workload in ("mlperf-8b", "mlperf-70b", "mlperf-405b", "mlperf-1t")
 
 
 def mlperf_work(**sizes: int) -> MlperfWork:

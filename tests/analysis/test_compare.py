@@ -56,3 +56,22 @@ def test_a_winner_that_is_not_durable_is_called_that():
         "but its saves are not durable"
         in sentences(compare(case_runs([timed(), volatile])).conclusions)[0]
     )
+
+
+@pytest.mark.parametrize("usual_s", [2.0, 1.6], ids=["level medians", "the better median"])
+def test_a_store_with_one_very_slow_save_is_behind_by_total_time(usual_s):
+    saves = (usual_s, usual_s, 16 - 4 * usual_s, usual_s, usual_s)
+    cases = make_case((2,) * 5, id="a", target="a"), make_case(saves, id="b", target="b")
+    comparison = compare(case_runs([make_result(*cases)]))
+    [said] = sentences(comparison.conclusions)
+    assert said.startswith("Store: a saves fastest in total time (1.60× ahead of b)")
+    assert comparison.leads["save_s"].name == "a"
+
+
+def test_a_repeated_sweep_that_got_slower_in_every_case_has_one_winner():
+    before, after = (
+        make_result(*(timed(seconds, id=way, strategy=way).cases[0] for way in ("sync", "async")))
+        for seconds in (1, 3)
+    )
+    first, _ = sentences(compare(case_runs([before, after])).conclusions)
+    assert first.startswith(f"Run: {before.run_id} saves fastest (3.00× ahead of {after.run_id})")

@@ -1,5 +1,7 @@
 import pytest
 
+from ckptbench.planning.cases import Capacity, Planner
+from ckptbench.planning.request import parse_request, run_options
 from tests.support.proxy import proxied
 from tests.support.servers import flags
 
@@ -43,7 +45,7 @@ def test_light_commands_import_nothing_heavy(cli, arguments):
         ("--workload", "llama-tiny", "--scale", 0.01, "--layout", "ddp", "--ranks", 8),
         ("--workload", "llama-tiny", "--scale", 0.01, "--tp", 2, "--replicas", 2, "--ranks", 4),
         ("--workload", "llama-tiny", "--scale", 0.01, "--world-size", 8, "--replicas", 4),
-        ("--workload", "mlperf-8b", "--scale", 1e-5, "--ranks", 2),
+        ("--workload", "mlperf-8b", "--scale", 1e-5, "--ranks", 2, "--interval", 0),
     ],
     ids=["ddp", "hybrid", "subset", "mlperf"],
 )
@@ -67,3 +69,32 @@ def test_the_planned_reads_are_those_that_a_server_counts(cli, s3, work):
 def test_a_whole_job_past_the_limit_on_files_is_refused_at_once(cli, command):
     options = ("--workload", "kb", "--stream", "--whole-job", "--world-size", 100_000, "--ranks", 2)
     assert "100,000,000 files are past the limit" in cli(command, *options, code=2).errors[0]
+
+
+def schedules(**options):
+    planner = Planner(parse_request({"ranks": 2, "scale": 1e-5, **options}, run_options()))
+    configs = [case.config for case in planner.plan(Capacity()).cases]
+    return [(c.workload, c.strategy, c.iterations, c.warmup, c.interval_s) for c in configs]
+
+
+def test_an_mlperf_preset_has_mlperfs_schedule_until_an_option_says_otherwise():
+    """MLPerf Storage's configs write 10 checkpoints 5 s apart, and read 10."""
+    assert schedules(workload="mlperf-70b,llama-tiny") == [
+        ("mlperf-70b", "sync", 10, 0, 5),
+        ("llama-tiny", "sync", 5, 1, None),
+        ("llama-tiny", "async", 5, 1, None),
+    ]
+    assert schedules(workload="MLPerf_8B", strategy="async", iterations=3) == [
+        ("mlperf-8b", "async", 3, 0, 5)
+    ]
+    assert {each[-1] for each in schedules(workload="mlperf-8b", duration="1h")} == {None}
+
+
+def test_every_report_of_an_mlperf_preset_says_that_it_is_no_submission(cli):
+    work = ("--workload", "mlperf-8b", "--scale", 1e-5, "--ranks", 1, "--interval", 0)
+    outputs = ("r.json", "r.md", "r.html")
+    texts = [cli("run", *work, "--iterations", 1, *(f"--output={name}" for name in outputs)).stdout]
+    texts += [(cli.folder / name).read_text() for name in outputs]
+    texts.append(cli("gate", "r.json", "--budget", "save_s<=1h").stdout)
+    texts.append(cli("advise", "r.json", "--gpus", 8, "--gpus-per-host", 8).stdout)
+    assert ["no official MLPerf submission" in text for text in texts] == [True] * 6

@@ -12,16 +12,19 @@ from tests.support.results import make_result
 ITERATIONS = 10
 
 
-def noisy_run(rng, slowdown=0.0):
+def noisy_run(rng, slowdown=0.0, iterations=ITERATIONS, worst_save=1):
+    """`worst_save` slows one save down, as a neighbour on the storage does."""
+
     def times(seconds):
         luck = rng.gauss(0, 0.05)
         return [
             seconds * math.exp(luck + rng.gauss(0, 0.05)) * (2 if rng.random() < 0.05 else 1)
-            for _ in range(ITERATIONS)
+            for _ in range(iterations)
         ]
 
     pairs = zip(times(0.5), times(2 * (1 + slowdown)), strict=True)
     saves = [Save(step=1, stall_s=stall_s, save_s=save_s) for stall_s, save_s in pairs]
+    saves[1].save_s *= worst_save
     loads = [Load(step=1, load_s=load_s, verified=True) for load_s in times(1)]
     return make_result(Case(id="a", config=Config(), payload_bytes=1, saves=saves, loads=loads))
 

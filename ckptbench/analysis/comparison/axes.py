@@ -125,7 +125,7 @@ def word(name: str, value: Setting) -> str:
 def _candidates(runs: Sequence[CaseRun]) -> dict[str, list[Setting]]:
     """List every setting's values, with those first that may account for others."""
     settings: list[Settings] = []
-    for run, store, name in zip(runs, stores_of(runs), distinct_names(runs), strict=True):
+    for run, store, name in zip(runs, stores_of(runs), _run_names(runs), strict=True):
         own = definition(run) | surroundings(run) | {"target": store, RUN: name}
         own |= {f"label {key}": value for key, value in run.result.labels.items()}
         own |= {field: None for field in _ADAPTIVE if not _concerns(field, run.case.config)}
@@ -137,6 +137,15 @@ def _candidates(runs: Sequence[CaseRun]) -> dict[str, list[Setting]]:
     options.sort(key=lambda name: name not in chosen and name in _ADAPTIVE)
     names = dict.fromkeys((*_MAIN, "hosts", *options, *labels, *every, RUN))
     return {name: [each.get(name) for each in settings] for name in names}
+
+
+def _run_names(runs: Sequence[CaseRun]) -> list[str]:
+    """Where several results repeat one sweep, the cases of each result share its name."""
+    ids = {run.case.id for run in runs}
+    pairs = {(run.case.id, run.result.run_id) for run in runs}
+    if 1 < len(ids) < len(pairs) == len(runs):
+        return [run.result.run_id for run in runs]
+    return distinct_names(runs)
 
 
 def _defines_the_work(name: str) -> bool:

@@ -34,6 +34,9 @@ class Figure(Struct, kw_only=True):
     low: float | None = None
     high: float | None = None
     """The ratio's 95% interval. It needs two observations on each side."""
+    mean: float | None = None
+    slowest: float | None = None
+    """Of all samples, where each save or each load holds the metric."""
 
 
 class ComparedCase(Struct, kw_only=True):
@@ -139,6 +142,9 @@ def _figure(metric: Metric, group: Sequence[CaseRun], first: Sequence[CaseRun]) 
         return None
     cost = statistics.geometric_mean(metric.cost(run.case) or 0 for run in own)
     figure = Figure(value=metric.value(cost, own[0].case))
+    if metric.phase:
+        samples = [sample for run in own for sample in metric.raw_samples(run.case)]
+        figure.mean, figure.slowest = statistics.fmean(samples), max(samples)
     if group is first or not base or metric.is_margin:
         return figure
     found = contrast(metric, own, base)

@@ -2,17 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from msgspec import Struct
 
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.comparison.axes import RUN, Axes, label
-from ckptbench.analysis.comparison.contrast import LEAST_LEAD, Contrast, contrast, together
+from ckptbench.analysis.comparison.contrast import (
+    LEAST_LEAD,
+    Contrast,
+    contrast_with_totals,
+    together,
+)
 from ckptbench.analysis.comparison.identity import Setting, Settings
+from ckptbench.analysis.comparison.influence import can_affect
 from ckptbench.analysis.comparison.onestream import one_stream_lead
 from ckptbench.analysis.figures.bottleneck import limits
-from ckptbench.analysis.figures.metrics import Metric
+from ckptbench.analysis.figures.metrics import METRICS, Metric
 from ckptbench.analysis.warnings import warning_kind
 
 CASE = "case"
@@ -42,6 +49,10 @@ class Conclusion(Struct, kw_only=True):
     ratio: float | None = None
     """The runner-up's cost over the leader's."""
     runner_up: Setting = None
+    by_total: bool = False
+    """The total times decided, since a few slow saves or loads hardly move a median."""
+    noise_ratio: float | None = None
+    """Set if the cases differ by this much, though the setting cannot affect the metric."""
     where: list[Settings] = []
     """The other settings under which it leads, if it is level under the rest."""
     behind: list[Setting] = []
@@ -101,7 +112,7 @@ def _conclude_among(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> lis
         if each.setting == "target" and configs[0].engine_spec.is_ceiling:
             each.in_flight = max(config.concurrency for config in configs)
         if each.setting == "target":
-            phase = "load" if each.metric.startswith("load") else "save"
+            phase = METRICS[each.metric].measures or "save"
             cases = (run.case for group in groups for run in group)
             each.is_client_bound = any(phase in dict(limits(case)) for case in cases)
             stores = [point["target"] for point in axes.points]
@@ -113,7 +124,8 @@ def _conclude_among(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> lis
 
 def best_case(groups: Sequence[Repeats], metric: Metric) -> Conclusion | None:
     """Find the case that is ahead of all others, by the same rule. Its index is the leader."""
-    stratum = _Stratum(metric, {})
+    axes = Axes([group[0] for group in groups])
+    stratum = _Stratum(metric, {}, axes.differences)
     frameworks, ceilings = split_off_the_ceiling(groups)
     contenders = {id(group) for group in frameworks or ceilings}
     stratum.cases = {
@@ -134,7 +146,7 @@ def _conclude_on(
     for metric in metrics:
         strata = []
         for where, members in sets:
-            stratum = _Stratum(metric, where)
+            stratum = _Stratum(metric, where, lambda _, __: settings)
             for index in members:
                 if _has(groups[index], metric):
                     stratum.cases.setdefault(values[index], []).extend(groups[index])
@@ -189,15 +201,32 @@ def _fewest_differences(axes: Axes, setting: str) -> tuple[str, ...]:
 class _Stratum:
     """The cases that differ in one setting alone, by its value."""
 
-    def __init__(self, metric: Metric, where: Settings) -> None:
-        self._metric, self.where = metric, where
+    def __init__(
+        self, metric: Metric, where: Settings, differences: Callable[[Any, Any], Sequence[str]]
+    ) -> None:
+        """`differences` names the settings in which the cases of two values differ."""
+        self._metric, self.where, self._differences = metric, where, differences
+        self.noise_ratios: list[float] = []
+        """The clear differences, found so far, that those settings cannot have caused."""
+        self.is_affected = False
+        """Whether they could have caused any."""
         self.cases: dict[Setting, list[CaseRun]] = {}
         self._contrasts: dict[tuple[Setting, Setting], Contrast] = {}
 
     def between(self, one: Setting, other: Setting) -> Contrast:
         if (one, other) not in self._contrasts:
-            self._contrasts[one, other] = contrast(self._metric, self.cases[one], self.cases[other])
+            self._contrasts[one, other] = self._contrast(one, other)
         return self._contrasts[one, other]
+
+    def _contrast(self, one: Setting, other: Setting) -> Contrast:
+        own, others = self.cases[one], self.cases[other]
+        found = contrast_with_totals(self._metric, own, others)
+        if can_affect(self._differences(one, other), self._metric, [*own, *others]):
+            self.is_affected |= one != other
+            return found
+        if found.is_clear():
+            self.noise_ratios.append(math.exp(found.gain))
+        return found._replace(gain=0.0, above_floor=False, by_total=False)
 
     def part(self, least: float, tries: int = 1) -> Part:
         first = next(iter(self.cases))
@@ -236,6 +265,10 @@ class _Question:
                 answer.parts = lone
         if answer.ratio is None and not answer.parts:
             answer.behind = beaten
+            answer.by_total = any(rivals[value].by_total for value in beaten)
+        if not any(each.is_affected for each in self._strata):
+            noise = (ratio for each in self._strata for ratio in each.noise_ratios)
+            answer.noise_ratio = max(noise, default=None)
         return answer
 
     def _name(self, leader: Setting) -> None:
@@ -251,6 +284,7 @@ class _Question:
         rivals = self._rivals(leader, ahead)
         answer.leader, answer.runner_up = leader, min(rivals, key=lambda value: rivals[value].gain)
         answer.ratio = math.exp(rivals[answer.runner_up].gain)
+        answer.by_total = rivals[answer.runner_up].by_total
         answer.where = [each.where for each in ahead] if len(ahead) < len(own) else []
         cases = [run.case for each in ahead for run in each.cases[leader]]
         answer.durable = all(case.storage.durability != "none" for case in cases)

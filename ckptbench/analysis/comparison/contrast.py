@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ckptbench.analysis import student
 from ckptbench.analysis.caseruns import CaseRun
-from ckptbench.analysis.comparison.noise import UNKNOWN_STDEV, pooled_with_prior
+from ckptbench.analysis.comparison.noise import robust_stdev
 from ckptbench.analysis.comparison.rounds import paired_costs
+from ckptbench.analysis.comparison.totals import totals_if_spiky
 from ckptbench.analysis.figures.metrics import Metric
 
 LEAST_LEAD = 1.2
@@ -19,7 +20,6 @@ _LEAST_LEAD_IN_ROUNDS = 1.05
 _DRIFT_IN_ROUNDS = math.log(_LEAST_LEAD_IN_ROUNDS) / math.log(LEAST_LEAD)
 # The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = math.sqrt(math.pi / 2)
-_STDEV_PER_DEVIATION = 1.4826
 
 
 class Contrast(NamedTuple):
@@ -31,6 +31,8 @@ class Contrast(NamedTuple):
     drift: float
     """The share of the drift between runs that `error` leaves out: 1 for all, 0 for none."""
     above_floor: bool
+    by_total: bool = False
+    """The gain is that of the total times, since one side has spikes that its median hides."""
 
     def noise(self, tries: int = 1) -> float:
         """Give half the width of the gain's 95% interval.
@@ -63,9 +65,24 @@ def contrast(metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]) -
         gain = pairing.mean + math.log(size_ratio)
         return Contrast(gain, pairing.error, pairing.freedom, _DRIFT_IN_ROUNDS, above_floor)
     logs = [[math.log(sample) for sample in metric.samples(case)] for case in cases]
-    spread, freedom = _spread(logs)
+    spread, freedom = robust_stdev(logs)
     error = _MEDIAN_ERROR * spread * math.sqrt(sum(1 / len(side) for side in logs))
     return Contrast(gain, error, freedom, 1, above_floor)
+
+
+def contrast_with_totals(
+    metric: Metric, own: Sequence[CaseRun], other: Sequence[CaseRun]
+) -> Contrast:
+    """Contrast the medians, or the total times where those tell of spikes that the medians hide."""
+    medians = contrast(metric, own, other)
+    for sign, spiky, calm in ((1, other, own), (-1, own, other)):
+        totals = totals_if_spiky(metric, spiky, calm)
+        is_behind_anyway = medians._replace(gain=sign * medians.gain).is_clear()
+        if totals and totals.ratio > 1 and not is_behind_anyway:
+            # The spikes have stood out from the noise, so only the least lead is left to pass.
+            gain = sign * math.log(totals.ratio)
+            return Contrast(gain, 0, medians.freedom, 1, above_floor=True, by_total=True)
+    return medians
 
 
 def together(contrasts: Sequence[Contrast]) -> Contrast:
@@ -76,17 +93,5 @@ def together(contrasts: Sequence[Contrast]) -> Contrast:
         freedom=sum(each.freedom for each in contrasts),
         drift=max(each.drift for each in contrasts),
         above_floor=any(each.above_floor for each in contrasts),
+        by_total=any(each.by_total for each in contrasts),
     )
-
-
-def _spread(sides: Sequence[Sequence[float]]) -> tuple[float, float]:
-    """Estimate one sample's standard deviation by the median absolute deviation."""
-    deviations = [
-        deviation
-        for side in sides
-        for deviation in sorted(abs(value - statistics.median(side)) for value in side)[1:]
-    ]
-    if not deviations:
-        return UNKNOWN_STDEV, 30
-    stdev = _STDEV_PER_DEVIATION * statistics.median(deviations)
-    return pooled_with_prior(stdev, freedom=len(deviations) / 2)

@@ -33,6 +33,8 @@ class Metric:
     raw_samples: Callable[[Case], list[float]]
     phase: Literal["save", "load", ""] = ""
     """Set if each save or each load holds it, in a field of its name. The CSV then has it too."""
+    measures: Literal["save", "load", ""] = ""
+    """Set if it tells of the saves alone, or of the loads alone."""
     per_byte: bool = False
     """Whether the cost grows with the payload."""
     floor: float = _PHASE_FLOOR_S
@@ -131,11 +133,11 @@ _of_faults = partial(_known, "faults")
 
 
 def _save_time(name: str, **facts: Any) -> Metric:
-    return Metric(name, "s", partial(_of_saves, name), "save", **facts)
+    return Metric(name, "s", partial(_of_saves, name), "save", "save", **facts)
 
 
 def _load_time(name: str, **facts: Any) -> Metric:
-    return Metric(name, "s", partial(_of_loads, name), "load", **facts)
+    return Metric(name, "s", partial(_of_loads, name), "load", "load", **facts)
 
 
 def _wall_over_useful(case: Case) -> list[float]:
@@ -187,9 +189,12 @@ def _steady_save_s(case: Case) -> list[float]:
 
 
 _TAILS: dict[str, tuple[Callable[[Case], list[float]], dict[str, Any]]] = {
-    "save": (partial(_of_saves, "save_s"), {}),
-    "load": (partial(_of_loads, "load_s"), {}),
-    "stall": (partial(_of_saves, "stall_s"), {"is_wait": True, "floor": _STEP_FLOOR_S}),
+    "save": (partial(_of_saves, "save_s"), {"measures": "save"}),
+    "load": (partial(_of_loads, "load_s"), {"measures": "load"}),
+    "stall": (
+        partial(_of_saves, "stall_s"),
+        {"measures": "save", "is_wait": True, "floor": _STEP_FLOOR_S},
+    ),
 }
 _REQUESTS = {"write": WRITE_OPS, "read": READ_OPS, "fsync": ("fsync",)}
 
@@ -245,6 +250,7 @@ _DECLARED = (
         "save_mb_s",
         "mb_s",
         partial(_of_saves, "save_s"),
+        measures="save",
         per_byte=True,
         exported=("save_bytes_per_second", "Payload saved over the time taken."),
     ),
@@ -252,11 +258,26 @@ _DECLARED = (
         "load_mb_s",
         "mb_s",
         partial(_of_loads, "load_s"),
+        measures="load",
         per_byte=True,
         exported=("load_bytes_per_second", "Payload loaded over the time taken."),
     ),
-    Metric("save_cpu_s", "s", partial(_cpu, "measured_saves"), per_byte=True, floor=_CPU_FLOOR_S),
-    Metric("load_cpu_s", "s", partial(_cpu, "verified_loads"), per_byte=True, floor=_CPU_FLOOR_S),
+    Metric(
+        "save_cpu_s",
+        "s",
+        partial(_cpu, "measured_saves"),
+        measures="save",
+        per_byte=True,
+        floor=_CPU_FLOOR_S,
+    ),
+    Metric(
+        "load_cpu_s",
+        "s",
+        partial(_cpu, "verified_loads"),
+        measures="load",
+        per_byte=True,
+        floor=_CPU_FLOOR_S,
+    ),
     Metric(
         "recovery_s",
         "s",
@@ -279,11 +300,17 @@ _DECLARED = (
     _peak("peak_host_bytes", "Peak host memory of a rank."),
     _peak("peak_device_bytes", "Peak device memory of a rank."),
     *(
-        Metric(f"{name}_p{rank}_s", "s", partial(_latency, ops, rank / 100), floor=_REQUEST_FLOOR_S)
+        Metric(
+            f"{name}_p{rank}_s",
+            "s",
+            partial(_latency, ops, rank / 100),
+            measures="load" if name == "read" else "save",
+            floor=_REQUEST_FLOOR_S,
+        )
         for name, ops in _REQUESTS.items()
         for rank in (50, 95, 99)
     ),
-    Metric("steady_save_mb_s", "mb_s", _steady_save_s, per_byte=True),
+    Metric("steady_save_mb_s", "mb_s", _steady_save_s, measures="save", per_byte=True),
     *(
         Metric(
             f"{name}_{tail}_s",

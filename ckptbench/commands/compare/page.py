@@ -15,10 +15,17 @@ def page(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
     rows = comparison.rows
     yield from opening(comparison, runs)
     for metric in comparison.metrics:
-        cells = [(row.label, *_cells(metric, row.figures.get(metric))) for row in rows]
+        figures = [row.figures.get(metric) for row in rows]
+        cells = [[row.label, *_cells(metric, f)] for row, f in zip(rows, figures, strict=True)]
         per_byte = comparison.per_byte and METRICS[metric].per_byte and METRICS[metric].unit == "s"
         ratio = "ratio a byte" if per_byte else "ratio"
-        yield Table(("case", METRICS[metric].noun, ratio, "95% interval"), cells)
+        headers = ["case", METRICS[metric].noun, ratio, "95% interval"]
+        if any(each.by_total and each.metric == metric for each in comparison.conclusions):
+            headers += ["mean", "slowest"]
+            for own, figure in zip(cells, figures, strict=True):
+                spread = (figure.mean, figure.slowest) if figure else (None, None)
+                own += [measure(metric, seconds) for seconds in spread]
+        yield Table(headers, cells)
     yield Line(f"Ratios are to the first row, {rows[0].label}.", "quiet")
     if comparison.paired:
         yield Line("The cases were measured in turns, and are compared round by round.", "quiet")

@@ -13,8 +13,10 @@ from ckptbench.analysis.caseruns import (
     matches,
     refuse_sandbox,
 )
+from ckptbench.analysis.caveats import UNOFFICIAL, caveat_line
 from ckptbench.analysis.comparison.axes import labels_of
 from ckptbench.analysis.comparison.identity import definition, differences, frozen, surroundings
+from ckptbench.analysis.comparison.totals import totals_if_spiky
 from ckptbench.analysis.figures.metrics import GATED, METRICS, Metric
 from ckptbench.analysis.schema import Result
 from ckptbench.analysis.warnings import warning_kind
@@ -24,6 +26,7 @@ from ckptbench.commands.gate.slowdown import MAX_RUNS, MIN_RUNS, Trial, judge_tr
 from ckptbench.commands.gate.verdicts import WORK_CHANGED, Against, Check, Outcome, Verdict
 from ckptbench.errors import GATE_EXIT_CODE, UsageError
 from ckptbench.units import counted
+from ckptbench.workloads.mlperf import is_mlperf_preset
 
 Sources = Sequence[Sequence[Result]]
 Repeats = list[CaseRun]
@@ -114,9 +117,10 @@ def _unverified(runs: Sequence[CaseRun]) -> Iterator[Check]:
 def _doubts(runs: Sequence[CaseRun]) -> list[str]:
     """Repeat the warnings that a figure flatters the storage, since a pass would hide them."""
     warnings = (warning for run in runs for warning in run.case.warnings)
-    return list(
-        dict.fromkeys(f"Warning: {w.message}" for w in warnings if warning_kind(w.code).flatters)
-    )
+    notes = [f"Warning: {w.message}" for w in warnings if warning_kind(w.code).flatters]
+    if any(is_mlperf_preset(run.case.config.workload) for run in runs):
+        notes.append(caveat_line([UNOFFICIAL]))
+    return list(dict.fromkeys(notes))
 
 
 def _check_metrics(names: Sequence[str], runs: Sequence[CaseRun]) -> None:
@@ -191,7 +195,8 @@ def _trials(
             for runs in (baseline, group)
         )
         if before and after:
-            yield Trial(case, metric, against, before, after)
+            totals = totals_if_spiky(metric, group, baseline)
+            yield Trial(case, metric, against, before, after, totals)
         elif before or after:
             yield Check(
                 case=case.id,

@@ -55,7 +55,8 @@ def sentence(check: Check) -> str:
         reason = reason.removeprefix(f"{check.verdict}: ")  # A failed case's own status.
         pinned = " (pinned)" if check.against == "pinned" else ""
         return f"{check.verdict}{pinned}: {reason}" + (f" ({changes})" if changes else "")
-    now = f"{check.verdict}: {check.metric} is {measure(check.metric, check.candidate)}"
+    subject = f"the mean of {check.metric}" if check.rule == "total" else check.metric
+    now = f"{check.verdict}: {subject} is {measure(check.metric, check.candidate)}"
     if check.rule == "budget":
         return f"{now}, and the budget is {check.reason}"
     return (
@@ -77,13 +78,19 @@ def _methods(checks: Sequence[Check]) -> list[str]:
             methods.append(f"{new} {runs}: a fixed threshold, as a t-test needs {MIN_RUNS}.")
         elif check.rule == "threshold":
             methods.append(f"{check.metric} is past the fixed threshold that you gave.")
+        elif check.rule == "total":
+            methods.append(
+                f"{check.metric} is past the fixed threshold in total time: a few samples were "
+                "far slower than the baseline's, which the median hides."
+            )
     return list(dict.fromkeys(methods))
 
 
 def _row(check: Check) -> Sequence[str | Line]:
     metric = check.metric or ""
+    name = f"{metric} (mean)" if check.rule == "total" else metric
     return (
-        metric if check.against == "history" else f"{metric} ({check.against})",
+        name if check.against == "history" else f"{name} ({check.against})",
         measure(metric, check.baseline),
         measure(metric, check.candidate),
         percent(check.change, "+"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckptbench.analysis import student
+from ckptbench.analysis.comparison.totals import Totals
 from ckptbench.analysis.figures.metrics import Metric
 from ckptbench.analysis.schema import Case
 from ckptbench.commands.gate.rules import Rules
@@ -27,6 +28,8 @@ class Trial:
     against: Against
     before: Sequence[float]
     after: Sequence[float]
+    totals: Totals | None = None
+    """Set if a candidate has slow samples that noise does not explain."""
     label: str | None = None
 
     @property
@@ -68,8 +71,24 @@ def judge_trials(trials: Sequence[Trial], rules: Rules) -> list[Check]:
             if fixed.verdict == "regression" and check.verdict != "regression":
                 check, fixed = fixed, check
             check.detectable = min(check.detectable or 0, fixed.detectable or 0)
+        if check.verdict != "regression":
+            check = _failed_by_total(trial, rules) or check
         checks.append(check)
     return checks
+
+
+def _failed_by_total(trial: Trial, rules: Rules) -> Check | None:
+    """Hold the total time to the fixed threshold. Spikes are too rare for a t-test."""
+    if not trial.totals:
+        return None
+    limit = max(rules.threshold, rules.min_effect) if trial.testable else rules.threshold
+    limit = min(limit, math.inf if rules.backstop is None else rules.backstop)
+    after, before = trial.totals
+    if _direction(trial, before, after, limit) != "regression":
+        return None
+    check = _check(trial, before, after, "regression", limit)
+    check.rule = "total"
+    return check
 
 
 def _holm(p_values: dict[int, float]) -> set[int]:

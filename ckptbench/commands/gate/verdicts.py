@@ -21,7 +21,8 @@ class Check(Struct, kw_only=True):
     verdict: Verdict
     fails: bool = False
     """Whether this check fails the gate."""
-    rule: Literal["t-test", "threshold", "budget"] | None = None
+    rule: Literal["t-test", "threshold", "total", "budget"] | None = None
+    """Under `total` the figures are means, since a few slow samples hardly move a median."""
     baseline: float | None = None
     """In the metric's unit. For a budget, the limit."""
     candidate: float | None = None

@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 from scipy import stats
@@ -10,7 +11,8 @@ from ckptbench.commands.gate.budgets import BUDGET
 from ckptbench.commands.gate.judge import judge
 from ckptbench.commands.gate.rules import Rules
 from ckptbench.errors import UsageError
-from tests.support.noise import alarm_rate
+from tests.support.needs import thorough
+from tests.support.noise import alarm_rate, noisy_run
 from tests.support.results import failed, make_case, make_result, on_hosts, timed
 
 STEADY = (0.99, 1.0, 1.01, 1.0, 0.98, 1.02)
@@ -205,3 +207,34 @@ def test_a_request_latency_that_doubles_is_gated_unless_it_is_mere_microseconds(
 
     outcome = gate(with_reads(2 * usual_s), [with_reads(usual_s)], metric=("read_p99_s",))
     assert check(outcome, "read_p99_s").verdict == verdict
+
+
+def with_saves(*seconds):
+    return make_result(make_case(seconds))
+
+
+@pytest.mark.parametrize("history", [(2.0,), tuple(2 * each for each in STEADY)])
+@pytest.mark.parametrize("saves", [(2, 2, 8, 2, 2), (2, 6, 2, 6, 2), (2, 4.5, 2) * 20])
+def test_slow_saves_that_leave_the_median_alone_fail_by_their_total_time(history, saves):
+    outcome = gate(with_saves(*saves), history)
+    row = check(outcome)
+    assert (outcome.exit_code, row.verdict, row.rule) == (1, "regression", "total")
+    assert row.candidate == pytest.approx(sum(saves) / len(saves))
+    assert gate(with_saves(*saves), history, max_slowdown=0.9).exit_code == 0
+
+
+def test_a_brief_pause_and_a_spike_that_the_baseline_has_too_pass():
+    assert gate(with_saves(0.05, 0.05, 0.3, 0.05, 0.05), (0.05,)).exit_code == 0
+    assert gate(with_saves(2, 2, 11, 2, 2), [with_saves(2, 8, 2, 2, 2)]).exit_code == 0
+
+
+@pytest.mark.parametrize("history", [1, thorough(10)])
+def test_in_noise_the_total_time_adds_no_false_alarm_and_finds_a_neighbour(history):
+    def rules_that_fail(worst_save):
+        baseline = [noisy_run(rng, iterations=5) for _ in range(history)]
+        outcome = judge([noisy_run(rng, 0, 5, worst_save)], Rules(), [baseline])
+        return {each.rule for each in outcome.checks if each.fails}
+
+    rng = random.Random(1)
+    assert [rules_that_fail(1) for _ in range(1000)].count({"total"}) == 0
+    assert sum(bool(rules_that_fail(4)) for _ in range(200)) >= 0.9 * 200

@@ -29,7 +29,7 @@ def test_a_rank_holds_only_its_parts_in_flight(cli):
 @pytest.mark.parametrize(
     ("work", "files"),
     [
-        ("mlperf-70b --scale 1e-5", 128),
+        ("mlperf-70b --scale 1e-5 --interval 0", 128),
         ("llama-tiny --scale 0.01 --layout rank0 --world-size 8", 2),
     ],
 )

@@ -107,7 +107,7 @@ def test_engines_and_strategies_run_on_object_stores_and_print_one_comparison(cl
     [
         thorough("mixtral-8x7b --scale 1e-6 --ranks 4 --ep 2 --optimizer none"),
         thorough("llama-tiny,mlperf-405b --scale 1e-6 --ranks 3 --world-size 256 --tp 2"),
-        "mlperf-405b --scale 1e-6 --ranks 2",
+        "mlperf-405b --scale 1e-6 --ranks 2 --interval 0",
         thorough("llama-tiny --scale 1e-4 --ranks 4 --pp 2 --layout rank0 --optimizer none"),
     ],
 )
