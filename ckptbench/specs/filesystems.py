@@ -3,6 +3,8 @@
 IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 OVERLAY = "overlay"
 ON_OWN_DISK = ("ext4", "ext3", "xfs", "btrfs", "f2fs")
+HOST_LOCAL = (*ON_OWN_DISK, *IN_MEMORY, OVERLAY, "ext2", "bcachefs", "jfs", "zfs")
+"""No other host sees these, unless this one exports them."""
 # On these an fsync returns only when the disk, or the server, has said that the data is safe.
 _SYNCING = (
     *("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "jfs", "zfs", "gfs2", "ocfs2"),

@@ -73,7 +73,8 @@ def test_the_command_of_an_advice_plans_the_case_that_was_measured(cli, s3):
     assert urls in words and "region=us-east-1" in words
     [planned] = cli("plan", *words[words.index("run") + 1 :], "--json").json["cases"]
     measured = done.json["cases"][0]["config"]
-    assert planned["config"] | {"seed": 0} == measured | {"seed": 0}
+    sized_anew = dict.fromkeys(("seed", "size_per_rank_bytes", "iterations"))
+    assert planned["config"] | sized_anew == measured | sized_anew
 
 
 def test_a_diagnosis_keeps_the_encryption_key_and_the_address(cli, s3):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ckptbench import host
 from ckptbench.specs.filesystems import (
+    HOST_LOCAL,
     IN_MEMORY,
     ON_OWN_DISK,
     OVERLAY,
@@ -55,7 +56,7 @@ class MountKind(NamedTuple):
     @property
     def is_local(self) -> bool:
         """Whether no network is known to lie between this host and the storage."""
-        return self.is_on_own_disk or self.mount.filesystem in (*IN_MEMORY, OVERLAY, "zfs")
+        return self.mount.filesystem in HOST_LOCAL
 
     @property
     def has_own_cache(self) -> bool:

@@ -11,8 +11,11 @@ from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.comparison.axes import Axes, labels_of, stores_of
 from ckptbench.analysis.comparison.chosen import chosen_fields
 from ckptbench.analysis.comparison.identity import definition, frozen, surroundings
+from ckptbench.analysis.comparison.influence import can_affect
+from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.analysis.rerun import on_more_hosts
-from ckptbench.commands.advise.cluster import Cluster, Forecast
+from ckptbench.commands.advise.cluster import Cluster, Forecast, forecast
+from ckptbench.commands.advise.eligibility import hosts_of, on_local_disks, usable_runs
 from ckptbench.commands.advise.projection import Projection
 from ckptbench.commands.advise.quotes import Quote, quotes
 from ckptbench.commands.advise.today import (
@@ -28,7 +31,13 @@ from ckptbench.planning.config import SETTINGS
 # A winner must still win with rates this much lower, as two runs differ so much by chance.
 _NOISE = 1.10
 # What changes with the size of a test, for which a projection allows.
-_WITH_SIZE = ("ranks", "hosts", "payload_bytes", "files", "plan", "scale", "world_size")
+_WITH_SIZE = (
+    *("ranks", "hosts", "payload_bytes", "files", "plan"),
+    *("scale", "size_per_rank_bytes", "world_size"),
+)
+_ON_A_LOCAL_DISK = (
+    "it is one host's local storage, so a host that dies takes its part of each checkpoint with it"
+)
 LEAST_GOODPUT = 0.01
 """Below this a job gets nowhere, and no store is worth naming."""
 
@@ -67,6 +76,8 @@ class BreakEven(Struct, kw_only=True):
     mb_s: float
     hosts: int
     """That many can show it."""
+    payload_bytes: int
+    """What they write in each save: their share of the job's checkpoint."""
     command: str
 
 
@@ -87,13 +98,15 @@ class Advice(Struct, kw_only=True):
     break_even: BreakEven | None
     confounded: list[str] = []
     """The settings that differ together with the store, and so rule out a winner."""
+    unshared_by_hosts: int | None = None
+    """The job's hosts, if every store is local to one host, and so none is recommended."""
     caveats: list[str]
     left_out: dict[str, str]
 
 
 def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     recording = the_recording(runs)
-    usable, left_out = _usable([run for run in runs if run is not recording])
+    usable, left_out = usable_runs([run for run in runs if run is not recording])
     if not usable:
         causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
         if recording and not left_out:
@@ -102,14 +115,24 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     cluster = with_gpus_per_host(cluster, [*filter(None, [recording]), *usable])
     if recording and not cluster.checkpoint_size_bytes:
         cluster = structs.replace(cluster, checkpoint_size_bytes=recording.case.payload_bytes)
+    of_stores = quotes(cluster, list(dict.fromkeys(stores_of(usable))))
+    named = dict(zip(map(id, usable), stores_of(usable), strict=True))
+    local = {id(run) for run in on_local_disks(usable, cluster)}
+    is_all_local = len(local) == len(usable)
+    if not is_all_local:
+        names = (n for n, r in zip(distinct_names(usable), usable, strict=True) if id(r) in local)
+        left_out |= dict.fromkeys(names, _ON_A_LOCAL_DISK)
+        usable = [run for run in usable if id(run) not in local]
     ceilings = [run for run in usable if run.case.config.engine_spec.is_ceiling]
     frameworks = [run for run in usable if not run.case.config.engine_spec.is_ceiling]
     contenders = _of_its_stack(recording, frameworks, left_out) or ceilings
-    of_stores = quotes(cluster, list(dict.fromkeys(stores_of(usable))))
-    named = dict(zip(map(id, usable), stores_of(usable), strict=True))
     advice = _ranked(contenders, cluster, named, of_stores)
+    if is_all_local:
+        advice.winner, advice.break_even, advice.unshared_by_hosts = None, None, hosts_of(cluster)
     if ceilings and contenders is not ceilings:
-        advice.ceilings = _ranked(ceilings, cluster, named, of_stores).choices
+        measured = _ranked(ceilings, cluster, named, of_stores).choices
+        bounds = (_as_a_bound(each, advice.choices, cluster) for each in measured)
+        advice.ceilings = sorted(bounds, key=lambda each: (each.worst.loss, each.best.loss))
     if recording and is_of_its_size(recording, cluster):
         advice.today = today(recording, cluster)
     elif recording:
@@ -118,17 +141,22 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     return advice
 
 
-def _usable(runs: Sequence[CaseRun]) -> tuple[list[CaseRun], dict[str, str]]:
-    usable, left_out = [], {}
-    has_durable = any(_is_durable(run) and not (run.fault or _lack(run)) for run in runs)
-    for name, run in zip(distinct_names(runs), runs, strict=True):
-        if cause := run.fault or _lack(run):
-            left_out[name] = cause
-        elif has_durable and not _is_durable(run):
-            left_out[name] = "its saves are not durable, so a failure would lose them"
-        else:
-            usable.append(run)
-    return usable, left_out
+def _as_a_bound(ceiling: Choice, frameworks: Sequence[Choice], cluster: Cluster) -> Choice:
+    """Give a ceiling the shortest stall, save and load that any case had on its store.
+
+    `native` may wait for its whole save, where a framework waits only for a copy.
+    """
+    store = ceiling.store, ceiling.checkpoint_size_bytes
+    alike = [ceiling, *(c for c in frameworks if (c.store, c.checkpoint_size_bytes) == store)]
+
+    def least(forecasts: Sequence[Forecast]) -> Forecast:
+        times = zip(*((each.cost_s, each.save_s, each.load_s) for each in forecasts), strict=True)
+        cost_s, save_s, load_s = map(min, times)
+        joint = forecast(cluster, cost_s, save_s, load_s, store_price=ceiling.store_price or 0.0)
+        return min([joint, *forecasts], key=lambda each: each.loss)
+
+    best, worst = least([each.best for each in alike]), least([each.worst for each in alike])
+    return structs.replace(ceiling, best=best, worst=worst)
 
 
 def _of_its_stack(
@@ -152,9 +180,11 @@ def _ranked(
     families = _families(runs)
     tops = [max(family, key=lambda run: run.case.config.ranks) for family in families.values()]
     stores = [store_of[id(top)] for top in tops]
+    axes = Axes(tops)
+    loaded = _with_the_same_loads(list(families.values()), axes)
     projections = [
-        Projection(family, cluster, of_stores[store])
-        for family, store in zip(families.values(), stores, strict=True)
+        Projection(family, loads, cluster, of_stores[store])
+        for family, loads, store in zip(families.values(), loaded, stores, strict=True)
     ]
     _share_snapshot_costs(projections)
     described = zip(
@@ -166,7 +196,6 @@ def _ranked(
     )
     choices = [choice for choice, _ in ranked]
     indexes = [projections.index(projection) for _, projection in ranked]
-    axes = Axes(tops)
     confounded = _confounded(axes, stores, indexes[0])
     comparable = (
         len({choice.checkpoint_size_bytes for choice in choices}) == 1
@@ -190,24 +219,11 @@ def _ranked(
     )
 
 
-def _lack(run: CaseRun) -> str | None:
-    summary = run.case.summary
-    if run.injected:
-        return "it had faults injected"
-    if not summary.load_mb_s:
-        return "it measured no load; give the result of its `restore` too"
-    return None if summary.save_mb_s else "it measured no save"
-
-
-def _is_durable(run: CaseRun) -> bool:
-    return run.case.storage.durability != "none"
-
-
 def _families(runs: Sequence[CaseRun]) -> dict[object, list[CaseRun]]:
     """Group the runs that differ only in their number of hosts."""
     chosen = {field for run in runs for field in chosen_fields(run)}
     tuned = [name for name in chosen if SETTINGS[name].effect == "tunes"]
-    scales: dict[object, list[float | None]] = {}
+    scales: dict[object, list[object]] = {}
     families: dict[object, list[CaseRun]] = {}
     for run in runs:
         config, around = run.case.config, surroundings(run)
@@ -219,10 +235,21 @@ def _families(runs: Sequence[CaseRun]) -> dict[object, list[CaseRun]]:
         key = alike, config.ranks / run.hosts
         # Two scales at one number of ranks are two cases, and no step in size.
         seen = scales.setdefault((key, config.ranks), [])
-        if config.scale not in seen:
-            seen.append(config.scale)
-        families.setdefault((key, seen.index(config.scale)), []).append(run)
+        if (size := (config.scale, config.size_per_rank_bytes)) not in seen:
+            seen.append(size)
+        families.setdefault((key, seen.index(size)), []).append(run)
     return families
+
+
+def _with_the_same_loads(families: Sequence[list[CaseRun]], axes: Axes) -> list[list[CaseRun]]:
+    """Pool the families whose loads can differ only by noise, which must not pick a strategy."""
+
+    def is_alike(one: int, other: int) -> bool:
+        names, runs = axes.differences(one, other), [*families[one], *families[other]]
+        return one == other or not can_affect(names, METRICS["load_s"], runs)
+
+    indexes = range(len(families))
+    return [[run for n in indexes if is_alike(own, n) for run in families[n]] for own in indexes]
 
 
 def _confounded(axes: Axes, stores: Sequence[str], leader: int) -> list[str]:
@@ -239,13 +266,14 @@ def _confounded(axes: Axes, stores: Sequence[str], leader: int) -> list[str]:
 
 
 def _share_snapshot_costs(projections: Sequence[Projection]) -> None:
-    """No store is involved in a snapshot, so its noise must not decide between stores."""
+    """No store is involved in a snapshot or in staging, so their noise must pick no store."""
     alike: dict[object, list[Projection]] = {}
     for each in projections:
         config, machines = each.top.case.config, surroundings(each.top)
-        if config.strategy_spec.snapshots and config.compute == "idle":
+        if not config.strategy_spec.blocks and config.compute == "idle":
             method = config.engine, config.strategy, config.device, each.top.case.plan_digest
-            alike.setdefault((method, machines["cpu"], machines["gpu"]), []).append(each)
+            host = machines["cpu"], machines["gpu"], config.staging_dir
+            alike.setdefault((method, host), []).append(each)
     for group in alike.values():
         cost_s = statistics.median(each.own_cost_s for each in group)
         if len({each.top.place for each in group}) == len(group):
@@ -307,5 +335,15 @@ def _break_even(ranked: Sequence[tuple[Choice, Projection]]) -> BreakEven | None
         low, high = (low, middle) if wins else (middle, high)
     host_rate = own.save_rates[own.top.case.config.ranks] / own.top.hosts
     hosts = max(math.ceil(min(high, own.best[0]) * _NOISE / host_rate), own.top.hosts + 1)
-    command = on_more_hosts(own.top, hosts, own.ranks_per_host)
-    return BreakEven(store=choice.store, mb_s=high / 1e6, hosts=hosts, command=command)
+    share_bytes = round(own.size_bytes * min(hosts / own.writing_hosts, 1))
+    payload_bytes = max(share_bytes, own.top.case.payload_bytes)
+    # Less than one whole checkpoint in all could stay in a cache that the job would overflow.
+    saves = math.ceil(own.size_bytes / payload_bytes)
+    command = on_more_hosts(own.top, hosts, own.ranks_per_host, payload_bytes, saves)
+    return BreakEven(
+        store=choice.store,
+        mb_s=high / 1e6,
+        hosts=hosts,
+        payload_bytes=payload_bytes,
+        command=command,
+    )

@@ -30,13 +30,21 @@ def page(advice: Advice) -> Iterator[Block]:
 
 def recommendation(advice: Advice) -> str:
     text = _verdict(advice)
-    if not advice.choices[0].ceiling:
+    if advice.unshared_by_hosts or not advice.choices[0].ceiling:
         return text
     return f"{text} This is the most that any stack could get; replay your own job to choose."
 
 
 def _verdict(advice: Advice) -> str:
     first, even = advice.choices[0], advice.break_even
+    if hosts := advice.unshared_by_hosts:
+        names = [each.store for each in best_of_each_store(advice.choices)]
+        return (
+            f"No store can be recommended for {hosts:,} hosts: {listed(names, separator=' and ')} "
+            f"{'is' if len(names) == 1 else 'are'} one host's local storage, and a host that dies "
+            "takes its part of each checkpoint with it. Measure storage that all hosts share, "
+            "with --strategy staged to write to the local disk first."
+        )
     if all(choice.best.goodput < LEAST_GOODPUT for choice in advice.choices):
         return (
             f"No winner: with a failure every {duration(advice.mtbf_s)} (--mtbf), the job keeps "
@@ -69,6 +77,11 @@ def _verdict(advice: Advice) -> str:
         return "No winner: the cases' checkpoints differ in size. --checkpoint-size sets one."
     stores = list(dict.fromkeys(each.store for each in advice.choices))
     leading = stores[:2] if len(stores) > 1 else [each.label for each in advice.choices[:2]]
+    if len(stores) > 1 and any(each.best != each.worst for each in advice.choices):
+        return (
+            f"No winner: the ranges of {' and '.join(leading)} overlap, as this test is smaller "
+            "than the job. Give the vendors' figures as --store-limit, or measure on more hosts."
+        )
     return f"No winner: {' and '.join(leading)} are too close to tell apart."
 
 
@@ -84,11 +97,14 @@ def method(choice: Choice) -> str:
 
 def qualifications(advice: Advice) -> Iterator[Block]:
     """Yield what belongs right under the recommendation."""
+    if advice.unshared_by_hosts:
+        yield Line("The figures hold only for failures after which every host comes back.", "wary")
     if advice.caveats:
         yield Line(caveat_line(advice.caveats), "wary")
     if even := advice.break_even:
         yield Line(
-            f"Give its vendor's figure as --store-limit, or settle it on {even.hosts:,} hosts:"
+            f"Give its vendor's figure as --store-limit, or settle it on {even.hosts:,} hosts, "
+            f"which write {format_size(even.payload_bytes)} in each save:"
         )
         yield ShellLine(even.command)
     for name, cause in advice.left_out.items():
@@ -195,7 +211,12 @@ def assumed(advice: Advice) -> Iterator[str]:
         f"The {'cost' if price else 'loss'} is the GPU time that checkpoints and failures take "
         f"together{price}. {of_stores}"
     )
-    if advice.ceilings or choices[0].ceiling:
+    if advice.ceilings:
+        yield (
+            "A ceiling has the shortest stall, save and load of the native engine and of the "
+            "frameworks on that store."
+        )
+    elif choices[0].ceiling:
         yield "The native engine is the storage's ceiling: a framework gets that much at most."
     for kind in WARNINGS.values():
         names = [choice.label for choice in choices if kind.code in choice.warnings]

@@ -22,9 +22,11 @@ _HELD_SHARE = 0.875
 
 
 class Projection:
-    def __init__(self, family: Sequence[CaseRun], cluster: Cluster, quote: Quote) -> None:
-        """The runs differ only in their number of hosts."""
-        self._family, self._cluster, self.quote = family, cluster, quote
+    def __init__(
+        self, family: Sequence[CaseRun], loaded: Sequence[CaseRun], cluster: Cluster, quote: Quote
+    ) -> None:
+        """The family's runs differ only in their size. Those in `loaded` all load as they do."""
+        self._cluster, self.quote = cluster, quote
         self.top = max(family, key=lambda run: run.case.config.ranks)
         case = self._case = self.top.case
         self._config = case.config
@@ -32,10 +34,12 @@ class Projection:
         self.size_bytes = cluster.checkpoint_size_bytes or self._usual_size()
         self.ranks_per_host = math.ceil(case.config.ranks / self.top.hosts)
         self.gpus_per_host = cluster.gpus_per_host or self.ranks_per_host
-        self.own_cost_s = self._by_ranks(_cost_of_a_byte)[case.config.ranks] * self._copied_bytes()
+        self.writing_hosts = math.ceil(self._writers() / self.gpus_per_host)
+        byte_cost_s = _by_ranks(family, _cost_of_a_byte)[case.config.ranks]
+        self.own_cost_s = byte_cost_s * self._copied_bytes() * self._staging_contention()
         """What a save costs training where it waits for no storage."""
-        self.save_rates = self._by_ranks(lambda each: (each.summary.steady_save_mb_s or 0) * 1e6)
-        self.load_rates = self._by_ranks(_read_rate)
+        self.save_rates = _by_ranks(family, lambda each: (each.summary.steady_save_mb_s or 0) * 1e6)
+        self.load_rates = _by_ranks(loaded, _read_rate)
         saves = rate_bounds(self.save_rates, self._as_test_ranks(self._writers()))
         loads = rate_bounds(self.load_rates, self._as_test_ranks(self._readers()))
         saves, loads = _within(saves, quote.write_limit), _within(loads, quote.read_limit)
@@ -64,11 +68,18 @@ class Projection:
             return save_s
         if not dirty_limit_bytes:  # The store sets the pace: it is a bucket, or flushes at `close`.
             return save_s * summary.stall_s.median / summary.save_s.median
-        hosts = math.ceil(self._writers() / self.gpus_per_host)
-        held_bytes = min(_HELD_SHARE * dirty_limit_bytes * hosts, self.size_bytes)
+        held_bytes = min(_HELD_SHARE * dirty_limit_bytes * self.writing_hosts, self.size_bytes)
         # What fits is only copied. For the rest, training waits until the store has made room.
         copied_s = self.own_cost_s * held_bytes / self.size_bytes
         return max(self.own_cost_s, copied_s + save_s * (1 - held_bytes / self.size_bytes))
+
+    def _staging_contention(self) -> float:
+        """A host's ranks stage to one disk, so with more of them each gets less of it."""
+        if not self._config.strategy_spec.stages:
+            return 1.0
+        writers = self._model_parts() if self._config.layout == "rank0" else self._config.ranks
+        in_the_test = min(writers, self.ranks_per_host)
+        return max(min(self._writers(), self.gpus_per_host) / in_the_test, 1.0)
 
     def capped(self, limit: float) -> Rates:
         """Give the rates on a store that sustains this much, as far as the hosts can use that."""
@@ -78,13 +89,6 @@ class Projection:
         save_s, load_s = self.size_bytes / rates[0], self._loaded_bytes() / rates[1]
         cost_s, price = self._stall_s(save_s), self.quote.price or 0.0
         return forecast(self._cluster, cost_s, max(save_s, cost_s), load_s, store_price=price)
-
-    def _by_ranks(self, figure: Callable[[Case], float]) -> dict[int, float]:
-        cases = [run.case for run in self._family]
-        return {
-            ranks: statistics.median(figure(case) for case in cases if case.config.ranks == ranks)
-            for ranks in sorted({case.config.ranks for case in cases})
-        }
 
     def _usual_size(self) -> int:
         if self._whole:
@@ -141,6 +145,14 @@ class Projection:
             largest = self._whole.largest_tensor_bytes / self._whole.payload_bytes
             return max(share_bytes, self.size_bytes * largest / (self._config.tp or 1))
         return share_bytes
+
+
+def _by_ranks(runs: Sequence[CaseRun], figure: Callable[[Case], float]) -> dict[int, float]:
+    cases = [run.case for run in runs]
+    return {
+        ranks: statistics.median(figure(case) for case in cases if case.config.ranks == ranks)
+        for ranks in sorted({case.config.ranks for case in cases})
+    }
 
 
 def _within(bounds: tuple[float, float], limit: float | None) -> tuple[float, float]:

@@ -1,5 +1,7 @@
 import math
 import random
+import shlex
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -17,9 +19,11 @@ from tests.support.results import like_the_test, on_hosts, refreshed, timed, wri
 DAY_S = 86_400
 
 
-def sized(name, hosts, save_s):
+def sized(name, hosts, save_s, filesystem="lustre", **settings):
     """1 GB and 2 ranks on each host."""
-    result = timed(save_s, save_s, id=f"{name}-r{2 * hosts}", ranks=2 * hosts, target=name)
+    settings |= {"id": f"{name}-r{2 * hosts}", "ranks": 2 * hosts, "target": name}
+    result = timed(save_s, save_s, **settings)
+    result.cases[0].storage.filesystem = filesystem
     result.cases[0].payload_bytes *= hosts
     refreshed(result.cases[0])
     return on_hosts(result, hosts)
@@ -165,11 +169,12 @@ def test_a_quoted_limit_decides_and_a_break_even_is_where_it_starts_to():
     assert plan.cost_per_month == pytest.approx((1 - plan.goodput) * 64 * 730 * 2)
 
 
-def test_a_tie_of_strategies_and_noise_in_a_snapshot_hide_no_stores_lead():
+@pytest.mark.parametrize("strategies", [("async", "async-process"), ("staged",)], ids=str)
+def test_a_tie_of_strategies_and_noise_in_a_snapshot_hide_no_stores_lead(strategies):
     results = [
         timed(save_s, save_s, stall_s, id=f"{name}-{strategy}", target=name, strategy=strategy)
         for name, save_s, stall_s in (("a", 10, 0.12), ("b", 20, 0.06))
-        for strategy in ("async", "async-process")
+        for strategy in strategies
     ]
     for result in results:
         result.cases[0].location = f"/{result.cases[0].config.target}"
@@ -189,3 +194,77 @@ def test_no_store_leads_where_the_job_gets_nowhere():
     advice = advise(runs, like_the_test(64, mtbf_s=24))
     assert (advice.winner, advice.break_even) == (None, None)
     assert recommendation(advice).startswith("No winner: with a failure every 24 s")
+
+
+def test_one_hosts_disk_is_never_recommended_for_several_hosts():
+    disk, shared = sized("disk", 1, 0.01, "ext4"), sized("nfs", 1, 8.0, "nfs4")
+    advice = advise(case_runs([disk, shared]), like_the_test(128))
+    assert [choice.store for choice in advice.choices] == ["nfs"]
+    assert "a host that dies" in advice.left_out["disk-r2"]
+    assert advise(case_runs([disk, shared]), like_the_test(2)).winner == "disk-r2"
+
+    each_hosts_own = sized("own", 2, 8.0, node_local=True)
+    advice = advise(case_runs([disk, each_hosts_own]), like_the_test(128))
+    assert (advice.winner, advice.break_even) == (None, None)
+    assert recommendation(advice).startswith("No store can be recommended for 64 hosts")
+
+
+def test_a_disk_that_several_hosts_have_shared_is_not_local():
+    runs = case_runs([sized("exported", hosts, 1.0, "xfs") for hosts in (1, 2)])
+    assert advise(runs, like_the_test(128)).unshared_by_hosts is None
+
+
+@pytest.mark.parametrize(("gpus", "on_a_host", "stall_s"), [(2, 2, 1), (64, 64, 32), (64, 8, 4)])
+def test_the_ranks_of_a_host_share_its_staging_disk(gpus, on_a_host, stall_s):
+    """Two ranks staged 1 GB in a second, and each GPU of the job has as much as one of them."""
+    runs = case_runs([sized("a", 1, 10.0, stall_s=1.0, strategy="staged")])
+    [choice] = advise(runs, like_the_test(gpus, gpus_per_host=on_a_host)).choices
+    assert choice.best.cost_s == pytest.approx(stall_s)
+
+
+def test_noise_in_the_loads_picks_no_strategy():
+    loads = {"async": 100, "async-process": 400}
+    results = [timed(10, s, 0.1, id=name, strategy=name) for name, s in loads.items()]
+    advice = advise(case_runs(results), like_the_test(2))
+    assert advice.winner is None and len({each.best.load_s for each in advice.choices}) == 1
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        {"size_per_rank": "16MiB"},
+        {"workload": "llama3-70b", "scale": 1e-4},
+        {"workload": "llama3-70b", "scale": 1e-3, "world_size": 512},
+        {"workload": "llama-tiny"},
+        {"workload": "mlperf-70b", "scale": 1e-3, "ranks": 2},
+    ],
+    ids=str,
+)
+def test_the_command_that_settles_it_loads_each_host_as_the_job_would(cli, work):
+    [plan] = (
+        Planner(parse_request(work | {"strategy": "sync"}, run_options())).plan(Capacity()).cases
+    )
+    results = [sized("fast", 1, 0.01), sized("slow", 1, 0.08)]
+    for [case] in (result.cases for result in results):
+        case.config = replace(plan.config, target=case.config.target)
+        case.options, case.full_size = plan.chosen, plan.full_size
+        case.payload_bytes, case.parameters = plan.work.payload_bytes(), plan.work.parameters()
+        refreshed(case)
+    even = advise(case_runs(results), like_the_test(128, checkpoint_size_bytes=10**12)).break_even
+    words = shlex.split(even.command)
+    options = words[words.index("run") + 1 :]
+    [planned] = cli("plan", *options, "--ranks", 2 * even.hosts, "--json").json["cases"]
+    assert planned["payload_bytes"] == pytest.approx(10**12 * even.hosts / 64, rel=0.1)
+    assert planned["payload_bytes"] * planned["config"]["iterations"] >= 0.9 * 10**12
+
+
+def test_the_result_of_that_command_settles_it():
+    larger = sized("fast", 8, 1.0, size_per_rank_bytes=2**29)
+    runs = case_runs([sized("fast", 1, 1.0), sized("slow", 1, 8.0), larger])
+    advice = advise(runs, like_the_test(64))
+    assert advice.winner == "fast-r16" and advice.choices[0].measured_hosts == [1, 8]
+
+
+def test_stores_whose_ranges_are_wide_are_not_called_close():
+    advice = advise(case_runs([sized("a", 1, 10), sized("b", 1, 10.5)]), like_the_test(64))
+    assert recommendation(advice).startswith("No winner: the ranges of a and b overlap")

@@ -88,3 +88,15 @@ def test_a_stores_price_can_outweigh_its_speed():
 def test_it_asks_for_what_no_result_tells(left_out, asked):
     with pytest.raises(UsageError, match=asked):
         advice(on("a", 1), gpus=512, **{left_out: None})
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [{"strategy": "async", "stall_s": 0.1}, {"stall_s": 0.5}, {"save_s": 5}],
+    ids=["in the background", "into the page cache", "faster than native"],
+)
+def test_a_ceiling_never_costs_more_than_a_framework_on_its_store(framework):
+    given = advice(on("a", **{"save_s": 40, "engine": "lightning"} | framework), on("a", 10))
+    [choice], [ceiling] = given.choices, given.ceilings
+    assert ceiling.worst.loss <= choice.worst.loss and ceiling.best.loss <= choice.best.loss
+    assert ceiling.worst.save_s == pytest.approx(min(10, choice.worst.save_s))

@@ -74,6 +74,8 @@ def test_a_decision_on_many_stores_prints_on_one_page(tmp_path):
         for n in range(9)
         for s in ("sync", "async")
     ]
+    for result in results:
+        result.cases[0].storage.filesystem = "lustre"
     page = to_decision_page(advise(case_runs(results), like_the_test(1024, gpu_price=2.5)))
     assert HOSTILE not in page and "leads as measured" in page and "of the model&#39;s size" in page
     chromium(tmp_path, page, f"--print-to-pdf={tmp_path}/page.pdf")
