@@ -35,7 +35,9 @@ def false_alarms(setup: Setup) -> Iterator[Row]:
     setup.raw.append({"runs": list(map(_medians, results)), "verdicts": [dict(verdicts)]})
     # A true rate of 5% gives more than 3 in 20 less than twice in 100 tries.
     yield Row("gate, false alarms", "unchanged runs", verdicts["regression"], TRIALS, most=0.15)
-    yield Row("gate, false alarms", "draws from those runs", _shuffled_alarms(results), DRAWS)
+    alarms = _shuffled_alarms(results)
+    yield Row("gate, false alarms", "draws from those runs", len(alarms), DRAWS)
+    yield Row("gate, false alarms", "draws, by total time alone", alarms.count({"total"}), DRAWS)
 
 
 def _verdict(new: Path, history: Path) -> str:
@@ -46,11 +48,13 @@ def _verdict(new: Path, history: Path) -> str:
     return str(outcome["verdict"])
 
 
-def _shuffled_alarms(results: list[Result]) -> int:
-    """Out of their order the runs have no drift, so what remains is the test's own error."""
+def _shuffled_alarms(results: list[Result]) -> list[set[str | None]]:
+    """List the rules behind each alarm. Out of their order the runs have no drift."""
     rng = random.Random(0)
     draws = (rng.sample(results, HISTORY + 1) for _ in range(DRAWS))
-    return sum(judge([new], Rules(), [past]).verdict == "regression" for new, *past in draws)
+    outcomes = (judge([new], Rules(), [past]) for new, *past in draws)
+    alarms = (outcome for outcome in outcomes if outcome.verdict == "regression")
+    return [{check.rule for check in alarm.checks if check.fails} for alarm in alarms]
 
 
 def _medians(result: Result) -> Figures:
