@@ -64,4 +64,4 @@ def test_a_users_job_is_followed_under_gvisor(command, folder, words):
     job = [sys.executable, JOBS / "habits_job.py", folder]
     ours = [sys.executable, "-m", "ckptbench", *command, "-o", "/tmp/job.json", "--", *job]
     done = subprocess.run([*sandbox, *map(str, ours)], capture_output=True, text=True)
-    assert done.returncode == 0 and words in done.stdout + done.stderr, done.stderr
+    assert done.returncode == 0 and words in " ".join((done.stdout + done.stderr).split())
