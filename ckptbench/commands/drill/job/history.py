@@ -138,6 +138,7 @@ class History:
         write = Write(message.rank, message.place or "") if message.writes else None
         if write:
             checkpoint.writes.append(write)
+            checkpoint.is_complete &= not message.in_background  # An upload may come steps later.
         if message.saves:
             self.stacks.add(message.stack)
             checkpoint.in_background |= message.in_background
@@ -154,7 +155,8 @@ class History:
             if in_flight := [each for each in self.saves if each.is_in_flight]:
                 return in_flight[0]
             # The job's own thread writes one file after another, while the steps go on.
-            if newest and newest.in_background:
+            # A save that wrote nothing has left its files to that thread.
+            if newest and (newest.in_background or not (newest.writes or newest.files)):
                 is_repeat = newest.has_written_like(message.rank, message.place or "")
                 if not (message.saves and is_repeat):
                     return newest
@@ -185,6 +187,8 @@ class History:
         elif message.saves and message.in_background and message.stack != DEEPSPEED.name:
             # It may end before the call that started it. A thread of the job's own has none.
             checkpoint.pending -= bool(checkpoint.pending > 0 or checkpoint.open_calls)
+        if not checkpoint.open_calls:  # No call is left that could own such an early end.
+            checkpoint.pending = max(checkpoint.pending, 0)
         return checkpoint
 
     def _complete(self, candidates: Iterable[Checkpoint]) -> None:
