@@ -1,5 +1,6 @@
 """DeepSpeed's own save and resume under ZeRO-2: rank 0 writes the weights, each rank its states."""
 
+import importlib
 import os
 from typing import Any
 
@@ -51,8 +52,9 @@ def _imported(device: torch.device) -> Any:
     if device.type != "cpu":
         os.environ["LOCAL_RANK"] = str(device.index)
     import deepspeed
-    from deepspeed.comm import torch as collectives
 
+    # `from deepspeed.comm import torch` would give torch itself.
+    collectives: Any = importlib.import_module("deepspeed.comm.torch")
     collectives.build_shm_op = lambda: None  # It would need a compiler, and no save uses it.
     deepspeed.utils.logger.setLevel("ERROR")
     return deepspeed
