@@ -13,6 +13,7 @@ from benchmarks.harness import COMMAND, OURS, Figures, Row, Setup, need, output_
 from benchmarks.record import ENV, JOBS, ONE_RANK, TWO_RANKS, own_times_s
 from benchmarks.slowdisk import slow_disk
 from ckptbench.backends.local import posix
+from tests.advice.paste import pasted
 from tests.support import servers
 from tests.support.link import behind_link
 
@@ -169,14 +170,14 @@ def _named_stores(name: str, result: Path, real: dict[str, Times]) -> Iterator[R
             yield Row(f"{name}, {noun}: {faster} is named", "the job", is_right, 1, least=1)
 
 
-# The example jobs' own options for the lines that a diagnosis prints.
-_PASTED = {
-    "a background save": {"lightning": ("--background",), "fsdp": ("--background", "thread")},
-    "a link for last.ckpt": {"lightning": ("--last", "link")},
-    "4 writer threads": {"fsdp": ("--threads", 4)},
-    "the plan cache": {"fsdp": ("--plan-cache",)},
-    "a writer process": {"fsdp": ("--background", "process")},
-    "a reused stager": {"fsdp": ("--reuse-stager",)},
+# The FSDP2 job's own options for the lines that a diagnosis prints.
+_FSDP_OPTIONS = {
+    "a background save": ("--background", "thread"),
+    "4 writer threads": ("--threads", 4),
+    "16 writer threads": ("--threads", 16),
+    "the plan cache": ("--plan-cache",),
+    "a writer process": ("--background", "process"),
+    "a reused stager": ("--reuse-stager",),
 }
 
 
@@ -203,23 +204,34 @@ class _Paste:
         self._job, self._disk, self._timer = job, disk, setup.folder / "timer"
         self._recording = _on_a_fast_disk(setup, job, "--steps", 2 * _EVERY + 1)
         self.kept: list[str] = []
+        self._lines: list[str] = []
 
     def promised(self) -> Figures:
         words = ("diagnose", "--workload", self._recording, "--target", self._disk, "--json")
         found = json.loads(output_of(*COMMAND, *words, "--no-save", env=ENV))["diagnosis"]["job"]
         self.kept = [change["name"] for change in found["changes"] if change["is_kept"]]
+        self._lines = [line for change in found["changes"] for line in change["lines"]]
         for change in found["changes"]:
             print(f"  {change['name']}: {change['why_not'] or 'kept'}", file=sys.stderr)
         after = found["changed"] if found["stall_gain"] else found["today"]
         return _gain(found["today"]["stall_s"], after["stall_s"])
 
     def real(self) -> Figures:
-        pasted = [option for change in self.kept for option in _PASTED[change][self._job.script]]
-        return _gain(self._stall_s(), self._stall_s(*pasted))
+        return _gain(self._stall_s(self._job), self._stall_s(self._changed_job()))
 
-    def _stall_s(self, *pasted: object) -> float:
+    def _changed_job(self) -> Job:
+        job, folder = self._job, self._timer.parent
+        if job.script == "fsdp":
+            options = [option for change in self.kept for option in _FSDP_OPTIONS[change]]
+            return job._replace(options=(*job.options, *options))
+        shutil.copy(JOBS / "common.py", folder)
+        source = (JOBS / f"{job.script}_job.py").read_text()
+        (folder / "changed_job.py").write_text(pasted(source, self._lines))
+        return job._replace(script=str(folder / "changed"))
+
+    def _stall_s(self, job: Job) -> float:
         self._timer.unlink(missing_ok=True)
-        output_of(*self._job.command(self._disk / "run", "--timer", self._timer, *pasted), env=ENV)
+        output_of(*job.command(self._disk / "run", "--timer", self._timer), env=ENV)
         shutil.rmtree(self._disk / "run")
         return statistics.median(own_times_s(self._timer, "save")[1:])
 

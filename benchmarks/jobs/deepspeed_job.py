@@ -1,17 +1,16 @@
 """DeepSpeed's ZeRO on a CPU, under torchrun. It resumes if it can."""
 
 import argparse
+import importlib
 import os
 import time
 
 import common
 import torch
-from mend_deepspeed import save_durably
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed
-from deepspeed.comm import torch as collectives
 
 
 def config_for(options: argparse.Namespace) -> dict[str, object]:
@@ -29,8 +28,8 @@ def main() -> None:
     parser = common.parser()
     parser.add_argument("--stage", type=int, default=2)
     parser.add_argument("--writer", choices=("inline", "process"), help="one of DeepSpeed's own")
-    parser.add_argument("--mended", action="store_true")
     options = parser.parse_args()
+    collectives = importlib.import_module("deepspeed.comm.torch")
     collectives.build_shm_op = lambda: None  # That would need a compiler.
     deepspeed.init_distributed("gloo")
     model = common.layers(options)
@@ -46,10 +45,7 @@ def main() -> None:
         engine.step()
         if engine.global_steps % options.every == 0:
             with common.timed(options, "save", engine.global_steps):
-                if options.mended:
-                    save_durably(engine, options.folder)
-                else:
-                    engine.save_checkpoint(options.folder)
+                engine.save_checkpoint(options.folder)
     if options.writer:
         engine.destroy()
 

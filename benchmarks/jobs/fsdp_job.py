@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 import common
-import mend
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -24,12 +23,9 @@ def main():
     parser.add_argument("--reuse-stager", action="store_true")
     parser.add_argument("--resume", type=int, default=0, help="the step to load")
     parser.add_argument("--resume-newest", action="store_true", help="load the last folder")
-    parser.add_argument("--mended", action="store_true")
     options = parser.parse_args()
     if options.resume_newest:
         folders = list(Path(options.folder).glob("step-*"))
-        if options.mended:
-            folders = filter(None, [mend.newest(options.folder, "step-*", ".metadata")])
         options.resume = max((int(each.name.removeprefix("step-")) for each in folders), default=0)
     dist.init_process_group("gloo")
     for_saves = dist.new_group(backend="gloo")

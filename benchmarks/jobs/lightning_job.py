@@ -4,11 +4,10 @@ import time
 
 import common
 import fsspec
-import lightning
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
-from mend_lightning import Durable
 
 parser = common.parser()
 parser.add_argument("--last", choices=("copy", "link"), help="save_last")
@@ -16,7 +15,6 @@ parser.add_argument("--keep-all", action="store_true")
 parser.add_argument("--resume-from", default="last")
 parser.add_argument("--background", action="store_true", help="use AsyncCheckpointIO")
 parser.add_argument("--evaluation-s", type=float, default=0.0)
-parser.add_argument("--mended", action="store_true")
 parser.add_argument("--resume-last-file", action="store_true", help='"last" finds none in a bucket')
 options = parser.parse_args()
 if options.resume_last_file:
@@ -24,7 +22,7 @@ if options.resume_last_file:
     options.resume_from = last if file_system.exists(path) else None
 
 
-class Module(lightning.LightningModule):
+class Module(LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = common.layers(options)
@@ -56,13 +54,12 @@ checkpoints = TimedCheckpoint(
     save_last={"copy": True, "link": "link", None: None}[options.last],
     save_top_k=-1 if options.keep_all else 1,
 )
-plugins = [Durable()] if options.mended else None
-trainer = lightning.Trainer(
+trainer = Trainer(
     accelerator=options.device,
     devices=1,
     max_steps=options.steps,
     callbacks=[checkpoints],
-    plugins=[AsyncCheckpointIO()] if options.background else plugins,
+    plugins=[AsyncCheckpointIO()] if options.background else None,
     val_check_interval=options.every,
     limit_val_batches=1 if options.evaluation_s else 0,
     num_sanity_val_steps=0,

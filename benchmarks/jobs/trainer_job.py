@@ -4,10 +4,8 @@ import os
 import time
 
 import common
-import mend
 import torch
 import transformers
-from mend_trainer import Commit
 from transformers.trainer_utils import get_last_checkpoint
 
 parser = common.parser()
@@ -15,7 +13,6 @@ parser.add_argument("--keep", type=int, help="save_total_limit")
 parser.add_argument("--sync", action="store_true", help="sync each checkpoint in on_save")
 parser.add_argument("--evaluation-s", type=float, default=0.0)
 parser.add_argument("--export", action="store_true", help="end with save_model")
-parser.add_argument("--mended", action="store_true")
 options = parser.parse_args()
 
 
@@ -82,9 +79,6 @@ trainer = Timed(
     callbacks=[Pace(), Sync()] if options.sync else [Pace()],
 )
 newest = get_last_checkpoint(options.folder) if os.path.isdir(options.folder) else None
-if options.mended:
-    trainer.add_callback(Commit())
-    newest = mend.newest(options.folder, "checkpoint-*", "whole")
 trainer.train(resume_from_checkpoint=newest)
 if options.export:
     trainer.save_model(f"{options.folder}/final")

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from . import traits
 from .call import SERIALISING, Frame, Notes, Role
 from .places import is_url, of_deepspeed_commit, place_of
 from .tensors import layout_of_plan, layout_of_state, signature_of
@@ -21,6 +22,7 @@ def saved_file(frame: Frame, _result: Any) -> None:
         notes.in_memory = size_bytes, layout_of_state(state, notes.place or "", size_bytes)
     else:
         _note_file(notes, frame.place, size_bytes, state)
+        traits.of_s3fs(frame)
 
 
 def _note_file(notes: Notes, place: str, size_bytes: int, state: Any) -> None:
@@ -63,6 +65,7 @@ def gathered_state(frame: Frame, state: Any) -> None:
 
 def dcp_saved(frame: Frame, _result: Any) -> None:
     _note_signature(frame, frame.given.get(0, "state_dict"))
+    traits.of_dcp(frame)
 
 
 def _note_signature(frame: Frame, state: Any) -> None:
@@ -72,9 +75,9 @@ def _note_signature(frame: Frame, state: Any) -> None:
 
 
 def dcp_started(frame: Frame, response: Any) -> None:
-    dcp_saved(frame, response)
     frame.notes.is_pending = True
     frame.notes.future = response
+    dcp_saved(frame, response)
 
 
 def left_to_background(frame: Frame, _result: Any) -> None:
@@ -134,20 +137,24 @@ def accelerate_saved(frame: Frame, folder: Any) -> None:
     """It may have numbered the folder itself."""
     if folder and frame.notes.event["stack"] == frame.call.stack:
         frame.notes.place = place_of(folder)
+    traits.of_accelerate(frame)
 
 
 def trainer_saved(frame: Frame, _result: Any) -> None:
     frame.notes.job_step = int(frame.given.args[0].state.global_step)
+    traits.of_trainer(frame)
 
 
 def lightning_saved(frame: Frame, _result: Any) -> None:
     frame.notes.job_step = int(frame.given.args[0].global_step)
+    traits.of_lightning(frame)
 
 
 def deepspeed_saved(frame: Frame, _result: Any) -> None:
     engine = frame.given.args[0]
     frame.notes.job_step = int(engine.global_steps)
     frame.notes.is_pending = of_deepspeed_commit(frame.given) is not None
+    traits.of_deepspeed(frame)
 
 
 def deepspeed_opened(frame: Frame, writer: Any) -> None:

@@ -1,4 +1,4 @@
-"""Each training stack, declared once: the calls that a recording wraps, and its cures."""
+"""Each training stack, declared once: the calls that a recording wraps."""
 
 from __future__ import annotations
 
@@ -9,30 +9,12 @@ from .call import COPYING, DELETING, WAITING, WRITING, Call, Role
 from .places import argument
 
 
-class Cures(NamedTuple):
-    """The change that ends each finding, as the stack's users would spell it."""
-
-    sync: str = "call os.fsync on each file after it is written, and then on its folder"
-    keep: str = "delete the older checkpoint only after the newer is synced"
-    replace: str = "write to a new name, sync that file, and only then os.replace the old one"
-    share: str = "save with torch.distributed.checkpoint, so that each rank writes its part"
-    once: str = "write it once, and give it its second name with os.link or os.symlink"
-    alone: str = "save on rank 0 alone, which costs nothing"
-    pick: str = "save under a temporary name that a resume ignores, and rename it when it is whole"
-    point: str = "delete the older checkpoint only after a resume can find the newer"
-    newest: str = "resume from the checkpoint with the highest step, compared as a number"
-    resume: str = "make the same command load its newest checkpoint whenever there is one"
-    restore: str = "save optimizer.state_dict() too, and give it to optimizer.load_state_dict"
-    load: str = "load all of the state on every rank, unchanged, and let a failed load end the job"
-
-
 class Stack(NamedTuple):
     name: str
     """Also the name of its engine."""
     title: str
     packages: tuple[str, ...]
     calls: tuple[Call, ...]
-    cures: Cures = Cures()
     syncs_unseen: bool = False
     """It syncs its files in processes that report nothing."""
     is_plain: bool = False
@@ -133,15 +115,6 @@ DCP = Stack(
     "DCP",
     ("s3torchconnector",),
     tuple(_dcp_calls()),
-    Cures(
-        sync="give FileSystemWriter sync_files=True, which is its default",
-        keep="delete the older checkpoint only after the newer save's future is done",
-        replace="give each save a checkpoint_id of its own",
-        pick="resume from the newest folder that has a .metadata file",
-        resume="call dcp.load on the newest folder that has a .metadata file",
-        restore="save both results of get_state_dict, and give both to set_state_dict",
-        share="shard the state with fully_shard, and save what get_state_dict returns",
-    ),
 )
 FUTURE_WAIT = Call("concurrent.futures", "Future.result", Role.WAIT, WRITING, stack=DCP.name)
 
@@ -173,17 +146,6 @@ TRAINER = Stack(
     "Trainer",
     ("transformers",),
     tuple(_trainer_calls()),
-    Cures(
-        sync="in a TrainerCallback's on_save, call os.fsync on each file of the new checkpoint",
-        keep="set save_total_limit=2 or more, and sync each checkpoint in on_save",
-        pick="write a marker file in on_save, and resume from the newest folder that has it",
-        resume="give train() the newest whole checkpoint as resume_from_checkpoint",
-        restore="leave save_only_model off",
-        alone="leave save_on_each_node off where the hosts share the folder",
-        share="train with fsdp and state_dict_type SHARDED_STATE_DICT, or with DeepSpeed's ZeRO",
-        once="Trainer writes the weights beside DeepSpeed's own; save_only_model=True leaves "
-        "DeepSpeed's out, but then the job cannot resume",
-    ),
 )
 
 PRETRAINED = Stack(
@@ -223,11 +185,6 @@ ACCELERATE = Stack(
     "Accelerate",
     ("accelerate",),
     tuple(_accelerate_calls()),
-    Cures(
-        sync="after save_state, call os.fsync on each file of the folder that it returns",
-        keep="set total_limit=2 or more, as it deletes before it saves, and sync each checkpoint",
-        share="train with FSDP and state_dict_type SHARDED_STATE_DICT, or with DeepSpeed's ZeRO",
-    ),
 )
 
 
@@ -265,20 +222,6 @@ LIGHTNING = Stack(
     (
         *_lightning_calls("lightning.pytorch", "lightning.fabric"),
         *_lightning_calls("pytorch_lightning", "lightning_fabric"),
-    ),
-    Cures(
-        sync="give Trainer(plugins=...) a TorchCheckpointIO whose save_checkpoint ends with "
-        "os.fsync of the file",
-        keep="sync each checkpoint in your CheckpointIO, and keep two: "
-        'ModelCheckpoint(save_top_k=2, monitor="step", mode="max")',
-        replace="sync each checkpoint in your CheckpointIO, and keep one under a name of its own",
-        share='use FSDPStrategy(state_dict_type="sharded") or ModelParallelStrategy',
-        once='give ModelCheckpoint save_last="link", and keep two checkpoints',
-        point='keep two checkpoints: ModelCheckpoint(save_top_k=2, monitor="step", mode="max")',
-        pick="let your CheckpointIO write under a temporary name, and then call os.replace",
-        resume='give ModelCheckpoint save_last=True, and fit() ckpt_path="last", or in a bucket '
-        "the URL of last.ckpt",
-        restore="leave save_weights_only off",
     ),
 )
 
@@ -338,16 +281,6 @@ DEEPSPEED = Stack(
     "DeepSpeed",
     ("deepspeed",),
     (*_deepspeed_calls(), *_deepspeed_writer_calls()),
-    Cures(
-        sync="call save_checkpoint(save_latest=False), os.fsync the tag's files on each host, and "
-        "only then write `latest`",
-        replace="give each save a tag of its own",
-        resume="call load_checkpoint on the same folder before the first step",
-        restore="leave load_optimizer_states on, and load_module_only off",
-        share='set "zero_optimization": {"stage": 1} or higher',
-        alone='under "checkpoint" in the config, set no "writer" of the type "python", and leave '
-        '"use_node_local_storage" off where the hosts share the folder',
-    ),
 )
 
 
@@ -376,11 +309,6 @@ MEGATRON = Stack(
     "Megatron-Core",
     ("megatron.core",),
     tuple(_megatron_calls()),
-    Cures(
-        keep="delete the older checkpoint only after maybe_finalize_async_calls has finished "
-        "the newer",
-        share="wrap the save strategy in FullyParallelSaveStrategyWrapper",
-    ),
     syncs_unseen=True,
 )
 

@@ -1,7 +1,7 @@
 """The engines, each of which turns tensors into files and back, with the options of each."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from importlib.util import find_spec
@@ -56,8 +56,9 @@ class Knob(NamedTuple):
     """An option that `diagnose` may turn. None of its values costs durability."""
 
     field: str
-    spellings: dict[Any, str]
-    """The values to try, each as the framework spells it."""
+    values: tuple[Any, ...]
+    spellings: Mapping[Any, str] = {}
+    """Each value as the framework spells it, unless the stack's advice has the code for it."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,14 @@ class LightningOptions(EngineOptions):
         bool,
         _EngineOption(FLAG, "Let Lightning also write last.ckpt.", negatable=True),
     ] = False
+    lightning_snapshot: Annotated[
+        str,
+        _EngineOption(
+            choice("device", "host"),
+            "Where Lightning's background save copies the state: device (default) or host.",
+            effect="defines",
+        ),
+    ] = "device"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,9 +218,9 @@ _BUILT_IN = (
         uses_fsspec=True,
         syncs=True,
         knobs=(
-            Knob("dcp_threads", {n: f"DCP's writer: thread_count={n}" for n in (1, 2, 4, 8)}),
-            Knob("dcp_plan_cache", {True: "DefaultSavePlanner(enable_plan_caching=True)"}),
-            Knob("dcp_stager", {"reused": "async_save(async_stager=...), with one stager kept"}),
+            Knob("dcp_threads", (1, 2, 4, 8)),
+            Knob("dcp_plan_cache", (True,)),
+            Knob("dcp_stager", ("reused",)),
         ),
         least_torch=DISTRIBUTED_TORCH,
         own_strategies=(ASYNC, ASYNC_PROCESS, ASYNC_OVERLAP),
@@ -254,6 +263,7 @@ _BUILT_IN = (
         knobs=(
             Knob(
                 "safetensors_load",
+                ("mmap", "read"),
                 {
                     "mmap": 'load_file(..., backend="mmap")',
                     "read": 'load_file(..., backend="pread")',

@@ -39,6 +39,10 @@ class Habits(NamedTuple):
     """Its training time from one checkpoint to the next."""
     note: str = ""
     """What stands in for a stack that has no engine."""
+    stack: str = ""
+    """The one that the job itself calls. Only a recording tells that, and what follows."""
+    traits: tuple[str, ...] = ()
+    versions: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ckptbench.errors import UsageError
+from ckptbench.probe.traits import DCP_OWN_STAGER, DCP_PLAN_CACHE, LIGHTNING_OWN_IO
 from ckptbench.units import counted
 from ckptbench.workloads.dtypes import DTYPES
 from ckptbench.workloads.kinds import Habits, Model, Origin, RecordedFiles, Workload
@@ -36,6 +37,11 @@ class _Job(Struct):
     stacks: list[str]
     contents: list[_Content]
     between_s: float | None = None
+    traits: dict[str, str] = {}
+
+
+class _Environment(Struct):
+    versions: dict[str, str] = {}
 
 
 class _RankSave(Struct):
@@ -76,6 +82,7 @@ def read_recording(document: dict[str, Any], name: str) -> Workload:
         raise UsageError("it is a result, and no recording; `ckptbench record` makes one")
     try:
         [case] = msgspec.convert(document["cases"], list[_Case])
+        environment = msgspec.convert(document.get("environment") or {}, _Environment)
     except ValueError as error:
         raise UsageError(f"it is damaged: {error}") from None
     if not case.saves or case.payload_bytes <= 0:
@@ -83,7 +90,7 @@ def read_recording(document: dict[str, Any], name: str) -> Workload:
     sizes = [n for content in case.job.contents for tensor in content.tensors for n in tensor[2]]
     if not 0 < case.config.ranks <= MAX_RANKS or min(sizes, default=0) < 0:
         raise UsageError("it is damaged: its ranks or its shapes make no sense")
-    habits = _habits(case)
+    habits = _habits(case, environment.versions)
     read_as = f"a recording of {counted(case.config.ranks, 'rank')}"
     origin = Origin(read_as, case.payload_bytes)
     if habits.engine in _SHARDED and case.job.contents:
@@ -94,13 +101,20 @@ def read_recording(document: dict[str, Any], name: str) -> Workload:
     return RecordedFiles(name, "", files, case.config.ranks, origin=origin, habits=habits)
 
 
-def _habits(case: _Case) -> Habits:
+def _habits(case: _Case, versions: dict[str, str]) -> Habits:
     stacks, codes = case.job.stacks, {warning.code for warning in case.warnings}
+    traits = tuple(case.job.traits)
     engine = next((name for name in _WITH_AN_ENGINE if name in stacks), "torch")
     settings: dict[str, str | float | bool] = {"strategy": case.config.strategy}
     if engine == "dcp":
         files = [rank.files or 0 for rank in case.saves[-1].ranks]
         settings["dcp_threads"] = max(min(files) - (len(files) == 1), 1)  # One is `.metadata`.
+        if DCP_PLAN_CACHE in traits:
+            settings["dcp_plan_cache"] = True
+        if DCP_OWN_STAGER in traits:
+            settings["dcp_stager"] = "reused"
+    if engine == "lightning" and LIGHTNING_OWN_IO in traits:
+        settings["lightning_snapshot"] = "host"
     tensors = [tensor for content in case.job.contents for tensor in content.tensors]
     if engine in _SHARDED and not any(is_sharded for *_, is_sharded in tensors):
         settings["layout"] = "ddp"
@@ -114,7 +128,15 @@ def _habits(case: _Case) -> Habits:
         note = "no known call made its saves, so torch.save stands in for them"
     elif stacks[0] != engine:
         note = f"its {stacks[0]} saves through {engine}, which stands in for it"
-    return Habits(engine, tuple(settings.items()), case.job.between_s, note)
+    return Habits(
+        engine,
+        tuple(settings.items()),
+        case.job.between_s,
+        note,
+        stack=stacks[0] if stacks else "",
+        traits=traits,
+        versions=tuple(versions.items()),
+    )
 
 
 def _all_tensors(case: _Case) -> list[Shard]:

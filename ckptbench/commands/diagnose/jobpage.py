@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.schema import Diagnosis, JobDiagnosis, Trialled
-from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
+from ckptbench.commands.fixcode import indented
+from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, duration, times
 from ckptbench.specs.engines import engine_title
 from ckptbench.units import counted, listed
@@ -16,7 +17,7 @@ def answer(diagnosis: Diagnosis, job: JobDiagnosis) -> Iterator[Block]:
         return
     kept = [change for change in job.changes if change.is_kept]
     if not (job.changed and (job.stall_gain or job.load_gain)):
-        yield Heading(f"Keep your job as it is: {_why_no_change(job, title)}.")
+        yield Heading(_no_change(job, title))
         yield from _beside_the_ceiling(job.today, job.ceiling, "It")
     else:
         claims = []
@@ -31,25 +32,22 @@ def answer(diagnosis: Diagnosis, job: JobDiagnosis) -> Iterator[Block]:
         yield Heading(f"Give your {title} job {names}: {', and '.join(claims)}.")
         for change in kept:
             yield Line(f"For {change.name}:", "good")
-            yield from (ShellLine(f"  {line}") for line in change.lines)
+            yield from indented(change.lines)
             if change.price:
                 yield Line(change.price)
-        if any(change.name == "sharding" for change in kept):
-            yield Line(
-                "Sharding was measured through DCP, which those lines make it call.", "quiet"
-            )
         yield from _beside_the_ceiling(job.changed, job.ceiling, "The job then")
     if not diagnosis.is_search_whole:
         yield Line("Some changes did not fit the time. A longer --time-limit may find more.")
 
 
-def _why_no_change(job: JobDiagnosis, title: str) -> str:
+def _no_change(job: JobDiagnosis, title: str) -> str:
     tried = [change for change in job.changes if change.times]
     if tried:
-        return f"of {counted(len(tried), 'change')} that {title} offers, none proved faster here"
+        changes = counted(len(tried), "change")
+        return f"Keep your job as it is: of {changes} for {title}, none proved faster here."
     if job.changes:
-        return f"no change that {title} offers could be tried"
-    return f"{title} offers nothing that ckptbench can try on this store"
+        return f"Keep your job as it is: no change for {title} could be tried."
+    return "Keep your job as it is: ckptbench knows no safe change for the way that it saves."
 
 
 def _beside_the_ceiling(own: Trialled, ceiling: Trialled | None, who: str) -> Iterator[Line]:

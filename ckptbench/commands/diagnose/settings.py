@@ -1,7 +1,12 @@
 """The settings that a diagnosis may change, and their neighbours. None of them costs durability."""
 
+from dataclasses import replace
+
+from ckptbench.advice.catalog import offers_for
+from ckptbench.advice.declaration import lines_of
 from ckptbench.analysis.schema import Tunables
 from ckptbench.commands.diagnose.curve import MOST_CONNECTIONS
+from ckptbench.commands.diagnose.offers import setup_of
 from ckptbench.planning.config import Config
 from ckptbench.specs.stores import GBPS_PER_CONNECTION, client_for, clients_of, has_choice_of_client
 from ckptbench.units import MIB
@@ -35,7 +40,7 @@ def neighbours(field: str, settings: Tunables, config: Config) -> list[Tunables]
         values = [valid_part_bytes(size, config) for size in (int(now) // 2, 2 * int(now))]
     else:
         [knob] = [knob for knob in config.engine_spec.knobs if knob.field == field]
-        values = list(knob.spellings)
+        values = list(knob.values)
     return [settings | {field: value} for value in dict.fromkeys(values) if value != now]
 
 
@@ -58,7 +63,10 @@ def in_framework(settings: Tunables, start: Tunables, config: Config) -> list[st
     """Spell the settings that differ from the start as the user's libraries take them."""
     changed = {field for field, value in settings.items() if value != start[field]}
     knobs = [knob for knob in config.engine_spec.knobs if knob.field in changed]
-    lines = [knob.spellings[settings[knob.field]] for knob in knobs]
+    lines = [knob.spellings[settings[knob.field]] for knob in knobs if knob.spellings]
+    tuned, setup = replace(config, **settings), setup_of(config, None, 0)  # type: ignore[arg-type]
+    offers = [o for o in offers_for(setup) if any(knob.field in o.settings for knob in knobs)]
+    lines += lines_of(block for offer in offers for block in offer.code(tuned, setup))
     client = client_for(config.store_kind, str(settings.get("client")))
     if client.spelling and changed & {"client", "concurrency", "part_size_bytes"}:
         count, part = int(settings["concurrency"]), settings["part_size_bytes"]

@@ -1,4 +1,4 @@
-"""What is wrong with a job's saves: each finding with its evidence, a cure and its price."""
+"""What is wrong with a job's saves: each finding with its evidence, a fix and its price."""
 
 import os
 import shlex
@@ -6,11 +6,13 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ckptbench.advice.catalog import fix_sentence, observed_setup
+from ckptbench.advice.declaration import Problem
 from ckptbench.analysis.schema import Case, CaseWarning, Save
 from ckptbench.commands.record.deletions import EarlyRemoval
 from ckptbench.commands.record.written import MOST_UNSEEN_SHARE, Written
 from ckptbench.probe.files import negligible_bytes
-from ckptbench.probe.stacks import STACKS, Cures
+from ckptbench.probe.places import is_url
 from ckptbench.report.document import printable
 from ckptbench.units import format_duration, format_size, listed
 
@@ -26,10 +28,21 @@ class Evidence(NamedTuple):
     removals: Sequence[EarlyRemoval]
     has_all_ranks: bool
 
-    @property
-    def cures(self) -> Cures:
-        stack = STACKS.get(self.case.config.engine)
-        return stack.cures if stack else Cures()
+    def fix(self, problem: Problem, price: str = "") -> str:
+        """Give the sentences that follow a finding, if a fix is known for this job."""
+        case = self.case
+        assert case.job
+        acts = [act for each in self.written for act in each.checkpoint.saves]
+        setup = observed_setup(
+            case.config.engine,
+            case.job.traits,
+            acts[-1].rank.identity.versions if acts else {},
+            in_bucket=is_url(case.location),
+            in_background=not case.config.strategy_spec.blocks,
+            writers=len({act.rank.number for act in acts}),
+        )
+        sentence = fix_sentence(problem, setup)
+        return f" To fix that, {sentence}. {price}".rstrip() if sentence else ""
 
     def step_of(self, written: Written) -> int:
         return self.case.saves[self.written.index(written)].step
@@ -80,12 +93,13 @@ def _unsynced(evidence: Evidence) -> str | None:
         )
     else:
         return None
-    return (
-        f"{fault} To mend that, {evidence.cures.sync}. The price is a longer stall, by the time "
-        f"that the storage needs for those bytes: {format_duration(size_bytes / 500e6)} at 500 "
-        f"MB/s, and {format_duration(size_bytes / 50e6)} at 50 MB/s. `ckptbench run --target "
-        f"{shlex.quote(case.location)}` measures its rate."
+    price = (
+        "The price is the time that the storage needs for those bytes: "
+        f"{format_duration(size_bytes / 500e6)} at 500 MB/s, and "
+        f"{format_duration(size_bytes / 50e6)} at 50 MB/s. `ckptbench run --target "
+        f"{shlex.quote(case.location)}` measures its throughput."
     )
+    return fault + evidence.fix(Problem.UNSYNCED, price)
 
 
 def _is_unsynced(save: Save) -> bool:
@@ -98,15 +112,15 @@ def _deleted_too_early(evidence: Evidence) -> str | None:
     older, newer, removal = evidence.removals[0]
     count = len(evidence.removals)
     again = f" That happened {count:,} times." if count > 1 else ""
-    verb, cure = "deleted", evidence.cures.keep
+    verb, problem = "deleted", Problem.DELETES_EARLY
     if removal.is_overwrite:
-        verb, cure = "overwritten", evidence.cures.replace
+        verb, problem = "overwritten", Problem.OVERWRITES
+    price = f"The price is room for one more checkpoint, {format_size(older.stored_bytes)}."
     return (
         f"The checkpoint of step {evidence.step_of(older):,} was {verb} "
         f"({os.path.basename(removal.path)}) before that of step {evidence.step_of(newer):,} was "
-        f"durable, so a crash just then would have left neither.{again} To mend that, {cure}. The "
-        f"price is room for one more checkpoint, {format_size(older.stored_bytes)}, and the wait "
-        "for the sync."
+        f"durable, so a crash just then would have left neither.{again}"
+        f"{evidence.fix(problem, price)}"
     )
 
 
@@ -124,20 +138,20 @@ def _written_twice(evidence: Evidence) -> str | None:
     if written.rewritten_bytes > written.copied_bytes:
         return (
             f"In {often}, several ranks wrote the same file. That is "
-            f"{format_size(written.rewritten_bytes)} for nothing, and two writers can tear a file. "
-            f"To mend that, {evidence.cures.alone}."
+            f"{format_size(written.rewritten_bytes)} for nothing, and two writers can tear a file."
+            f"{evidence.fix(Problem.SAME_FILE)}"
         )
     copies = max(written.copies, key=len)
     names = [os.path.basename(act.call.place or "") for act in copies]
     where = f", as {listed(names, separator=' and ')}" if len(names) > 1 else ""
     sizes = [sum(act.call.files.values()) for act in copies]
-    cure = evidence.cures.once
-    if min(sizes) < (1 - _LEAST_DUPLICATE_SHARE) * max(sizes):
-        cure = "leave them out of the larger file, and load both files to resume"
+    price = "The price is that no second copy is left if one is damaged."
+    # Files that hold different things are deleted at different times, so neither can stand in.
+    are_alike = min(sizes) >= (1 - _LEAST_DUPLICATE_SHARE) * max(sizes)
+    fix = evidence.fix(Problem.WRITES_TWICE, price) if are_alike else ""
     return (
         f"In {often}, {format_size(written.copied_bytes)} of the same tensors were written a "
-        f"second time{where}. To mend that, {cure}. The price is that no second copy is left if "
-        "one is damaged."
+        f"second time{where}.{fix}"
     )
 
 
@@ -151,8 +165,8 @@ def _one_writer(evidence: Evidence) -> str | None:
         return None
     return (
         f"Rank {rank} of {case.config.ranks:,} writes {share:.0%} of each checkpoint, so a save "
-        f"gets one process's rate. To share the work, {evidence.cures.share}. The price is a "
-        "checkpoint in shards, which must be merged before other tools can load it."
+        "gets the throughput of one process. `ckptbench run --workload RECORDING --engine dcp` "
+        "measures the same bytes as a sharded checkpoint."
     )
 
 
@@ -168,7 +182,7 @@ def _waits_for_previous(evidence: Evidence) -> str | None:
     return (
         f"In {_how_often(len(waits), case)}, training waited "
         f"{format_duration(statistics.median(waits))} for the save before, which was still being "
-        f"written. To mend that, leave over {format_duration(statistics.median(written or waits))} "
+        f"written. To fix that, leave over {format_duration(statistics.median(written or waits))} "
         "between saves, or save to faster storage. The price of fewer saves is more work to redo "
         "after a crash."
     )

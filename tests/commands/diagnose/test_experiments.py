@@ -48,7 +48,10 @@ def test_parts_stay_within_the_stores_limits_and_settings_are_spelt_for_the_fram
     start = tunables_of(config)
     sizes = [each["part_size_bytes"] for each in neighbours("part_size_bytes", start, config)]
     assert sizes == [5 * MIB, 16 * MIB]
-    assert in_framework(start | {"dcp_threads": 4, "part_size_bytes": 16 * MIB}, start, config) == [
-        "DCP's writer: thread_count=4",
+    lines = in_framework(start | {"dcp_threads": 4, "part_size_bytes": 16 * MIB}, start, config)
+    assert "class CheckedWriter(S3StorageWriter):" in lines
+    assert lines[-2:] == [
+        "dcp.save(..., storage_writer=CheckedWriter(region, path, thread_count=4))"
+        "  # or async_save",
         "s3torchconnector: S3ClientConfig(part_size=16777216, throughput_target_gbps=10)",
     ]

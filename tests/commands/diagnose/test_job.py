@@ -1,5 +1,7 @@
 """A job's diagnosis, with trials whose times are known."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -35,8 +37,24 @@ def diagnosed(workload, times, **options):
     return diagnosis.job, [block.text for block in jobpage.answer(diagnosis, diagnosis.job)]
 
 
-def dcp_job(tmp_path, **more):
-    return recording(tmp_path, ["dcp"], [content("s", [0], [[*WEIGHTS[0][:3], True]], 2)], **more)
+def told(path, traits=(), **versions):
+    """Add what a recording knows of the job's set-up."""
+    document = json.loads(Path(path).read_text())
+    document["cases"][0]["job"]["traits"] = dict.fromkeys(traits, "yes")
+    Path(path).write_text(json.dumps(document | {"environment": {"versions": versions}}))
+    return path
+
+
+USUAL = ("dcp.called", "dcp.whole_group", "main_guard")
+
+
+def dcp_job(tmp_path, traits=USUAL, torch="2.13.0", stacks=("dcp",), **more):
+    contents = [content("s", [0], [[*WEIGHTS[0][:3], True]], 2)]
+    return told(recording(tmp_path, stacks, contents, **more), traits, torch=torch)
+
+
+def kept(job):
+    return [change.name for change in job.changes if change.is_kept]
 
 
 def of_dcp(config):
@@ -49,7 +67,8 @@ def of_dcp(config):
 def test_it_keeps_what_gains_and_prints_dcps_own_lines(tmp_path):
     job, lines = diagnosed(dcp_job(tmp_path), of_dcp)
     assert {change.name: change.why_not for change in job.changes} == {
-        "8 writer threads": "it gained too little",
+        "4 writer threads": "it gained too little",
+        "16 writer threads": "it gained too little",
         "the plan cache": "it gained too little",
         "a background save": None,
         "a writer process": "it made the stall longer",
@@ -68,15 +87,86 @@ def test_a_background_save_gains_only_what_the_jobs_pace_allows(tmp_path):
     assert job.changed.stall_s == pytest.approx(3)
 
 
-def test_trainer_is_offered_no_background_save_and_no_loss_of_durability(tmp_path):
-    def times(config):
-        return (0.1, 20, 3) if config.engine == "dcp" else (1, 4, 3)
+def test_trainer_is_offered_nothing_that_changes_how_it_trains(tmp_path):
+    job, lines = diagnosed(told(trainer(tmp_path), transformers="4.57.1"), lambda _: (1, 4, 3))
+    assert not job.changes and lines[0].startswith("Keep your job as it is")
 
-    job, lines = diagnosed(trainer(tmp_path), times)
-    assert [(change.name, change.why_not) for change in job.changes] == [
-        ("sharding", "it made the time until durable longer")
-    ]
-    assert lines[0].startswith("Keep your job as it is")
+
+THREADS = {"4 writer threads", "16 writer threads"}
+CACHE, BACKGROUND = "the plan cache", "a background save"
+PROCESS, STAGER = "a writer process", "a reused stager"
+
+
+@pytest.mark.parametrize(
+    ("job", "offered"),
+    [
+        ({"torch": "2.6.0+cu124"}, set()),
+        ({"torch": "2.7.1"}, {*THREADS, CACHE, BACKGROUND, PROCESS}),
+        ({"torch": "2.11.0"}, {*THREADS, CACHE, BACKGROUND, PROCESS}),
+        ({"traits": ()}, {BACKGROUND}),
+        ({"traits": USUAL[:2]}, {*THREADS, CACHE, BACKGROUND, STAGER}),
+        ({"traits": (*USUAL, "dcp.own_planner", "dcp.own_writer")}, {BACKGROUND}),
+        ({"traits": (*USUAL, "dcp.own_stager"), "strategy": "async"}, {*THREADS, CACHE}),
+        ({"stacks": ("trainer", "dcp")}, set()),
+    ],
+    ids=str,
+)
+def test_nothing_is_offered_that_the_job_lacks_or_does_or_cannot_paste(tmp_path, job, offered):
+    found, _ = diagnosed(dcp_job(tmp_path, **job), of_dcp)
+    assert {change.name for change in found.changes} == offered
+
+
+@pytest.mark.parametrize(
+    ("traits", "offered"),
+    [
+        (("lightning.trainer",), [BACKGROUND]),
+        ((), []),
+        (("lightning.trainer", "lightning.own_save"), []),
+        (("lightning.trainer", "lightning.own_io"), []),
+    ],
+)
+def test_lightning_gets_a_plugin_only_where_one_is_known_to_work(tmp_path, traits, offered):
+    def times(config):
+        return 4 if config.strategy == "sync" else 0.5, 4, 3
+
+    path = recording(tmp_path, ["lightning", "torch"], [content("s", [0], WEIGHTS, 2)])
+    job, lines = diagnosed(told(path, traits, lightning="2.5.3"), times)
+    assert kept(job) == offered and "AsyncCheckpointIO" not in "".join(lines)
+
+
+def test_a_job_whose_ranks_save_their_own_tensors_is_not_moved_to_dcp(tmp_path):
+    def times(config):
+        assert config.engine != "dcp"
+        return 4 if config.strategy == "sync" else 0.5, 4, 3
+
+    path = recording(tmp_path, ["torch"], [content("rank-0.pt", [0, 1], WEIGHTS, 2)])
+    job, lines = diagnosed(path, times)
+    assert kept(job) == [BACKGROUND] and "dcp" not in "".join(lines).lower()
+
+
+def test_a_change_that_a_later_one_makes_needless_is_dropped(tmp_path):
+    def times(config):
+        save_s = 4 if config.dcp_threads < 4 else 3
+        in_background_s = 1.04 if config.dcp_threads < 4 else 1.03
+        return save_s if config.strategy == "sync" else in_background_s, save_s, 3
+
+    job, lines = diagnosed(dcp_job(tmp_path), times)
+    assert kept(job) == [BACKGROUND] and "thread_count" not in "".join(lines)
+    assert job.changes[0].why_not == "it adds too little to the others"
+
+
+def test_a_change_stays_if_the_others_do_not_make_up_for_it(tmp_path):
+    def times(config):
+        save_s = 4 if config.dcp_threads < 4 else 2
+        return save_s if config.strategy == "sync" else 0.1, save_s, 3
+
+    job, _ = diagnosed(dcp_job(tmp_path, between_s=1.0), times)
+    assert kept(job) == ["4 writer threads", BACKGROUND]
+
+
+def test_a_change_to_the_saves_is_not_kept_for_a_faster_load(tmp_path):
+    job, _ = diagnosed(dcp_job(tmp_path), lambda config: (4, 4, 3 if config.dcp_threads < 4 else 1))
+    assert kept(job) == []
 
 
 def test_one_slow_trial_does_not_cost_the_job_a_gain(tmp_path):
@@ -102,5 +192,4 @@ def test_one_lucky_trial_does_not_recommend_a_change(tmp_path):
         return stall_s, save_s, load_s
 
     job, _ = diagnosed(dcp_job(tmp_path), times)
-    kept = [change.name for change in job.changes if change.is_kept]
-    assert not lucky_stalls_s and kept == ["a background save", "a reused stager"]
+    assert not lucky_stalls_s and kept(job) == ["a background save", "a reused stager"]

@@ -1,5 +1,6 @@
 """Each finding appears for a plain job that has the fault, and for none that lacks it."""
 
+import re
 import sys
 
 import pytest
@@ -124,6 +125,30 @@ def test_ranks_that_write_one_file_write_it_twice(cli):
     _, case = recorded(cli, *TWO_RANKS, loop(cli, body))
     assert "save on rank 0 alone" in message(case, "written-twice")
     assert "one-writer" not in codes(case) and case["files"] == 1
+
+
+@pytest.mark.thorough
+def test_a_job_that_leaves_the_advised_time_between_saves_no_longer_waits(cli):
+    body = """
+    import torch.distributed.checkpoint as dcp
+    class Slow(dcp.FileSystemWriter):
+        def write_data(self, *arguments):
+            time.sleep(0.3)
+            return super().write_data(*arguments)
+    saving = []
+    def at_end():
+        while saving:
+            saving.pop().result()
+    def save(step):
+        time.sleep(PAUSE)
+        at_end()
+        saving.append(dcp.async_save(model.state_dict(), storage_writer=Slow(f"out/{step}")))
+    """
+    _, case = recorded_loop(cli, body.replace("PAUSE", "0"))
+    advised = re.search(r"leave over ([\d.]+) (m?s)", message(case, "waits-for-previous"))
+    advised_s = float(advised[1]) / (1000 if advised[2] == "ms" else 1)
+    _, case = recorded_loop(cli, body.replace("PAUSE", str(advised_s + 2)), steps=9)
+    assert "waits-for-previous" not in codes(case)
 
 
 def test_memory_is_never_durable(cli):

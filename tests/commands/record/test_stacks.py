@@ -61,7 +61,7 @@ def test_trainer_with_its_faults_and_then_mended_and_resumed(cli):
 def test_lightning_writes_twice_and_then_resumes_with_a_link_in_the_background(cli):
     _, case = run(cli, PYTHON, "lightning", "--last", "copy")
     assert codes(case) == {"engine-unsynced", "deleted-too-early", "written-twice"}
-    assert 'save_last="link"' in message(case, "written-twice")
+    assert "`DurableIO`" in message(case, "written-twice")
     assert_sizes(case, cli.folder / "out")
     assert case["payload_bytes"] == pytest.approx(bytes_in(cli.folder / "out/last.ckpt"), rel=0.01)
     assert {"serialising", "writing", "deleting"} <= case["saves"][1]["recorded"]["phases"].keys()

@@ -1,13 +1,13 @@
-"""Say why a job lost a checkpoint, and what mends that, in one sentence each."""
+"""Say why a job lost a checkpoint, and which problem of its code that shows."""
 
 from typing import NamedTuple
 
+from ckptbench.advice.declaration import Problem
 from ckptbench.commands.drill.job.checkpoint import Checkpoint, pattern_of
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.restart import Restart
 from ckptbench.commands.drill.job.verdict import Verdict, checkpoint_of
-from ckptbench.probe.stacks import Cures
 
 _WHOLE_SHARE = 0.98
 _LEAST_JUDGED_BYTES = 2**16
@@ -28,38 +28,45 @@ class Scene(NamedTuple):
 class Cause(NamedTuple):
     why: str
     """It goes on from the outcome, after a colon."""
-    cure: str
+    problem: Problem | None
 
 
-def cause_of(scene: Scene, cures: Cures) -> Cause:
+def cause_of(scene: Scene) -> Cause:
     owed, verdict = scene.before.owed, scene.verdict
     whole = [each for each in scene.before.completed if each.is_whole_in(scene.left)]
     picked = _damaged_pick(scene)
     if scene.cut and (picked or not whole or not scene.restart.loaded or owed[-1] not in whole):
-        return Cause(f"{_unsynced(scene, picked)}. {_what_is_whole(scene, whole)}", cures.sync)
+        return Cause(
+            f"{_unsynced(scene, picked)}. {_what_is_whole(scene, whole)}", Problem.UNSYNCED
+        )
     if verdict.flaw and not picked and owed and owed[-1] in whole:
-        return Cause(f"{verdict.flaw}.", cures.restore if verdict.lacks_optimizer else cures.load)
+        return Cause(
+            f"{verdict.flaw}.",
+            Problem.NO_OPTIMIZER if verdict.lacks_optimizer else Problem.WRONG_STATE,
+        )
     if owed and owed[-1] not in whole:
-        return _destroyed(scene, owed[-1], picked, cures)
+        return _destroyed(scene, owed[-1], picked)
     if picked:
-        return Cause(f"it picks {picked}. {_what_is_whole(scene, whole)}", cures.pick)
+        return Cause(f"it picks {picked}. {_what_is_whole(scene, whole)}", Problem.PICKS_TORN)
     if verdict.outcome == "cannot-start":
-        return Cause(f"it fails with {scene.restart.error}. {_what_is_whole(scene, whole)}", "")
+        return Cause(f"it fails with {scene.restart.error}. {_what_is_whole(scene, whole)}", None)
     if used := checkpoint_of(verdict.step, scene.before):
-        return Cause(f"it picks {used.name}. {_what_is_whole(scene, whole)}", cures.newest)
+        return Cause(f"it picks {used.name}. {_what_is_whole(scene, whole)}", Problem.PICKS_OLDER)
     tried = "does not use what it loads" if scene.restart.loaded else "loads no checkpoint"
-    return Cause(f"it {tried}. {_what_is_whole(scene, whole)}", cures.resume)
+    return Cause(f"it {tried}. {_what_is_whole(scene, whole)}", Problem.NO_RESUME)
 
 
-def _destroyed(scene: Scene, newest: Checkpoint, picked: str | None, cures: Cures) -> Cause:
+def _destroyed(scene: Scene, newest: Checkpoint, picked: str | None) -> Cause:
     if newest.has_lost_a_file_in(scene.left):
         if not picked and _has_a_next(scene, newest):
             why = "it does not find its newest checkpoint, and the one before is deleted."
-            return Cause(why, cures.point if scene.when == "delete" else cures.resume)
+            return Cause(why, Problem.LOSES_TRACK if scene.when == "delete" else Problem.NO_RESUME)
         why = f"it deleted {newest.name} before the next checkpoint was whole"
-        return Cause(f"{why}, and picks {picked}." if picked else f"{why}.", cures.keep)
+        return Cause(f"{why}, and picks {picked}." if picked else f"{why}.", Problem.DELETES_EARLY)
     names = [name for name, file in newest.parts.items() if scene.left.get(name) != file]
-    return Cause(f"it was overwriting {names[0]} of its newest checkpoint in place.", cures.replace)
+    return Cause(
+        f"it was overwriting {names[0]} of its newest checkpoint in place.", Problem.OVERWRITES
+    )
 
 
 def _has_a_next(scene: Scene, older: Checkpoint) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.schema import Case, Drill, Fault
+from ckptbench.commands.fixcode import fix_code
 from ckptbench.probe.stacks import STACKS
 from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, duration
@@ -36,6 +37,7 @@ def why(alike: Sequence[Fault]) -> str:
 def page(case: Case) -> Iterator[Block]:
     yield from opening(case)
     yield from details(case)
+    yield from fix_code(case)
 
 
 def opening(case: Case) -> Iterator[Block]:
@@ -58,10 +60,11 @@ def opening(case: Case) -> Iterator[Block]:
     for fault in drill.faults:
         if fault.saved_in_time is not None:
             yield _notice(fault, case.config.grace_s)
-        if fault.was_lucky and stack:
+        if fault.was_lucky:
+            fix = f" To be safe, {fault.cure}." if fault.cure else ""
             yield Line(
                 "No sync was seen in the job's save, so the power cut may have spared it by "
-                f"chance. To be safe, {stack.cures.sync}.",
+                f"chance.{fix}",
                 "wary",
             )
 
@@ -95,7 +98,7 @@ def _causes(losses: Sequence[Fault]) -> Iterator[Line]:
     for cure, groups in by_cure.items():
         yield from (Line(why(alike)) for alike in groups.values())
         if cure:
-            yield Line(f"To mend that, {cure}.", "good")
+            yield Line(f"To fix that, {cure}.", "good")
 
 
 def _notice(fault: Fault, grace_s: float | None) -> Line:

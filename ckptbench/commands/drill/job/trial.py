@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ckptbench.advice.catalog import fix_sentence, observed_setup
+from ckptbench.advice.declaration import Problem
 from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.causes import Scene, cause_of
@@ -55,10 +57,11 @@ class Trials:
         verdict = judge(before, restart)
         if plan.fault == "preempt":
             crash.judge_the_notice(fault, checkpoint_of(verdict.step, before))
-        self._enter(fault, Scene(plan.when, before, left, list(crash.unwritten), restart, verdict))
+        scene = Scene(plan.when, before, left, list(crash.unwritten), restart, verdict)
+        self._enter(fault, scene, folder)
         return fault
 
-    def _enter(self, fault: Fault, scene: Scene) -> None:
+    def _enter(self, fault: Fault, scene: Scene, folder: TrialFolder) -> None:
         before, restart, verdict = scene.before, scene.restart, scene.verdict
         fault.outcome, fault.error = verdict.outcome, restart.error or ""
         fault.completed_step = before.owed[-1].step if before.owed else None
@@ -70,10 +73,24 @@ class Trials:
             fault.load_s, fault.recovery_s = restart.load_s, restart.first_step_s
             fault.restart_s = max(restart.first_step_s - (restart.load_s or 0), 0)
         if fault.is_loss:
-            fault.why, fault.cure = cause_of(scene, self.stack.cures)
+            fault.why, problem = cause_of(scene)
+            fault.cure = self._fix(problem, before, folder) if problem else ""
         elif fault.kind == POWER_CUT and before.owed and before.owed[-1].writes:
             syncs = before.owed[-1].has_synced or self.stack.syncs_unseen
             fault.was_lucky = not syncs
+            if fault.was_lucky:
+                fault.cure = self._fix(Problem.UNSYNCED, before, folder)
+
+    def _fix(self, problem: Problem, before: History, folder: TrialFolder) -> str:
+        setup = observed_setup(
+            self.stack.name,
+            (trait for history in self.histories for trait in history.traits),
+            before.identity.versions if before.identity else {},
+            in_bucket=folder.is_bucket,
+            in_background=any(each.in_background for each in before.saves),
+            writers=len({write.rank for each in before.saves for write in each.writes}),
+        )
+        return fix_sentence(problem, setup)
 
     @contextmanager
     def _started(self, folder: TrialFolder) -> Iterator[Watch]:

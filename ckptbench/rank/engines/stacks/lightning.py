@@ -10,6 +10,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
+from ckptbench.advice.declaration import lines_of
+from ckptbench.advice.lightning import BACKGROUND_IO
 from ckptbench.backends.activity import watching
 from ckptbench.rank.engines.base import InFlight, StepFolder, WrittenFiles, done
 from ckptbench.rank.engines.stacks.holders import Moments, StackEngine, Weights, hold_as_weights
@@ -27,7 +29,7 @@ class LightningEngine(StackEngine):
         module.weights = Weights(device)
         hold_as_weights(module.weights, weights)
         self.moments = Moments(module.parameters(), moments)
-        self._background: Any = AsyncCheckpointIO() if self.config.delegates else None
+        self._background: Any = self._background_plugin() if self.config.delegates else None
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._trainer = lightning.Trainer(
             accelerator=device.type,
@@ -42,6 +44,13 @@ class LightningEngine(StackEngine):
         self._trainer.state.fn = TrainerFn.FITTING
         self._trainer.strategy.connect(module)
         self._trainer.strategy.optimizers = [self.moments]
+
+    def _background_plugin(self) -> Any:
+        if self.config.lightning_snapshot == "device":
+            return AsyncCheckpointIO()
+        printed: dict[str, Any] = {}  # Measure the very code that `diagnose` prints.
+        exec("\n".join(lines_of(BACKGROUND_IO)), printed)
+        return printed["BackgroundIO"]()
 
     def save(self, source: Arena, folder: StepFolder, step: int) -> None:
         if self.role.rank != 0:

@@ -1,27 +1,25 @@
-"""Trainer, Lightning, DeepSpeed and DCP as people run them, and with the manual's mends."""
+"""Trainer, Lightning, DeepSpeed and DCP as people run them."""
 
 import json
-import re
 
 import pytest
 
 from benchmarks.drills import STACKS, is_as_known
 from tests.support import servers
-from tests.support.command import ROOT
-from tests.support.jobs import JOBS, drilled
+from tests.support.jobs import drilled
 
 pytestmark = pytest.mark.usefixtures("on_ext4")
 
 
-def test_trainer_picks_a_torn_checkpoint_until_it_is_mended(cli):
+def test_trainer_picks_a_torn_checkpoint(cli):
     at_the_end = ("--when", "before-commit")
     done, _ = drilled(cli, "trainer", options=at_the_end, code=4)
     assert (
         "After a kill at the end of a save, the job cannot start: it picks checkpoint-8, which has "
         "no trainer_state.json. checkpoint-4 is whole."
     ) in done.stdout
-    _, [fault] = drilled(cli, "trainer", "--mended", options=at_the_end)
-    assert fault["resumed_from_step"] == 4
+    assert "To fix that, add the callback `Commit`" in done.stdout
+    assert "\n  class Commit(TrainerCallback):\n" in done.stdout
 
 
 @pytest.mark.thorough
@@ -31,16 +29,6 @@ def test_each_stack_has_the_outcomes_that_the_manual_gives(cli, name):
     code = None if name == "Lightning" else 4
     done, _ = drilled(cli, *job, launcher=launcher, code=code)
     assert is_as_known(json.loads((cli.folder / "drill.json").read_text()), known), done.stdout
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", STACKS)
-def test_each_mended_job_comes_back_from_every_fault(cli, name):
-    (launcher, *job), _ = STACKS[name]
-    keeps_two = ("--keep", 2) if name == "Trainer" else ()
-    _, faults = drilled(cli, *job, "--mended", *keeps_two, launcher=launcher)
-    assert len(faults) >= 5 and {fault["outcome"] for fault in faults} == {"resumed"}
-    assert not any(fault["was_lucky"] for fault in faults)
 
 
 @pytest.mark.thorough
@@ -60,13 +48,6 @@ def test_the_error_of_a_rank_is_named_and_not_that_of_its_writer_process(cli):
     how = {"launcher": launcher, "options": ("--when", "step"), "code": 4}
     _, [fault] = drilled(cli, *job, "--writer", "process", **how)
     assert fault["outcome"] == "cannot-start" and "Weights only load failed" in fault["error"]
-
-
-def test_the_manuals_mends_are_those_that_are_tested():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mending.md").read_text(), re.S)
-    mends = [path.read_text() for path in JOBS.glob("mend*.py")]
-    assert len(blocks) == len(mends) == 4
-    assert all(any(block in mend for mend in mends) for block in blocks)
 
 
 def test_a_job_on_s3_is_drilled_and_its_power_cut_is_skipped(cli, s3):

@@ -1,0 +1,108 @@
+"""Advice for a job whose own code makes its checkpoints, with `torch.save` or safetensors."""
+
+from ckptbench.advice import s3fs, snippets
+from ckptbench.advice.declaration import (
+    IN_BACKGROUND,
+    IN_BUCKET,
+    SEVERAL_WRITERS,
+    UNSAFE_SAVE,
+    Advice,
+    Fix,
+    Needs,
+    Offer,
+    Problem,
+)
+
+_SAVE_DURABLY = """
+with durable(path) as temporary:
+    ...  # Save to `temporary` in place of `path`.
+"""
+_SAVE_TOGETHER = """
+with durable_together(path) as temporary:
+    ...  # Save to `temporary` in place of `path`.
+"""
+_LINK = """
+import os
+
+with durable(second_path) as temporary:  # in place of the second write
+    os.link(path, temporary)
+"""
+_IN_BACKGROUND = '''
+from concurrent.futures import ThreadPoolExecutor
+
+save_thread = ThreadPoolExecutor(1)
+
+def save_in_background(write, state, afterwards):
+    """`write(state)` writes this rank's files. It must use only `state`, and no collective."""
+    finish_save()
+    pending_saves.append((save_thread.submit(write, snapshot(state)), afterwards))
+'''
+_USE = "save_in_background(write, state, afterwards)  # in place of write(state) and afterwards()"
+
+SAVE_TOGETHER = Fix(
+    UNSAFE_SAVE,
+    "have all ranks save inside `durable_together`, into a new folder that they share, and delete "
+    "older checkpoints only after that block",
+    (*snippets.DURABLE_TOGETHER, _SAVE_TOGETHER),
+    Needs(lacks=(IN_BUCKET, IN_BACKGROUND)),
+)
+RESUME = Fix(
+    (Problem.NO_RESUME, Problem.PICKS_OLDER),
+    "make the same command load its newest checkpoint whenever there is one",
+    snippets.resume_from_newest("step-*"),
+)
+LOAD_ALL = Fix(
+    (Problem.WRONG_STATE,),
+    "load all of the state on every rank, unchanged, and let a failed load end the job",
+)
+
+ADVICE = Advice(
+    fixes=(
+        Fix(
+            UNSAFE_SAVE,
+            "save inside `durable`, which writes to a new name, syncs and then renames, and delete "
+            "older checkpoints only after that block",
+            (*snippets.DURABLE, _SAVE_DURABLY),
+            Needs(lacks=(IN_BUCKET, SEVERAL_WRITERS)),
+        ),
+        SAVE_TOGETHER._replace(needs=SAVE_TOGETHER.needs._replace(has=(SEVERAL_WRITERS,))),
+        Fix(
+            (Problem.DELETES_EARLY, Problem.LOSES_TRACK),
+            "delete the older checkpoint only after all files of the newer are uploaded and closed",
+            needs=Needs(has=(IN_BUCKET,)),
+        ),
+        RESUME,
+        Fix(
+            (Problem.NO_OPTIMIZER,),
+            "save `optimizer.state_dict()` too, and give it to `optimizer.load_state_dict`",
+        ),
+        LOAD_ALL,
+        Fix(
+            (Problem.WRITES_TWICE,),
+            "if the two files hold just the same, write one inside `durable` and make the other a "
+            "hard link",
+            (*snippets.DURABLE, _SAVE_DURABLY, _LINK),
+            Needs(lacks=(IN_BUCKET, SEVERAL_WRITERS)),
+        ),
+        Fix(
+            (Problem.SAME_FILE,),
+            "save on rank 0 alone if all ranks hold the same state, and otherwise give each rank "
+            "a file of its own",
+        ),
+    ),
+    offers=(
+        Offer(
+            "a background save",
+            {"strategy": "async"},
+            lambda *_: (
+                snippets.SNAPSHOT,
+                snippets.FINISH_SAVE,
+                _IN_BACKGROUND,
+                f"{_USE}\n{snippets.AFTER_THE_LAST_STEP}",
+            ),
+            lambda config: config.strategy_spec.blocks,
+            f"{snippets.AT_THE_NEXT_SAVE} {snippets.SNAPSHOT_PRICE}",
+        ),
+        *s3fs.OFFERS,
+    ),
+)
