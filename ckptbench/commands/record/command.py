@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ckptbench.cli import console
 from ckptbench.cli.command import Argument, Command, Raw
+from ckptbench.commands.fixcode import fix_code
 from ckptbench.commands.outputs import Outputs
 from ckptbench.commands.record.jobprocess import JobProcess, NotStartedError
 from ckptbench.commands.record.page import page
@@ -65,6 +66,7 @@ def _report(recorder: Recorder, outputs: Outputs, exit_code: int) -> None:
         console.show(page(result.cases[0]), sys.stderr)
         for code, message in phrases.run_warnings(result):
             console.warn(code, message)
+        console.show(fix_code(result.cases[0]), sys.stderr)
         if result.error:
             console.note(result.error)
         for export in saved:

@@ -16,6 +16,7 @@ from ckptbench.analysis.warnings import warning_kind
 from ckptbench.commands.diagnose import charts as diagnosischarts
 from ckptbench.commands.diagnose import page as diagnosis
 from ckptbench.commands.drill.job import page as job_drill
+from ckptbench.commands.fixcode import fix_code
 from ckptbench.commands.record import charts as recordingcharts
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
@@ -103,7 +104,7 @@ def _recording_sections(recordings: dict[str, CaseRun]) -> Iterator[Section]:
     )
     for name, run in recordings.items():
         title = "Checkpoints" if len(recordings) == 1 else f"Checkpoints of {name}"
-        blocks = [*recording.details(run.case)] if run.case.saves else []
+        blocks = [*recording.details(run.case), *fix_code(run.case)] if run.case.saves else []
         yield Section(title, blocks=blocks, is_open=len(recordings) == 1)
 
 

@@ -12,6 +12,7 @@ from ckptbench.analysis.figures.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.commands.diagnose import page as diagnosis
 from ckptbench.commands.drill.job import page as job_drill
+from ckptbench.commands.fixcode import fix_code
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.restore.existing import page as users_files
 from ckptbench.report import phrases
@@ -75,6 +76,7 @@ def saved(results: Sequence[Result], *, in_detail: bool = True) -> Iterator[Bloc
         yield Line(phrases.origin(result), "quiet")
         for code, message in phrases.run_warnings(result):
             yield Line(f"warning ({code}): {message}", "wary")
+        yield from (block for case in result.cases if case.job for block in fix_code(case))
 
 
 def details(case: Case) -> Iterator[Block]:
