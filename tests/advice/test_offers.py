@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from importlib import metadata
 from typing import NamedTuple
 
 import pytest
@@ -112,7 +113,10 @@ def assert_each_rank_resumes(folder, start, all_lines, s3=None):
 def test_each_rank_gets_its_own_values_back_under_every_combination(tmp_path, request, name):
     start = STARTS[name]
     s3 = request.getfixturevalue("s3") if start.in_bucket else None
-    assert_each_rank_resumes(tmp_path, start, list(combinations(start).values()), s3)
+    offered = combinations(start, VERSIONS | {"torch": metadata.version("torch")})
+    if not offered:
+        pytest.skip("nothing is offered for the installed torch")
+    assert_each_rank_resumes(tmp_path, start, list(offered.values()), s3)
 
 
 def drilled():

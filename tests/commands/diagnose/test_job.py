@@ -109,7 +109,6 @@ PROCESS, STAGER = "a writer process", "a reused stager"
         ({"traits": (*USUAL, "dcp.own_stager"), "strategy": "async"}, {*THREADS, CACHE}),
         ({"stacks": ("trainer", "dcp")}, set()),
     ],
-    ids=str,
 )
 def test_nothing_is_offered_that_the_job_lacks_or_does_or_cannot_paste(tmp_path, job, offered):
     found, _ = diagnosed(dcp_job(tmp_path, **job), of_dcp)
