@@ -63,10 +63,6 @@ class UnavailableError(ThrottledError):
     """A 503 that does not ask to slow down. A balancer with no server behind it answers so too."""
 
 
-class ClosedError(TransientError):
-    """The store closed a connection that it had served, as it may at any time."""
-
-
 class UnreachableError(TransientError):
     """The store gave no answer."""
 

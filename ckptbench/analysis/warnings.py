@@ -15,6 +15,7 @@ from ckptbench.workloads.mlperf import is_mlperf_preset
 
 NOISY_VARIATION = 0.25
 # Below this, the scheduler alone makes more noise than that.
+_MOST_BARRIER_SHARE, _LEAST_BARRIER_S = 0.01, 0.001
 _NOISE_FLOOR_S = 0.005
 _CACHED_SHARE, _LEAST_DELIVERED_SHARE = 0.01, 0.9
 _MOST_SLOW_ENDPOINTS = 4
@@ -349,6 +350,18 @@ def _noisy(case: Case) -> Messages:
     if noisy and not case.summary.drop:
         more = "--steps" if case.drill else "--iterations"
         yield f"The {' and '.join(noisy)}. More {more} steady the median."
+
+
+@_warning("slow-barrier", holds_for_trials=False)
+def _slow_barrier(case: Case) -> Messages:
+    barrier_s = max((rank.barrier_s or 0.0 for rank in case.ranks), default=0.0)
+    saves = case.summary.save_s
+    if saves and barrier_s > max(_MOST_BARRIER_SHARE * saves.median, _LEAST_BARRIER_S):
+        yield (
+            f"A barrier of the {len(case.ranks):,} ranks takes {format_duration(barrier_s)} by "
+            f"itself, which is {barrier_s / saves.median:.0%} of a save. Each save and load "
+            "includes about two. A larger checkpoint makes that share smaller."
+        )
 
 
 @_warning("straggler")

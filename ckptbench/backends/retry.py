@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ckptbench.errors import (
-    ClosedError,
     StorageError,
     ThrottledError,
     TransientError,
@@ -53,8 +52,6 @@ class Retry:
             raise self._final(failure, waited_s) from error
 
         backend.meter.record_retry(self._op, size_bytes)
-        if isinstance(failure, ClosedError) and self._attempts == 1:
-            return
         longest_s = _LONGEST_PAUSE_WHEN_BUSY_S if is_busy else _LONGEST_PAUSE_IN_AN_OUTAGE_S
         pause_s = min(_FIRST_PAUSE_S * 2 ** min(self._attempts, 16), longest_s, timeout_s / 4)
         pause_s *= random.uniform(0.5, 1)

@@ -28,6 +28,7 @@ class Collector:
     ) -> None:
         self._link, self._group, self._store, self._device = link, group, store, device
         self._idle_bytes, self._numa_nodes = host.resident_bytes(), host.numa_nodes()
+        self._barrier_s = group.barrier_s()
 
     def collect(
         self, phase: str, own: S, tally: Tally, origin_s: float
@@ -38,7 +39,8 @@ class Collector:
         own.trace = [structs.replace(span, start_s=span.start_s - origin_s) for span in spans]
         uses = [structs.replace(use, phase=phase) for use in tally.endpoints]
         parts: list[tuple[S, Tally, RankInfo]]
-        parts = self._group.gather((own, Tally(requests=requests, endpoints=uses), self._info()))
+        part = own, Tally(requests=requests, endpoints=uses), self._info()
+        parts = self._group.gather(part, tuple[type(own), Tally, RankInfo])  # type: ignore[misc]
         if not parts:
             return None
         with self._link.working("inspecting the target"):
@@ -60,6 +62,7 @@ class Collector:
             cpus=host.usable_cpus(),
             first_cpu=min(os.sched_getaffinity(0)),
             numa_nodes=self._numa_nodes,
+            barrier_s=self._barrier_s,
             device=device.name if device else "cpu",
             gpu_uuid=device.uuid if device else None,
             idle_host_bytes=self._idle_bytes,

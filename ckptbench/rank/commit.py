@@ -45,7 +45,7 @@ class Committer:
             self._group = bench.group.twin()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
         self._retained = list(bench.job.retained)
-        self._submit(lambda: self._group.gather(None)).result()
+        self._submit(self._group.barrier).result()
 
     def commit(
         self, step: int, written: Future[WrittenFiles], cpu_s: Callable[[], float]
@@ -78,7 +78,7 @@ class Committer:
         written_s, spent_s = written_s + (own.sync_s or 0), cpu_s()
         if self._before_commit:
             self._before_commit(step, self._group)
-        merged = self._merged(self._group.gather(own.files))
+        merged = self._merged(self._group.gather(own.files, WrittenFiles))
         gathered_s, manifest = time.monotonic(), None
         if merged is not None:
             manifest = new_manifest(step, bench.config, bench.job.work, merged)
@@ -103,7 +103,7 @@ class Committer:
         for rank, files in enumerate(everyones):
             by_host.setdefault(job.hosts[rank], {}).update(files)
         shares = [by_host.pop(job.hosts[rank], None) for rank in range(len(everyones))]
-        return self._group.scatter(shares)
+        return self._group.scatter(shares, WrittenFiles | None)
 
     def _tidy(self, manifest: Manifest | None) -> float | None:
         if manifest is None or self._bench.job.calibrating:

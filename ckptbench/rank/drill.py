@@ -47,7 +47,7 @@ class _Attempt:
             bench.play_another_host()
             self._loader.load(self._newest)
         bench.link.beat_once()
-        bench.group.barrier()
+        bench.group.leave()
 
     def _resume(self) -> None:
         bench, step = self._bench, self._bench.job.resume_step

@@ -84,7 +84,8 @@ class Loader:
                 found = self._problems or self._verify(step)
             if self._area:
                 self._area.empty(folder)
-        problems = {name: why for part in bench.group.gather(found) for name, why in part.items()}
+        parts = bench.group.gather(found, dict[str, str])
+        problems = {name: why for part in parts for name, why in part.items()}
         if collected := bench.collect("load", own, tally):
             ranks, sample = collected
             read_bytes = sum(rank.read_bytes for rank in ranks)
@@ -103,7 +104,7 @@ class Loader:
                 ranks=ranks,
             )
             link.report(structs.replace(sample, load=load, problems=problems))
-        return bench.group.from_first(not problems)
+        return not bench.group.any(bool(problems))
 
     def _read(self, folder: StepFolder, names: list[str]) -> float | None:
         """Fill the state. Returns the time of the download, if there is one."""

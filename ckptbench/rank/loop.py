@@ -33,7 +33,7 @@ def main(link: Link, payload: bytes) -> None:
             for step in job.load_steps():
                 loader.load(step)
     link.beat_once()
-    bench.group.barrier()
+    bench.group.leave()
 
 
 def _endure(bench: Bench, duration_s: float) -> None:
@@ -45,9 +45,9 @@ def _endure(bench: Bench, duration_s: float) -> None:
         measured = not bench.job.is_warmup(step)
         if measured:
             end_s = min(end_s, time.monotonic() + duration_s)
-        last = bench.group.from_first(time.monotonic() + (config.interval_s or 0) >= end_s)
+        last = bench.group.from_first(time.monotonic() + (config.interval_s or 0) >= end_s, bool)
         saves.take(step, last=last)
-        last = last or bench.group.from_first(time.monotonic() >= end_s)
+        last = last or bench.group.from_first(time.monotonic() >= end_s, bool)
         if measured and config.has_loads:
             unread.append(step)
         while unread and (last or len(unread) >= (config.keep_last or 1)):

@@ -44,12 +44,13 @@ class Saver:
         if bench.job.has_own_strategy is not None:
             return bench.job.has_own_strategy
         with bench.link.working("making a trial save"):
-            answers = bench.group.gather(
+            has_own = bench.group.any(
                 bench.engine.has_own_strategy(bench.state, bench.folder(_TRIAL_STEP))
             )
-            if answers and bench.config.engine_spec.is_opaque:
+            if bench.rank == 0 and bench.config.engine_spec.is_opaque:
                 bench.checkpoints.remove(_TRIAL_STEP)
-        return bench.group.from_first(any(answers))
+        bench.group.barrier()
+        return has_own
 
 
 class OpenSave:

@@ -55,9 +55,10 @@ def main(link: Link, payload: bytes) -> None:
             store.backend.delete([key])
 
     attempt(offer)
-    if group.from_first(not any(group.gather(problem))) and probe.exchange:
+    if not group.any(bool(problem)) and probe.exchange:
         attempt(fetch)
-    findings = group.gather(HostFinding(host, socket.gethostname(), problem) if first else None)
+    own = HostFinding(host, socket.gethostname(), problem) if first else None
+    findings = group.gather(own, HostFinding | None)
     if findings:
         link.report([finding for finding in findings if finding])
-    group.barrier()
+    group.leave()

@@ -84,7 +84,7 @@ class Trainer:
         self._bench.group.barrier()
         timed_s = self._seconds_of(partial(model.forward_and_backward, _TIMED_PASSES))
         passes = round(self._config.step_time_s / (timed_s / _TIMED_PASSES))
-        self._passes = self._bench.group.from_first(max(passes, 1))
+        self._passes = self._bench.group.from_first(max(passes, 1), int)
 
     def _seconds_of(self, work: Callable[[], None]) -> float:
         start_s = self._now_s()

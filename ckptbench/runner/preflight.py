@@ -15,11 +15,12 @@ from ckptbench.planning.needs import Needs
 from ckptbench.planning.request import Invocation, Request
 from ckptbench.planning.stayingdata import StayingData
 from ckptbench.runner.runfolder import RunFolder
-from ckptbench.specs.method import CHILDREN_OF_A_RANK
 from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size, listed
 
-_OWN_FILES, _TREES = 48, 2
+_OWN_FILES = 48
+_GROUPS = 2
+"""Each rank has one for its training loop, and one for the thread that commits."""
 
 _Demand = tuple[str, str, str, int]
 """A host's name, a GPU's id or nothing, the kind of memory, and what one rank needs of it."""
@@ -86,12 +87,11 @@ def check_hosts(config: Config, needs: Needs, fleet: Fleet) -> None:
 def most_open_files(config: Config) -> int:
     """Count the descriptors of rank 0, at which all ranks meet, and so do their writers."""
     writers = config.strategy_spec.needs_process and config.calls_torch_distributed
-    meeting = (2 if writers else 1) * config.ranks
-    trees = _TREES * min(config.ranks - 1, CHILDREN_OF_A_RANK)
+    meeting = (_GROUPS + writers) * config.ranks
     meshes = 0
     if config.calls_torch_distributed:  # A framework may add a group of its own, and NCCL.
         meshes = (3 if config.engine_spec.wants_nccl else 1) * config.ranks
-    return meeting + trees + meshes + config.concurrency + _OWN_FILES
+    return meeting + meshes + config.concurrency + _OWN_FILES
 
 
 def _check_open_files(config: Config) -> None:

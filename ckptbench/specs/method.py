@@ -23,10 +23,6 @@ def _engine_name(typed: str) -> str:
     return name.lower() if name.lower() in ENGINES else str(name)
 
 
-CHILDREN_OF_A_RANK = 16
-"""In the tree over which ranks coordinate."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Method:
     """Where the state lives, what writes it, and when the trainer waits."""

@@ -5,16 +5,14 @@ import re
 import socket
 import ssl
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
-from botocore.config import Config
 from botocore.credentials import Credentials
 from msgspec import structs
 
-from ckptbench.backends.lean.signing import signed
 from ckptbench.errors import MissingError, RejectedError, StorageError, UnreachableError
 from ckptbench.planning.targets import Target
 from ckptbench.transfer.extents import Extent, PlainMemory
@@ -38,17 +36,25 @@ def round_trip(store, size_bytes, key="a b+é/ü%20?#.bin"):
     assert back == data
 
 
-def test_it_signs_as_botocore_does():
-    keys = Credentials("key", "secret", "token").get_frozen_credentials()
-    path, extra = "/b/a%20b~%2B?partNumber=2&uploadId=x%2Fy", {"x-amz-storage-class": "COLD"}
-    ours = signed("PUT", path, "store:9000", extra, "eu-west-1", keys)
-    request = AWSRequest("PUT", f"https://store:9000{path}", headers=extra)
-    request.context["client_config"] = Config(s3={"payload_signing_enabled": False})
+def test_it_signs_as_botocore_does(s3):
+    seen, keys = [], Credentials("key", "secret", "token")
+    options = {"access_key_id": "key", "secret_access_key": "secret", "session_token": "token"}
+
+    def note(request):
+        seen.append(request)
+        return Answer(200 if request.method == "PUT" else 404, headers={"ETag": "1"})
+
+    with proxied(with_options(s3, **options), note) as proxy, lean(proxy.target) as store:
+        store.backend.upload_part("a b~+é=", "x/y", 2, memoryview(b"data"))
+    ours = {name.lower(): value for name, value in seen[-1].headers.items()}
+    signed = re.search("SignedHeaders=([^,]*)", ours["authorization"])[1].split(";")
+    url = proxy.target.endpoint_url + seen[-1].path
+    request = AWSRequest("PUT", url, headers={name: ours[name] for name in signed})
     request.context["timestamp"] = ours["x-amz-date"]
-    signer = S3SigV4Auth(keys, "s3", "eu-west-1")
-    signer._modify_request_before_signing(request)
+    signer = S3SigV4Auth(keys, "s3", "us-east-1")
     text = signer.string_to_sign(request, signer.canonical_request(request))
-    assert ours["Authorization"].endswith(f"Signature={signer.signature(text, request)}")
+    assert ours["authorization"].endswith(f"Signature={signer.signature(text, request)}")
+    assert ours["x-amz-security-token"] == "token" and "x-amz-security-token" in signed
 
 
 def test_over_https_it_moves_every_size_and_reopens_idle_connections_off_the_clock(tmp_path):
@@ -60,9 +66,9 @@ def test_over_https_it_moves_every_size_and_reopens_idle_connections_off_the_clo
         for size_bytes in (1, 4095, 4097, 33_000, MIB + 1, 11 * MIB + 3):
             round_trip(store, size_bytes)
         [pool] = store.backend.pools
-        wait_until(lambda: all(each.was_closed for each in pool._idle))
+        wait_until(lambda: not any(each.is_connected for each in pool._idle))
         store.reconnect()
-        assert sum(not each.was_closed for each in pool._idle) >= 4
+        assert sum(each.is_connected for each in pool._idle) >= 4
 
 
 @pytest.mark.parametrize(
@@ -70,8 +76,8 @@ def test_over_https_it_moves_every_size_and_reopens_idle_connections_off_the_clo
     [
         ("localhost", "localhost", True, None),
         (None, "127.0.0.1", True, None),
-        ("other.example", "localhost", True, "[Hh]ostname mismatch"),
-        ("localhost", "127.0.0.1", True, "IP address mismatch"),
+        ("other.example", "localhost", True, "certificate verify failed.*localhost"),
+        ("localhost", "127.0.0.1", True, "certificate verify failed.*127.0.0.1"),
         (None, "127.0.0.1", False, "certificate verify failed"),
     ],
 )
@@ -215,8 +221,14 @@ def test_on_gcs_it_heeds_all_proxy_as_the_sdk_does(gcs, monkeypatch):
     monkeypatch.setenv("all_proxy", "http://127.0.0.1:9")
     for name in ("no_proxy", "NO_PROXY", "http_proxy", "HTTP_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    with lean(gcs) as store:
-        assert store.backend.obstacle == "a proxy lies between"
+    with lean(gcs) as store, pytest.raises(UnreachableError, match="over proxy"):
+        store.backend.put("file", memoryview(b"data"))
+
+
+def test_a_key_with_dots_for_a_folder_is_not_resolved(s3):
+    with proxied(s3) as proxy, lean(proxy.target) as store, suppress(RejectedError):
+        store.backend.put("a/../b", memoryview(b"data"))
+    assert [seen.endswith("/a/../b") for seen in proxy.seen if seen.startswith("PUT")] == [True]
 
 
 def test_storage_options_reach_the_store_signed(s3):
@@ -229,7 +241,7 @@ def test_storage_options_reach_the_store_signed(s3):
     assert "x-amz-request-payer;x-amz-storage-class" in put["Authorization"]
 
 
-def test_behind_a_proxy_the_sdk_sends_all_and_the_result_says_so(s3, monkeypatch):
+def test_it_goes_through_a_proxy_by_itself(s3, monkeypatch):
     def pass_on(request):
         request.path = request.path.removeprefix(s3.endpoint_url)
 
@@ -239,7 +251,7 @@ def test_behind_a_proxy_the_sdk_sends_all_and_the_result_says_so(s3, monkeypatch
         monkeypatch.delenv("NO_PROXY", raising=False)
         with lean(s3) as store:
             round_trip(store, 10)
-            assert "a proxy lies between" in store.backend.describe().adaptations[0]
+            assert not store.backend.describe().adaptations
         assert sum(seen.startswith("PUT") for seen in proxy.seen) == 1
 
 

@@ -36,9 +36,9 @@ def run():
 
 
 def introduce(link, _):
-    link.report(
-        RankGroup.join(link.listen_fd).gather([int(os.environ[name]) for name in VARIABLES])
-    )
+    group = RankGroup.join(link.listen_fd)
+    link.report(group.gather([int(os.environ[name]) for name in VARIABLES], list[int]))
+    group.leave()
 
 
 def test_ranks_form_a_group_with_the_usual_variables(run):
@@ -49,7 +49,7 @@ def misbehaving(link, fault):
     group = RankGroup.join(link.listen_fd)
     if group.rank == 2:
         fault()
-    group.barrier()
+    group.leave()
 
 
 def divide(link, _):

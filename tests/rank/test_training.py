@@ -44,7 +44,7 @@ def trainer(model, monkeypatch):
 
     monkeypatch.setattr(module, "SmallTransformer", lambda _: model)
     bench = Mock(config=SimpleNamespace(compute="train", step_time_s=1.0))
-    bench.link.working, bench.group.from_first = nullcontext, lambda value: value
+    bench.link.working, bench.group.from_first = nullcontext, lambda value, _: value
     trainer = module.Trainer(bench, lambda: model.now_s)
     trainer.time_quiet_steps()
     return trainer

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from ckptbench.analysis.schema.bounds import Count
+from ckptbench.analysis.schema.bounds import Count, Seconds
 
 
 class Striping(Struct, kw_only=True):
@@ -48,6 +48,8 @@ class RankInfo(Struct, kw_only=True):
     """Ranks of one host that agree in these two share their cores."""
     numa_nodes: list[int] = []
     """Those of the cores that it may run on."""
+    barrier_s: Seconds | None = None
+    """What a barrier took when no rank was late."""
     device: str
     gpu_uuid: str | None = None
     """It names one of its host's `gpus`."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from ckptbench.analysis.schema import StorageInfo
-from ckptbench.backends.lean.connection import Answer, Wanted
+from ckptbench.backends.lean.messages import Answer, Wanted
 from ckptbench.backends.lean.pool import Pool
 from ckptbench.backends.payloadclient import B, PayloadClient
 from ckptbench.errors import MissingError, RejectedError, StorageError

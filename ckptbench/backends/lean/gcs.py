@@ -5,14 +5,16 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+import pycurl
 import requests.utils
+from google.auth.transport import mtls
 
 from ckptbench.backends.base import Upload
 from ckptbench.backends.gcs.backend import CONTENT_TYPE, GcsBackend, error_of
 from ckptbench.backends.gcs.composite import Composite
 from ckptbench.backends.lean.base import LeanBackend, UnusualError
-from ckptbench.backends.lean.connection import Answer, Wanted
-from ckptbench.backends.lean.pool import Pool, obstacle_to
+from ckptbench.backends.lean.messages import Answer, Request, Wanted
+from ckptbench.backends.lean.pool import Pool
 from ckptbench.backends.meter import Meter
 from ckptbench.errors import TransientError
 from ckptbench.planning.targets import Target
@@ -30,12 +32,14 @@ class LeanGcsBackend(LeanBackend[GcsBackend]):
         self._on_read = _query(userProject=options.get("user_project"))
         self._on_write = self._on_read + _query(kmsKeyName=options.get("kms_key_name"))
         proxies = requests.utils.get_environ_proxies(self._url)
-        self.obstacle = obstacle_to(self._url, requests.utils.select_proxy(self._url, proxies))
+        proxy = requests.utils.select_proxy(self._url, proxies)
+        identity = {}
         if self.default.session.is_mtls:
-            self.obstacle = "this host has a certificate of its own"
+            certificate, key = mtls.default_client_cert_source()()
+            identity = {pycurl.SSLCERT_BLOB: certificate, pycurl.SSLKEY_BLOB: key}
         variables = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
         bundles = (options.get("ca_bundle"), *variables, requests.utils.DEFAULT_CA_BUNDLE_PATH)
-        self.pools.append(Pool(self, self._url, next(filter(None, bundles))))
+        self.pools.append(Pool(self, self._url, next(filter(None, bundles)), proxy, identity))
 
     def put(self, key: str, data: memoryview) -> None:
         if data:
@@ -61,11 +65,15 @@ class LeanGcsBackend(LeanBackend[GcsBackend]):
     def _name(self, key: str) -> str:
         return quote(self._prefix + key, safe="")
 
-    def _send(self, method: str, path: str, headers: dict[str, str], **payload: Any) -> Answer:
+    def _send(
+        self, method: str, path: str, headers: dict[str, str], is_new: bool = False, **payload: Any
+    ) -> Answer:
         session = self.default.session
         ask_for_a_token = partial(session._auth_request, timeout=self.timeouts_s)
         session.credentials.before_request(ask_for_a_token, method, self._url, headers)
-        answer = self.pools[0].send(method, self._root + path, headers, **payload)
+        answer = self.pools[0].send(
+            Request(method, self._root + path, headers, **payload), is_new=is_new
+        )
         if answer.status < 300:
             return answer
         if answer.status < 400:

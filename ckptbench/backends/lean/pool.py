@@ -1,19 +1,19 @@
 """The connections to one endpoint, spread over the addresses that DNS gives for it."""
 
 import itertools
+import os
 import random
-import socket
-import ssl
 import threading
 from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+import pycurl
+
 from ckptbench.backends.base import Backend
 from ckptbench.backends.http.spreading import addresses_in_turn, with_port
-from ckptbench.backends.lean import openssl
-from ckptbench.backends.lean.connection import Answer, Connection, Wanted
+from ckptbench.backends.lean.handle import Handle, Options
+from ckptbench.backends.lean.messages import Answer, Request
 from ckptbench.errors import (
     RejectedError,
     StorageError,
@@ -21,111 +21,109 @@ from ckptbench.errors import (
     UnreachableError,
     host_failure,
 )
-from ckptbench.version import __version__
 
-
-def obstacle_to(url: str, proxy: str | None) -> str | None:
-    """Say why only the SDK can reach an endpoint, given the proxy that the SDK would take."""
-    if proxy:
-        return "a proxy lies between"
-    if urlsplit(url).scheme == "https" and not openssl.library():
-        return "no OpenSSL library was found"
-    return None
+_UNTRUSTED = (pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE)
+_OUT_OF_REACH = (
+    pycurl.E_COULDNT_CONNECT,
+    pycurl.E_COULDNT_RESOLVE_HOST,
+    pycurl.E_COULDNT_RESOLVE_PROXY,
+)
+_CAUSES = {
+    pycurl.E_PARTIAL_FILE: "the answer ended early",
+    pycurl.E_UNSUPPORTED_PROTOCOL: "the answer is not HTTP",
+    pycurl.E_FTP_WEIRD_SERVER_REPLY: "the answer is not HTTP",
+}
 
 
 class Pool:
-    def __init__(self, backend: Backend, url: str, authorities: str) -> None:
+    def __init__(
+        self, backend: Backend, url: str, authorities: str, proxy: str | None, options: Options
+    ) -> None:
+        """`authorities` and `proxy` are those that the SDK would take."""
         place = urlsplit(url)
-        is_tls = place.scheme == "https"
-        usual_port = 443 if is_tls else 80
-        self._name, self._port = place.hostname or "", place.port or usual_port
-        self.host = with_port(self._name, self._port).removesuffix(f":{usual_port}")
-        """As the header of that name has it."""
-        self._tls = openssl.TlsPeer(self._name, authorities) if is_tls else None
+        self._name = place.hostname or ""
+        self._port = place.port or (443 if place.scheme == "https" else 80)
+        self._host = place.netloc.rpartition("@")[2]
+        self._url, self._is_direct = f"{place.scheme}://{self._host}", not proxy
+        file, folder = (None, authorities) if os.path.isdir(authorities) else (authorities, None)
+        self._options = {
+            pycurl.CAINFO: file and os.fsencode(file),
+            pycurl.CAPATH: folder and os.fsencode(folder),
+            pycurl.PROXY_CAINFO: file and os.fsencode(file),
+            pycurl.PROXY: proxy or "",
+            pycurl.NOPROXY: "",
+            **options,
+        }
         self._meter, self._timeouts_s = backend.meter, backend.timeouts_s
-        self._idle: deque[Connection] = deque()
+        self._idle: deque[Handle] = deque()
+        self._closed: deque[Handle] = deque()
+        """Handles that have lost their connections. They keep their TLS sessions."""
         self._turns = itertools.count(random.randrange(2**16))
-        self._common = f"Host: {self.host}\r\nUser-Agent: ckptbench/{__version__}\r\n"
 
-    def send(
-        self,
-        method: str,
-        path: str,
-        headers: Mapping[str, str],
-        *,
-        body: memoryview | None = None,
-        wanted: Wanted | None = None,
-        is_new: bool = False,
-    ) -> Answer:
+    def send(self, request: Request, *, is_new: bool = False) -> Answer:
         """Make one request. With `is_new` it opens a connection, which then joins the others."""
-        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        if body is not None:
-            lines += f"Content-Length: {len(body)}\r\n"
-        if wanted:
-            lines += f"Range: bytes={wanted.offset}-{wanted.offset + len(wanted.into) - 1}\r\n"
-        head = f"{method} {path} HTTP/1.1\r\n{self._common}{lines}\r\n".encode()
-        connection = (not is_new and self._take()) or self._open()
-        if connection.address:
-            self._meter.via[threading.get_ident()] = connection.address
+        connected = None if is_new else self._take()
+        handle = connected or self._unconnected()
         try:
-            return connection.exchange(head, body, wanted, self._meter.advance)
-        except OSError as error:
-            raise self._failure(error) from error
-        finally:
-            if connection.is_reusable:
-                self._idle.append(connection)
-            else:
-                connection.close()
+            are_several = not connected and self._resolve(handle)
+            answer = handle.exchange(request, self._meter.advance)
+            if not connected:
+                handle.address = with_port(handle.peer, self._port) if are_several else None
+            elif handle.has_just_connected:  # libcurl repeats what a closing connection has lost.
+                self._meter.record_retry("get" if request.wanted else "put", request.size_bytes)
+            if handle.address:
+                self._meter.via[threading.get_ident()] = handle.address
+            if request.body and answer.status < 300 and not handle.has_sent_all(request.body):
+                raise TransientError("the store answered before it had the whole upload")
+        except pycurl.error as error:
+            self._closed.append(handle)
+            raise self._failure(*error.args) from error
+        except StorageError:
+            self._closed.append(handle)
+            raise
+        self._idle.append(handle)
+        answer.check()
+        return answer
 
     def drop_closed(self) -> int:
-        """Drop the idle connections that the store has closed, and count them."""
-        dropped = 0
+        """Set aside the idle connections that the store has closed, and count all that are."""
         with suppress(IndexError):
             for _ in range(len(self._idle)):
-                if (connection := self._idle.popleft()).was_closed:
-                    connection.close()
-                    dropped += 1
-                else:
-                    self._idle.append(connection)
-        return dropped
+                handle = self._idle.popleft()
+                (self._idle if handle.is_connected else self._closed).append(handle)
+        return len(self._closed)
 
-    def _take(self) -> Connection | None:
+    def _take(self) -> Handle | None:
         with suppress(IndexError):
-            while (connection := self._idle.popleft()).was_closed:
-                connection.close()
-            return connection
+            while not (handle := self._idle.popleft()).is_connected:
+                self._closed.append(handle)
+            return handle
         return None
 
-    def _open(self) -> Connection:
-        connect_s, silence_s = self._timeouts_s
+    def _unconnected(self) -> Handle:
+        with suppress(IndexError):
+            return self._closed.popleft()
+        return Handle(self._url, self._options, self._timeouts_s)
+
+    def _resolve(self, handle: Handle) -> bool:
+        """Have a new connection try the next address first. Returns whether there are several."""
+        if not self._is_direct:
+            return False
         try:
             addresses, are_several = addresses_in_turn(self._name, self._port, next(self._turns))
-            for address in addresses:
-                try:
-                    opened = socket.create_connection((address, self._port), connect_s)
-                    break
-                except OSError:
-                    if address == addresses[-1]:
-                        raise
         except OSError as error:
-            raise host_failure(error) or UnreachableError(self._about(error)) from error
-        try:
-            connection = Connection(opened, silence_s, self._tls)
-        except BaseException as error:
-            opened.close()
-            if isinstance(error, OSError):
-                raise self._failure(error) from error
-            raise
-        connection.address = with_port(address, self._port) if are_several else None
-        return connection
+            cause = f"{self._host}: {error.strerror or error}"
+            raise host_failure(error) or UnreachableError(cause) from error
+        if self._name not in addresses:
+            listed = ",".join(f"[{each}]" if ":" in each else each for each in addresses)
+            handle.resolve_to(f"{self._name}:{self._port}:{listed}")
+        return are_several
 
-    def _failure(self, error: OSError) -> StorageError:
-        if isinstance(error, ssl.SSLCertVerificationError):
+    def _failure(self, code: int, message: str) -> StorageError:
+        if code in _UNTRUSTED:
             advice = "name a private CA in --storage-option ca_bundle=FILE"
-            return RejectedError(f"{self.host}: {error.args[0]}; {advice}")
-        if isinstance(error, BlockingIOError | TimeoutError):
-            return UnreachableError(f"{self.host} gave no answer")
-        return TransientError(self._about(error))
-
-    def _about(self, error: OSError) -> str:
-        return f"{self.host}: {error.strerror or error}"
+            return RejectedError(f"{self._host}: certificate verify failed: {message}; {advice}")
+        if code == pycurl.E_OPERATION_TIMEDOUT:
+            return UnreachableError(f"{self._host} gave no answer")
+        kind = UnreachableError if code in _OUT_OF_REACH else TransientError
+        return kind(f"{self._host}: {_CAUSES.get(code, message)}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import botocore.exceptions as boto_errors
+import pycurl
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
@@ -16,9 +17,8 @@ from ckptbench.backends.base import Upload
 from ckptbench.backends.http.spreading import Endpoints
 from ckptbench.backends.http.statuses import code_in
 from ckptbench.backends.lean.base import LeanBackend, UnusualError
-from ckptbench.backends.lean.connection import Answer, Wanted
-from ckptbench.backends.lean.pool import Pool, obstacle_to
-from ckptbench.backends.lean.signing import signed
+from ckptbench.backends.lean.messages import Answer, Request, Wanted
+from ckptbench.backends.lean.pool import Pool
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3.backend import Multipart, S3Backend
 from ckptbench.errors import TransientError
@@ -26,6 +26,7 @@ from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
 
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
+_DOT_SEGMENT = re.compile(r"/\.\.?(/|\?|$)")
 _MESSAGE = re.compile(r"<Message>([^<]*)</Message>")
 _HEADERS = {
     "ServerSideEncryption": "x-amz-server-side-encryption",
@@ -38,7 +39,6 @@ class _Route(NamedTuple):
     pool: Pool
     prefix: str
     """The escaped path of the target's folder."""
-    region: str
 
 
 class LeanS3Backend(LeanBackend[S3Backend]):
@@ -50,7 +50,9 @@ class LeanS3Backend(LeanBackend[S3Backend]):
         self._locks = {url: threading.Lock() for url in sdk.endpoints.clients}
         self._probe = f"{secrets.token_hex(4)}.connect"  # A store limits the rate of each key.
         self._credentials = sdk.session.get_credentials()
-        self._always = {"x-amz-request-payer": "requester"} if sdk.requester_pays else {}
+        self._always = {"x-amz-content-sha256": "UNSIGNED-PAYLOAD"}
+        if sdk.requester_pays:
+            self._always["x-amz-request-payer"] = "requester"
         self._on_write = self._always | {
             _HEADERS[name]: " ".join(value.split()) for name, value in sdk.on_write.items()
         }
@@ -66,19 +68,28 @@ class LeanS3Backend(LeanBackend[S3Backend]):
 
     def upload_part(self, key: str, upload_id: str, number: int, data: memoryview) -> str:
         query = f"?partNumber={number}&uploadId={quote(upload_id, safe='')}"
-        headers = self._send("PUT", key, query, self._always, body=data).headers
-        if "etag" not in headers:
-            raise TransientError("the store gave a part no ETag")
-        return headers["etag"]
+        if etag := self._send("PUT", key, query, self._always, body=data).header("etag"):
+            return etag
+        raise TransientError("the store gave a part no ETag")
 
     def _send(
-        self, method: str, key: str, query: str, headers: Mapping[str, str], **payload: Any
+        self,
+        method: str,
+        key: str,
+        query: str,
+        headers: Mapping[str, str],
+        is_new: bool = False,
+        **payload: Any,
     ) -> Answer:
         with self._endpoints.one(self.default.is_passing) as url:
-            pool, prefix, region = self._routes.get(url) or self._learn_route(url)
+            pool, prefix = self._routes.get(url) or self._learn_route(url)
             path, keys = f"{prefix}{quote(key)}{query}", self._credentials.get_frozen_credentials()
-            headers = signed(method, path, pool.host, headers, region, keys)
-            answer = pool.send(method, path, headers, **payload)
+            if _DOT_SEGMENT.search(path):  # libcurl would resolve it, and reach another object.
+                raise UnusualError
+            if keys.token:
+                headers = {**headers, "x-amz-security-token": keys.token}
+            request = Request(method, path, headers, keys=keys[:2], **payload)
+            answer = pool.send(request, is_new=is_new)
             if answer.status < 300:
                 if code := code_in(answer.text):
                     raise TransientError(f"the store gave the error {code} under a good status")
@@ -103,12 +114,11 @@ class LeanS3Backend(LeanBackend[S3Backend]):
         proxy = get_environ_proxies(request.url).get(place.scheme)
         if not (scope and place.path.endswith(self._probe)):
             self.obstacle = "the bucket signs its requests in a way of its own"
-        elif not (obstacle := obstacle_to(request.url, proxy)):
-            pool = Pool(self, request.url, self.default.ca_bundle or get_cert_path(True))
-            self.pools.append(pool)
-            self._routes[url] = _Route(pool, place.path.removesuffix(self._probe), scope[1])
-        else:
-            self.obstacle = obstacle
+            return
+        authorities = self.default.ca_bundle or get_cert_path(True)
+        signing = {pycurl.AWS_SIGV4: f"aws:amz:{scope[1]}:s3"}
+        self.pools.append(pool := Pool(self, request.url, authorities, proxy, signing))
+        self._routes[url] = _Route(pool, place.path.removesuffix(self._probe))
 
     def _request_of_boto3(self, url: str) -> Any:
         """Have boto3 ask for a file, and give its last request, after any redirect."""

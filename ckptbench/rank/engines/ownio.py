@@ -80,7 +80,7 @@ class OwnIoEngine(Engine):
             folder.store.listing_lag.wait()
         names = sorted(folder.listing()) if group.rank == 0 else []
         shares = [names[rank :: group.size] for rank in range(group.size)]
-        return group.scatter(shares if group.rank == 0 else [])
+        return group.scatter(shares if group.rank == 0 else [], list[str])
 
 
 def made_durable(folder: StepFolder, names: Iterable[str]) -> DurableFiles:

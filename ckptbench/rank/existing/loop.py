@@ -58,7 +58,7 @@ class _Replica:
         self._problems: dict[str, str] = {}
         with link.working("reading the headers"):
             pieces = self._files.pieces() if group.rank == 0 else []
-        pieces = self._cut_to_size(group.from_first(pieces))
+        pieces = self._cut_to_size(group.from_first(pieces, list[Piece]))
         parts = job.config.tp or 1
         self._batches = [
             (batch, place(batch, group.rank % parts, parts))
@@ -111,7 +111,7 @@ class _Replica:
             device_read_bytes=None if fetched is None else fetched - (fetched_before or 0),
             cached_bytes=cached_bytes,
         )
-        findings = group.gather((checksums, self._problems))
+        findings = group.gather((checksums, self._problems), tuple[dict[str, int], dict[str, str]])
         if collected := self._collector.collect("load", own, tally, 0.0):
             ranks, sample = collected
             load = Load(
@@ -128,7 +128,7 @@ class _Replica:
             if self._files.source.has_hidden_pages:
                 sample.storage.cache = "unchecked"
             link.report(ReadSample(sample, [sums for sums, _ in findings]))
-        group.barrier()
+        group.leave()
 
     def _cut_to_size(self, pieces: list[Piece]) -> list[Piece]:
         if not pieces:

@@ -1,63 +1,56 @@
-"""Our own collectives, on a tree of several levels."""
+"""The collectives that ranks make of a TCPStore."""
 
-import queue
 import socket
-import threading
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptbench.errors import PeerLostError
 from ckptbench.launch.job import hosts_of, seating_of
-from ckptbench.rank.engines import group as trees
+from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.torchgroup import meet
 
 
-class Store:
-    def __init__(self):
-        self._values, self._lock = defaultdict(queue.SimpleQueue), threading.Lock()
+@pytest.fixture
+def on_ranks(monkeypatch):
+    def run(size, work):
+        listener = socket.create_server(("127.0.0.1", 0), backlog=size)
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", str(listener.getsockname()[1]))
+        monkeypatch.setenv("WORLD_SIZE", str(size))
+        stores = [meet(listener.detach()), *(meet() for _ in range(size - 1))]
+        groups = [RankGroup(stores.pop(0), rank, size) for rank in range(size)]
+        with ThreadPoolExecutor(size) as pool:
+            return list(pool.map(work, groups))
 
-    def set(self, key, value):
-        self._queue(key).put(value.encode())
-
-    def get(self, key):
-        self._queue(key).put(value := self._queue(key).get())
-        return value
-
-    def _queue(self, key):
-        with self._lock:
-            return self._values[key]
-
-
-def on_ranks(size, work, monkeypatch, store=None):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setattr(trees, "CHILDREN_OF_A_RANK", 3)
-    store = store or Store()
-    with ThreadPoolExecutor(size) as pool:
-        doors = [trees._Door(store, rank, size) for rank in range(size)]
-        return list(pool.map(lambda door: work(trees.RankGroup(door)), doors))
+    return run
 
 
-@pytest.mark.parametrize("size", [1, 2, 4, 5, 45])
-def test_each_collective_gives_its_known_answer(size, monkeypatch):
+@pytest.mark.parametrize("size", [1, 2, 3, 45])
+def test_each_collective_gives_its_known_answer(size, on_ranks):
     def work(group):
         twin, rank = group.twin(), group.rank
-        own = twin.scatter([f"for {n}" for n in range(size)] if rank == 0 else [])
-        assert (own, group.from_first(rank)) == (f"for {rank}", 0)
-        assert group.any(rank == size - 1) and not group.any(False)
-        return group.gather(bytes([rank]) * 100_000), len(group._children) + bool(group._parent)
+        own = twin.scatter([f"for {n}" for n in range(size)] if rank == 0 else [], str)
+        assert (own, group.from_first(rank, int)) == (f"for {rank}", 0)
+        assert group.any(rank == size - 1) and not group.any(False) and group.any(True)
+        return group.gather(bytes([rank]) * 100_000, bytes)
 
-    results = on_ranks(size, work, monkeypatch)
-    assert results[0][0] == [bytes([rank]) * 100_000 for rank in range(size)]
-    assert not any(gathered for gathered, _ in results[1:])
-    assert sum(sockets for _, sockets in results) == 2 * (size - 1)
+    results = on_ranks(size, work)
+    assert results[0] == [bytes([rank]) * 100_000 for rank in range(size)]
+    assert not any(results[1:])
 
 
-def test_no_rank_leaves_a_barrier_before_all_have_come(monkeypatch):
+def test_a_value_may_be_larger_than_one_request_of_the_store(on_ranks):
+    def work(group):
+        own = group.from_first(bytes(9 * 2**20), bytes) + bytes([group.rank])
+        return [(len(each), each[-1]) for each in group.gather(own, bytes)]
+
+    assert on_ranks(3, work)[0] == [(9 * 2**20 + 1, rank) for rank in range(3)]
+
+
+def test_no_rank_leaves_a_barrier_before_all_have_come(on_ranks):
     arrived = []
 
     def work(group):
@@ -65,38 +58,27 @@ def test_no_rank_leaves_a_barrier_before_all_have_come(monkeypatch):
         group.barrier()
         return len(arrived)
 
-    assert on_ranks(30, work, monkeypatch) == [30] * 30
+    assert on_ranks(30, work) == [30] * 30
 
 
-def test_a_lost_rank_is_a_lost_peer_and_a_stranger_is_turned_away(monkeypatch):
-    store = Store()
-    strangers = []
-
-    def publish(key, value):
-        address, port, _ = value.split()
-        strangers.append(socket.create_connection((address, int(port))))
-        strangers[-1].sendall(bytes(40))
-        Store.set(store, key, value)
-
+def test_a_long_run_leaves_no_keys_behind(on_ranks):
     def work(group):
-        if group.rank:
-            group._parent.close()
+        for _ in range(100):
+            group.scatter(group.gather(group.from_first(1, int), int), int)
+        return group.store.num_keys()
+
+    assert max(on_ranks(3, work)) < 10
+
+
+def test_the_end_of_rank_0_is_a_lost_peer(on_ranks):
+    def work(group):
+        if group.rank == 0:
+            group.store = None
             return
         with pytest.raises(PeerLostError):
             group.barrier()
 
-    store.set = publish
-    on_ranks(2, work, monkeypatch, store)
-    assert strangers[0].recv(1) == b""
-
-
-def test_a_rank_listens_on_the_interface_that_is_named(monkeypatch):
-    fabric = [SimpleNamespace(family=socket.AF_INET, address="127.0.0.9")]
-    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"ib0": fabric})
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0,ib1")
-    store = Store()
-    on_ranks(2, lambda group: group.barrier(), monkeypatch, store)
-    assert store.get("tree/0").startswith(b"127.0.0.9 ")
+    on_ranks(2, work)
 
 
 @given(st.lists(st.integers(0, 4)))
