@@ -14,7 +14,7 @@ import fsspec
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend, Upload, too_short
-from ckptbench.backends.frameworks.rangechecks import add_range_check
+from ckptbench.backends.http.fsspec_ranges import add_range_check
 from ckptbench.backends.http.statuses import error_for
 from ckptbench.backends.meter import Meter
 from ckptbench.backends.s3.versions import Objects, S3Versions

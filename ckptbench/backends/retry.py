@@ -3,8 +3,9 @@
 import random
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from ckptbench.backends.meter import Meter
 from ckptbench.errors import (
     StorageError,
     ThrottledError,
@@ -13,10 +14,8 @@ from ckptbench.errors import (
     UnreachableError,
 )
 from ckptbench.redaction import redact
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import format_duration
-
-if TYPE_CHECKING:
-    from ckptbench.backends.base import Backend
 
 _FIRST_PAUSE_S = 0.05
 # A busy store needs to be left alone. After an outage, a long pause would only add to the figures.
@@ -24,10 +23,26 @@ _LONGEST_PAUSE_WHEN_BUSY_S = 8.0
 _LONGEST_PAUSE_IN_AN_OUTAGE_S = 1.0
 
 
+class Requester(Protocol):
+    """What a retry needs of a backend."""
+
+    config: TransferSettings
+    meter: Meter
+    attempts: int
+    failures: int
+
+    @property
+    def timeouts_s(self) -> tuple[float, float]: ...
+
+    def classify(self, error: Exception) -> StorageError | None: ...
+
+    def url(self, key: str) -> str: ...
+
+
 class Retry:
     """The failures of one request. It ends that request itself, so no rank is taken for hung."""
 
-    def __init__(self, backend: "Backend", op: str, key: str) -> None:
+    def __init__(self, backend: Requester, op: str, key: str) -> None:
         self._backend, self._op, self._key = backend, op, key
         self._failing_since_s: float | None = None
         self._attempts = self._failures = 0
@@ -87,7 +102,7 @@ class Retry:
         return final
 
 
-def persist(backend: "Backend", op: str, key: str, transfer: Callable[[], None]) -> None:
+def persist(backend: Requester, op: str, key: str, transfer: Callable[[], None]) -> None:
     """Repeat a whole transfer of a client that cannot go on where a failure has stopped it."""
     retry = Retry(backend, op, key)
     while True:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from ckptbench.advice.catalog import code_for
 from ckptbench.analysis.schema import Case
+from ckptbench.jobs.advice import code_for
 from ckptbench.report.document import Block, Heading, ShellLine
 
 

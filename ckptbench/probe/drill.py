@@ -18,7 +18,7 @@ from .places import argument, is_url, place_of
 from .spoolfile import Event
 from .stacks import STACKS
 from .steps import Steps
-from .tracker import Tracker
+from .tracker import Tracker, facts_of
 
 _SAVES = (Role.SAVE, Role.EXPORT)
 
@@ -38,7 +38,7 @@ class DrillTracker(Tracker):
     def _start(self, inherited_steps: int) -> None:
         super()._start(inherited_steps)
         self.steps = _ToldSteps(self._put, self._introduce, inherited_steps, self)
-        self._drops_steps = False
+        self._events: list[Event] = []
         self._trained: list[weakref.ref[Any]] = []
         self._line.start_afresh()
 
@@ -57,6 +57,9 @@ class DrillTracker(Tracker):
         if frame and _matters(frame):
             is_saving = call.role in _SAVES and self._is_outermost(frame) and self._is_trainer
             states = self._states(self._trained) if is_saving else []
+            if self._is_outermost(frame):
+                begun = {"start": frame.start, "end": frame.start, "has_failed": False}
+                self._put({**frame.notes.event, **facts_of(frame.notes), **begun, "is_open": True})
             self._tell("enter", states=states, **self._described(frame))
             if self._line.owes_error:
                 super().leave(frame, None, has_failed=True)
@@ -64,22 +67,11 @@ class DrillTracker(Tracker):
         return frame
 
     def leave(self, frame: Frame, result: Any, *, has_failed: bool = False) -> None:
-        described, event = self._described(frame), frame.notes.event
+        described = self._described(frame)
         super().leave(frame, result, has_failed=has_failed)
         if _matters(frame):
-            self._tell(
-                "leave",
-                has_failed=has_failed,
-                is_pending=frame.notes.is_pending,
-                traits=frame.notes.traits,
-                completes="completes" in event,
-                size_bytes=_largest_file_bytes(frame),
-                layouts=sorted(frame.notes.layouts.values()),
-                **described,
-            )
-            if self._drops_steps:
-                self._drops_steps = False
-                self._tell("dummy-steps")
+            size_bytes = _largest_file_bytes(frame)
+            self._tell("leave", has_failed=has_failed, size_bytes=size_bytes, **described)
             self._raise_if_asked()
 
     def before_step(self, trained: Any) -> None:
@@ -87,7 +79,7 @@ class DrillTracker(Tracker):
             self._trained.append(weakref.ref(trained))
         own = [each for each in self._trained if each() is trained]
         self._introduce()
-        self._tell("step", states=self._states(own), identity=self._identity)
+        self._tell("step", states=self._states(own))
         if self._line.is_cut:  # The drill was killed. Between saves its job can safely follow.
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -135,6 +127,7 @@ class DrillTracker(Tracker):
             source, place = place, place_of(url)
         return {
             "call": id(frame),
+            "number": frame.notes.number,
             "role": call.role.value,
             "phase": call.phase,
             "stack": call.stack if call.stack in STACKS else "",
@@ -145,15 +138,21 @@ class DrillTracker(Tracker):
         }
 
     def _put(self, event: Event) -> None:
-        """Of all that a recording holds, a drill needs only this."""
-        self._drops_steps |= event["kind"] == "dummy-steps"
+        """Events travel with the next message. The drill looks at memory and files by itself."""
+        if event["kind"] not in ("begin", "sample", "write"):
+            self._events.append(event)
 
     def _tell_faults(self) -> None:
         """Each message has the one fault that matters here."""
 
     def _tell(self, kind: str, **facts: Any) -> None:
         if not process.is_data_worker():
-            own = {"rank": self._rank, "step": self.steps.count}
+            if not self._line.is_used:
+                self._events.insert(0, {**process.described(), **process.host_described()})
+            if self._is_trainer:
+                self.steps.flush()
+            events, self._events = self._events, []
+            own = {"rank": self._rank, "step": self.steps.count, "events": events}
             self._line.tell(
                 {"kind": kind, "fault": self._faults.get("fingerprints"), **own, **facts}
             )

@@ -68,6 +68,6 @@ class DrillLine:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)
         connection.connect(self._address)
-        line = json.dumps({**message, "pid": os.getpid()})
+        line = json.dumps({**message, "pid": os.getpid()}, default=str)
         connection.sendall(line.encode() + b"\n", socket.MSG_NOSIGNAL)
         return connection

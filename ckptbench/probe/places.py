@@ -86,29 +86,6 @@ def argument(index: int, name: str) -> Callable[[Given], str | None]:
     return lambda given: place_of(given.get(index, name))
 
 
-def of_dcp(given: Given) -> str | None:
-    storage = given.get(1, "storage_writer") or given.get(None, "storage_reader")
-    named = given.get(None, "checkpoint_id") or getattr(storage, "checkpoint_id", None)
-    return place_of(named or getattr(storage, "path", None))
-
-
-def of_dcp_writer(given: Given) -> str | None:
-    return place_of(given.args[0].path)
-
-
-def of_deepspeed(given: Given) -> str | None:
-    tag = given.get(2, "tag") or f"global_step{given.args[0].global_steps}"
-    return place_of(os.path.join(given.get(1, "save_dir"), str(tag)))
-
-
-def of_deepspeed_commit(given: Given) -> str | None:
-    """Find the checkpoint that this rank has left to DeepSpeed's writer process, if any."""
-    writer = given.args[0].checkpoint_engine
-    if not (getattr(writer, "ckpt_process", None) and writer.commit_info):
-        return None
-    return place_of(os.path.join(writer.commit_info.save_dir, writer.commit_info.tag))
-
-
 def of_written_stream(given: Given) -> str | None:
     stream = given.args[0]
     return place_of(stream) if "r" not in stream.mode and not stream.closed else None

@@ -45,7 +45,7 @@ class Steps:
         self.last_end: float | None = None
         self.thread = threading.main_thread().ident
         """The one that runs the training loop."""
-        self.parameters = self.parameter_bytes = 0
+        self.parameters = self.parameter_bytes = self.state_bytes = 0
         self.device = "cpu"
         self.save_count = 0
         """The wrapped saves that have ended."""
@@ -154,7 +154,7 @@ class Steps:
                 return
             self._optimizer_id = identity
             if not process.is_in_backward():
-                self.parameters = self.parameter_bytes = 0
+                self.parameters = self.parameter_bytes = self.state_bytes = 0
                 self._add_parameters(optimizer)
         if self._rival_steps:
             self._rival_steps.clear()
@@ -179,6 +179,8 @@ class Steps:
             for each in group["params"]:
                 self.parameters += each.numel()
                 self.parameter_bytes += getattr(each, "_local_tensor", each).nbytes
+                state = optimizer.state.get(each) or {}
+                self.state_bytes += sum(getattr(t, "nbytes", 0) for t in (each, *state.values()))
                 if each.device.type != "cpu":
                     self.device = each.device.type
 

@@ -15,7 +15,9 @@ from .handlers import reraise_if_from_a_handler
 from .places import SavedPlaces, is_url
 from .sender import Sender
 from .spoolfile import Event
-from .stacks import FILE_COPY, FUTURE_WAIT, STACKS
+from .stacks import STACKS
+from .stacks.dcp import FUTURE_WAIT
+from .stacks.plain import FILE_COPY
 from .steps import Steps
 
 _LEAST_WAIT_S = 0.001
@@ -207,7 +209,7 @@ class Tracker:
         else:
             self._settle_files(notes)
         event["lists_folder"] = self._stands_for_all
-        event.update(_facts_of(notes), start=frame.start, end=end, has_failed=has_failed)
+        event.update(facts_of(notes), start=frame.start, end=end, has_failed=has_failed)
         notes.event = {}
         event["cpu_s"] = time.process_time() - event["cpu_s"]
         if notes.future is not None:
@@ -258,6 +260,7 @@ class Tracker:
             "born": self._born,
             "first_step_end": self.steps.first_end,
             "parameters": self.steps.parameters,
+            "state_bytes": self.steps.state_bytes,
             "device": self.steps.device,
             "versions": {name: version for name, version in versions.items() if version},
         }
@@ -297,7 +300,7 @@ def _with_timed_result(tracker: Tracker, kind: Any) -> type:
     return type(kind.__name__, (kind,), {"result": result, "checkpoint_place": None})
 
 
-def _facts_of(notes: Notes) -> Event:
+def facts_of(notes: Notes) -> Event:
     names = (
         *("place", "phases", "files", "layouts", "duplicate_bytes", "changes"),
         *("data_end", "synced_bytes", "synced", "job_step", "is_pending", "traits"),

@@ -3,17 +3,15 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 
 from msgspec import structs
 
-from ckptbench import host
-from ckptbench.analysis.figures.latency import READ_OPS
-from ckptbench.analysis.schema import Load, RankLoad
+from ckptbench.analysis.schema import Load
 from ckptbench.errors import DataError, MissingError
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.engines.base import StepFolder
 from ckptbench.rank.idleclock import IdleClock
+from ckptbench.rank.loadclock import LoadClock
 from ckptbench.rank.strategies.staged import StagingArea
 from ckptbench.transfer.store import OpenStore
 
@@ -47,37 +45,17 @@ class Loader:
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
         with link.working("connecting"):
             bench.store.reconnect()
-        link.meter.take()
         link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
-        fetched_before = host.device_read_bytes()
 
-        idle = IdleClock(bench.store)
-        start_s = bench.group.clock()
-        started_at, start_cpu_s = datetime.now(UTC), time.process_time()
-        with link.working(f"loading step {step}"):
+        clock, idle = LoadClock(bench.group, link.meter), IdleClock(bench.store)
+        with clock.timing(), link.working(f"loading step {step}"):
             download_s = self._read(folder, names)
-        done_s, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
-        load_s = bench.group.clock() - start_s
         idle.stop()
 
-        tally, fetched = link.meter.take(), host.device_read_bytes()
-        fetched_bytes = None if fetched is None else fetched - (fetched_before or 0)
-        own = RankLoad(
-            rank=bench.rank,
-            start_s=start_s - bench.origin_s,
-            done_s=done_s,
-            download_s=download_s,
-            payload_bytes=bench.engine.loaded_bytes,
-            data_s=bench.engine.take_data_s(),
-            cpu_s=cpu_s,
-            idle_cores=idle.cores,
-            requests=tally.count,
-            retries=tally.retries,
-            throttled_s=tally.throttled_s,
-            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
-            device_read_bytes=fetched_bytes,
-            cached_bytes=cached_bytes,
-        )
+        start_s = clock.start_s - bench.origin_s
+        own, tally = clock.own_part(start_s, bench.engine.loaded_bytes, cached_bytes)
+        own.download_s, own.data_s = download_s, bench.engine.take_data_s()
+        own.idle_cores = idle.cores
         with link.working(f"verifying step {step}"):
             found: dict[str, str] = {}
             if not bench.job.calibrating:
@@ -94,9 +72,9 @@ class Loader:
             metered = metered or read_bytes >= bench.job.work.payload_bytes()
             load = Load(
                 step=step,
-                started_at=started_at,
+                started_at=clock.started_at,
                 throttled_s=max(rank.throttled_s for rank in ranks),
-                load_s=load_s,
+                load_s=clock.load_s,
                 verified=not problems,
                 download_s=max(rank.download_s or 0 for rank in ranks) if self._area else None,
                 read_bytes=read_bytes if metered else None,

@@ -135,7 +135,7 @@ def _sample(case: Case, sample: Save | Load) -> Row:
 def _settings(result: Result, case: Case) -> Row:
     config = case.config.flat()
     config["warmup_saves"] = config.pop("warmup")  # A sample's own `warmup` says if it is one.
-    if case.job or case.is_drilled_job:
+    if case.is_of_a_job:
         config = {name: config[name] for name in _SETTINGS_OF_A_JOB}
     return (
         {"payload_bytes": case.payload_bytes, "files": case.files}

@@ -91,7 +91,8 @@ def most_open_files(config: Config) -> int:
     meshes = 0
     if config.calls_torch_distributed:  # A framework may add a group of its own, and NCCL.
         meshes = (3 if config.engine_spec.wants_nccl else 1) * config.ranks
-    return meeting + meshes + config.concurrency + _OWN_FILES
+    requests = config.concurrency * config.client_spec.descriptors_per_request
+    return meeting + meshes + requests + _OWN_FILES
 
 
 def _check_open_files(config: Config) -> None:

@@ -1,11 +1,11 @@
 """The engines, each of which turns tensors into files and back, with the options of each."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
 from importlib.util import find_spec
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from ckptbench.errors import UsageError
 from ckptbench.options.option import Option
@@ -52,15 +52,6 @@ class Releases:
         return release
 
 
-class Knob(NamedTuple):
-    """An option that `diagnose` may turn. None of its values costs durability."""
-
-    field: str
-    values: tuple[Any, ...]
-    spellings: Mapping[Any, str] = {}
-    """Each value as the framework spells it, unless the stack's advice has the code for it."""
-
-
 @dataclass(frozen=True)
 class EngineSpec:
     name: str
@@ -69,7 +60,6 @@ class EngineSpec:
     options: type[EngineOptions] = EngineOptions
     title: str = ""
     """What its users call it."""
-    knobs: tuple[Knob, ...] = ()
     stream_entry: str | None = None
     """Its class under `--stream`, if it can work with no state."""
     extra: tuple[str, str] | None = None
@@ -100,6 +90,8 @@ class EngineSpec:
     """It opens its files itself, so we can neither time, slow down nor drop its requests."""
     is_opaque: bool = False
     """Nothing is known of its files, or of which rank writes and reads which."""
+    reads_users_files: bool = False
+    """`restore` loads a user's files with its own reader, which maps none of them."""
     needs_file_system: bool = False
     uses_fsspec: bool = False
     """Its users reach a URL through fsspec."""
@@ -217,11 +209,7 @@ _BUILT_IN = (
         title="DCP",
         uses_fsspec=True,
         syncs=True,
-        knobs=(
-            Knob("dcp_threads", (1, 2, 4, 8)),
-            Knob("dcp_plan_cache", (True,)),
-            Knob("dcp_stager", ("reused",)),
-        ),
+        reads_users_files=True,
         least_torch=DISTRIBUTED_TORCH,
         own_strategies=(ASYNC, ASYNC_PROCESS, ASYNC_OVERLAP),
         reshards=True,
@@ -260,16 +248,6 @@ _BUILT_IN = (
         "safetensors",
         f"{_PACKAGE}.safetensors:SafetensorsEngine",
         SafetensorsOptions,
-        knobs=(
-            Knob(
-                "safetensors_load",
-                ("mmap", "read"),
-                {
-                    "mmap": 'load_file(..., backend="mmap")',
-                    "read": 'load_file(..., backend="pread")',
-                },
-            ),
-        ),
         uses_fsspec=True,
         extra=("safetensors", "safetensors"),
         stand_in="torch",

@@ -53,6 +53,7 @@ class Client:
     """The storage options of its kind that it cannot honour."""
     refuses_buckets: tuple[tuple[str, str], ...] = ()
     """The buckets that it cannot reach: the end of their names, and what they are called."""
+    descriptors_per_request: int = 1
     batches_small_files: bool = False
     """Small files may go past its `put` and `get`, many at a time."""
     dcp_storage: str | None = None
@@ -115,6 +116,8 @@ _BOTO3_SPELLING = (
 _GOOGLES_SPELLING = "Google's transfer_manager: max_workers={concurrency}, chunk_size={part}"
 _OBSTORE_SPELLING = "obstore: put(..., chunk_size={part}, max_concurrency={concurrency})"
 # Each has a host and a way of signing of its own, which boto3 works out for each request.
+_OF_LIBCURL = 6
+"""Its socket, two event descriptors for each of its interfaces, and the SDK's socket."""
 _SIGNED_OTHERWISE = (
     ("--x-s3", "an S3 Express bucket"),
     ("--xa-s3", "an S3 Express access point"),
@@ -141,6 +144,7 @@ CLIENTS = (
         f"{_PACKAGE}.lean.s3:LeanS3Backend",
         (S3,),
         refuses_buckets=_SIGNED_OTHERWISE,
+        descriptors_per_request=_OF_LIBCURL,
         is_for_the_ceiling=True,
         is_light=True,
         spelling=_BOTO3_SPELLING,
@@ -149,6 +153,7 @@ CLIENTS = (
         "lean",
         f"{_PACKAGE}.lean.gcs:LeanGcsBackend",
         (GCS,),
+        descriptors_per_request=_OF_LIBCURL,
         is_for_the_ceiling=True,
         is_light=True,
         spelling=_GOOGLES_SPELLING,

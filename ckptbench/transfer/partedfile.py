@@ -5,24 +5,34 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ckptbench.backends.base import Upload
+from ckptbench.backends.base import Backend, Upload
 from ckptbench.backends.retry import persist
 from ckptbench.errors import StorageError
+from ckptbench.specs.stores import Client
 from ckptbench.transfer.extents import Extent, PlainMemory, cut_into_parts, largest_part_bytes
-from ckptbench.transfer.workers import Task
-
-if TYPE_CHECKING:
-    from ckptbench.transfer.store import OpenStore
+from ckptbench.transfer.workers import Task, Workers
 
 Around = Callable[[], AbstractContextManager[None]]
+
+
+class Destination(Protocol):
+    """What an upload needs of an open store."""
+
+    backend: Backend
+    client: Client
+    workers: Workers
+
+    def part_bytes_for(self, size_bytes: int) -> int: ...
+
+    def announce(self, key: str, *, writing: bool, size_bytes: int) -> None: ...
 
 
 class PartedFile:
     """Its first task begins the upload and its last one finishes it, so that few are open."""
 
-    def __init__(self, store: "OpenStore", file: Extent, siblings: int) -> None:
+    def __init__(self, store: Destination, file: Extent, siblings: int) -> None:
         self._store, self._file = store, file
         self._connections = math.ceil(store.workers.count / siblings)
         step = store.part_bytes_for(file.size_bytes)

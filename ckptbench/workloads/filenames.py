@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from ckptbench.probe.stacks import WRITERS
 from ckptbench.units import MIB
 
 _TRAINING = re.compile(
@@ -18,14 +19,6 @@ _BESIDE = re.compile(
     re.I,
 )
 _NUMBER = re.compile(r"\d+")
-# A stack comes before those whose files may lie beside its own.
-_WRITTEN_BY = {
-    "deepspeed": (r"mp_rank_\d+_model_states\.pt$", r"zero_pp_rank_\d+.*optim_states\.pt$"),
-    "megatron": (r"(^|/)\.metadata$", r"(^|/)metadata\.json$"),
-    "dcp": (r"(^|/)\.metadata$", r"\.distcp$"),
-    "trainer": (r"^trainer_state\.json$", r"^optimizer\.pt$"),
-    "lightning": (r"(^last(-v\d+)?|(epoch|step)=[^/]*)\.ckpt$",),
-}
 
 
 def is_training_state(name: str) -> bool:
@@ -34,10 +27,16 @@ def is_training_state(name: str) -> bool:
 
 def stack_of(names: Collection[str]) -> str | None:
     """Name the engine of the stack that writes a checkpoint of such files."""
-    for stack, patterns in _WRITTEN_BY.items():
-        if all(any(re.search(pattern, name, re.I) for name in names) for pattern in patterns):
-            return stack
+    for stack in (each for each in WRITERS if each.file_patterns):
+        if all(any(re.search(p, name, re.I) for name in names) for p in stack.file_patterns):
+            return stack.name
     return None
+
+
+def is_inner_folder(names: Collection[str]) -> bool:
+    """Tell whether one stack wrote these files as a part of another stack's checkpoint."""
+    patterns = [stack.inner_files for stack in WRITERS if stack.inner_files]
+    return any(all(re.search(pattern, name) for name in names) for pattern in patterns)
 
 
 def is_tensor_file(name: str) -> bool:

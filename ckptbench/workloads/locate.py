@@ -1,6 +1,5 @@
 """Find the one checkpoint in a folder that may hold several steps, runs or copies."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,8 +24,6 @@ from ckptbench.workloads.steps import Step, newest_whole, pointed_at, series_amo
 NEWEST, WHOLE = "newest", "whole"
 """The values of `--read-as`."""
 PIPELINE_INDEX = "model_index.json"
-
-_DEEPSPEED = re.compile(r"_states\.pt$")
 
 
 @dataclass(frozen=True)
@@ -150,9 +147,7 @@ def _is_beside_its_step(step: Step, others: Sequence[Entry]) -> bool:
     """Tell whether a folder's only step is just a part of what the same save wrote."""
     if not step[0].is_folder:
         return not all(map(is_named_as_a_copy, others))
-    # Trainer and others put the weights beside DeepSpeed's folder.
-    is_deepspeeds = all(_DEEPSPEED.search(name) for name in step[0].files)
-    return is_deepspeeds and not any(each.is_folder for each in others)
+    return filenames.is_inner_folder(step[0].files) and not any(each.is_folder for each in others)
 
 
 def _among_runs(

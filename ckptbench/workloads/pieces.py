@@ -17,12 +17,19 @@ _LENGTH_BYTES, _MOST_HEADER_BYTES = 8, 100 * MIB
 _DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
+_PLAIN_READERS = ("bytes", "safetensors")
+
+
 class Piece(NamedTuple):
     file: str
     reader: Literal["bytes", "safetensors", "dcp"]
-    """Only a piece of DCP's cannot be read as the plain bytes at its offset."""
     box: Shard
     offset: int
+
+    @property
+    def needs_library(self) -> bool:
+        """Whether it cannot be read as the plain bytes at its offset."""
+        return self.reader not in _PLAIN_READERS
 
     @property
     def size_bytes(self) -> int:
@@ -69,7 +76,7 @@ def split(pieces: Iterable[Piece], most_bytes: int) -> Iterator[Piece]:
     """Cut large pieces by their rows. The libraries would read a whole tensor for each part."""
     for piece in pieces:
         box = piece.box
-        if piece.size_bytes <= most_bytes or piece.reader == "dcp" or not box.size:
+        if piece.size_bytes <= most_bytes or piece.needs_library or not box.size:
             yield piece
             continue
         row_bytes = piece.size_bytes // box.size[0]

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from ckptbench.errors import UsageError
-from ckptbench.probe.traits import DCP_OWN_STAGER, DCP_PLAN_CACHE, LIGHTNING_OWN_IO
+from ckptbench.probe.stacks import STACKS, TORCH, WRITERS
+from ckptbench.probe.stacks.declaration import Observed
 from ckptbench.units import counted
 from ckptbench.workloads.dtypes import DTYPES
 from ckptbench.workloads.kinds import Habits, Model, Origin, RecordedFiles, Workload
@@ -18,9 +19,6 @@ from ckptbench.workloads.shards import MAX_RANKS, Shard
 from ckptbench.workloads.stackwork import OF_THE_OPTIMIZER, StackFile
 from ckptbench.workloads.tensors import Named, arrange, scaled_shape
 
-_SHARDED = ("megatron", "dcp")
-_WITH_AN_ENGINE = ("deepspeed", *_SHARDED, "trainer", "lightning", "torch", "safetensors")
-"""Of a job's stacks, the first of these writes its bytes."""
 _SLACK = 0.03
 _OPTIMIZERS = re.compile(r"optim|exp_avg", re.I)
 
@@ -93,7 +91,7 @@ def read_recording(document: dict[str, Any], name: str) -> Workload:
     habits = _habits(case, environment.versions)
     read_as = f"a recording of {counted(case.config.ranks, 'rank')}"
     origin = Origin(read_as, case.payload_bytes)
-    if habits.engine in _SHARDED and case.job.contents:
+    if STACKS[habits.engine].is_sharded and case.job.contents:
         named = [Named(t.name, t.dtype, t.shape, trained=False) for t in _all_tensors(case)]
         tensors = arrange(named)
         return Model(name, "", tensors, "none", case.config.ranks, origin=origin, habits=habits)
@@ -104,24 +102,15 @@ def read_recording(document: dict[str, Any], name: str) -> Workload:
 def _habits(case: _Case, versions: dict[str, str]) -> Habits:
     stacks, codes = case.job.stacks, {warning.code for warning in case.warnings}
     traits = tuple(case.job.traits)
-    engine = next((name for name in _WITH_AN_ENGINE if name in stacks), "torch")
+    writer = next((stack for stack in WRITERS if stack.name in stacks), TORCH)
+    engine, files = writer.name, [rank.files or 0 for rank in case.saves[-1].ranks]
     settings: dict[str, str | float | bool] = {"strategy": case.config.strategy}
-    if engine == "dcp":
-        files = [rank.files or 0 for rank in case.saves[-1].ranks]
-        settings["dcp_threads"] = max(min(files) - (len(files) == 1), 1)  # One is `.metadata`.
-        if DCP_PLAN_CACHE in traits:
-            settings["dcp_plan_cache"] = True
-        if DCP_OWN_STAGER in traits:
-            settings["dcp_stager"] = "reused"
-    if engine == "lightning" and LIGHTNING_OWN_IO in traits:
-        settings["lightning_snapshot"] = "host"
+    settings |= writer.replay_settings(Observed(traits, files, "written-twice" in codes))
     tensors = [tensor for content in case.job.contents for tensor in content.tensors]
-    if engine in _SHARDED and not any(is_sharded for *_, is_sharded in tensors):
+    if writer.is_sharded and not any(is_sharded for *_, is_sharded in tensors):
         settings["layout"] = "ddp"
-    if engine == "lightning" and "written-twice" in codes:
-        settings["save_last"] = True
     syncing_s = [save.recorded.get("phases", {}).get("syncing", 0) for save in case.saves]
-    if engine not in _SHARDED and statistics.median(syncing_s) and "engine-unsynced" not in codes:
+    if not writer.is_sharded and statistics.median(syncing_s) and "engine-unsynced" not in codes:
         settings["sync_in_stall"] = True
     note = ""
     if not stacks:

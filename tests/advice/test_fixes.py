@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import pytest
 
-from ckptbench.advice import catalog
-from ckptbench.advice.declaration import Problem, Setup
+from ckptbench.jobs import advice as catalog
+from ckptbench.probe.stacks import STACKS
+from ckptbench.probe.stacks.advice import Problem, Setup
 from tests.advice.running import IN_FULL, assert_passes_the_drill, reaching, written
 from tests.support.jobs import recorded
 
@@ -131,7 +132,7 @@ FAULTY |= OLD_NAME
 
 def test_every_fix_has_a_job_and_can_be_applied():
     tried = {fix.sentence for job in FAULTY.values() for fix in job.fixes}
-    for fix in (fix for advice in catalog.ADVICE.values() for fix in advice.fixes):
+    for fix in (fix for advice in map(catalog.advice_of, STACKS) for fix in advice.fixes):
         assert fix.sentence in tried
         assert fix.code or any(words in fix.sentence for words in BY_HAND), fix.sentence
 
@@ -164,7 +165,7 @@ def test_a_job_with_all_its_fixes_passes_the_drill(cli, request, name):
 def assert_recorded_as_declared(case, faulty):
     assert case["config"]["engine"] == faulty.stack
     assert not any(warning["code"] == "partly-recorded" for warning in case["warnings"])
-    fixes = catalog.ADVICE[faulty.stack].fixes
+    fixes = catalog.advice_of(faulty.stack).fixes
     deciding = {trait for fix in fixes for trait in (*fix.needs.has, *fix.needs.lacks)}
     noted = {trait for trait in faulty.traits.split() if "." in trait}
     assert case["job"]["traits"].keys() & deciding == noted

@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckptbench.advice import catalog, snippets
-from ckptbench.advice.declaration import Problem, Setup, lines_of
-from ckptbench.specs.engines import ENGINES
+from ckptbench.jobs import advice as catalog
+from ckptbench.probe.stacks import STACKS, snippets
+from ckptbench.probe.stacks.advice import Problem, Setup, lines_of
 from tests.advice.running import assert_passes_the_drill, drill, printed_code, run, written
 from tests.advice.test_offers import STARTS, combinations
 from tests.support.command import ROOT
 from tests.support.jobs import recorded
 
-ALL_FIXES = [fix for advice in catalog.ADVICE.values() for fix in advice.fixes]
+ALL_FIXES = [fix for advice in map(catalog.advice_of, STACKS) for fix in advice.fixes]
 
 
 def with_lines(job, after, added):
@@ -45,7 +45,7 @@ def test_the_manual_shows_only_code_that_is_tested():
 
 
 def test_a_sentence_stands_for_one_fix():
-    for advice in catalog.ADVICE.values():
+    for advice in map(catalog.advice_of, STACKS):
         for fix in advice.fixes:
             assert {each.code for each in advice.fixes if fix.sentence in each.sentence} == {
                 fix.code
@@ -104,8 +104,11 @@ def test_a_snapshot_keeps_its_values_and_reuses_its_memory():
 
 def test_each_spelling_of_a_load_reads_the_values(tmp_path):
     save_file({"a": torch.arange(5)}, path := tmp_path / "a.safetensors")
-    [knob] = ENGINES["safetensors"].knobs
-    for line in map(knob.spellings.get, knob.values):
+    offers = [
+        o for o in catalog.advice_of("safetensors").offers if "safetensors_load" in o.settings
+    ]
+    assert len(offers) == 2
+    for [line] in (offer.code() for offer in offers):
         loaded = eval(line.replace("...", "path"), {"load_file": load_file, "path": path})
         assert loaded["a"].tolist() == [0, 1, 2, 3, 4]
 
@@ -170,4 +173,4 @@ def test_a_recording_tells_what_a_dcp_job_already_does(cli):
     lines = combinations(STARTS["dcp"])["the plan cache, a background save, a reused stager"]
     _, case = recorded(cli, sys.executable, written(cli.folder, "dcp", lines), "out", 9, "careful")
     own = {"dcp.own_planner", "dcp.plan_cache", "dcp.own_stager"}
-    assert case["job"]["traits"].keys() == {*catalog.ADVICE["dcp"].usual_traits, *own}
+    assert case["job"]["traits"].keys() == {*catalog.advice_of("dcp").usual_traits, *own}

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import pytest
 
-from ckptbench.advice import catalog
-from ckptbench.advice.declaration import Setup, lines_of
 from ckptbench.commands.diagnose.offers import settings_of, with_offer
+from ckptbench.jobs import advice as catalog
 from ckptbench.planning.config import Config
+from ckptbench.probe.stacks import STACKS
+from ckptbench.probe.stacks.advice import NO_JOB, Setup, lines_of
 from tests.advice.running import IN_FULL, assert_passes_the_drill, run, written
 from tests.support.needs import thorough
 
@@ -49,7 +50,7 @@ STARTS = {
 
 def combinations(start, versions=VERSIONS):
     """Give the lines of each by its names. Those that differ only in a number count as one."""
-    traits = frozenset((*catalog.ADVICE[start.stack].usual_traits, *start.traits))
+    traits = frozenset((*catalog.advice_of(start.stack).usual_traits, *start.traits))
     setup = Setup(start.stack, traits, versions)
     store = {"backend": "s3", "client": "fsspec"} if start.in_bucket else {"backend": "local"}
     config = Config(engine=start.stack, target="t", workload="job", **store, **dict(start.settings))
@@ -71,11 +72,12 @@ def combinations(start, versions=VERSIONS):
 
 
 def test_every_offer_has_a_job():
-    for stack, advice in catalog.ADVICE.items():
-        starts = [each for each in STARTS.values() if catalog.ADVICE[each.stack] is advice]
+    for stack, advice in ((name, each.advice) for name, each in STACKS.items()):
+        starts = [s for s in STARTS.values() if catalog.advice_of(s.stack).fixes is advice.fixes]
         tried = " ".join(names for start in starts for names in combinations(start))
         tried = f"{tried} 16 writer threads larger blocks"  # They differ only in a number.
-        assert all(offer.name in tried for offer in advice.offers), stack
+        for_jobs = [offer for offer in advice.offers if NO_JOB not in offer.needs.has]
+        assert all(offer.name in tried for offer in for_jobs), stack
 
 
 ONE_AFTER_ANOTHER = """

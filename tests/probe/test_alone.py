@@ -7,7 +7,7 @@ from ckptbench.probe.places import place_of
 from tests.support.command import ROOT
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("ckptbench/probe/*.py")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("ckptbench/probe/**/*.py")), ids=lambda p: p.name)
 def test_the_probe_needs_only_the_standard_library_of_python_3_8(path):
     for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

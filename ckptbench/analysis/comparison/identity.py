@@ -65,7 +65,7 @@ def _definition_of_a_job(run: CaseRun) -> Settings:
 
 def _settings_beside_the_work(case: Case) -> Settings:
     config = case.config.flat()
-    if case.job or case.is_drilled_job:
+    if case.is_of_a_job:
         # Logs inside a checkpoint make its size differ a little from run to run.
         size_bytes = int(float(f"{case.payload_bytes:.3g}"))
         own = {field: config[field] for field in ("engine", "strategy")}

@@ -29,7 +29,7 @@ def can_affect(settings: Sequence[str], metric: Metric, runs: Sequence[CaseRun])
     With no setting, the storage itself may have changed.
     """
     cases = [run.case for run in runs]
-    if not settings or any(case.job or case.is_drilled_job for case in cases):
+    if not settings or any(case.is_of_a_job for case in cases):
         return True
     return not all(_without_effect(metric, case) >= {*settings} for case in cases)
 

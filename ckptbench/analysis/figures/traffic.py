@@ -28,7 +28,11 @@ def delivered_bytes(
         return fetched_bytes
     if storage.durability == "none" or storage.cache == "unchecked":
         return None
-    if config.safetensors_load == SHARE.name and config.engine != "dcp" and asked_bytes:
+    if (
+        config.safetensors_load == SHARE.name
+        and not config.engine_spec.reads_users_files
+        and asked_bytes
+    ):
         return asked_bytes
     # With no rank beside it, a rank that reads whole files shares nothing.
     reads_alone = len(set(hosts)) == len(hosts) and (config.tp or 1) == 1

@@ -84,7 +84,7 @@ class RecordedJob(Struct, kw_only=True):
     between_steps: Count | None = None
     unfinished_saves: Count = 0
     other_saves: Count = 0
-    """Those that are no checkpoint: small files, and an export after the last step."""
+    """Those that are neither a checkpoint nor an export, such as small files."""
     why_no_save: str | None = None
     timeline: list[StepPoint] = []
     contents: list[Content] = []

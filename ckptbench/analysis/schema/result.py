@@ -52,6 +52,8 @@ class Case(Struct, kw_only=True):
     storage: StorageInfo = field(default_factory=StorageInfo)
     warnings: list[CaseWarning] = []
     saves: list[Save] = []
+    exports: list[Save] = []
+    """A recorded job's saves that are too small to resume from, or follow its last step."""
     loads: list[Load] = []
     ranks: list[RankInfo] = []
     requests: list[Requests] = []
@@ -110,6 +112,11 @@ class Case(Struct, kw_only=True):
     @property
     def is_drilled_job(self) -> bool:
         return bool(self.drill and self.drill.of_a_job)
+
+    @property
+    def is_of_a_job(self) -> bool:
+        """Whether it watched the user's own job, in a recording or a drill."""
+        return bool(self.job) or self.is_drilled_job
 
     @property
     def faults(self) -> list[Fault]:

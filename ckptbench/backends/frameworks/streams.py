@@ -14,8 +14,8 @@ import fsspec
 
 from ckptbench.backends.activity import watching
 from ckptbench.backends.base import Backend
-from ckptbench.backends.frameworks.rangechecks import add_range_check
 from ckptbench.backends.fsspec import translated
+from ckptbench.backends.http.fsspec_ranges import add_range_check
 from ckptbench.errors import StorageError
 
 

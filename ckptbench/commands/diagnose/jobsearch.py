@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ckptbench.advice.catalog import advice_of, offers_for
-from ckptbench.advice.declaration import Offer, lines_of
 from ckptbench.analysis.comparison.rounds import Pairing, in_turn
 from ckptbench.analysis.schema import (
     Change,
@@ -18,18 +16,21 @@ from ckptbench.analysis.schema import (
     Trialled,
     Tunables,
 )
+from ckptbench.commands.diagnose.confirming import confirming_rounds, is_confirmed
 from ckptbench.commands.diagnose.experiments import PLAIN
 from ckptbench.commands.diagnose.lab import Lab, OutOfTime, TrialFailed
 from ckptbench.commands.diagnose.offers import can_be_combined, settings_of, setup_of, with_offer
 from ckptbench.errors import UsageError
+from ckptbench.jobs.advice import advice_of, offers_for
 from ckptbench.planning.cases import CasePlan
 from ckptbench.planning.config import Config
+from ckptbench.probe.stacks.advice import Offer, lines_of
 from ckptbench.units import MB, MIB
 
 _FIRST_BYTES = 16 * MIB
 # The job's own trial, with its warm-up and its load, may take this share of the time limit.
 _TRIAL_SHARE = 0.07
-_LEAST_GAIN, _LEAST_LOWER_BOUND, _LEAST_GAIN_S = 1.15, 1.03, 0.005
+_LEAST_GAIN, _LEAST_GAIN_S = 1.15, 0.005
 _CLEAR_GAIN = 2.0
 # A change may make the stall, the time until durable or the resume this much longer.
 _MOST_LOSS, _MOST_LOSS_S = 1.3, 0.05
@@ -176,10 +177,8 @@ class _JobSearch:
         sides: dict[str, Tunables] = {"today": {}, "changed": settings_of(self._kept)}
         rounds: dict[str, list[Trialled]] = {name: [] for name in sides}
         try:
-            for index in range(_MOST_ROUNDS):
-                if index >= _LEAST_ROUNDS and not self._lab.has_time_for(2):
-                    break
-                for name in in_turn(list(sides), index):
+            for order in confirming_rounds(self._lab, list(sides), _MOST_ROUNDS):
+                for name in order:
                     rounds[name].append(self._measure(name, sides[name], keep=True))
         finally:
             if all(rounds.values()):
@@ -282,6 +281,5 @@ def _confirmed(before: Sequence[Trialled], after: Sequence[Trialled], name: str)
         Pairing.of(old_s, new_s).ratio,
         statistics.median(old_s) / statistics.median(new_s),
     )
-    if gain < _LEAST_GAIN or paired.low <= _LEAST_LOWER_BOUND:
-        return None
-    return Ratio(value=gain, low=min(paired.low, gain), high=max(paired.high, gain))
+    ratio = Ratio(value=gain, low=min(paired.low, gain), high=max(paired.high, gain))
+    return ratio if is_confirmed(ratio, _LEAST_GAIN) else None

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 
-from ckptbench.advice.catalog import advice_of
-from ckptbench.advice.declaration import HUGE, Offer, Setup
-from ckptbench.advice.s3fs import SMALL_BLOCK_BYTES
 from ckptbench.analysis.schema import Tunables
+from ckptbench.jobs.advice import advice_of
 from ckptbench.planning.config import Config
+from ckptbench.probe.stacks.advice import HUGE, NO_JOB, Offer, Setup
+from ckptbench.probe.stacks.s3fs import SMALL_BLOCK_BYTES
 from ckptbench.workloads.kinds import Habits
 
 _MOST_PARTS = 10_000
@@ -22,10 +23,21 @@ def setup_of(config: Config, habits: Habits | None, size_bytes: int) -> Setup:
         for package in {name for offer in advice.offers for name in offer.needs.since}:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
-        return Setup(config.engine, frozenset((*advice.usual_traits, *huge)), versions)
+        return Setup(config.engine, frozenset((NO_JOB, *advice.usual_traits, *huge)), versions)
     # Lines for the library that writes the bytes cannot be pasted into a stack that is built on it.
     stack = habits.stack if habits.stack == config.engine else ""
     return Setup(stack, frozenset((*habits.traits, *huge)), dict(habits.versions))
+
+
+def engine_options(config: Config) -> dict[str, list[str | int | bool]]:
+    """List the values that a stack's offers give its engine's own options, after the defaults."""
+    defaults = asdict(config.engine_spec.options())
+    values: dict[str, list[str | int | bool]] = {}
+    for offer in advice_of(config.engine).offers:
+        if offer.settings.keys() <= defaults.keys():
+            for field, value in offer.settings.items():
+                values.setdefault(field, [defaults[field]]).append(value)
+    return values
 
 
 def settings_of(offers: Sequence[Offer]) -> Tunables:

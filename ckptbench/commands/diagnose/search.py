@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from ckptbench.analysis.comparison.identity import frozen
-from ckptbench.analysis.comparison.rounds import in_turn
 from ckptbench.analysis.schema import Finding, Ratio, Tunables
+from ckptbench.commands.diagnose.confirming import RESERVED_ROUNDS, confirming_rounds, is_confirmed
 from ckptbench.commands.diagnose.curve import Curve
 from ckptbench.commands.diagnose.lab import (
     PHASES,
@@ -19,6 +19,7 @@ from ckptbench.commands.diagnose.lab import (
     ratio_of,
 )
 from ckptbench.commands.diagnose.ladder import Ladder
+from ckptbench.commands.diagnose.offers import engine_options
 from ckptbench.commands.diagnose.settings import neighbours, spread_over
 from ckptbench.commands.diagnose.sizing import Sizing
 from ckptbench.errors import UsageError
@@ -32,10 +33,6 @@ _CLEAR_GAIN = 1.5
 _NO_WORSE = 0.95
 # A smaller gain than this is not reported.
 _LEAST_GAIN = 1.1
-# The whole 95% interval of a reported gain lies above this.
-_LEAST_LOWER_BOUND = 1.03
-# The climb leaves time for this many confirming rounds.
-_RESERVED_ROUNDS = 2
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 6
 # An engine this many times slower than plain files may have a large fixed time.
 _COSTLY_ENGINE = 1.5
@@ -138,7 +135,7 @@ class Search:
         rivals = [each for each in nearby if self._is_rival(each, leader)]
         if not (phases and rivals):
             return False
-        reserved_trials = _RESERVED_ROUNDS * (1 + len(self._leaders()))
+        reserved_trials = RESERVED_ROUNDS * (1 + len(self._leaders()))
         if not self._lab.has_time_for(len(rivals) + 1 + reserved_trials):
             self._has_skipped = True
             return False
@@ -171,8 +168,8 @@ class Search:
     def _behaviour(self, settings: Tunables) -> tuple[object, ...]:
         """Sum up what some settings do to the I/O. Raises `UsageError` if they cannot run."""
         config = self._lab.experiments.own("", settings, self._lab.most_bytes).config
-        knobs = [getattr(config, knob.field) for knob in config.engine_spec.knobs]
-        return config.client, self._curve.in_flight(settings), self._curve.traffic(settings), knobs
+        own = [getattr(config, name) for name in engine_options(config)]
+        return config.client, self._curve.in_flight(settings), self._curve.traffic(settings), own
 
     def _compare(
         self, leader: Tunables, rivals: list[Tunables], phases: Sequence[str]
@@ -214,10 +211,8 @@ class Search:
         return [self._ladder.size_bytes, *own_sizes]
 
     def _measure_confirming_rounds(self, contenders: list[_Contender]) -> None:
-        for index in range(_MOST_ROUNDS):
-            if index >= _RESERVED_ROUNDS and not self._lab.has_time_for(len(contenders), 1.02):
-                break
-            for contender in in_turn(contenders, index):
+        for index, order in enumerate(confirming_rounds(self._lab, contenders, _MOST_ROUNDS)):
+            for contender in order:
                 self._measure(contender, keep=True)
             if index + 1 >= _LEAST_ROUNDS and self._is_settled(contenders):
                 break
@@ -250,14 +245,14 @@ class Search:
     def _is_settled(self, contenders: list[_Contender]) -> bool:
         """Tell whether each gain is either confirmed, or too small to be worth more rounds."""
         gains = [gain for _, _, gain in self._winners(contenders)]
-        return all(_is_confirmed(gain) or gain.value < _LEAST_GAIN for gain in gains)
+        return all(is_confirmed(gain, _LEAST_GAIN) or gain.value < _LEAST_GAIN for gain in gains)
 
     def _enter_gains(self, findings: dict[str, Finding], contenders: list[_Contender]) -> None:
         """Write the confirmed gains into the findings, and elsewhere the start's fresh rate."""
         start = contenders[0]
         for phase, winner, gain in self._winners(contenders):
             finding = findings[phase]
-            if _is_confirmed(gain):
+            if is_confirmed(gain, _LEAST_GAIN):
                 other_phase = "load" if phase == "save" else "save"
                 finding.settings, finding.gain, finding.confirmed = (
                     winner.settings,
@@ -294,7 +289,3 @@ def _successors(gains: list[_Gains], phases: Sequence[str]) -> dict[str, int]:
             if gains[index][other] >= _NO_WORSE * max(1, *by_phase[other]):
                 chosen.setdefault(other, index)
     return chosen
-
-
-def _is_confirmed(gain: Ratio) -> bool:
-    return gain.value >= _LEAST_GAIN and gain.low > _LEAST_LOWER_BOUND

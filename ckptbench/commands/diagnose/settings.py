@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from ckptbench.advice.catalog import offers_for
-from ckptbench.advice.declaration import lines_of
 from ckptbench.analysis.schema import Tunables
 from ckptbench.commands.diagnose.curve import MOST_CONNECTIONS
-from ckptbench.commands.diagnose.offers import setup_of
+from ckptbench.commands.diagnose.offers import engine_options, setup_of
+from ckptbench.jobs.advice import offers_for
 from ckptbench.planning.config import Config
+from ckptbench.probe.stacks.advice import lines_of
 from ckptbench.specs.stores import GBPS_PER_CONNECTION, client_for, clients_of, has_choice_of_client
 from ckptbench.units import MIB
 
@@ -17,7 +17,7 @@ _LEAST_PART_BYTES, _MOST_PART_BYTES = MIB, 128 * MIB
 def tunables_of(config: Config) -> Tunables:
     """List the settings that reach this case's I/O, in the order of the search."""
     engine, on_folder = config.engine_spec, config.store_kind.is_file_system
-    fields = [knob.field for knob in engine.knobs]
+    fields = list(engine_options(config))
     if engine.is_ceiling or config.strategy_spec.stages or not (on_folder or engine.owns_io):
         if has_choice_of_client(config.store_kind):
             fields.append("client")
@@ -39,8 +39,7 @@ def neighbours(field: str, settings: Tunables, config: Config) -> list[Tunables]
     elif field == "part_size_bytes":
         values = [valid_part_bytes(size, config) for size in (int(now) // 2, 2 * int(now))]
     else:
-        [knob] = [knob for knob in config.engine_spec.knobs if knob.field == field]
-        values = list(knob.values)
+        values = engine_options(config)[field]
     return [settings | {field: value} for value in dict.fromkeys(values) if value != now]
 
 
@@ -62,11 +61,10 @@ def spread_over(connections: int, start: Tunables, config: Config, rank_bytes: f
 def in_framework(settings: Tunables, start: Tunables, config: Config) -> list[str]:
     """Spell the settings that differ from the start as the user's libraries take them."""
     changed = {field for field, value in settings.items() if value != start[field]}
-    knobs = [knob for knob in config.engine_spec.knobs if knob.field in changed]
-    lines = [knob.spellings[settings[knob.field]] for knob in knobs if knob.spellings]
+    own = {field: settings[field] for field in changed & engine_options(config).keys()}
     tuned, setup = replace(config, **settings), setup_of(config, None, 0)  # type: ignore[arg-type]
-    offers = [o for o in offers_for(setup) if any(knob.field in o.settings for knob in knobs)]
-    lines += lines_of(block for offer in offers for block in offer.code(tuned, setup))
+    offers = [each for each in offers_for(setup) if each.settings.items() <= own.items()]
+    lines = lines_of(block for offer in offers for block in offer.code(tuned, setup))
     client = client_for(config.store_kind, str(settings.get("client")))
     if client.spelling and changed & {"client", "concurrency", "part_size_bytes"}:
         count, part = int(settings["concurrency"]), settings["part_size_bytes"]

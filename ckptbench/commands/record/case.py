@@ -10,16 +10,16 @@ from itertools import pairwise
 from ckptbench.analysis.figures.summary import median_or_none, summarize
 from ckptbench.analysis.schema import Case, RankInfo, RecordedJob, Save, StorageInfo
 from ckptbench.analysis.warnings import PARTLY_RECORDED, add_warning, warning_kind
-from ckptbench.commands.record.attempts import Attempt
-from ckptbench.commands.record.checkpoints import Checkpoint
 from ckptbench.commands.record.contents import contents_of
 from ckptbench.commands.record.deletions import EarlyRemoval, early_removals
+from ckptbench.commands.record.figures import Origin, measured_resume, measured_save
 from ckptbench.commands.record.findings import Evidence, findings
-from ckptbench.commands.record.resumes import resume_of
-from ckptbench.commands.record.saves import Origin, measured_save
-from ckptbench.commands.record.selection import select
-from ckptbench.commands.record.steptimes import StepTimes, timeline
-from ckptbench.commands.record.written import Written, mount_of
+from ckptbench.jobs.attempts import Attempt
+from ckptbench.jobs.resumes import resume_calls
+from ckptbench.jobs.saves import SaveCalls
+from ckptbench.jobs.selection import Selection, select
+from ckptbench.jobs.steptimes import StepTimes, timeline
+from ckptbench.jobs.written import Written, mount_of
 from ckptbench.planning.config import Config
 from ckptbench.probe.places import is_url
 from ckptbench.probe.stacks import STACKS
@@ -62,7 +62,7 @@ def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set
         ranks=_rank_infos(main) if main else [],
         job=job,
     )
-    removals = _add_samples(case, job, attempts, written)
+    removals = _add_samples(case, job, attempts, selection)
     if written:
         usual = sorted(written, key=lambda each: each.stored_bytes)[len(written) // 2]
         case.payload_bytes = usual.stored_bytes - usual.copied_bytes
@@ -72,16 +72,17 @@ def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set
     case.warnings += warning_kind("not-durable").found_in(case)
     for fault in [*sorted(faults), *_unseen_ranks(missing)]:
         add_warning(case, PARTLY_RECORDED, printable(fault))
-    for save in case.saves[_KEPT_IN_FULL:-_KEPT_IN_FULL]:
+    for save in (*case.saves[_KEPT_IN_FULL:-_KEPT_IN_FULL], *case.exports[_KEPT_IN_FULL:]):
         save.ranks = []
     case.summary = summarize(case)
     return case
 
 
 def _add_samples(
-    case: Case, job: RecordedJob, attempts: Sequence[Attempt], written: Sequence[Written]
+    case: Case, job: RecordedJob, attempts: Sequence[Attempt], selection: Selection
 ) -> list[EarlyRemoval]:
     """Add each attempt's saves, resume and steps. Returns what was deleted too early."""
+    written, checkpoints = selection.checkpoints, set(selection.checkpoints)
     removals: list[EarlyRemoval] = []
     usual_gaps_s: list[float] = []
     places = [act.call.place or "" for each in written for act in each.checkpoint.saves]
@@ -89,17 +90,21 @@ def _add_samples(
     for attempt in attempts:
         since_start_s = max(attempt.wall_start - case.started_at.timestamp(), 0.0)
         origin = Origin(attempt.lead.identity.born - since_start_s, case.started_at)
-        own = [each for each in written if each.checkpoint.attempt is attempt]
+        own = [
+            each for each in (*written, *selection.exports) if each.checkpoint.attempt is attempt
+        ]
+        own.sort(key=lambda each: each.checkpoint.start)
         times = StepTimes(attempt, [each.checkpoint for each in own])
         for each, cost in zip(own, times.costs(), strict=True):
-            case.saves.append(measured_save(each, times, cost, origin))
+            saves = case.saves if each in checkpoints else case.exports
+            saves.append(measured_save(each, times, cost, origin))
             if not attempt.has_stepped:
-                case.saves[-1].step = case.saves[-1].step or len(case.saves)
-        if resume := resume_of(attempt, places, origin):
-            case.loads.append(resume)
+                saves[-1].step = saves[-1].step or len(saves)
+        if calls := resume_calls(attempt, places):
+            case.loads.append(measured_resume(calls, origin))
         usual_gaps_s += times.usual_gaps_s
         doubt_s = _LEAST_DOUBT_S + (median_or_none(times.usual_gaps_s) or 0)
-        removals += early_removals(attempt, own, doubt_s)
+        removals += early_removals(attempt, [each for each in own if each in checkpoints], doubt_s)
         job.timeline += timeline(attempt, origin.moment, max(_MOST_POINTS // len(attempts), 1))
     job.step_s = median_or_none(max(gap_s, 0.0) for gap_s in usual_gaps_s)
     if len(usual_gaps_s) > 1:
@@ -109,7 +114,7 @@ def _add_samples(
     return removals
 
 
-def _set_pace(job: RecordedJob, checkpoints: Sequence[Checkpoint], saves: Sequence[Save]) -> None:
+def _set_pace(job: RecordedJob, checkpoints: Sequence[SaveCalls], saves: Sequence[Save]) -> None:
     times_s, steps = [], []
     for (earlier, later), save in zip(pairwise(checkpoints), saves, strict=False):
         if earlier.attempt is later.attempt:
@@ -127,7 +132,7 @@ def _set_pace(job: RecordedJob, checkpoints: Sequence[Checkpoint], saves: Sequen
         )
 
 
-def _training_before_s(checkpoint: Checkpoint, save: Save) -> float:
+def _training_before_s(checkpoint: SaveCalls, save: Save) -> float:
     """The clock also covers steps that were not seen."""
     ends = checkpoint.attempt.step_ends
     if not (ends and save.recorded and checkpoint.step == len(ends)):

@@ -4,8 +4,8 @@ import os
 import re
 
 from ckptbench.analysis.schema import Content, SavedTensor
-from ckptbench.commands.record.events import TensorEntry
-from ckptbench.commands.record.written import Written
+from ckptbench.jobs.events import TensorEntry
+from ckptbench.jobs.written import Written
 from ckptbench.report.document import printable
 
 _DIGITS = re.compile(r"\d+")

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptbench.commands.record.attempts import Act, Attempt
-from ckptbench.commands.record.written import LEAST_SHARE, Written
+from ckptbench.jobs.attempts import Act, Attempt
+from ckptbench.jobs.written import LEAST_SHARE, Written
 from ckptbench.probe.places import is_url
-from ckptbench.probe.stacks import SAFETENSORS
+from ckptbench.probe.stacks import STACKS
 
 
 class Removal(NamedTuple):
@@ -69,8 +69,8 @@ class _Files:
             return
         least_bytes = LEAST_SHARE * written.stored_bytes / math.sqrt(len(written.files) or 1)
         renamed_at = {new_path: at for at, _, new_path in act.call.changes}
-        # safetensors renames a finished file into place, unseen.
-        own_at = act.call.end if SAFETENSORS.name in act.call.stacks else act.call.start
+        renames = any(STACKS[name].renames_unseen for name in act.call.stacks)
+        own_at = act.call.end if renames else act.call.start
         for path, size_bytes in act.call.files.items():
             if size_bytes >= least_bytes and not is_url(path):  # An object is replaced whole.
                 at = renamed_at.get(path, own_at) + act.shift_s

@@ -81,6 +81,7 @@ def _continued_case(old: Case, new: Case, since_s: float) -> Case:
         started_at=old.started_at,
         job=job,
         saves=[*old.saves, *(_later(save, since_s) for save in new.saves)],
+        exports=[*old.exports, *(_later(save, since_s) for save in new.exports)],
         loads=[*old.loads, *new.loads],
         warnings=[*new.warnings, *(each for each in old.warnings if each.code not in codes)],
     )

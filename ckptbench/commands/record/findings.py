@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckptbench.advice.catalog import fix_sentence, observed_setup
-from ckptbench.advice.declaration import Problem
 from ckptbench.analysis.schema import Case, CaseWarning, Save
 from ckptbench.commands.record.deletions import EarlyRemoval
-from ckptbench.commands.record.written import MOST_UNSEEN_SHARE, Written
+from ckptbench.jobs.advice import fix_sentence, observed_setup
+from ckptbench.jobs.written import MOST_UNSEEN_SHARE, Written
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.places import is_url
+from ckptbench.probe.stacks.advice import Problem
 from ckptbench.report.document import printable
 from ckptbench.units import format_duration, format_size, listed
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ckptbench.analysis.figures.summary import median_or_none
 from ckptbench.analysis.schema import Case, RecordedJob, RecordedSave, Save
+from ckptbench.commands.record.figures import BACKGROUND, PREVIOUS
 from ckptbench.commands.record.findings import ONE_WRITERS_SHARE, busiest_writer
-from ckptbench.commands.record.saves import BACKGROUND, PREVIOUS
 from ckptbench.probe import call
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.stacks import STACKS
@@ -51,7 +51,13 @@ def answer(case: Case) -> str:
     if not case.saves:
         sentences = ["No save was seen.", case.job.why_no_save, _resume(case)]
     else:
-        sentences = [_cost(case, case.job), _twice(case), _writers(case), _resume(case)]
+        sentences = [
+            _cost(case, case.job),
+            _twice(case),
+            _writers(case),
+            _exports(case),
+            _resume(case),
+        ]
     return " ".join(filter(None, sentences))
 
 
@@ -63,7 +69,7 @@ def _cost(case: Case, job: RecordedJob) -> str:
     verb = "loses" if summary.lost_s else "waits"
     which = "each checkpoint" if len(case.saves) > 1 else "its one checkpoint"
     size = f" of {format_size(case.payload_bytes)}" if case.payload_bytes else ""
-    losses_s = _losses_s(case)
+    losses_s = _losses_s(case.saves)
     amount = duration(loss_s)
     if max(losses_s) > _UNEVEN * statistics.median(losses_s):
         amount += f" on average ({duration(min(losses_s))} to {duration(max(losses_s))})"
@@ -75,16 +81,25 @@ def _cost(case: Case, job: RecordedJob) -> str:
     return f"{text}."
 
 
+def _exports(case: Case) -> str | None:
+    if not case.exports:
+        return None
+    size = format_size(statistics.median(each.stored_bytes or 0 for each in case.exports))
+    loss = duration(statistics.fmean(_losses_s(case.exports)))
+    which = "at each of" if len(case.exports) > 1 else "at"
+    return f"It also loses {loss} {which} {counted(len(case.exports), 'export')} of {size}."
+
+
 def usual_loss_s(case: Case) -> float:
     """Take the mean, in which a rare slow checkpoint counts for all that it costs."""
-    return statistics.fmean(_losses_s(case))
+    return statistics.fmean(_losses_s(case.saves))
 
 
-def _losses_s(case: Case) -> list[float]:
+def _losses_s(saves: Sequence[Save]) -> list[float]:
     """A save with no step after it counts as its stall and the usual rest."""
-    beyond = (save.lost_s - save.stall_s for save in case.saves if save.lost_s is not None)
+    beyond = (save.lost_s - save.stall_s for save in saves if save.lost_s is not None)
     usual_beyond_s = median_or_none(beyond) or 0.0
-    return [save.lost_s or save.stall_s + usual_beyond_s for save in case.saves]
+    return [save.lost_s or save.stall_s + usual_beyond_s for save in saves]
 
 
 def _twice(case: Case) -> str | None:

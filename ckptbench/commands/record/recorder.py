@@ -13,7 +13,6 @@ from pathlib import Path
 from ckptbench.analysis.schema import Result, SchedulerJob
 from ckptbench.commands.outputs import RESULTS_FOLDER, Outputs, ResultExport
 from ckptbench.commands.record.earlier import ResultFile, is_requeue, recording_in, scheduler_job
-from ckptbench.commands.record.events import EventReader
 from ckptbench.commands.record.jobprocess import leave_signals_to_the_main_thread
 from ckptbench.commands.record.result import JobEvents, jobs_in, own_job, result_of, results_of
 from ckptbench.commands.record.spool import (
@@ -26,6 +25,7 @@ from ckptbench.commands.record.spool import (
     sessions_in,
 )
 from ckptbench.errors import UsageError
+from ckptbench.jobs.events import EventReader
 from ckptbench.planning.request import Request
 from ckptbench.probe.sender import await_spool, start_observer
 from ckptbench.report.formats.jsonfile import to_json

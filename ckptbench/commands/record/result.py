@@ -9,12 +9,12 @@ from msgspec import structs
 
 from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import Case, Environment, Host, Result
-from ckptbench.commands.record.attempts import Attempt, attempts_of
 from ckptbench.commands.record.case import recorded_case
 from ckptbench.commands.record.earlier import continued, is_requeue, recording_in
-from ckptbench.commands.record.events import EventReader, ProcessLog
 from ckptbench.commands.record.spool import RecorderState, Session, probe_name, sessions_in
 from ckptbench.errors import UsageError
+from ckptbench.jobs.attempts import Attempt, attempts_of
+from ckptbench.jobs.events import EventReader, ProcessLog
 from ckptbench.probe.importhook import STARTED_MARK
 from ckptbench.report.document import printable
 from ckptbench.units import counted

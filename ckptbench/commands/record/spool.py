@@ -12,10 +12,8 @@ import secrets
 import shlex
 import shutil
 import time
-import zipfile
 from contextlib import suppress
 from datetime import datetime, timedelta
-from importlib import resources
 from pathlib import Path
 
 import msgspec
@@ -26,6 +24,7 @@ from ckptbench.analysis.resultfile import moment
 from ckptbench.analysis.schema import SchedulerJob
 from ckptbench.analysis.schema.bounds import Seconds
 from ckptbench.errors import UsageError
+from ckptbench.jobs.packing import pack_probe
 from ckptbench.probe.process import launched_rank
 from ckptbench.textfile import read_text, write_text
 
@@ -224,13 +223,3 @@ class Membership:
                 shutil.rmtree(self.session.folder)
                 return True
         return False
-
-
-def pack_probe(path: Path) -> None:
-    """Copy the probe into one file, which a container or another host can import too."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for source in resources.files("ckptbench.probe").iterdir():
-            if source.name == "startup.py":
-                archive.writestr("sitecustomize.py", source.read_bytes())
-            elif source.name.endswith(".py"):
-                archive.writestr(f"ckptbench_probe/{source.name}", source.read_bytes())

@@ -15,12 +15,11 @@ from ckptbench.analysis.schema import Diagnosis, Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.commands.diagnose import charts as diagnosischarts
 from ckptbench.commands.diagnose import page as diagnosis
-from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.fixcode import fix_code
 from ckptbench.commands.record import charts as recordingcharts
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
-from ckptbench.commands.restore.existing import page as users_files
+from ckptbench.commands.report.views import view_of
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
@@ -52,7 +51,7 @@ def to_html(results: Sequence[Result]) -> str:
         if len(good := [run for run in each if not run.fault]) > 1
     ]
     sections = list(_sections(latest, sound, trends, shown))
-    first = list(_opening(shown, list(sound.values())))
+    first = list(_opening(shown, list(latest.values())))
     if diagnosed := next((result for result in reversed(results) if result.diagnosis), None):
         assert diagnosed.diagnosis
         first = [
@@ -62,12 +61,7 @@ def to_html(results: Sequence[Result]) -> str:
         folded = (section._replace(is_open=False) for section in sections)
         sections = [*_evidence(diagnosed.diagnosis), *folded]
     if recordings := {name: run for name, run in latest.items() if run.case.job}:
-        if len(latest) == 1:
-            first = [*_recording_opening(*recordings.values()), *_origins(shown, latest.values())]
         sections = [*_recording_sections(recordings), *sections]
-    if drilled := [run for run in latest.values() if run.case.is_drilled_job]:
-        pages = [block for run in drilled for block in job_drill.page(run.case)]
-        first = [*pages, *(_origins(shown, ()) if len(drilled) == len(latest) else first)]
     return render(
         "page.html.jinja",
         title="Checkpoint storage report",
@@ -77,20 +71,24 @@ def to_html(results: Sequence[Result]) -> str:
     )
 
 
-def _opening(results: Sequence[Result], sound: list[CaseRun]) -> Iterator[Block]:
-    if sound and len(results) == 1 and all(run.case.is_of_users_files for run in sound):
-        yield from users_files.page(case_runs(results))
+def _opening(results: Sequence[Result], latest: list[CaseRun]) -> Iterator[Block]:
+    """Several results lead with their comparison. But no drill's verdict is ever left out."""
+    sound = [run for run in latest if not run.fault]
+    if len(results) == 1 and (view := view_of(latest)):
+        yield from view.opening(latest)
+    elif (drills := [run for run in latest if run.case.is_drilled_job]) and (
+        view := view_of(drills)
+    ):
+        yield from view.opening(drills)
+        if others := [run for run in latest if run not in drills]:
+            yield from _opening([run.result for run in others], others)
+            return
     elif len(sound) > 1:
         yield from opening(compare(sound), sound)
     else:
         yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")
         yield from phrases.conditions(caveats(sound), sound)
     yield from _origins(results, sound)
-
-
-def _recording_opening(run: CaseRun) -> Iterator[Block]:
-    yield from recording.opening(run.case)
-    yield from (Line(text, "wary") for _, text in phrases.warnings([run.case]))
 
 
 def _recording_sections(recordings: dict[str, CaseRun]) -> Iterator[Section]:
@@ -155,7 +153,7 @@ def _sections(
     trends: list[Chart],
     results: Sequence[Result],
 ) -> Iterator[Section]:
-    if len(latest) > 1 or not any(_is_a_job(run) for run in latest.values()):
+    if len(latest) > 1 or not any(run.case.is_of_a_job for run in latest.values()):
         yield Section(
             "Stall, save and load",
             "Stall is how long training waits for a checkpoint, save is the time until it is "
@@ -192,13 +190,9 @@ def _sections(
     yield Section("Environment", blocks=[*_environment(results)])
 
 
-def _is_a_job(run: CaseRun) -> bool:
-    return bool(run.case.job) or run.case.is_drilled_job
-
-
 def _cases(sound: dict[str, CaseRun]) -> Iterator[Block]:
     for name, run in sound.items():
-        if _is_a_job(run):
+        if run.case.is_of_a_job:
             continue
         yield Heading(name if name == run.case.id else f"{name} ({run.case.id})")
         yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")

@@ -11,10 +11,8 @@ from ckptbench.analysis.figures.endpoints import endpoint_rates
 from ckptbench.analysis.figures.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
 from ckptbench.commands.diagnose import page as diagnosis
-from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.fixcode import fix_code
-from ckptbench.commands.record import page as recording
-from ckptbench.commands.restore.existing import page as users_files
+from ckptbench.commands.report.views import view_of
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
@@ -29,20 +27,15 @@ _MOST_HOSTS = 16
 
 def measured(result: Result, *, in_detail: bool = False) -> Iterator[Block]:
     """Show the figures alone, for a command that tells its warnings on standard error."""
-    if result.command == "record":
-        yield from (block for case in result.cases for block in recording.page(case))
-        return
-    if drilled := [case for case in result.cases if case.is_drilled_job]:
-        yield from (block for case in drilled for block in job_drill.page(case))
-        return
     if result.diagnosis:
         yield from diagnosis.page(result, result.diagnosis)
     if result.command == "diagnose" and not in_detail:
         return
     runs = case_runs([result])
-    if any(run.case.is_of_users_files for run in runs):
-        yield from users_files.page(runs)
-        yield from (block for run in runs if in_detail for block in _with_heading(run.case))
+    if view := view_of(runs):
+        yield from view.page(runs)
+        if in_detail and view.has_details:
+            yield from (block for run in runs for block in _with_heading(run.case))
         return
     shown = [r for r in runs if r.case.summary.save_s or r.case.summary.load_s or r.case.drill]
     is_sweep = sum(not run.fault for run in runs) > 1

@@ -1,6 +1,7 @@
 """The ranks that load the same files, and how they spare the storage: `prefetch` and `share`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,34 @@ from ckptbench.rank.engines.base import StepFolder
 from ckptbench.rank.engines.statedicts import StateDict
 from ckptbench.rank.engines.torchgroup import among_peers, begin_passing
 from ckptbench.transfer.cachefill import Span, prefetch
+
+
+class SharedRead:
+    """Each rank reads its own part, and broadcasts it to the others."""
+
+    def __init__(self) -> None:
+        self._damage: Exception | None = None
+        self._waits: list[Callable[[], None]] = []
+
+    def read(self, own_part: Callable[[], None]) -> None:
+        """Damage is raised only at the end, since the other ranks wait for this one's part."""
+        try:
+            own_part()
+        except (DataError, MissingError) as error:
+            self._damage = self._damage or error
+
+    def pass_on(self, by_reader: Mapping[int, torch.Tensor], group: Any = None) -> None:
+        self._waits.append(begin_passing(by_reader, group))
+
+    def wait(self, *, but_for: int = 0) -> None:
+        """Wait for the broadcasts, except for some of the newest."""
+        while len(self._waits) > but_for:
+            self._waits.pop(0)()
+
+    def finish(self) -> None:
+        self.wait()
+        if self._damage:
+            raise self._damage
 
 
 class FellowReaders:
@@ -51,20 +80,11 @@ class FellowReaders:
             name: self._readers[name][numbers[name] % len(self._readers[name])]
             for name in self._names
         }
-        damage: Exception | None = None
+        shared = SharedRead()
         for name in (name for name, rank in owners.items() if rank == self._rank):
-            try:
-                read(name)
-            except (DataError, MissingError) as error:  # The others still wait for the tensors.
-                damage = damage or error
-        waits = [
-            begin_passing({owners[name]: tensor.reshape(-1).view(torch.uint8)}, group)
-            for name in self._names
-            if (group := self._groups.get(self._readers[name]))
-            for tensor in tensors[name].values()
-            if tensor.numel()
-        ]
-        for wait in waits:
-            wait()
-        if damage:
-            raise damage
+            shared.read(partial(read, name))
+        for name in self._names:
+            if group := self._groups.get(self._readers[name]):
+                for tensor in (each for each in tensors[name].values() if each.numel()):
+                    shared.pass_on({owners[name]: tensor.reshape(-1).view(torch.uint8)}, group)
+        shared.finish()

@@ -1,19 +1,15 @@
 """One cold load of the user's files: evict, read against the clock, then take checksums."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from itertools import groupby
 
 import msgspec
 import torch
 from msgspec import structs
 
-from ckptbench import host
-from ckptbench.analysis.figures.latency import READ_OPS
-from ckptbench.analysis.schema import Load, RankLoad
+from ckptbench.analysis.schema import Load
 from ckptbench.errors import DataError, MissingError
 from ckptbench.launch.job import ReadJob, ReadSample
 from ckptbench.launch.link import Link
@@ -26,6 +22,7 @@ from ckptbench.rank.existing.files import PIECE_BYTES, Files
 from ckptbench.rank.existing.memory import Memory, Placed, end_of, place
 from ckptbench.rank.existing.share import Sharing, round_bytes
 from ckptbench.rank.existing.source import Source
+from ckptbench.rank.loadclock import LoadClock
 from ckptbench.specs.ways import MMAP, PREFETCH, SHARE
 from ckptbench.transfer.cachefill import Span, prefetch
 from ckptbench.transfer.store import open_store
@@ -85,40 +82,23 @@ class _Replica:
         with link.working("evicting the files"), self._noting_damage():
             if group.rank == self._neighbours[0]:
                 cached_bytes = self._files.source.evict(job.sizes)
-        link.meter.take()
         link.expect(0)
-        fetched_before, started_at = host.device_read_bytes(), datetime.now(UTC)
-        load_s = done_s = cpu_s = 0.0
+        clock = LoadClock(group, link.meter)
         checksums: dict[str, int] = {}
         for pieces, placed in self._batches:
-            start_s, start_cpu_s = group.clock(), time.process_time()
-            self._read(pieces, placed)
-            done_s = load_s + time.monotonic() - start_s
-            cpu_s += time.process_time() - start_cpu_s
-            load_s += group.clock() - start_s
+            with clock.timing():
+                self._read(pieces, placed)
             self._add_checksums(placed, checksums)
-        tally, fetched = link.meter.take(), host.device_read_bytes()
-        own = RankLoad(
-            rank=group.rank,
-            start_s=job.elapsed_s,
-            done_s=done_s,
-            payload_bytes=sum(p.box.size_bytes for _, placed in self._batches for p in placed),
-            cpu_s=cpu_s,
-            requests=tally.count,
-            retries=tally.retries,
-            throttled_s=tally.throttled_s,
-            read_bytes=sum(entry.size_bytes for entry in tally.requests if entry.op in READ_OPS),
-            device_read_bytes=None if fetched is None else fetched - (fetched_before or 0),
-            cached_bytes=cached_bytes,
-        )
+        payload_bytes = sum(each.box.size_bytes for _, placed in self._batches for each in placed)
+        own, tally = clock.own_part(job.elapsed_s, payload_bytes, cached_bytes)
         findings = group.gather((checksums, self._problems), tuple[dict[str, int], dict[str, str]])
         if collected := self._collector.collect("load", own, tally, 0.0):
             ranks, sample = collected
             load = Load(
                 step=0,
-                started_at=started_at,
+                started_at=clock.started_at,
                 throttled_s=max(rank.throttled_s for rank in ranks),
-                load_s=load_s,
+                load_s=clock.load_s,
                 verified=False,
                 needed_bytes=sum(rank.payload_bytes for rank in ranks),
                 ranks=ranks,

@@ -1,13 +1,12 @@
 """`share`: each rank reads a part of the bytes, and passes it to all the others."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
-from ckptbench.errors import DataError, MissingError
+from ckptbench.rank.engines.fellowreaders import SharedRead
 from ckptbench.rank.engines.group import RankGroup
-from ckptbench.rank.engines.torchgroup import begin_passing
 from ckptbench.rank.existing.files import PIECE_BYTES, Files
 from ckptbench.rank.existing.memory import Memory, Placed, end_of, place
 from ckptbench.rank.existing.source import Range
@@ -30,46 +29,42 @@ class Sharing:
         self._files, self._group = files, group
         self._round_bytes = round_bytes(sum(piece.size_bytes for piece in pieces), group.size)
         self._buffers: list[Memory] = []
-        self._error: Exception | None = None
         if not is_in_place:
             largest = max(piece.size_bytes for piece in pieces)
             self._buffers = [Memory(max(largest, self._round_bytes) + MIB) for _ in range(2)]
 
     def load(self, pieces: Sequence[Piece], placed: Sequence[Placed], memory: Memory) -> None:
         own = {each.piece: each for each in placed}
-        finishing: list[Callable[[], None]] = []
-        self._error = None
+        shared, previous = SharedRead(), None
         for number, part in enumerate(grouped(pieces, self._round_bytes)):
             if not self._buffers:
-                finishing.append(self._begin([own[piece] for piece in part], memory))
+                self._begin(shared, [own[piece] for piece in part], memory)
                 continue
             buffer, wholes = self._buffers[number % 2], place(part)
-            arrive = self._begin(wholes, buffer)
-            while finishing:
-                finishing.pop()()
-            finishing = [partial(_copy_out, arrive, wholes, buffer, own, memory)]
-        for finish in finishing:
-            finish()
-        if self._error:
-            raise self._error
+            self._begin(shared, wholes, buffer)
+            if previous:
+                shared.wait(but_for=1)
+                _copy_out(*previous, own, memory)
+            previous = wholes, buffer
+        shared.finish()
+        if previous:
+            _copy_out(*previous, own, memory)
 
-    def _begin(self, wholes: Sequence[Placed], area: Memory) -> Callable[[], None]:
-        """Read this rank's part of a round, and start passing all parts on. Returns the wait."""
+    def _begin(self, shared: SharedRead, wholes: Sequence[Placed], area: Memory) -> None:
+        """Read this rank's part of a round, and start passing all parts on."""
         bounds = _bounds(wholes, self._group.size)
         first, end = bounds[self._group.rank : self._group.rank + 2]
-        try:
-            self._read(wholes, area, first, end)
-        except (DataError, MissingError) as error:  # The others still wait for this rank's part.
-            self._error = self._error or error
-        parts = {rank: area.bytes[a:b] for rank, (a, b) in enumerate(pairwise(bounds)) if a < b}
-        return begin_passing(parts)
+        shared.read(partial(self._read, wholes, area, first, end))
+        shared.pass_on(
+            {rank: area.bytes[a:b] for rank, (a, b) in enumerate(pairwise(bounds)) if a < b}
+        )
 
     def _read(self, wholes: Sequence[Placed], area: Memory, first: int, end: int) -> None:
         assert area.host
         ranges, of_dcp = [], []
         for each in wholes:
             start, stop = max(each.start, first), min(each.end, end)
-            if start < stop and each.piece.reader == "dcp":
+            if start < stop and each.piece.needs_library:
                 of_dcp.append(each)
             elif start < stop:
                 offset = each.piece.offset + start - each.start
@@ -82,7 +77,7 @@ def _bounds(wholes: Sequence[Placed], ranks: int) -> list[int]:
     """Divide a round's bytes evenly. DCP can read only a whole entry, so none of those is cut."""
     first, end = wholes[0].start, end_of(wholes)
     bounds = [first + (end - first) * rank // ranks for rank in range(ranks + 1)]
-    for each in (each for each in wholes if each.piece.reader == "dcp"):
+    for each in (each for each in wholes if each.piece.needs_library):
         middle = (each.start + each.end) / 2
         for index in range(bisect_right(bounds, each.start), bisect_left(bounds, each.end)):
             bounds[index] = each.start if bounds[index] < middle else each.end
@@ -90,13 +85,11 @@ def _bounds(wholes: Sequence[Placed], ranks: int) -> list[int]:
 
 
 def _copy_out(
-    arrive: Callable[[], None],
     wholes: Sequence[Placed],
     buffer: Memory,
     own: dict[Piece, Placed],
     memory: Memory,
 ) -> None:
-    arrive()
     for whole in wholes:
         if placed := own.get(whole.piece):
             memory.tensor(placed).copy_(buffer.tensor(whole)[placed.within])

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from ckptbench.commands.record.attempts import attempts_of
 from ckptbench.commands.record.case import recorded_case
-from ckptbench.commands.record.events import Event, ProcessLog
 from ckptbench.commands.record.page import answer, opening
+from ckptbench.jobs.attempts import attempts_of
+from ckptbench.jobs.events import Event, ProcessLog
 from tests.support.jobs import MODEL_BYTES, codes, loop, recorded, recorded_loop
 
 GIB = 2**30

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from ckptbench.advice.declaration import Problem
-from ckptbench.commands.drill.job.checkpoint import Checkpoint, pattern_of
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.restart import Restart
+from ckptbench.commands.drill.job.trialsave import TrialSave, pattern_of
 from ckptbench.commands.drill.job.verdict import Verdict, checkpoint_of
+from ckptbench.probe.stacks.advice import Problem
 
 _WHOLE_SHARE = 0.98
 _LEAST_JUDGED_BYTES = 2**16
@@ -56,7 +56,7 @@ def cause_of(scene: Scene) -> Cause:
     return Cause(f"it {tried}. {_what_is_whole(scene, whole)}", Problem.NO_RESUME)
 
 
-def _destroyed(scene: Scene, newest: Checkpoint, picked: str | None) -> Cause:
+def _destroyed(scene: Scene, newest: TrialSave, picked: str | None) -> Cause:
     if newest.has_lost_a_file_in(scene.left):
         if not picked and _has_a_next(scene, newest):
             why = "it does not find its newest checkpoint, and the one before is deleted."
@@ -69,7 +69,7 @@ def _destroyed(scene: Scene, newest: Checkpoint, picked: str | None) -> Cause:
     )
 
 
-def _has_a_next(scene: Scene, older: Checkpoint) -> bool:
+def _has_a_next(scene: Scene, older: TrialSave) -> bool:
     """Tell whether the folder holds files like an older checkpoint's, under other numbers."""
     sizes = {pattern_of(name): file.size_bytes for name, file in scene.left.items()}
     return all(
@@ -86,7 +86,7 @@ def _unsynced(scene: Scene, picked: str | None) -> str:
     return f"{name} had not reached the device"
 
 
-def _what_is_whole(scene: Scene, whole: list[Checkpoint]) -> str:
+def _what_is_whole(scene: Scene, whole: list[TrialSave]) -> str:
     if whole:
         return f"{whole[-1].name} is whole."
     deleted = [each for each in scene.before.completed if each.has_lost_a_file_in(scene.left)]
@@ -113,7 +113,7 @@ def _damaged_pick(scene: Scene) -> str | None:
     return None
 
 
-def _flaw_of_folder(folder: str, usual: Checkpoint, left: Listing) -> str | None:
+def _flaw_of_folder(folder: str, usual: TrialSave, left: Listing) -> str | None:
     by_size = sorted(usual.parts.items(), key=lambda part: -part[1].size_bytes)
     for usual_name, file in by_size:
         name = usual_name.removeprefix(f"{usual.own_folder}/")

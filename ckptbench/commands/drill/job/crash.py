@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
-from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
 from ckptbench.commands.drill.job.messages import Waiting
 from ckptbench.commands.drill.job.moments import MOMENTS, Decision
 from ckptbench.commands.drill.job.start import send
+from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.watch import Heard, HungError, Watch
 from ckptbench.errors import CommandError, UsageError
 from ckptbench.specs.drill import POWER_CUT
@@ -31,7 +31,7 @@ class Crash:
         self._moment = MOMENTS[plan.when](plan, watch)
         self._held: list[Heard] = []
         self._saved_s, self._saves = time.monotonic(), 0
-        self._saved_before_notice: list[Checkpoint] = []
+        self._saved_before_notice: list[TrialSave] = []
         self._deadline_s = 0.0
         self.unwritten: dict[str, int] = {}
         """For each file that a power cut shortens, the bytes that had reached the device."""
@@ -55,7 +55,7 @@ class Crash:
             self.unwritten = powercut.unwritten_in(self._watch.folder)
         return fault
 
-    def judge_the_notice(self, fault: Fault, resumed_from: Checkpoint | None) -> None:
+    def judge_the_notice(self, fault: Fault, resumed_from: TrialSave | None) -> None:
         """A save was in time if it was completed, or if the job came back from it."""
         saved = [
             each
@@ -106,7 +106,7 @@ class Crash:
         if message.kind == "enter" and message.saves and not message.in_background:
             # A small job may outrun its background saves, and would then complete none in time.
             for each in self._history.saves:
-                goes_on_alone = each.in_background and not each.needs_trainer
+                goes_on_alone = each.in_background and not each.needs_training_loop
                 if each is not checkpoint and each.is_in_flight and goes_on_alone:
                     return Decision.HOLD
         return self._moment.decide(message, checkpoint)
@@ -130,7 +130,7 @@ class Crash:
     def _check_that_it_was_saving(self) -> None:
         self._start.freeze()
         is_seen = any(each.is_in_flight for each in self._history.saves)
-        if not (is_seen or self._history.changed_files()[1]):
+        if not (is_seen or self._history.changed_files(self._watch.folder.listing())):
             raise SkippedError("the job writes a large file elsewhere between its steps")
 
     def _raise_for_its_end(self) -> None:
@@ -141,7 +141,7 @@ class Crash:
             raise CommandError(message, start.output)
         if not history.steps:
             raise UsageError(f"the job ended, and no training step was seen. {_NO_PROBE}")
-        history.note_own_exit()
+        self._watch.note_own_exit()
         steps = counted(history.steps, "step")
         if not history.completed:
             raise UsageError(f"the job ended after {steps}, and saved nothing in {PLACEHOLDER}")
@@ -198,4 +198,4 @@ class Crash:
                     heard[0].answer()
         # The signal itself may have ended a save that it met, just before its rename.
         if ranks <= ended_well and len(history.saves) > begun_saves:
-            history.note_own_exit()
+            self._watch.note_own_exit()

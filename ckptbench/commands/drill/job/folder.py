@@ -2,7 +2,6 @@
 
 import os
 import stat
-from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,12 +11,20 @@ from ckptbench.transfer.store import OpenStore
 
 class File(NamedTuple):
     size_bytes: int
-    version: Hashable
+    version: str
     """It changes when the file is written, and not when it is renamed. A bucket has only names."""
 
 
 Listing = dict[str, File]
 """The files at any depth, by their path in the folder."""
+
+
+def name_in(folder: str, place: str | None) -> str | None:
+    """Give a path's name in a folder, or `None` if it lies elsewhere."""
+    own, other = (text.rpartition("://")[2] for text in (folder, place or ""))
+    if not f"{other}/".startswith(f"{own}/"):
+        return None
+    return other[len(own) + 1 :]
 
 
 class TrialFolder:
@@ -28,11 +35,10 @@ class TrialFolder:
         self.place = place if self.is_bucket else os.path.realpath(place)
 
     def name_of(self, place: str | None) -> str | None:
-        """Give a path's name in the folder, or `None` if it lies elsewhere."""
-        own, other = (text.rpartition("://")[2] for text in (self.place, place or ""))
-        if not f"{other}/".startswith(f"{own}/"):
-            return None
-        return other[len(own) + 1 :]
+        return name_in(self.place, place)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._store.backend.put(f"{self.key}/{name}", memoryview(data))
 
     def listing(self) -> Listing:
         return unless_stalled(self._store, self._objects if self.is_bucket else self._files)
@@ -49,6 +55,6 @@ class TrialFolder:
                 with suppress(FileNotFoundError):
                     status = os.lstat(path)
                     if stat.S_ISREG(status.st_mode):
-                        version = status.st_ino, status.st_mtime_ns
+                        version = f"{status.st_ino}/{status.st_mtime_ns}"
                         files[os.path.relpath(path, self.place)] = File(status.st_size, version)
         return files

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from ckptbench.jobs.events import Event
 from ckptbench.probe.call import WRITING, Role
 
 
@@ -28,24 +29,21 @@ class State(Struct, frozen=True, kw_only=True):
         return self.weights, self.optimizer
 
 
-class Identity(Struct, kw_only=True):
-    world_size: int | None
-    device: str
-    versions: dict[str, str]
-
-
-class Message(Struct, kw_only=True):
-    kind: Literal["lifeline", "step", "stepped", "dummy-steps", "enter", "leave", "exit", "died"]
+class Message(Struct, kw_only=True, omit_defaults=True, tag=True):
+    kind: Literal["lifeline", "step", "stepped", "enter", "leave", "exit", "died"]
     """`step` comes before a step and `stepped` after it. `died` is an end with no `exit`."""
     rank: int = 0
     step: int = 0
     """The steps that this process has done."""
     states: list[State] = []
-    identity: Identity | None = None
+    events: list[Event] = []
+    """All that a recording would hold of this process since its last message."""
     fault: str | None = None
     """Why no fingerprint can be taken."""
     error: str | None = None
     call: int = 0
+    number: int = 0
+    """That of the outermost call around it, as its event has it."""
     role: Role | None = None
     phase: str = ""
     stack: str = ""
@@ -55,11 +53,6 @@ class Message(Struct, kw_only=True):
     is_outermost: bool = False
     in_background: bool = False
     has_failed: bool = False
-    is_pending: bool = False
-    traits: dict[str, str] = {}
-    completes: bool = False
-    layouts: frozenset[int] = frozenset()
-    """A number for each list of tensors that the call saved."""
     size_bytes: int = 0
     """That of the largest file which the call wrote."""
     pid: int = 0

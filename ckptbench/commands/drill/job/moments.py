@@ -3,9 +3,9 @@
 import time
 from enum import Enum, auto
 
-from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
 from ckptbench.commands.drill.job.messages import Limit, Message
+from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.watch import Watch
 from ckptbench.units import counted
 
@@ -28,7 +28,7 @@ class Moment:
         self.limits: dict[int, Limit] = {}
         """By process."""
 
-    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+    def decide(self, message: Message, checkpoint: TrialSave | None) -> Decision:
         """Decide what happens to the sender. `checkpoint` is the one to which its call belongs."""
         raise NotImplementedError
 
@@ -40,7 +40,7 @@ class Moment:
     def why_not(self) -> str:
         return f"that moment did not come in {counted(len(self._history.completed), 'save')}"
 
-    def _before(self, checkpoint: Checkpoint | None) -> Checkpoint | None:
+    def _before(self, checkpoint: TrialSave | None) -> TrialSave | None:
         """Give the checkpoint before this one, if this one may be struck."""
         if not checkpoint or checkpoint.step < self._plan.first_step:
             return None
@@ -51,11 +51,11 @@ class Moment:
 class _BetweenSaves(Moment):
     steps_after_a_save = 2
 
-    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+    def decide(self, message: Message, checkpoint: TrialSave | None) -> Decision:
         saves = self._history.saves
         if message.kind != "step" or not self._is_due(message.step):
             return Decision.GO
-        if any(each.is_in_flight and not each.needs_trainer for each in saves):
+        if any(each.is_in_flight and not each.needs_training_loop for each in saves):
             is_behind = message.step >= saves[-1].step and saves[-1].in_background
             return Decision.HOLD if is_behind else Decision.GO
         return Decision.STRIKE if all(each.is_complete for each in saves) else Decision.GO
@@ -79,7 +79,7 @@ class _InASave(Moment):
     share: float
     """How much of the largest file is written, in a save whose calls cannot be seen."""
 
-    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+    def decide(self, message: Message, checkpoint: TrialSave | None) -> Decision:
         owed = self._history.owed
         if owed and not owed[-1].writes:
             self._limit_between_steps(message, owed[-1])
@@ -87,7 +87,7 @@ class _InASave(Moment):
             return self._at_a_write(message, checkpoint, before)
         return Decision.GO
 
-    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+    def _at_a_write(self, message: Message, now: TrialSave, before: TrialSave) -> Decision:
         raise NotImplementedError
 
     def _can_limit(self, rank: int) -> bool:
@@ -95,7 +95,7 @@ class _InASave(Moment):
         can_cut = self._is_guarded and not self._folder.is_bucket
         return is_its_rank and self._plan.fault == "kill" and can_cut
 
-    def _limit_between_steps(self, message: Message, before: Checkpoint) -> None:
+    def _limit_between_steps(self, message: Message, before: TrialSave) -> None:
         if not self._can_limit(self._plan.rank or 0):
             raise SkippedError("the job saves by calls that the probe does not know")
         if message.kind == "step":
@@ -109,7 +109,7 @@ class _InASave(Moment):
 class _Start(_InASave):
     share = 0.05
 
-    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+    def _at_a_write(self, message: Message, now: TrialSave, before: TrialSave) -> Decision:
         return Decision.STRIKE
 
 
@@ -118,7 +118,7 @@ class _Middle(_InASave):
 
     share = 0.5
 
-    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+    def _at_a_write(self, message: Message, now: TrialSave, before: TrialSave) -> Decision:
         if message.kind == "leave":
             self.limits.pop(message.pid, None)
             return Decision.GO
@@ -139,7 +139,7 @@ class _End(_InASave):
 
     share = 0.95
 
-    def _at_a_write(self, message: Message, now: Checkpoint, before: Checkpoint) -> Decision:
+    def _at_a_write(self, message: Message, now: TrialSave, before: TrialSave) -> Decision:
         is_last = message.kind == "leave" and now.ended_writes >= len(before.writes)
         return Decision.STRIKE if is_last else Decision.GO
 
@@ -147,7 +147,7 @@ class _End(_InASave):
 class _InBackground(Moment):
     """The writer is held back until training has gone on, with whatever it does after a save."""
 
-    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+    def decide(self, message: Message, checkpoint: TrialSave | None) -> Decision:
         history = self._history
         if history.completed and not any(each.in_background for each in history.saves):
             raise SkippedError(IN_FOREGROUND)
@@ -167,9 +167,9 @@ class _Deleting(Moment):
 
     def __init__(self, plan: PlannedFault, watch: Watch) -> None:
         super().__init__(plan, watch)
-        self._gone_early: list[Checkpoint] = []
+        self._gone_early: list[TrialSave] = []
 
-    def decide(self, message: Message, checkpoint: Checkpoint | None) -> Decision:
+    def decide(self, message: Message, checkpoint: TrialSave | None) -> Decision:
         older = [each for each in self._history.completed if each not in self._gone_early]
         if not older or message.kind not in ("enter", "leave", "step"):
             return Decision.GO

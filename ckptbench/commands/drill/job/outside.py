@@ -10,13 +10,13 @@ from itertools import islice
 from pathlib import PurePath
 
 from ckptbench.commands.drill.job.folder import TrialFolder
+from ckptbench.commands.drill.job.history import LEAST_SHARE_OF_WEIGHTS
 from ckptbench.commands.drill.job.syscalls import Syscall
 from ckptbench.units import MIB
 
 _CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp")
 _CACHES = {".cache", "__pycache__", ".triton", ".nv"}
 _NO_STORAGE = ("/dev/", "/proc/", "/sys/", "/memfd:")
-_LEAST_SHARE_OF_WEIGHTS = 0.25
 _LEAST_COPY_BYTES = 2**14
 _MOST_FILES_SEARCHED = 10_000
 
@@ -75,7 +75,7 @@ class Outside:
 
     def written_checkpoint(self, weight_bytes: int) -> str | None:
         """Find a file that the job has written outside, and that may hold its state."""
-        least_bytes = max(_LEAST_SHARE_OF_WEIGHTS * weight_bytes, MIB)
+        least_bytes = max(LEAST_SHARE_OF_WEIGHTS * weight_bytes, MIB)
         sizes = {file: size_of(file) for path in list(self.writes) for file in _files_at(path)}
         sizes = {file: size for file, size in sizes.items() if not _is_cache(file)}
         may_be_copies = any(size >= _LEAST_COPY_BYTES for size in sizes.values())

@@ -1,27 +1,33 @@
 """One trial: start the job, strike it, start it again, and judge."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ckptbench.advice.catalog import fix_sentence, observed_setup
-from ckptbench.advice.declaration import Problem
+import msgspec
+
 from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.causes import Scene, cause_of
 from ckptbench.commands.drill.job.crash import Crash
+from ckptbench.commands.drill.job.evidence import EVIDENCE_FILE, TrialEvidence
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
 from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.outside import Outside
-from ckptbench.commands.drill.job.restart import watch_restart
 from ckptbench.commands.drill.job.start import Start
-from ckptbench.commands.drill.job.verdict import checkpoint_of, is_a_loss, judge
-from ckptbench.commands.drill.job.watch import Watch
-from ckptbench.commands.record.spool import pack_probe
+from ckptbench.commands.drill.job.verdict import checkpoint_of, is_a_loss
+from ckptbench.commands.drill.job.watch import HungError, Watch
+from ckptbench.jobs.advice import fix_sentence, observed_setup
+from ckptbench.jobs.packing import pack_probe
 from ckptbench.probe.stacks import STACKS, TORCH, Stack
+from ckptbench.probe.stacks.advice import Problem
 from ckptbench.specs.drill import POWER_CUT
+
+_STEPS_AGAIN = 3
+_NO_STEP = "it ends with no step"
 
 
 class Trials:
@@ -54,17 +60,27 @@ class Trials:
         powercut.take_away(folder, crash.unwritten)
         left = folder.listing()
         with self._started(folder) as watch:
-            restart = watch_restart(watch)
-        if restart.is_finished:
+            error = _watch_restart(watch)
+        evidence = TrialEvidence(
+            when=plan.when,
+            folder=folder.place,
+            before=before.entries,
+            left=left,
+            cut=list(crash.unwritten),
+            after=watch.history.entries,
+            error=error,
+        )
+        scene = evidence.judged()
+        if error == _NO_STEP and scene.restart.has_applied:
             raise SkippedError("the job had no step left to train after it; give it more steps")
-        verdict = judge(before, restart)
         if plan.fault == "preempt":
-            crash.judge_the_notice(fault, checkpoint_of(verdict.step, before))
-        scene = Scene(plan.when, before, left, list(crash.unwritten), restart, verdict)
-        self._enter(fault, scene, folder)
+            crash.judge_the_notice(fault, checkpoint_of(scene.verdict.step, before))
+        self._enter(fault, scene, folder, watch.start.began_s)
+        if fault.is_loss:
+            folder.write(EVIDENCE_FILE, json.dumps(msgspec.to_builtins(evidence)).encode())
         return fault
 
-    def _enter(self, fault: Fault, scene: Scene, folder: TrialFolder) -> None:
+    def _enter(self, fault: Fault, scene: Scene, folder: TrialFolder, began_s: float) -> None:
         before, restart, verdict = scene.before, scene.restart, scene.verdict
         fault.outcome, fault.error = verdict.outcome, restart.error or ""
         fault.completed_step = before.owed[-1].step if before.owed else None
@@ -72,9 +88,9 @@ class Trials:
         if verdict.outcome in ("resumed", "started-over"):
             fault.resumed_from_step = verdict.step
             fault.steps_lost = max(fault.step - (verdict.step or 0), 0)
-        if restart.first_step_s is not None and not restart.error:
-            fault.load_s, fault.recovery_s = restart.load_s, restart.first_step_s
-            fault.restart_s = max(restart.first_step_s - (restart.load_s or 0), 0)
+        if restart.first_step_end_s is not None and not restart.error:
+            fault.load_s, fault.recovery_s = restart.load_s, restart.first_step_end_s - began_s
+            fault.restart_s = max(fault.recovery_s - (restart.load_s or 0), 0)
         if fault.is_loss:
             fault.why, problem = cause_of(scene)
             fault.cure = self._fix(problem, before, folder) if problem else ""
@@ -104,3 +120,28 @@ class Trials:
             watch = Watch(start, folder, self._timeout_s)
             yield watch
             watch.end()
+
+
+def _watch_restart(watch: Watch) -> str | None:
+    """Let the job train a few steps, but not save, since its folder may be evidence.
+
+    Returns why it did not train.
+    """
+    steps: dict[int, int] = {}
+    try:
+        for waiting, _ in filter(None, watch.listen()):
+            message = waiting.message
+            if message.pid == watch.history.pids.get(message.rank):
+                steps[message.rank] = message.step
+            least_steps = min((steps.get(rank, 0) for rank in watch.history.pids), default=0)
+            is_here = watch.folder.name_of(message.place) is not None
+            is_saving = message.kind == "enter" and message.saves and is_here
+            is_enough = least_steps >= _STEPS_AGAIN or (least_steps > 0 and is_saving)
+            if is_enough and watch.is_safe_to_strike():
+                return None
+            waiting.answer()
+    except HungError as error:
+        return str(error)
+    if watch.start.exit_code:
+        return watch.last_error()
+    return None if watch.history.steps else _NO_STEP

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import Outcome
-from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.messages import State
 from ckptbench.commands.drill.job.restart import Restart
+from ckptbench.commands.drill.job.trialsave import TrialSave
 
 Earlier = Sequence[tuple[int, State]]
 
@@ -58,7 +58,7 @@ def is_a_loss(verdict: Verdict, before: History) -> bool:
     return used is not None and used.step < before.owed[-1].step
 
 
-def checkpoint_of(step: int | None, before: History) -> Checkpoint | None:
+def checkpoint_of(step: int | None, before: History) -> TrialSave | None:
     """Find the checkpoint with a step's state. A thread may have begun to save it steps later."""
     saves = [each for each in before.saves if each in before.completed or not each.is_complete]
     return next((each for each in saves if step and each.step >= step), None)

@@ -3,20 +3,20 @@
 import time
 from collections.abc import Iterator
 
-from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.faults import ONE_HOST, PLACEHOLDER
 from ckptbench.commands.drill.job.folder import TrialFolder
-from ckptbench.commands.drill.job.history import History
+from ckptbench.commands.drill.job.history import Ended, Entry, History, Snapshot
 from ckptbench.commands.drill.job.messages import Message, Waiting
 from ckptbench.commands.drill.job.outside import linked_outside, size_of
 from ckptbench.commands.drill.job.start import Start
+from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.errors import RankError, UsageError, cause_of_death
 from ckptbench.redaction import redact
 from ckptbench.units import MIB, format_duration
 
 _TICK_S = 0.05
 _MOST_ERROR_CHARACTERS = 300
-Heard = tuple[Waiting, Checkpoint | None]
+Heard = tuple[Waiting, TrialSave | None]
 
 
 class HungError(RankError):
@@ -26,7 +26,7 @@ class HungError(RankError):
 class Watch:
     def __init__(self, start: Start, folder: TrialFolder, timeout_s: float) -> None:
         self.start, self.folder, self.timeout_s = start, folder, timeout_s
-        self.history = History(folder, start.files_being_written)
+        self.history = History(folder.place)
         self._heard_s = time.monotonic()
         self.outlasts_command: set[int] = set()
         """Processes to wait for too, since a signal may end a shell before the ranks below it."""
@@ -68,6 +68,9 @@ class Watch:
         self._elsewhere = self._elsewhere or self._written_elsewhere()
         self._raise_if_elsewhere()
 
+    def note_own_exit(self) -> None:
+        self._add(Ended())
+
     def last_error(self) -> str:
         """Give the exception that ended the job, or else its last line of output."""
         start = self.start
@@ -81,7 +84,7 @@ class Watch:
     def _is_running(self) -> bool:
         return self.start.exit_code is None or bool(self.outlasts_command & self.start.live_pids)
 
-    def _note(self, message: Message) -> Checkpoint | None:
+    def _note(self, message: Message) -> TrialSave | None:
         if message.fault:
             raise UsageError(f"the job's state cannot be judged, as its {message.fault}")
         if message.kind == "leave":
@@ -92,7 +95,7 @@ class Watch:
                 self._elsewhere = self._elsewhere or message.place
         elif message.kind == "stepped" and self._logs is None:
             self._logs = self.start.files_being_written()
-        checkpoint = self.history.note(message)
+        checkpoint = self._add(message)
         if self.history.has_unseen_steps:
             since = f" after step {self.history.steps:,}" if self.history.pids else ""
             raise UsageError(
@@ -105,6 +108,13 @@ class Watch:
             self._check_one_host()
             self._check_links()
         return checkpoint
+
+    def _add(self, entry: Entry) -> TrialSave | None:
+        save = self.history.note(entry)
+        if self.history.needs_snapshot:
+            names = map(self.folder.name_of, self.start.files_being_written())
+            self.history.note(Snapshot(self.folder.listing(), sorted(filter(None, names))))
+        return save
 
     def _written_elsewhere(self) -> str | None:
         if self.start.guard:

@@ -132,8 +132,10 @@ class _Loads:
             if problems:
                 raise damaged(case.location, problems)
 
-        reader = config if config.engine == "dcp" else replace(config, engine="native")
-        of_dcp = [_DCP_MODULE] if config.engine == "dcp" else []
+        reader = (
+            config if config.engine_spec.reads_users_files else replace(config, engine="native")
+        )
+        of_dcp = [_DCP_MODULE] if config.engine_spec.reads_users_files else []
         fleet.run(
             _ENTRY,
             msgspec.json.encode(job),

@@ -131,7 +131,7 @@ def _config(found: Existing, point: dict[str, Any], capacity: Capacity) -> Confi
     )
     check_torch("a DCP checkpoint", config.engine_spec.least_torch)
     # Only DCP reaches a bucket by itself. All else is read by ranges, as the ceiling is.
-    reader = config if config.engine == "dcp" else replace(config, engine=NATIVE.name)
+    reader = config if config.engine_spec.reads_users_files else replace(config, engine=NATIVE.name)
     reader = replace(reader, client=config.client or readers_client(reader, location))
     client = checked_client(reader, location).name
     concurrency = point.get("concurrency") or default_concurrency(location.kind, client)
@@ -144,7 +144,7 @@ def _obstacle(config: Config) -> str | None:
     way = config.safetensors_load
     if way in NEED_A_FOLDER and not config.store_kind.is_file_system:
         return "a bucket has no page cache"
-    if way == MMAP.name and config.engine == "dcp":
+    if way == MMAP.name and config.engine_spec.reads_users_files:
         return "DCP maps no file"
     if way == SHARE.name and config.ranks == 1:
         return "one rank has nobody to share with"

@@ -10,9 +10,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ckptbench.advice.declaration import lines_of
-from ckptbench.advice.lightning import BACKGROUND_IO
 from ckptbench.backends.activity import watching
+from ckptbench.probe.stacks.advice import lines_of
+from ckptbench.probe.stacks.lightning import BACKGROUND_IO
 from ckptbench.rank.engines.base import InFlight, StepFolder, WrittenFiles, done
 from ckptbench.rank.engines.stacks.holders import Moments, StackEngine, Weights, hold_as_weights
 from ckptbench.rank.engines.statedicts import StateDict

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from ckptbench.commands.drill.job.checkpoint import Checkpoint
 from ckptbench.commands.drill.job.messages import State
 from ckptbench.commands.drill.job.restart import Restart
 from ckptbench.commands.drill.job.verdict import judge
@@ -36,6 +35,6 @@ def test_the_outcome_of_a_seeded_job(before, after, has_applied, outcome, step):
     later = {
         (0, slot): [state(slot, letter) for letter in letters] for slot, letters in enumerate(after)
     }
-    history = SimpleNamespace(states=earlier, saves=[Checkpoint(4)])
+    history = SimpleNamespace(states=earlier, saves=[SimpleNamespace(step=4)])
     verdict = judge(history, Restart(states=later, has_applied=has_applied))
     assert (verdict.outcome, verdict.step) == (outcome, step)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckptbench.commands.record.events import CallEvent, Description, Identity, Look, ProcessLog
+from ckptbench.jobs.events import CallEvent, Description, Identity, Look, ProcessLog
 
 
 @dataclass(eq=False)

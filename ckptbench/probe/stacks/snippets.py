@@ -1,6 +1,6 @@
 """The code that the advice for several stacks has in common. It runs on Python 3.8."""
 
-from ckptbench.advice.declaration import Code
+from .advice import Code
 
 SYNC = """
 import os

@@ -1,13 +1,68 @@
-"""Advice for a job that saves with Hugging Face's Trainer."""
+"""Hugging Face's Trainer."""
 
-from ckptbench.advice import deepspeed, snippets
-from ckptbench.advice.declaration import UNSAFE_SAVE, Advice, Code, Fix, Needs, Problem
-from ckptbench.probe.traits import (
-    TRAINER_KEEPS_BEST,
-    TRAINER_KEEPS_TOO_FEW,
-    TRAINER_ON_EACH_NODE,
-    TRAINER_ONLY_MODEL,
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+from .. import readers
+from ..call import DELETING, Call, Frame, Role
+from ..places import argument
+from ..traits import field, note
+from . import deepspeed, snippets
+from .advice import (
+    UNSAFE_SAVE,
+    Advice,
+    Code,
+    Fix,
+    Needs,
+    Problem,
 )
+from .declaration import Stack
+
+TRAINER_KEEPS_BEST, TRAINER_KEEPS_TOO_FEW = "trainer.keeps_best", "trainer.keeps_too_few"
+
+
+TRAINER_ONLY_MODEL, TRAINER_ON_EACH_NODE = "trainer.only_model", "trainer.on_each_node"
+
+
+def _note_traits(frame: Frame) -> None:
+    args = field(frame.given.args[0], "args")
+    keeps_best, limit = field(args, "metric_for_best_model"), field(args, "save_total_limit")
+    traits = {
+        TRAINER_KEEPS_BEST: keeps_best,
+        TRAINER_KEEPS_TOO_FEW: limit and 0 < limit < (3 if keeps_best else 2),
+        TRAINER_ONLY_MODEL: field(args, "save_only_model"),
+        TRAINER_ON_EACH_NODE: field(args, "save_on_each_node"),
+    }
+    note(frame, traits)
+
+
+def trainer_saved(frame: Frame, _result: Any) -> None:
+    frame.notes.job_step = int(frame.given.args[0].state.global_step)
+    _note_traits(frame)
+
+
+def _trainer_calls(module: str = "transformers.trainer") -> Iterator[Call]:
+    yield Call(
+        module,
+        "Trainer._save_checkpoint",
+        Role.SAVE,
+        after=trainer_saved,
+        is_essential=True,
+    )
+    yield Call(module, "Trainer.save_model", Role.EXPORT, place=argument(1, "output_dir"))
+    yield Call("transformers.trainer_callback", "CallbackHandler.on_save", Role.BESIDE)
+    yield Call("transformers.trainer_utils", "rotate_checkpoints", Role.PART, DELETING)
+    yield Call(module, "Trainer._rotate_checkpoints", Role.PART, DELETING)
+    resumed = argument(1, "resume_from_checkpoint")
+    yield Call(
+        module, "Trainer._load_from_checkpoint", Role.LOAD, place=resumed, after=readers.loaded
+    )
+    for name in ("_load_optimizer_and_scheduler", "_load_rng_state"):
+        yield Call(module, f"Trainer.{name}", Role.LOAD, place=argument(1, "checkpoint"))
+    yield Call(module, "Trainer._evaluate", Role.EVALUATE)
+    yield Call(module, "Trainer.evaluate", Role.EVALUATE)
+
 
 _COMMIT = '''
 import time
@@ -92,4 +147,15 @@ ADVICE = Advice(
             Needs((TRAINER_ON_EACH_NODE,)),
         ),
     )
+)
+
+
+TRAINER = Stack(
+    "trainer",
+    "Trainer",
+    ("transformers",),
+    tuple(_trainer_calls()),
+    ADVICE,
+    file_patterns=(r"^trainer_state\.json$", r"^optimizer\.pt$"),
+    weights_ending=".safetensors",
 )

@@ -1,29 +1,152 @@
-"""Advice for a job that calls `torch.distributed.checkpoint` itself."""
+"""`torch.distributed.checkpoint`, or DCP."""
 
-from ckptbench.advice import plain, s3fs, snippets
-from ckptbench.advice.declaration import (
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+from typing import Any, Iterator
+
+from .. import process, readers
+from ..call import COPYING, WAITING, WRITING, Call, Frame, Given, Role
+from ..places import place_of
+from ..tensors import layout_of_plan
+from ..traits import OWN_WRITER, field, kind_of, note, note_s3fs
+from . import plain, s3fs, snippets
+from .advice import (
     IN_BACKGROUND,
     IN_BUCKET,
+    NO_JOB,
     Advice,
     Code,
     Fix,
     Needs,
     Offer,
     Problem,
+    Settings,
     Setup,
 )
-from ckptbench.planning.config import Config
-from ckptbench.probe.traits import (
-    DCP_CALLED,
-    DCP_OWN_PLANNER,
-    DCP_OWN_STAGER,
-    DCP_OWN_WRITER,
-    DCP_WHOLE_GROUP,
-    MAIN_GUARD,
-)
-from ckptbench.specs.stores import S3, client_for
+from .declaration import Observed, Stack
 
-_CONNECTOR = client_for(S3, "s3torchconnector")
+DCP_CALLED, DCP_WHOLE_GROUP = "dcp.called", "dcp.whole_group"
+
+
+DCP_OWN_PLANNER = "dcp.own_planner"
+
+
+DCP_OWN_STAGER, DCP_PLAN_CACHE = "dcp.own_stager", "dcp.plan_cache"
+
+
+MAIN_GUARD = "main_guard"
+"""The main script tests `__name__`, so a spawned process can import it."""
+
+
+def of_dcp(given: Given) -> str | None:
+    storage = given.get(1, "storage_writer") or given.get(None, "storage_reader")
+    named = given.get(None, "checkpoint_id") or getattr(storage, "checkpoint_id", None)
+    return place_of(named or getattr(storage, "path", None))
+
+
+def of_dcp_writer(given: Given) -> str | None:
+    return place_of(given.args[0].path)
+
+
+def _note_traits(frame: Frame) -> None:
+    if frame.call.attribute == "save_state_dict":  # It has none of the options.
+        return
+    options, distributed = frame.given.kwargs, process.distributed()
+    writer, planner = options.get("storage_writer"), options.get("planner")
+    group = options.get("process_group")
+    is_whole = distributed and (group is None or group.size() == distributed.get_world_size())
+    is_alone = options.get("no_dist") or options.get("use_collectives") is False
+    traits = {
+        DCP_CALLED: True,
+        DCP_WHOLE_GROUP: is_whole and not is_alone and not frame.notes.event["in_background"],
+        OWN_WRITER: writer is not None and not _is_usual_writer(writer),
+        DCP_OWN_PLANNER: planner is not None,
+        DCP_PLAN_CACHE: field(planner, "_enable_plan_caching"),
+        DCP_OWN_STAGER: options.get("async_stager") is not None
+        or field(writer, "cache_staged_state_dict"),
+        MAIN_GUARD: _has_main_guard(),
+    }
+    note(frame, traits)
+    note_s3fs(frame)
+
+
+def _is_usual_writer(writer: Any) -> bool:
+    """Tell whether it differs from DCP's default in no more than its threads."""
+    if kind_of(writer) != "FileSystemWriter" or field(field(writer, "transforms"), "extensions"):
+        return False
+    if field(field(writer, "serialization_format"), "_name_") not in (None, "TORCH_SAVE"):
+        return False
+    flags = ("single_file_per_rank", "sync_files", "overwrite")
+    return all(field(writer, flag) is not False for flag in flags)
+
+
+def _has_main_guard() -> bool:
+    caller: Any = sys._getframe()
+    while caller:
+        if caller.f_code.co_name == "<module>" and caller.f_globals.get("__name__") == "__main__":
+            return "__main__" in caller.f_code.co_consts
+        caller = caller.f_back
+    return False
+
+
+def dcp_saved(frame: Frame, _result: Any) -> None:
+    readers.note_signature(frame, frame.given.get(0, "state_dict"))
+    _note_traits(frame)
+
+
+def dcp_started(frame: Frame, response: Any) -> None:
+    frame.notes.is_pending = True
+    frame.notes.future = response
+    dcp_saved(frame, response)
+
+
+def dcp_planned(frame: Frame, _result: Any) -> None:
+    layout = layout_of_plan(frame.given.get(1, "plan"))
+    if layout is not None and frame.place:
+        frame.notes.layouts[frame.place] = layout
+
+
+def dcp_wrote(frame: Frame, future: Any) -> None:
+    dcp_planned(frame, future)
+    if future.done():
+        dcp_results(frame, future.value())
+
+
+def dcp_results(frame: Frame, results: Any) -> None:
+    if not isinstance(results, list):  # Megatron returns an error in their place.
+        return
+    sizes: dict[str, int] = {}
+    for result in results:
+        name = result.storage_data.relative_path
+        sizes[name] = sizes.get(name, 0) + result.size_in_bytes
+    frame.notes.files.update({f"{frame.place}/{name}": size for name, size in sizes.items()})
+    frame.notes.event["completes"] = frame.place
+
+
+def _dcp_calls(package: str = "torch.distributed.checkpoint") -> Iterator[Call]:
+    saver, files = f"{package}.state_dict_saver", f"{package}.filesystem"
+    loader = f"{package}.state_dict_loader"
+    place, of_writer = of_dcp, of_dcp_writer
+    for name in ("save", "save_state_dict"):  # torch 2.1 has only the second.
+        yield Call(saver, name, Role.SAVE, place=place, after=dcp_saved, is_essential=True)
+    yield Call(saver, "async_save", Role.SAVE, COPYING, place, after=dcp_started)
+    for name in ("load", "load_state_dict"):
+        yield Call(loader, name, Role.LOAD, place=place, after=readers.loaded)
+    for writer in ("_FileSystemWriter", "FileSystemWriter"):  # The first is the base from 2.4 on.
+        write = f"{writer}.write_data"
+        yield Call(files, write, Role.PART, WRITING, of_writer, after=dcp_wrote)
+        yield Call(files, f"{writer}.finish", Role.PART, WRITING)
+    yield Call(files, "_write_files_from_queue", Role.WORKER, WRITING)
+    for name in ("gather_object", "scatter_object", "broadcast_object", "all_gather_object"):
+        yield Call(f"{package}.utils", f"_DistWrapper.{name}", Role.PART, WAITING)
+    for name in ("state_dict", "model_state_dict", "optimizer_state_dict"):
+        yield Call(f"{package}.state_dict", f"get_{name}", Role.BESIDE, COPYING)
+        yield Call(f"{package}.state_dict", f"set_{name}", Role.APPLY)
+
+
+_CONNECTOR = "s3torchconnector"
 _WITH_CONNECTOR = """
 from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 
@@ -111,9 +234,9 @@ dcp.async_save(..., async_stager=stager)
 """
 
 
-def _with_threads(config: Config, _: Setup) -> Code:
+def _with_threads(config: Settings, _: Setup) -> Code:
     module, writer, place = "torch.distributed.checkpoint", "FileSystemWriter", "path"
-    if config.client == _CONNECTOR.name:
+    if config.client == _CONNECTOR:
         module, writer, place = "s3torchconnector.dcp", "S3StorageWriter", "region, path"
     elif not config.store_kind.is_file_system:
         # A stream with no descriptor would make DCP sync every file system of the host.
@@ -129,11 +252,11 @@ def _threads(count: int) -> Offer:
         _with_threads,
         lambda config: config.dcp_threads < count,
         f"Each rank then writes {count} files.",
-        Needs((DCP_CALLED,), (DCP_OWN_WRITER,), {"torch": "2.7"}),
+        Needs((DCP_CALLED,), (OWN_WRITER,), {"torch": "2.7"}),
     )
 
 
-def _with_stager(config: Config, _: Setup) -> Code:
+def _with_stager(config: Settings, _: Setup) -> Code:
     on_gpu, shares = config.device == "cuda", config.strategy_spec.needs_process
     return (_STAGER.format(on_gpu=on_gpu, shares=shares),)
 
@@ -149,7 +272,7 @@ ADVICE = Advice(
             (Problem.UNSYNCED,),
             "save with a writer from `made_durable`, since DCP's own leaves .metadata in memory",
             (snippets.SYNC, _MADE_DURABLE, _USE_DURABLE),
-            Needs((IN_BACKGROUND,), (IN_BUCKET, DCP_OWN_WRITER)),
+            Needs((IN_BACKGROUND,), (IN_BUCKET, OWN_WRITER)),
         ),
         Fix(
             _DELETES,
@@ -181,15 +304,17 @@ ADVICE = Advice(
     offers=(
         Offer(
             "AWS's connector",
-            {"client": _CONNECTOR.name},
+            {"client": _CONNECTOR},
             lambda *_: (_WITH_CONNECTOR,),
-            lambda config: s3fs.uses_s3fs(config) and _CONNECTOR.is_installed,
+            lambda config: s3fs.uses_s3fs(config) and bool(find_spec(_CONNECTOR)),
             "The job needs s3torchconnector[dcp]. For a store other than AWS's, set "
             "AWS_ENDPOINT_URL.",
-            Needs((DCP_CALLED,), (DCP_OWN_WRITER,), {"torch": "2.7"}),
+            Needs((DCP_CALLED,), (OWN_WRITER,), {"torch": "2.7"}),
             improves=("stall_s", "load_s"),
         ),
+        _threads(2)._replace(needs=Needs((NO_JOB,))),
         _threads(4),
+        _threads(8)._replace(needs=Needs((NO_JOB,))),
         _threads(16),
         Offer(
             "the plan cache",
@@ -221,7 +346,7 @@ ADVICE = Advice(
             "The first save takes seconds longer, and the copy needs room in /dev/shm.",
             Needs(
                 (DCP_CALLED, DCP_WHOLE_GROUP, MAIN_GUARD),
-                (DCP_OWN_WRITER, DCP_OWN_STAGER),
+                (OWN_WRITER, DCP_OWN_STAGER),
                 {"torch": "2.7"},
             ),
         ),
@@ -232,9 +357,35 @@ ADVICE = Advice(
             lambda config: not config.strategy_spec.blocks and config.dcp_stager == "fresh",
             "The copy stays in host memory between saves, so wait for each save before the next.",
             # In torch 2.11 a stager closes itself after each use.
-            Needs((DCP_CALLED,), (DCP_OWN_WRITER, DCP_OWN_STAGER), {"torch": "2.13"}),
+            Needs((DCP_CALLED,), (OWN_WRITER, DCP_OWN_STAGER), {"torch": "2.13"}),
         ),
         *s3fs.OFFERS,
     ),
     usual_traits=(DCP_CALLED, DCP_WHOLE_GROUP, MAIN_GUARD),
 )
+
+
+def _replay_settings(job: Observed) -> dict[str, str | float | bool]:
+    files = min(job.files_by_rank) - (len(job.files_by_rank) == 1)  # One is `.metadata`.
+    settings: dict[str, str | float | bool] = {"dcp_threads": max(files, 1)}
+    if DCP_PLAN_CACHE in job.traits:
+        settings["dcp_plan_cache"] = True
+    if DCP_OWN_STAGER in job.traits:
+        settings["dcp_stager"] = "reused"
+    return settings
+
+
+DCP = Stack(
+    "dcp",
+    "DCP",
+    ("s3torchconnector",),
+    tuple(_dcp_calls()),
+    ADVICE,
+    file_patterns=(r"(^|/)\.metadata$", r"\.distcp$"),
+    replay_settings=_replay_settings,
+    is_sharded=True,
+    loads_in_place=True,
+)
+
+
+FUTURE_WAIT = Call("concurrent.futures", "Future.result", Role.WAIT, WRITING, stack=DCP.name)

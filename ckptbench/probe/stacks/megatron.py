@@ -1,7 +1,45 @@
-"""Advice for a job that calls Megatron-Core's `dist_checkpointing`."""
+"""Megatron-Core's `dist_checkpointing`."""
 
-from ckptbench.advice import dcp, plain, snippets
-from ckptbench.advice.declaration import IN_BACKGROUND, Advice, Fix, Needs, Offer, Problem
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+from .. import readers
+from ..call import COPYING, WRITING, Call, Frame, Role
+from ..places import argument
+from . import dcp, plain, snippets
+from .advice import (
+    IN_BACKGROUND,
+    Advice,
+    Fix,
+    Needs,
+    Offer,
+    Problem,
+)
+from .declaration import Stack
+
+
+def megatron_saved(frame: Frame, request: Any) -> None:
+    frame.notes.is_pending = request is not None
+
+
+def _megatron_calls(package: str = "megatron.core.dist_checkpointing") -> Iterator[Call]:
+    module, folder = f"{package}.serialization", argument(1, "checkpoint_dir")
+    yield Call(module, "save", Role.SAVE, place=folder, after=megatron_saved, is_essential=True)
+    yield Call(module, "load", Role.LOAD, place=folder, after=readers.loaded)
+    # From 0.17 its background saves are those of nvidia-resiliency-ext.
+    resiliency = "nvidia_resiliency_ext.checkpointing.async_ckpt"
+    for module in (f"{package}.strategies.async_utils", f"{resiliency}.core"):
+        yield Call(module, "AsyncCallsQueue.schedule_async_request", Role.BESIDE, COPYING)
+        yield Call(module, "AsyncCallsQueue.maybe_finalize_async_calls", Role.WAIT, WRITING)
+        yield Call(module, "AsyncRequest.execute_sync", Role.WAIT, WRITING)
+    for module in (f"{package}.strategies.filesystem_async", f"{resiliency}.filesystem_async"):
+        writer, place = "FileSystemWriterAsync", dcp.of_dcp_writer
+        prepare, retrieve = f"{writer}.prepare_write_data", f"{writer}.retrieve_write_results"
+        yield Call(module, prepare, Role.PART, COPYING, place, after=dcp.dcp_planned)
+        yield Call(module, retrieve, Role.PART, WRITING, place, after=dcp.dcp_results)
+        yield Call(module, f"{writer}.write_preloaded_data", Role.WORKER, WRITING)
+
 
 _IN_BACKGROUND = """
 from megatron.core import dist_checkpointing
@@ -66,4 +104,17 @@ ADVICE = Advice(
             Needs(since={"megatron.core": "0.16"}, before={"megatron.core": "0.17"}),
         ),
     ),
+)
+
+
+MEGATRON = Stack(
+    "megatron",
+    "Megatron-Core",
+    ("megatron.core",),
+    tuple(_megatron_calls()),
+    ADVICE,
+    file_patterns=(r"(^|/)\.metadata$", r"(^|/)metadata\.json$"),
+    is_sharded=True,
+    syncs_unseen=True,
+    commits_in_training_loop=True,
 )

@@ -1,12 +1,14 @@
-"""One checkpoint of a drilled job: its calls, its files, and how far it has come."""
+"""One save of a drilled job, with what only a drill sees: each write, and the folder's files."""
 
 import os
 import re
 from dataclasses import dataclass, field
 
 from ckptbench.commands.drill.job.folder import Listing
+from ckptbench.jobs.saves import SaveCalls
+from ckptbench.probe.call import SYNCING
 
-_LEAST_SHARE_OF_LARGEST = 0.05
+_LEAST_SHARE_OF_A_PART = 0.05
 _DIGITS = re.compile(r"\d+")
 
 
@@ -19,18 +21,13 @@ class Write:
 
 
 @dataclass(eq=False)
-class Checkpoint:
-    step: int
+class TrialSave:
+    calls: SaveCalls
     writes: list[Write] = field(default_factory=list)
     """In the order in which they began. A save by a route that the probe does not know has none."""
-    open_calls: int = 0
-    pending: int = 0
-    """The ranks whose background work has not ended."""
-    in_background: bool = False
-    needs_trainer: bool = False
-    """Its background work ends only when the training loop asks for it, as in Megatron."""
-    has_failed: bool = False
-    has_synced: bool = False
+    open_waits: int = 0
+    """The calls in which training waits for it, or commits it."""
+    is_written_beside_steps: bool = False
     left_by: set[int] = field(default_factory=set)
     """The ranks that have gone on training."""
     is_complete: bool = False
@@ -39,8 +36,29 @@ class Checkpoint:
     """All that changed in the folder while it was saved."""
 
     @property
+    def step(self) -> int:
+        return self.calls.step
+
+    @property
+    def in_background(self) -> bool:
+        return self.calls.is_in_background or self.is_written_beside_steps
+
+    @property
+    def needs_training_loop(self) -> bool:
+        return self.calls.needs_training_loop
+
+    @property
     def is_in_flight(self) -> bool:
-        return bool(self.open_calls or self.pending)
+        is_open = any(act.call.is_open for act in self.calls.acts)
+        return is_open or bool(self.open_waits or self.calls.awaited)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(act.call.has_failed for act in self.calls.saves)
+
+    @property
+    def has_synced(self) -> bool:
+        return any(SYNCING in act.call.phases for act in self.calls.acts)
 
     @property
     def size_bytes(self) -> int:
@@ -52,9 +70,6 @@ class Checkpoint:
 
     def writes_of(self, rank: int) -> list[Write]:
         return [write for write in self.writes if write.rank == rank]
-
-    def has_written_like(self, rank: int, place: str) -> bool:
-        return any(pattern_of(each.place) == pattern_of(place) for each in self.writes_of(rank))
 
     @property
     def own_folder(self) -> str:
@@ -91,7 +106,7 @@ class Checkpoint:
     @property
     def _large_files(self) -> Listing:
         largest = max((file.size_bytes for file in self.files.values()), default=0)
-        least = _LEAST_SHARE_OF_LARGEST * largest
+        least = _LEAST_SHARE_OF_A_PART * largest
         return {name: file for name, file in self.files.items() if file.size_bytes >= least}
 
 

@@ -1,9 +1,15 @@
-"""Advice for a job that saves with Lightning."""
+"""Lightning, with its Trainer and with Fabric."""
 
-from collections.abc import Iterator
+from __future__ import annotations
 
-from ckptbench.advice import deepspeed, plain, s3fs, snippets
-from ckptbench.advice.declaration import (
+from typing import Any, Iterator
+
+from .. import readers
+from ..call import COPYING, DELETING, WRITING, Call, Frame, Role
+from ..places import argument
+from ..traits import field, kind_of, note, note_s3fs
+from . import deepspeed, plain, s3fs, snippets
+from .advice import (
     IN_BUCKET,
     UNSAFE_SAVE,
     Advice,
@@ -12,19 +18,86 @@ from ckptbench.advice.declaration import (
     Needs,
     Offer,
     Problem,
+    Settings,
     Setup,
 )
-from ckptbench.planning.config import Config
-from ckptbench.probe.traits import (
-    LIGHTNING_ASYNC_IO,
-    LIGHTNING_LAST,
-    LIGHTNING_LINK,
-    LIGHTNING_OLD_NAME,
-    LIGHTNING_OWN_IO,
-    LIGHTNING_OWN_SAVE,
-    LIGHTNING_TRAINER,
-    LIGHTNING_WEIGHTS_ONLY,
-)
+from .declaration import Observed, Stack
+
+LIGHTNING_TRAINER, LIGHTNING_WEIGHTS_ONLY = "lightning.trainer", "lightning.weights_only"
+
+
+LIGHTNING_LAST, LIGHTNING_LINK = "lightning.save_last", "lightning.save_last_link"
+
+
+LIGHTNING_ASYNC_IO, LIGHTNING_OWN_IO = "lightning.async_io", "lightning.own_io"
+
+
+LIGHTNING_OLD_NAME = "lightning.old_name"
+"""It imports `pytorch_lightning`, whose Trainer takes no class from `lightning`."""
+
+
+LIGHTNING_OWN_SAVE = "lightning.own_save"
+"""Its strategy has a `save_checkpoint` of its own, which may pass any CheckpointIO by."""
+
+
+def _note_traits(frame: Frame) -> None:
+    trainer = frame.given.args[0]
+    strategy = field(field(trainer, "_accelerator_connector"), "strategy")
+    savers = [kind.__name__ for kind in type(strategy).__mro__ if "save_checkpoint" in vars(kind)]
+    plugin = field(strategy, "_checkpoint_io")
+    is_async = kind_of(plugin) == "AsyncCheckpointIO"
+    if is_async:
+        plugin = field(plugin, "_checkpoint_io")
+    lasts = [field(callback, "save_last") for callback in field(trainer, "callbacks")]
+    traits = {
+        LIGHTNING_TRAINER: True,
+        LIGHTNING_OLD_NAME: frame.call.module.startswith("pytorch_lightning"),
+        LIGHTNING_OWN_SAVE: savers != ["Strategy"],
+        LIGHTNING_ASYNC_IO: is_async,
+        LIGHTNING_OWN_IO: plugin is not None and kind_of(plugin) != "TorchCheckpointIO",
+        LIGHTNING_LAST: True in lasts,
+        LIGHTNING_LINK: "link" in lasts,
+        LIGHTNING_WEIGHTS_ONLY: frame.given.get(2, "weights_only"),
+    }
+    note(frame, traits)
+    note_s3fs(frame)
+
+
+def lightning_saved(frame: Frame, _result: Any) -> None:
+    frame.notes.job_step = int(frame.given.args[0].global_step)
+    _note_traits(frame)
+
+
+def left_to_background(frame: Frame, _result: Any) -> None:
+    frame.notes.is_pending = True
+
+
+def _lightning_calls(pytorch: str, fabric: str) -> Iterator[Call]:
+    """Lightning is published under two names."""
+    yield Call(
+        f"{pytorch}.trainer.trainer",
+        "Trainer.save_checkpoint",
+        Role.SAVE,
+        place=argument(1, "filepath"),
+        after=lightning_saved,
+        is_essential=True,
+    )
+    module, connector = f"{pytorch}.trainer.connectors.checkpoint_connector", "_CheckpointConnector"
+    dump = f"{connector}.dump_checkpoint"
+    yield Call(module, dump, Role.PART, COPYING, after=readers.note_signature)
+    restore = f"{connector}._restore_modules_and_callbacks"
+    yield Call(module, restore, Role.LOAD, place=argument(1, "checkpoint_path"))
+    yield Call(module, f"{connector}.restore_training_state", Role.APPLY)
+    module, save = f"{pytorch}.plugins.io.async_plugin", "AsyncCheckpointIO.save_checkpoint"
+    yield Call(module, save, Role.PART, COPYING, after=left_to_background)
+    module, remove = f"{pytorch}.callbacks.model_checkpoint", "ModelCheckpoint._remove_checkpoint"
+    yield Call(module, remove, Role.BESIDE, DELETING)
+    yield Call(f"{pytorch}.loops.evaluation_loop", "_EvaluationLoop.run", Role.EVALUATE)
+    module, save = f"{fabric}.plugins.io.torch_io", "TorchCheckpointIO.save_checkpoint"
+    yield Call(module, save, Role.SAVE, WRITING, argument(2, "path"))
+    yield Call(f"{fabric}.fabric", "Fabric.save", Role.SAVE, place=argument(1, "path"))
+    yield Call(f"{fabric}.fabric", "Fabric.load", Role.LOAD, place=argument(1, "path"))
+
 
 _IS_TWIN = '''
 import os
@@ -163,7 +236,7 @@ def _as_imported(code: Code, setup: Setup) -> Code:
     return _under_old_name(code) if LIGHTNING_OLD_NAME in setup.traits else code
 
 
-def _in_background(config: Config, setup: Setup) -> Code:
+def _in_background(config: Settings, setup: Setup) -> Code:
     on_folder = config.store_kind.is_file_system
     code = _as_imported(_IN_BACKGROUND_TO_FOLDER if on_folder else _IN_BACKGROUND_TO_BUCKET, setup)
     # Lightning would move its link before the file is written.
@@ -263,4 +336,27 @@ ADVICE = Advice(
         *s3fs.OFFERS,
     ),
     usual_traits=(LIGHTNING_TRAINER,),
+)
+
+
+def _replay_settings(job: Observed) -> dict[str, str | float | bool]:
+    settings: dict[str, str | float | bool] = {}
+    if LIGHTNING_OWN_IO in job.traits:
+        settings["lightning_snapshot"] = "host"
+    if job.writes_twice:
+        settings["save_last"] = True
+    return settings
+
+
+LIGHTNING = Stack(
+    "lightning",
+    "Lightning",
+    ("lightning", "pytorch_lightning"),
+    (
+        *_lightning_calls("lightning.pytorch", "lightning.fabric"),
+        *_lightning_calls("pytorch_lightning", "lightning_fabric"),
+    ),
+    ADVICE,
+    file_patterns=(r"(^last(-v\d+)?|(epoch|step)=[^/]*)\.ckpt$",),
+    replay_settings=_replay_settings,
 )

@@ -1,4 +1,4 @@
-"""Gather an attempt's calls into checkpoints: all saves of all ranks between the same two steps."""
+"""Gather an attempt's calls into saves: all calls of all ranks between the same two steps."""
 
 import math
 import re
@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from ckptbench.commands.record.attempts import Act, Attempt, Rank
-from ckptbench.commands.record.events import SlowWrite
+from ckptbench.jobs.attempts import Act, Attempt, Rank
+from ckptbench.jobs.events import SlowWrite
 from ckptbench.probe.call import COPYING, DELETING, Role
+from ckptbench.probe.stacks import STACKS
 
 # A thread that goes on within this time is still at the same checkpoint.
 _MOST_PAUSE_S = 0.05
@@ -21,7 +22,9 @@ _Key = tuple[int, int]
 
 
 @dataclass(eq=False)
-class Checkpoint:
+class SaveCalls:
+    """The calls that make one checkpoint or export."""
+
     attempt: Attempt
     step: int
     foreground: list[Act] = field(default_factory=list)
@@ -78,9 +81,18 @@ class Checkpoint:
         return max(act.end for act in self.acts if act.call.saves or not _only_deletes(act))
 
     @property
+    def needs_training_loop(self) -> bool:
+        """Whether its background work ends only when the training loop asks for that."""
+        stacks = (
+            name for act in self.foreground if act.call.is_pending for name in act.call.stacks
+        )
+        return any(STACKS[name].commits_in_training_loop for name in stacks)
+
+    @property
     def awaited(self) -> list[Act]:
         """The calls that left work to the background, of which nothing has been seen since."""
-        done = [act.rank for act in (*self.background, *self.completions) if _writes(act)]
+        endings = self.completions if self.needs_training_loop else self.acts
+        done = [act.rank for act in endings if _writes(act) and act not in self.foreground]
         awaited = []
         for act in self.foreground:
             if act.call.is_pending and act.rank in done:
@@ -98,12 +110,12 @@ def _writes(act: Act) -> bool:
     return act.call.saves or act.call.completes is not None
 
 
-def checkpoints_of(attempt: Attempt) -> list[Checkpoint]:
+def saves_of(attempt: Attempt) -> list[SaveCalls]:
     keys = dict(_keys_of_foreground(attempt))
-    found: dict[_Key, Checkpoint] = {}
+    found: dict[_Key, SaveCalls] = {}
     for act, key in keys.items():
         if act.call.saves and key not in found:
-            found[key] = Checkpoint(attempt, act.call.step)
+            found[key] = SaveCalls(attempt, act.call.step)
     for act, key in keys.items():
         if key in found and act.call.role is not Role.WAIT:
             found[key].foreground.append(act)
@@ -194,15 +206,15 @@ def _repeats(act: Act, earlier: list[Act]) -> bool:
 class _Pending:
     """The calls that left work to the background, by their rank."""
 
-    def __init__(self, checkpoints: list[Checkpoint]) -> None:
-        self._all: dict[Rank, list[tuple[Act, Checkpoint]]] = {}
+    def __init__(self, checkpoints: list[SaveCalls]) -> None:
+        self._all: dict[Rank, list[tuple[Act, SaveCalls]]] = {}
         for checkpoint in checkpoints:
             for act in checkpoint.foreground:
                 if act.call.is_pending:
                     self._all.setdefault(act.rank, []).append((act, checkpoint))
         self._unclaimed = {rank: list(own) for rank, own in self._all.items()}
 
-    def claim(self, act: Act, place: str | None) -> Checkpoint | None:
+    def claim(self, act: Act, place: str | None) -> SaveCalls | None:
         """Find the oldest that this call has now written."""
         own = self._unclaimed.get(act.rank, [])
         for index, (opener, checkpoint) in enumerate(own):
@@ -211,15 +223,15 @@ class _Pending:
                 return checkpoint
         return None
 
-    def newest_before(self, act: Act) -> Checkpoint | None:
+    def newest_before(self, act: Act) -> SaveCalls | None:
         for opener, checkpoint in reversed(self._all.get(act.rank, [])):
             if opener.start <= act.start and act.call.place in (None, opener.call.place):
                 return checkpoint
         return None
 
 
-def _add_background(attempt: Attempt, found: dict[_Key, Checkpoint], pending: _Pending) -> None:
-    latest: dict[Rank, tuple[Act, Checkpoint]] = {}
+def _add_background(attempt: Attempt, found: dict[_Key, SaveCalls], pending: _Pending) -> None:
+    latest: dict[Rank, tuple[Act, SaveCalls]] = {}
     for act in attempt.acts:
         if not act.in_background or not (act.call.saves or act.call.role is Role.BESIDE):
             continue
@@ -227,19 +239,36 @@ def _add_background(attempt: Attempt, found: dict[_Key, Checkpoint], pending: _P
         if not checkpoint and act.rank in latest:
             previous, its_checkpoint = latest[act.rank]
             own = [each for each in its_checkpoint.background if each.rank is act.rank]
-            if act.start - previous.end < _MOST_PAUSE_S and not _repeats(act, own):
+            if _goes_on(previous, act) and not _repeats(act, own):
                 checkpoint = its_checkpoint
+        if not checkpoint and act.call.saves:
+            checkpoint = _left_to_a_thread(act, found)
         if not checkpoint and act.call.saves:  # The job has started a thread of its own.
             step = act.call.step or attempt.step_at(act.start)
             is_counted = attempt.has_stepped and not _repeats_past_last_step(act, found)
             key = (step, 0 if is_counted else len(found))
-            checkpoint = found.setdefault(key, Checkpoint(attempt, step))
+            checkpoint = found.setdefault(key, SaveCalls(attempt, step))
         if checkpoint:
             checkpoint.background.append(act)
             latest[act.rank] = act, checkpoint
 
 
-def _repeats_past_last_step(act: Act, found: dict[_Key, Checkpoint]) -> bool:
+def _goes_on(previous: Act, act: Act) -> bool:
+    """A thread writes a checkpoint's files one after another, and their paths have its number."""
+    numbers = [_DIGITS.findall(each.call.place or "") for each in (previous, act)]
+    is_alike = bool(act.call.place) and numbers[0] == numbers[1]
+    return is_alike or act.start - previous.end < _MOST_PAUSE_S
+
+
+def _left_to_a_thread(act: Act, found: dict[_Key, SaveCalls]) -> SaveCalls | None:
+    """Find the newest save before this call, if its own calls have written nothing."""
+    earlier = [each for each in found.values() if each.foreground and each.start <= act.start]
+    newest = max(earlier, key=lambda each: each.start, default=None)
+    is_empty = newest and not any(a.call.files or a.in_background for a in newest.acts)
+    return newest if is_empty else None
+
+
+def _repeats_past_last_step(act: Act, found: dict[_Key, SaveCalls]) -> bool:
     first = found.get((act.call.step, 0))
     if not first or act.call.step != len(first.attempt.step_ends):
         return False
@@ -247,7 +276,7 @@ def _repeats_past_last_step(act: Act, found: dict[_Key, Checkpoint]) -> bool:
 
 
 def _add_waits(
-    attempt: Attempt, keys: dict[Act, _Key], found: dict[_Key, Checkpoint], pending: _Pending
+    attempt: Attempt, keys: dict[Act, _Key], found: dict[_Key, SaveCalls], pending: _Pending
 ) -> None:
     waits_at_once = False
     for act in attempt.acts:
@@ -269,10 +298,10 @@ def _add_waits(
             owner.waits.append(act)
 
 
-def _add_slow_writes(attempt: Attempt, found: dict[_Key, Checkpoint]) -> None:
+def _add_slow_writes(attempt: Attempt, found: dict[_Key, SaveCalls]) -> None:
     for rank in attempt.ranks:
         for write in rank.log.writes:
             if write.step < len(attempt.step_ends):
-                checkpoint = found.setdefault((write.step, 0), Checkpoint(attempt, write.step))
+                checkpoint = found.setdefault((write.step, 0), SaveCalls(attempt, write.step))
                 if not checkpoint.acts:
                     checkpoint.slow_writes.append((rank, write))

@@ -4,16 +4,15 @@ import os
 import re
 from collections.abc import Sequence
 
-from ckptbench.analysis.schema import Load, RankLoad
-from ckptbench.commands.record.attempts import Act, Attempt
-from ckptbench.commands.record.saves import Origin
+from ckptbench.jobs.attempts import Act, Attempt
 from ckptbench.probe.call import Role
 from ckptbench.probe.stacks import STACKS
 
 _DIGITS = re.compile(r"\d+")
 
 
-def resume_of(attempt: Attempt, saved_places: Sequence[str], origin: Origin) -> Load | None:
+def resume_calls(attempt: Attempt, saved_places: Sequence[str]) -> list[list[Act]]:
+    """List, for each rank that resumed, its loads and the calls that then applied them."""
     acts = [act for act in attempt.acts if not (act.in_helper or act.call.has_failed)]
     acts = list(filter(_precedes_training, acts))
     loads = _loads_of_a_checkpoint(acts, saved_places)
@@ -21,17 +20,12 @@ def resume_of(attempt: Attempt, saved_places: Sequence[str], origin: Origin) -> 
     for rank in attempt.ranks:
         if own := [act for act in loads if act.rank is rank]:
             applied = [act for act in acts if act.rank is rank and act.call.role is Role.APPLY]
-            ranks.append(_rank_load(own + [a for a in applied if a.start > own[0].start], origin))
-    if not ranks:
-        return None
-    return Load(
-        step=0,
-        started_at=origin.wall(loads[0].start),
-        load_s=max(rank.done_s for rank in ranks),
-        verified=False,
-        read_bytes=sum(rank.read_bytes for rank in ranks),
-        ranks=ranks,
-    )
+            ranks.append(own + [act for act in applied if act.start > own[0].start])
+    return ranks
+
+
+def load_s(acts: Sequence[Act]) -> float:
+    return sum(act.end - act.start for act in acts)
 
 
 def _precedes_training(act: Act) -> bool:
@@ -61,21 +55,3 @@ def _loads_of_a_checkpoint(acts: Sequence[Act], saved_places: Sequence[str]) -> 
 
 def _folder_pattern(place: str) -> str:
     return _DIGITS.sub("", os.path.dirname(place))
-
-
-def _rank_load(acts: Sequence[Act], origin: Origin) -> RankLoad:
-    # A file that is mapped passes through no `read`, and neither does a download.
-    read_bytes = sum(max(act.call.read_bytes, sum(act.call.files.values())) for act in acts)
-    fetched_bytes = sum(act.call.fetched_bytes for act in acts)
-    return RankLoad(
-        rank=acts[0].rank.number,
-        start_s=acts[0].start - origin.moment,
-        done_s=sum(act.end - act.start for act in acts),
-        payload_bytes=read_bytes,
-        read_bytes=read_bytes,
-        device_read_bytes=fetched_bytes,
-        cached_bytes=0,
-        cpu_s=sum(act.call.cpu_s for act in acts),
-        requests=0,
-        retries=0,
-    )

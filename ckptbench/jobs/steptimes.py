@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import StepPoint
-from ckptbench.commands.record.attempts import Act, Attempt
-from ckptbench.commands.record.checkpoints import Checkpoint
-from ckptbench.commands.record.noise import Excess, Noise
+from ckptbench.jobs.attempts import Act, Attempt
+from ckptbench.jobs.noise import Excess, Noise
+from ckptbench.jobs.saves import SaveCalls
 
 _NEIGHBOURS, _MOST_USUAL_STEPS = 2, 20
 _LEAST_SHARE_OF_A_STEP, _LEAST_CHANGE_S = 0.2, 0.002
@@ -29,7 +29,7 @@ class Cost(NamedTuple):
 
 
 class StepTimes:
-    def __init__(self, attempt: Attempt, checkpoints: Sequence[Checkpoint]) -> None:
+    def __init__(self, attempt: Attempt, checkpoints: Sequence[SaveCalls]) -> None:
         self._attempt, self._ends = attempt, attempt.step_ends
         self._checkpoints = list(checkpoints)
         self._evaluations = list(_evaluations_without_saves(attempt))
@@ -46,7 +46,7 @@ class StepTimes:
             total += min(end, own_end) - max(start, own_start)
         return total
 
-    def evaluation_beside_s(self, checkpoint: Checkpoint) -> float:
+    def evaluation_beside_s(self, checkpoint: SaveCalls) -> float:
         step = checkpoint.step
         if not 0 < step <= len(self._ends):
             return 0.0
@@ -61,7 +61,7 @@ class StepTimes:
     def usual_gaps_s(self) -> list[float]:
         return [gap_s for gaps in self._usual_before for gap_s in gaps]
 
-    def inferred_stall_s(self, checkpoint: Checkpoint) -> float:
+    def inferred_stall_s(self, checkpoint: SaveCalls) -> float:
         """A save by an unknown route has no calls, and is all by which its step was slow."""
         usual_s = self._usual_s(self._checkpoints.index(checkpoint)) or 0.0
         return max(self._gap_s(checkpoint.step) - usual_s, 0.0)
@@ -114,7 +114,7 @@ class StepTimes:
         is_large = change_s > _LEAST_SHARE_OF_A_STEP * usual_s + _LEAST_CHANGE_S
         return is_large and noise.stands_out(gap_s - usual_s)
 
-    def _longest_stall_s(self, checkpoint: Checkpoint) -> float:
+    def _longest_stall_s(self, checkpoint: SaveCalls) -> float:
         if checkpoint.is_inferred:
             return self.inferred_stall_s(checkpoint)
         stalls_s: dict[int, float] = defaultdict(float)

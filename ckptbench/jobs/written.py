@@ -5,13 +5,13 @@ from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
-from ckptbench.commands.record.attempts import Act
-from ckptbench.commands.record.checkpoints import Checkpoint
-from ckptbench.commands.record.events import Look
+from ckptbench.jobs.attempts import Act
+from ckptbench.jobs.events import Look
+from ckptbench.jobs.saves import SaveCalls
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.pagecache import Mount
 from ckptbench.probe.places import is_url
-from ckptbench.probe.stacks import DEEPSPEED, STACKS, TRAINER
+from ckptbench.probe.stacks import STACKS
 
 LEAST_SHARE = 0.01
 """A smaller part of a checkpoint is a note beside its data."""
@@ -40,7 +40,7 @@ def disk_of(act: Act) -> str:
 
 
 class Written:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: SaveCalls) -> None:
         self.checkpoint = checkpoint
         writers = [act for act in checkpoint.acts if act.call.files]
         staged = [act for act in writers if _was_sent_on(act, checkpoint.acts)]
@@ -250,11 +250,11 @@ def _was_sent_on(writer: Act, acts: list[Act]) -> bool:
 
 
 def _weights_twice(act: Act) -> int:
-    """Trainer saves a copy of the weights, which DeepSpeed then saves too."""
-    if not {TRAINER.name, DEEPSPEED.name} <= set(act.call.stacks):
+    """A stack may save the weights, and then call another one that saves them too."""
+    endings = [ending for name in act.call.stacks if (ending := STACKS[name].weights_ending)]
+    if len(endings) < 2:
         return 0
     files = act.call.files.items()
-    endings = (".safetensors", "_model_states.pt")
     return min(sum(size for path, size in files if path.endswith(each)) for each in endings)
 
 

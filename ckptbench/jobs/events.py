@@ -38,12 +38,14 @@ class Description(_Event, tag="process"):
     python: str
 
 
-class Identity(_Event, tag="identity"):
+class Identity(_Event, kw_only=True, tag="identity"):
     rank: _Rank
     world_size: _Rank | None
     born: Offset
     first_step_end: Offset | None
     parameters: Count
+    state_bytes: Count = 0
+    """The weights and the state of its optimizer, or less where it holds only a part of them."""
     device: str
     versions: dict[str, str]
 
@@ -81,6 +83,8 @@ class CallEvent(_Event, tag="call"):
     changes: list[tuple[Offset, str, str | None]]
     completes: str | None = None
     traits: dict[str, str] = {}
+    is_open: bool = False
+    """It has only begun. A drill hears of a call then, and again at its end."""
     overwrites: bool = False
     copy_of: str | None = None
     resident_bytes: _Count | None = None
@@ -186,6 +190,7 @@ class ProcessLog:
     description: Description | None = None
     identity: Identity | None = None
     calls: list[CallEvent] = field(default_factory=list)
+    open_calls: dict[int, CallEvent] = field(default_factory=dict)
     unfinished: dict[int, Begin] = field(default_factory=dict)
     looks: dict[int, list[Look]] = field(default_factory=dict)
     layouts: dict[int, Layout] = field(default_factory=dict)
@@ -197,6 +202,10 @@ class ProcessLog:
     read_bytes: int = 0
     read_lines: int = 0
 
+    def drop_open_call(self, number: int) -> None:
+        if number in self.open_calls:
+            self.calls.remove(self.open_calls.pop(number))
+
     def add(self, event: Event) -> None:
         match event:
             case Description():
@@ -207,7 +216,10 @@ class ProcessLog:
                 self.unfinished[event.number] = event
             case CallEvent():
                 self.unfinished.pop(event.number, None)
+                self.drop_open_call(event.number)
                 self.calls.append(event)
+                if event.is_open:
+                    self.open_calls[event.number] = event
             case Look():
                 self.looks.setdefault(event.call, []).append(event)
             case Layout():

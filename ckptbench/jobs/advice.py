@@ -1,9 +1,9 @@
-"""Each stack's advice, and the part of it that holds for one job."""
+"""The part of a stack's advice that holds for one job."""
 
 from collections.abc import Iterable, Mapping
 
-from ckptbench.advice import accelerate, dcp, deepspeed, lightning, megatron, plain, trainer
-from ckptbench.advice.declaration import (
+from ckptbench.probe.stacks import STACKS
+from ckptbench.probe.stacks.advice import (
     IN_BACKGROUND,
     IN_BUCKET,
     SEVERAL_WRITERS,
@@ -14,24 +14,11 @@ from ckptbench.advice.declaration import (
     Setup,
     lines_of,
 )
-from ckptbench.probe import stacks
-
-ADVICE = {
-    stacks.TORCH.name: plain.ADVICE,
-    stacks.SAFETENSORS.name: plain.ADVICE,
-    stacks.DCP.name: dcp.ADVICE,
-    stacks.TRAINER.name: trainer.ADVICE,
-    stacks.LIGHTNING.name: lightning.ADVICE,
-    stacks.ACCELERATE.name: accelerate.ADVICE,
-    stacks.DEEPSPEED.name: deepspeed.ADVICE,
-    stacks.MEGATRON.name: megatron.ADVICE,
-}
-_OF_OWN_CODE = Advice(fixes=plain.ADVICE.fixes)
-"""For a job that saves by any other route."""
+from ckptbench.probe.stacks.plain import OF_OWN_CODE
 
 
 def advice_of(stack: str) -> Advice:
-    return ADVICE.get(stack, _OF_OWN_CODE)
+    return STACKS[stack].advice if stack in STACKS else OF_OWN_CODE
 
 
 def observed_setup(

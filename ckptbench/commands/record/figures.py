@@ -1,15 +1,16 @@
-"""Turn each checkpoint's calls into the figures of a save."""
+"""Turn the calls of a save or a resume into its figures."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from ckptbench.analysis.schema import RankSave, RecordedSave, Save
-from ckptbench.commands.record.attempts import Act
-from ckptbench.commands.record.checkpoints import Checkpoint
-from ckptbench.commands.record.steptimes import Cost, StepTimes
-from ckptbench.commands.record.written import Written
+from ckptbench.analysis.schema import Load, RankLoad, RankSave, RecordedSave, Save
+from ckptbench.jobs.attempts import Act
+from ckptbench.jobs.resumes import load_s
+from ckptbench.jobs.saves import SaveCalls
+from ckptbench.jobs.steptimes import Cost, StepTimes
+from ckptbench.jobs.written import Written
 from ckptbench.probe.call import COPYING, OTHER, SERIALISING, WAITING, WRITING
 from ckptbench.report.document import printable
 
@@ -159,7 +160,7 @@ def _memory_rise(acts: Sequence[Act]) -> int | None:
     return max(max(call.peak_bytes or 0 for call in sampled) - (sampled[0].resident_bytes or 0), 0)
 
 
-def _stall_phases(checkpoint: Checkpoint, rank: int, times: StepTimes) -> dict[str, float]:
+def _stall_phases(checkpoint: SaveCalls, rank: int, times: StepTimes) -> dict[str, float]:
     own = [act for act in checkpoint.foreground if act.rank.number == rank]
     phases = _summed_phases(own)
     if evaluation_s := sum(times.evaluation_s(act.start, act.end) for act in own):
@@ -170,7 +171,7 @@ def _stall_phases(checkpoint: Checkpoint, rank: int, times: StepTimes) -> dict[s
     return phases
 
 
-def _background_phases(checkpoint: Checkpoint) -> dict[str, float]:
+def _background_phases(checkpoint: SaveCalls) -> dict[str, float]:
     of_ranks = map(_summed_phases, _by_rank(checkpoint.background).values())
     return max(of_ranks, key=lambda phases: sum(phases.values()), default={})
 
@@ -181,3 +182,33 @@ def _summed_phases(acts: Iterable[Act]) -> dict[str, float]:
         for name, seconds in act.call.phases.items():
             phases[name] = phases.get(name, 0.0) + max(seconds, 0.0)
     return phases
+
+
+def measured_resume(calls: Sequence[Sequence[Act]], origin: Origin) -> Load:
+    ranks = [_rank_load(acts, origin) for acts in calls]
+    return Load(
+        step=0,
+        started_at=origin.wall(min(acts[0].start for acts in calls)),
+        load_s=max(rank.done_s for rank in ranks),
+        verified=False,
+        read_bytes=sum(rank.read_bytes for rank in ranks),
+        ranks=ranks,
+    )
+
+
+def _rank_load(acts: Sequence[Act], origin: Origin) -> RankLoad:
+    # A file that is mapped passes through no `read`, and neither does a download.
+    read_bytes = sum(max(act.call.read_bytes, sum(act.call.files.values())) for act in acts)
+    fetched_bytes = sum(act.call.fetched_bytes for act in acts)
+    return RankLoad(
+        rank=acts[0].rank.number,
+        start_s=acts[0].start - origin.moment,
+        done_s=load_s(acts),
+        payload_bytes=read_bytes,
+        read_bytes=read_bytes,
+        device_read_bytes=fetched_bytes,
+        cached_bytes=0,
+        cpu_s=sum(act.call.cpu_s for act in acts),
+        requests=0,
+        retries=0,
+    )

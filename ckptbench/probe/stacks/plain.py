@@ -1,9 +1,17 @@
-"""Advice for a job whose own code makes its checkpoints, with `torch.save` or safetensors."""
+"""A job's own code, which saves with `torch.save`, safetensors or `save_pretrained`."""
 
-from ckptbench.advice import s3fs, snippets
-from ckptbench.advice.declaration import (
+from __future__ import annotations
+
+from typing import Iterator
+
+from .. import places, readers
+from ..call import COPYING, WAITING, WRITING, Call, Role
+from ..places import argument
+from . import s3fs, snippets
+from .advice import (
     IN_BACKGROUND,
     IN_BUCKET,
+    NO_JOB,
     SEVERAL_WRITERS,
     UNSAFE_SAVE,
     Advice,
@@ -12,6 +20,23 @@ from ckptbench.advice.declaration import (
     Offer,
     Problem,
 )
+from .declaration import Stack
+
+
+def _file_calls(module: str, save: str, load: str, file: str) -> Iterator[Call]:
+    written, read = argument(1, file), argument(0, file)
+    yield Call(
+        module,
+        save,
+        Role.SAVE,
+        WRITING,
+        written,
+        needs_place=True,
+        after=readers.saved_file,
+        is_essential=True,
+    )
+    yield Call(module, load, Role.LOAD, place=read, needs_place=True, after=readers.loaded_file)
+
 
 _SAVE_DURABLY = """
 with durable(path) as temporary:
@@ -105,4 +130,94 @@ ADVICE = Advice(
         ),
         *s3fs.OFFERS,
     ),
+)
+
+OF_OWN_CODE = Advice(fixes=ADVICE.fixes)
+"""For a job that saves by any other route."""
+
+
+def _load_by(method: str, backend: str) -> Offer:
+    return Offer(
+        f"safetensors' {backend} backend",
+        {"safetensors_load": method},
+        lambda *_: (f'load_file(..., backend="{backend}")',),
+        lambda config: config.safetensors_load != method,
+        needs=Needs((NO_JOB,)),
+        improves=("load_s",),
+    )
+
+
+TORCH = Stack(
+    "torch",
+    "torch.save",
+    ("torch", "fsspec", "s3fs", "gcsfs"),
+    (
+        *_file_calls("torch.serialization", "save", "load", "f"),
+        Call("torch.nn.modules.module", "Module.load_state_dict", Role.APPLY),
+        Call("torch.nn.modules.module", "Module.eval", Role.EVAL_MODE),
+        Call("torch.optim.optimizer", "Optimizer.load_state_dict", Role.APPLY),
+        Call("torch.optim.optimizer", "Optimizer.zero_grad", Role.ZERO_GRAD),
+        Call("torch.distributed.distributed_c10d", "barrier", Role.PART, WAITING),
+        Call(
+            "fsspec.asyn",
+            "sync",
+            Role.BESIDE,
+            WRITING,
+            places.of_upload,
+            after=readers.uploaded_file,
+            copies=True,
+        ),
+        Call(
+            "fsspec.spec",
+            "AbstractBufferedFile.close",
+            Role.BESIDE,
+            WRITING,
+            places.of_written_stream,
+            needs_place=True,
+            after=readers.closed_stream,
+        ),
+    ),
+    ADVICE,
+    is_plain=True,
+)
+
+
+FILE_COPY = Call(
+    "shutil",
+    "copyfile",
+    Role.BESIDE,
+    WRITING,
+    argument(0, "src"),
+    after=readers.copied_file,
+    copies=True,
+    stack=TORCH.name,
+)
+
+
+SAFETENSORS = Stack(
+    "safetensors",
+    "safetensors",
+    ("safetensors",),
+    tuple(_file_calls("safetensors.torch", "save_file", "load_file", "filename")),
+    ADVICE._replace(offers=(*ADVICE.offers, _load_by("mmap", "mmap"), _load_by("read", "pread"))),
+    renames_unseen=True,
+    is_plain=True,
+)
+
+
+PRETRAINED = Stack(
+    "pretrained",
+    "save_pretrained",
+    ("transformers",),
+    (
+        Call(
+            "transformers.modeling_utils",
+            "PreTrainedModel.save_pretrained",
+            Role.EXPORT,
+            COPYING,
+            argument(1, "save_directory"),
+        ),
+    ),
+    OF_OWN_CODE,
+    is_plain=True,
 )

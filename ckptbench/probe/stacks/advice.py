@@ -1,18 +1,22 @@
 """How a piece of advice is declared, together with the jobs for which it holds."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Tuple
 
-from ckptbench.planning.config import Config
-
-# These follow from what a job did. The other traits are those that `probe/traits.py` notes.
+# These follow from what a job did. The other traits are those that each stack notes.
 IN_BUCKET, IN_BACKGROUND, SEVERAL_WRITERS = "in_bucket", "in_background", "several_writers"
 HUGE = "huge"
 """A checkpoint might not fit the 10,000 parts of a multipart upload, if those are small."""
 
-Code = tuple[str, ...]
+NO_JOB = "no_job"
+"""No job was recorded, so only the engine's own options are tuned."""
+
+Settings = Any
+"""A `planning.config.Config`, which a job's Python cannot import."""
+Code = Tuple[str, ...]
 """Blocks of Python. A call with `...` stands for the job's own, with its other arguments."""
 
 
@@ -89,9 +93,9 @@ class Offer(NamedTuple):
     name: str
     settings: Mapping[str, str | int | bool]
     """Those with which a trial saves as the changed job would."""
-    code: Callable[[Config, Setup], Code]
+    code: Callable[[Settings, Setup], Code]
     """It is given the settings with all the changes that are recommended."""
-    is_open: Callable[[Config], bool]
+    is_open: Callable[[Settings], bool]
     """Whether it can be added to the settings so far."""
     price: str = ""
     needs: Needs = Needs()

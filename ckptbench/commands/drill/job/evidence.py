@@ -1,0 +1,30 @@
+"""All that one trial has shown. Its verdict follows from this alone, so it can be judged again."""
+
+from msgspec import Struct
+
+from ckptbench.commands.drill.job.causes import Scene
+from ckptbench.commands.drill.job.folder import Listing
+from ckptbench.commands.drill.job.history import Entry, History
+from ckptbench.commands.drill.job.restart import restart_of
+from ckptbench.commands.drill.job.verdict import judge
+
+EVIDENCE_FILE = ".ckptbench-history.json"
+"""It lies in the folder of a trial that is kept."""
+
+
+class TrialEvidence(Struct, kw_only=True):
+    when: str
+    folder: str
+    before: list[Entry]
+    left: Listing
+    """The folder after the fault."""
+    cut: list[str]
+    """The files that a power cut has shortened."""
+    after: list[Entry]
+    error: str | None
+    """Why the job did not train again."""
+
+    def judged(self) -> Scene:
+        before = History(self.folder, self.before)
+        restart = restart_of(History(self.folder, self.after), before, self.error)
+        return Scene(self.when, before, self.left, self.cut, restart, judge(before, restart))

@@ -1,0 +1,44 @@
+"""The kinds of case that have a page of their own, in place of a benchmark's."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ckptbench.analysis.caseruns import CaseRun
+from ckptbench.analysis.schema import Case
+from ckptbench.commands.drill.job import page as job_drill
+from ckptbench.commands.record import page as recording
+from ckptbench.commands.restore.existing import page as users_files
+from ckptbench.report import phrases
+from ckptbench.report.document import Block, Line
+
+Page = Callable[[Sequence[CaseRun]], Iterable[Block]]
+
+
+class View(NamedTuple):
+    shows: Callable[[Case], object]
+    page: Page
+    opening: Page
+    """What the HTML report begins with."""
+    has_details: bool = False
+    """A benchmark's tables of ranks and requests apply to it too."""
+
+
+def view_of(runs: Sequence[CaseRun]) -> View | None:
+    """Find the view that shows all of these cases."""
+    return next((view for view in _VIEWS if runs and all(view.shows(r.case) for r in runs)), None)
+
+
+def _each(page: Callable[[Case], Iterable[Block]]) -> Page:
+    return lambda runs: (block for run in runs for block in page(run.case))
+
+
+def _recording_opening(case: Case) -> Iterator[Block]:
+    yield from recording.opening(case)
+    yield from (Line(text, "wary") for _, text in phrases.warnings([case]))
+
+
+_VIEWS = (
+    View(lambda case: case.job, _each(recording.page), _each(_recording_opening)),
+    View(lambda case: case.is_drilled_job, _each(job_drill.page), _each(job_drill.page)),
+    View(lambda case: case.is_of_users_files, users_files.page, users_files.page, has_details=True),
+)

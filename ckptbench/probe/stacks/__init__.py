@@ -1,0 +1,29 @@
+"""The training stacks, with one module for each: its calls, file names, traits and advice."""
+
+from .accelerate import ACCELERATE
+from .dcp import DCP
+from .declaration import Stack
+from .deepspeed import DEEPSPEED
+from .lightning import LIGHTNING
+from .megatron import MEGATRON
+from .plain import PRETRAINED, SAFETENSORS, TORCH
+from .trainer import TRAINER
+
+__all__ = ["STACKS", "TORCH", "WRITERS", "Stack"]
+
+_DECLARED = (
+    TRAINER,
+    LIGHTNING,
+    ACCELERATE,
+    DEEPSPEED,
+    MEGATRON,
+    DCP,
+    PRETRAINED,
+    SAFETENSORS,
+    TORCH,
+)
+STACKS = {stack.name: stack for stack in _DECLARED}
+"""A stack comes before those that it is built on."""
+
+WRITERS = (DEEPSPEED, MEGATRON, DCP, TRAINER, LIGHTNING, TORCH, SAFETENSORS)
+"""The stacks that have an engine. Of a job's stacks, the first of these writes its bytes."""
