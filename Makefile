@@ -15,7 +15,6 @@ test: .venv/installed servers
 	.venv/bin/pytest -n 4 -m 'not thorough' $(ARGS)
 
 test-all: .venv/installed servers
-	$(PIP) deepspeed
 	.venv/bin/pytest -n 4 $(ARGS)
 
 # Megatron's current release needs Python 3.12, so it gets an environment of its own.

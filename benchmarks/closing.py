@@ -34,26 +34,50 @@ http {{
     }}
 }}
 """
+_STATIC = """
+daemon off; master_process off; pid {folder}/pid; error_log {folder}/log; events {{}}
+http {{
+    access_log off; sendfile on; keepalive_requests 1000000;
+    server {{
+        listen 127.0.0.1:{plain_port}; listen 127.0.0.1:{port} ssl;
+        ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
+        location / {{ root {folder}; try_files /object =404; }}
+    }}
+}}
+"""
 
 
 @contextmanager
-def _behind_nginx(store: Target, closing: str) -> Iterator[Target]:
+def _nginx(config: str, **values: object) -> Iterator[tuple[Path, str, str]]:
+    """Yield its folder, its URL and its CA."""
     need("nginx")
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         folder, port = Path(name), sandbox.free_port()
         authority, _ = private_ca(folder)
-        upstream = store.endpoint_url.removeprefix("http://")
-        text = _NGINX.format(folder=folder, closing=closing, upstream=upstream, port=port)
-        (folder / "nginx.conf").write_text(text)
-        with subprocess.Popen(
-            ["nginx", "-e", folder / "log", "-c", folder / "nginx.conf"]
-        ) as nginx:
+        (folder / "nginx.conf").write_text(config.format(folder=folder, port=port, **values))
+        command = ["nginx", "-e", folder / "log", "-c", folder / "nginx.conf"]
+        with subprocess.Popen(command) as nginx:
             try:
                 wait_until((folder / "pid").exists)
-                reached = structs.replace(store, endpoint_url=f"https://127.0.0.1:{port}")
-                yield servers.with_options(reached, ca_bundle=str(authority))
+                yield folder, f"https://127.0.0.1:{port}", str(authority)
             finally:
                 nginx.kill()
+
+
+@contextmanager
+def behind_nginx(store: Target, closing: str) -> Iterator[Target]:
+    upstream = store.endpoint_url.removeprefix("http://")
+    with _nginx(_NGINX, closing=closing, upstream=upstream) as (_, url, authority):
+        yield servers.with_options(structs.replace(store, endpoint_url=url), ca_bundle=authority)
+
+
+@contextmanager
+def nginx_serving(data: bytes) -> Iterator[tuple[list[str], str]]:
+    """Answer every GET with these bytes. Yields a plain URL and a TLS one, and the CA."""
+    plain_port = sandbox.free_port()
+    with _nginx(_STATIC, plain_port=plain_port) as (folder, url, authority):
+        (folder / "object").write_bytes(data)
+        yield [f"http://127.0.0.1:{plain_port}", url], authority
 
 
 def after_a_rest(setup: Setup) -> Iterator[Row]:
@@ -63,7 +87,7 @@ def after_a_rest(setup: Setup) -> Iterator[Row]:
     rest = ("--interval", _REST_S, "--between", f"sleep {_REST_S}")
     with (
         servers.s3("/dev/shm") as store,
-        _behind_nginx(store, "keepalive_timeout 5s;") as near,
+        behind_nginx(store, "keepalive_timeout 5s;") as near,
         behind_link(near, rate=200e6, delay_s=0.01) as link,
     ):
         far = structs.replace(link, endpoint_url=link.endpoint_url.replace("http:", "https:"))
@@ -78,8 +102,8 @@ def after_100_requests(setup: Setup) -> Iterator[Row]:
     work = ("--workload", "kb", "--strategy", "sync", *ONE_RANK, "--warmup", 0, "--iterations", 4)
     with (
         servers.s3("/dev/shm") as store,
-        _behind_nginx(store, "keepalive_requests 100;") as closing,
-        _behind_nginx(store, "keepalive_requests 1000000;") as keeping,
+        behind_nginx(store, "keepalive_requests 100;") as closing,
+        behind_nginx(store, "keepalive_requests 1000000;") as keeping,
     ):
         targets = {"closing": closing, "never closing": keeping}
         medians = setup.in_turns(

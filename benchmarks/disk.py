@@ -1,5 +1,6 @@
 """A folder: ckptbench beside fio, and beside the frameworks."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -7,10 +8,24 @@ from pathlib import Path
 from benchmarks import fio
 from benchmarks.delayedmount import delayed_mount as mounted
 from benchmarks.frameworks import bare
-from benchmarks.harness import ONE_RANK, ONE_SAVE, OURS, RATES, Row, Setup, need, rates
+from benchmarks.harness import (
+    ONE_RANK,
+    ONE_SAVE,
+    OURS,
+    RATES,
+    Figures,
+    Row,
+    Setup,
+    need,
+    rates,
+    timed,
+)
 from benchmarks.warmmemory import with_warm_cache
+from ckptbench.planning.targets import Target
+from ckptbench.transfer.extents import Extent, PlainMemory
 from ckptbench.units import GIB, MIB
 from ckptbench.workloads.catalog import load_workload
+from tests.support.servers import store_at
 
 _LARGE_SETTINGS = {
     "fio io_uring 4M × 8": "--ioengine=io_uring --bs=4M --iodepth=8 --fixedbufs",
@@ -98,3 +113,22 @@ def _medium(setup: Setup, folder: Path, place: str, workload: str, least: float)
 def _rounds(setup: Setup, folder: Path) -> int:
     """On the local disk a save lasts about 0.1 s, and two of one contender can differ by 2×."""
     return setup.rounds * (3 if folder == setup.folder else 1)
+
+
+def batched_reads(setup: Setup) -> Iterator[Row]:
+    """Cold loads of `kb` through Linux's asynchronous I/O, beside a thread for each read."""
+    memory = PlainMemory(memoryview(bytearray(os.urandom(1000 * 4096))))
+    files = [Extent(f"file-{number}", memory, number * 4096, 4096) for number in range(1000)]
+    target = Target(name="local", backend="local", place=str(setup.folder))
+
+    def load(*, is_batched: bool) -> Figures:
+        with store_at(target) as store:
+            if not is_batched:
+                store.batches._reader = None
+            store.connect()
+            store.write(files)
+            store.evict([file.key for file in files])
+            return {"load MB/s": 4.096 / timed(partial(store.read, files))}
+
+    turns = {OURS: partial(load, is_batched=True), "threads": partial(load, is_batched=False)}
+    yield setup.in_turns(turns, 21).row("`kb`", "load MB/s", ["threads"], least=1.2)

@@ -138,14 +138,14 @@ def output_of(*command: object, **options: Any) -> str:
     return str(done.stdout)
 
 
-def run_case(*options: object) -> dict[str, Any]:
+def run_case(*options: object, **how: Any) -> dict[str, Any]:
     """The one case of a real `ckptbench run`."""
-    [case] = json.loads(output_of(*COMMAND, "run", "--json", "--no-save", *options))["cases"]
+    [case] = json.loads(output_of(*COMMAND, "run", "--json", "--no-save", *options, **how))["cases"]
     return dict(case)
 
 
-def rates(*options: object) -> Figures:
-    case = run_case(*options)
+def rates(*options: object, **how: Any) -> Figures:
+    case = run_case(*options, **how)
     cpu_s = sum(rank["cpu_s"] for kind in ("saves", "loads") for rank in case[kind][-1]["ranks"])
     return {
         "save MB/s": case["summary"]["save_mb_s"],

@@ -160,13 +160,13 @@ def on_two_stores(setup: Setup) -> Iterator[Row]:
 
 def _named_stores(name: str, result: Path, real: dict[str, Times]) -> Iterator[Row]:
     conclusions = json.loads(output_of(*COMMAND, "compare", result, "--json"))["conclusions"]
-    leaders = {
+    coordinators = {
         each["metric"]: each["leader"] for each in conclusions if each["setting"] == "target"
     }
     for figure, noun in _FIGURES.items():
         faster, slower = sorted(real, key=lambda store: real[store][figure])
         if real[slower][figure] >= 1.3 * real[faster][figure]:
-            is_right = leaders[figure] == faster
+            is_right = coordinators[figure] == faster
             yield Row(f"{name}, {noun}: {faster} is named", "the job", is_right, 1, least=1)
 
 

@@ -45,7 +45,7 @@ def _peers(workload: str) -> dict[str, Callable[..., Figures]]:
     }
 
 
-def _turn(scheme: str, size_bytes: int, client: Client) -> Figures:
+def on_a_new_server(scheme: str, size_bytes: int, client: Client) -> Figures:
     """In memory, or the disk would limit all alike. A new server has no deleted objects."""
     with _SERVERS[scheme]("/dev/shm") as target:
         return with_warm_memory(partial(client, target), 3 * size_bytes // 2, _loopback_bytes)
@@ -66,7 +66,7 @@ def _beside_the_best(setup: Setup, workload: str) -> Iterator[Row]:
     clients = {name: partial(_after_a_pause, peer, objects) for name, peer in others.items()}
     clients[OURS] = partial(_ours, workload)
     for scheme in _SERVERS:
-        turn = partial(_turn, scheme, sum(SIZES[workload]))
+        turn = partial(on_a_new_server, scheme, sum(SIZES[workload]))
         medians = setup.in_turns({name: partial(turn, each) for name, each in clients.items()})
         for figure in RATES:
             yield medians.row(f"`{workload}`, {scheme}", figure, others, least=0.95)
@@ -102,7 +102,9 @@ def cpu_time(setup: Setup) -> Iterator[Row]:
         "4 in flight": partial(ours, 4),
         "curl": partial(_after_a_pause, peers.curl, objects_of("gb")),
     }
-    medians = setup.in_turns({n: partial(_turn, "HTTPS", GIB, c) for n, c in clients.items()})
+    medians = setup.in_turns(
+        {n: partial(on_a_new_server, "HTTPS", GIB, c) for n, c in clients.items()}
+    )
     for figure in _CPU:
         yield medians.row("1 GiB, HTTPS", figure, ["curl"], most=1.25)
         yield medians.row("1 GiB, HTTPS", figure, ["4 in flight"], most=1.15)

@@ -33,8 +33,8 @@ def run(*, check: bool = True, **options: object) -> Result:
     A failure raises `RunError`, or with `check=False` is left in the result.
     """
     from ckptbench.commands.report.formats import formats_of, save_partial
-    from ckptbench.commands.run import lead
-    from ckptbench.launch.outsidejob import STARTED_AS
+    from ckptbench.commands.run import coordinator
+    from ckptbench.launch.allocation import STARTED_AS
     from ckptbench.planning.secrets import Secrets
     from ckptbench.report.exports import plan_exports
     from ckptbench.runner.launching import open_launcher
@@ -54,7 +54,7 @@ def run(*, check: bool = True, **options: object) -> Result:
     if request.invocation.launcher in STARTED_AS:
         raise UsageError("only the command joins a job of torchrun's, MPI's or Slurm's")
     with open_launcher(request, Secrets.of(request), _log.info) as launcher:
-        result = lead.run(request, Saving(), launcher)
+        result = coordinator.run(request, Saving(), launcher)
     for each in exports:
         each.write([result])
     if result.status == "interrupted":

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import uuid
 from contextlib import suppress
 
@@ -28,6 +29,9 @@ os.environ.update(
     no_proxy="127.0.0.1",
     NO_COLOR="1",
 )
+# A shell starts a background job with Ctrl-C ignored, and every command would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 with suppress(ImportError):
     remember_boto_models()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

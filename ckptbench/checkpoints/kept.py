@@ -14,7 +14,7 @@ from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.marker import RUN_PREFIX
 from ckptbench.checkpoints.steps import Checkpoints
 from ckptbench.errors import DataError, MissingError, RejectedError
-from ckptbench.transfer.leaderstore import leader_store
+from ckptbench.transfer.coordinator_store import coordinator_store
 from ckptbench.transfer.store import OpenStore
 from ckptbench.units import GIB, listed
 
@@ -42,7 +42,10 @@ def read_kept(store: OpenStore, folder: str) -> list[int] | None:
         above, name = store.backend.target.parent()
         if above.parent()[1].startswith(RUN_PREFIX):
             # The user's keys may open nothing but the case's folder.
-            with suppress(RejectedError), leader_store(above, store.backend.config) as run_folder:
+            with (
+                suppress(RejectedError),
+                coordinator_store(above, store.backend.config) as run_folder,
+            ):
                 return read_kept(run_folder, name)
         return None
     copies = list(store.read_published(_key(folder), GIB))

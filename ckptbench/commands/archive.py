@@ -128,7 +128,7 @@ def _is_result_name(name: str) -> bool:
 
 @contextmanager
 def _opened(target: Target) -> Iterator["OpenStore"]:
-    from ckptbench.transfer.leaderstore import leader_store, refusing
+    from ckptbench.transfer.coordinator_store import coordinator_store, refusing
 
-    with leader_store(target, TransferSettings()) as store, refusing(target):
+    with coordinator_store(target, TransferSettings()) as store, refusing(target):
         yield store

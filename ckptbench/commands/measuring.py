@@ -19,7 +19,7 @@ from ckptbench.planning.secrets import Secrets
 from ckptbench.redaction import redact
 from ckptbench.report import phrases
 from ckptbench.report.formats.jsonfile import to_json
-from ckptbench.runner.launching import open_launcher, outside_job
+from ckptbench.runner.launching import allocation_member, open_launcher
 from ckptbench.runner.observer import Observer
 
 Measure = Callable[[Request, Observer, Launcher], Result]
@@ -34,7 +34,7 @@ def measure_and_report(
     command: list[str], request: Request, measure: Measure, *, only_read: str | None = None
 ) -> int:
     require_linux()
-    join, secrets = outside_job(command, request), Secrets.of(request, command)
+    join, secrets = allocation_member(command, request), Secrets.of(request, command)
     if join and join.place.rank:
         finish = follow(join, secrets, request.invocation.launch_timeout_s)
         if (
@@ -45,7 +45,7 @@ def measure_and_report(
         return finish.exit_code
     with open_launcher(request, secrets, console.note, join) as launcher:
         try:
-            code, error = lead_and_report(
+            code, error = coordinate_and_report(
                 command[0], request, lambda view: measure(request, view, launcher), only_read
             )
         except BaseException as failure:
@@ -58,7 +58,7 @@ def measure_and_report(
         return code
 
 
-def lead_and_report(
+def coordinate_and_report(
     command: str,
     request: Request,
     measure: Callable[[Observer], Result],

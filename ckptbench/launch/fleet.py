@@ -1,4 +1,4 @@
-"""The leader's side: seat ranks on agents, pass on their reports, and stop at the first fault."""
+"""The coordinator's side: seat ranks on agents, pass on their reports, and stop at a fault."""
 
 import itertools
 import math
@@ -43,7 +43,7 @@ class RankFailure(RankError):
 
 @dataclass(eq=False)
 class Node:
-    """The leader's view of one agent."""
+    """The coordinator's view of one agent."""
 
     channel: Channel
     address: str
@@ -66,7 +66,7 @@ class Fleet:
         self._selector = selectors.DefaultSelector()
         self._decoder = msgspec.json.Decoder(wire.Event)
         self.is_local, self.size = launcher == "local", len(nodes)
-        self.leader_name = socket.gethostname()
+        self.coordinator_name = socket.gethostname()
         self._names: list[str] = []
         self._signalled = False
         for node in nodes:

@@ -1,4 +1,4 @@
-"""The launcher inside a job of torchrun's, Slurm's or MPI's. Rank 0's process leads the others."""
+"""The launcher inside an allocation of torchrun, Slurm or MPI. Rank 0's process coordinates."""
 
 import os
 import pkgutil
@@ -27,7 +27,7 @@ _FOLLOWER = "ckptbench.rank.follower"
 
 
 def follow(join: Join, secrets: Secrets, timeout_s: float) -> Finish:
-    """Serve the leader until it ends the job. This process becomes an agent, and loads torch."""
+    """Serve the coordinator until it is done. This process becomes an agent, and loads torch."""
     os.environ.update(ONE_THREAD)
     finish: Finish = pkgutil.resolve_name(f"{_FOLLOWER}:follow")(join, secrets, timeout_s)
     return finish
@@ -76,7 +76,7 @@ class JoinedLauncher(Launcher):
         return {join.place.supervisor for join, _ in self._joined.values()}
 
     def finish(self, exit_code: int, error: str | None) -> None:
-        """End the job's other processes. It waits for them to join, or they would wait for it."""
+        """End the other processes. It waits for them to join, or they would wait for it."""
         if exit_code < 128:
             with suppress(CkptbenchError):
                 self._gathered.result()
@@ -130,7 +130,7 @@ class JoinedLauncher(Launcher):
         return None
 
     def _admit(self, channel: Channel, lines: list[bytes] | None) -> None:
-        """Welcome a process of this job. Drop any other, and send it nothing."""
+        """Welcome a process of this allocation. Drop any other, and send it nothing."""
         with suppress(msgspec.DecodeError, OSError):
             join = msgspec.json.decode((lines or [b""])[0], type=Join)
             objection = self._objection(join)
@@ -145,12 +145,15 @@ class JoinedLauncher(Launcher):
         channel.close()
 
     def _objection(self, join: Join) -> str | None:
-        """Say what shows that a process belongs to another job, if anything does."""
+        """Say what shows that a process belongs to another allocation, if anything does."""
         theirs, ours = join.place, self._place
         who = f"rank {theirs.rank} on {theirs.host_name}"
-        if (theirs.job, theirs.size) != (ours.job, ours.size) or not 0 <= theirs.rank < ours.size:
+        if (theirs.allocation_id, theirs.size) != (
+            ours.allocation_id,
+            ours.size,
+        ) or not 0 <= theirs.rank < ours.size:
             return f"{who} belongs to another job"
-        # Where jobs have no id, only their options tell two of them apart.
+        # Where allocations have no id, only their options tell two of them apart.
         if not ours.is_identified and (difference := self._difference(join)):
             return difference
         return f"{who} is not the first of that rank" if theirs.rank in self._joined else None
@@ -171,7 +174,7 @@ class JoinedLauncher(Launcher):
         )
 
     def _nodes(self) -> list[Node]:
-        """Describe the agents, each by the address that its traffic with the leader takes."""
+        """Describe the agents, each by the address that its traffic with the coordinator takes."""
         joined = [self._joined[rank] for rank in range(self._place.size)]
         connections = [channel.connection for _, channel in joined]
         ends = [

@@ -12,7 +12,7 @@ class Launcher(ABC):
     """Provides the agents that run a command's ranks, for as long as the command lasts."""
 
     size: int | None = None
-    """The ranks of the job, where an outside launcher has fixed them."""
+    """The ranks of the allocation, where an outside launcher has fixed them."""
     restarts_left = 0
     """Above zero, an exit with an error makes the outside launcher start the command again."""
     restarted = False
@@ -20,7 +20,7 @@ class Launcher(ABC):
 
     def __init__(self, secrets: Secrets | None = None) -> None:
         self.secrets = secrets or Secrets()
-        """The command's secrets, which reach each agent apart from the leader's orders."""
+        """The command's secrets, which reach each agent apart from the coordinator's orders."""
 
     def __enter__(self) -> Self:
         return self
@@ -33,9 +33,9 @@ class Launcher(ABC):
         """Provide agents for that many ranks or fewer. `None` leaves the number to the hosts."""
 
     def job_names(self) -> set[str]:
-        """Name this job. Two attempts that share any of the names belong to one job."""
+        """Name this allocation. Two attempts that share any of the names belong to one."""
         return set()
 
     def finish(self, exit_code: int, error: str | None) -> None:
-        """Let the job's other processes end, now that the result is saved."""
+        """Let the allocation's other processes end, now that the result is saved."""
         return

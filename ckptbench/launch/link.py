@@ -1,4 +1,4 @@
-"""A rank's line to the leader: heartbeats, reports and its last words."""
+"""A rank's line to the coordinator: heartbeats, reports and its last words."""
 
 import os
 import signal
@@ -70,7 +70,7 @@ class Link:
         time.sleep(max(seconds, 0))
 
     def fail(self, error: BaseException) -> NoReturn:
-        """Tell the leader, and wait to be killed: to exit would make the peers fail too."""
+        """Tell the coordinator, and wait to be killed: to exit would make the peers fail too."""
         ours = gpu_failure(error) or error
         output = redact(error.output) if isinstance(error, CommandError) else ""
         if output and self._console_fd is not None:
@@ -91,7 +91,7 @@ class Link:
             time.sleep(60)
 
     def await_end(self) -> NoReturn:
-        """Wait for the leader to stop the ranks, as it does after what was just reported."""
+        """Wait for the coordinator to stop the ranks, as it does after what was just reported."""
         while True:
             self.rest(60)
 

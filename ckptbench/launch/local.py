@@ -1,4 +1,4 @@
-"""The launcher for this host: one agent, as a child of the leader."""
+"""The launcher for this host: one agent, as a child of the coordinator."""
 
 import os
 import socket
@@ -62,7 +62,7 @@ class AgentProcess:
             stderr=log,
             pass_fds=fds,
             env={**os.environ, **env},
-            start_new_session=True,  # Ctrl-C reaches the leader alone, which stops the rest.
+            start_new_session=True,  # Ctrl-C reaches the coordinator alone, which stops the rest.
         )
 
     def log(self) -> str:

@@ -33,7 +33,7 @@ _QUIET_WAIT_S = 5
 
 
 class AgentActor:
-    """Runs a rank's agent, and carries its lines, so that no host need reach the leader."""
+    """Runs a rank's agent, and carries its lines, so that no host need reach the coordinator."""
 
     def where(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
@@ -42,9 +42,9 @@ class AgentActor:
         self._seal = Seal()
         return self._seal.public_key
 
-    def start(self, shared: bool, leaders_key: bytes, sealed_secrets: bytes) -> None:
+    def start(self, shared: bool, coordinators_key: bytes, sealed_secrets: bytes) -> None:
         """Start the agent. No node has seen the command, so its secrets come encrypted."""
-        plain = self._seal.shared_with(leaders_key).decrypt(sealed_secrets)
+        plain = self._seal.shared_with(coordinators_key).decrypt(sealed_secrets)
         secrets = msgspec.json.decode(plain, type=Secrets)
         self._agent, self._connection = start_agent(secrets, shared=shared)
 

@@ -20,7 +20,7 @@ class _Seen:
 class Watch:
     """Finds hangs from the ranks' heartbeats.
 
-    Its clock advances only as the caller reports, so that a suspended leader accuses nobody.
+    Its clock advances only as the caller reports, so that a suspended coordinator accuses nobody.
     """
 
     def __init__(self, names: list[str], timeout_s: float) -> None:

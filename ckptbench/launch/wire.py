@@ -1,7 +1,7 @@
-"""What the leader, its agents and their ranks say to each other: one line of JSON a message.
+"""What the coordinator, its agents and their ranks say to each other: one line of JSON a message.
 
-The leader is the command that the user started. It never loads torch. An agent loads torch once
-for its host, and forks fresh ranks for each case.
+The coordinator is the command that the user started. It never loads torch. An agent loads torch
+once for its host, and forks fresh ranks for each case.
 """
 
 import os
@@ -14,7 +14,7 @@ from msgspec import Raw, Struct
 
 from ckptbench.analysis.schema import Host
 from ckptbench.backends.meter import Moved
-from ckptbench.launch.outsidejob import JobMember
+from ckptbench.launch.allocation import AllocationMember
 
 _LOG_TAIL_BYTES = 4000
 
@@ -59,16 +59,16 @@ class Preempt(Message):
 
 
 class Finish(Message):
-    """The job is over, and each of its processes ends alike."""
+    """The command is over, and each of its processes ends alike."""
 
     exit_code: int
     error: str | None
 
 
 class Join(Message):
-    """The first line from a process of an outside job. An empty line welcomes it."""
+    """The first line from a process of an allocation. An empty line welcomes it."""
 
-    place: JobMember
+    place: AllocationMember
     options: dict[str, str]
     """A digest of each option, from which its secrets are left out."""
 

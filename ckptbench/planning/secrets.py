@@ -1,7 +1,7 @@
 """Keep a command's secrets off the network.
 
 Every host of a job has parsed the same command, and so can list the same secrets in the same order.
-The leader sends each one's number in its place, and a rank looks that up in its own host's list.
+The coordinator sends each one's number in its place, and a rank looks that up in its host's list.
 """
 
 import re

@@ -39,7 +39,7 @@ from ckptbench.launch.wire import (
 )
 from ckptbench.planning.secrets import Secrets
 from ckptbench.rank.gpuprobe import ASK_WITHOUT_CUDA
-from ckptbench.rank.janitor import Janitor
+from ckptbench.rank.host_cleanup import HostCleanup
 from ckptbench.rank.survey import survey
 from ckptbench.redaction import redact, remember
 
@@ -50,17 +50,17 @@ _REAP_TIMEOUT_S = 10
 
 class Agent:
     def __init__(
-        self, leader: Channel, secrets: Secrets, *, shared: bool, has_console: bool
+        self, coordinator: Channel, secrets: Secrets, *, shared: bool, has_console: bool
     ) -> None:
         """Set `has_console` if the user sees the agent's stderr, as under an outside launcher."""
-        self._leader, self._secrets, self._shared = leader, secrets, shared
+        self._coordinator, self._secrets, self._shared = coordinator, secrets, shared
         self._console_fd = os.dup(2) if has_console else None
         for secret in secrets.whole:
             remember(secret)
         self._ranks: dict[int, tuple[RankPlacement, Channel]] = {}
         self._listener = socket.socket()
         self._data = ""
-        self._janitor: Janitor | None = None
+        self._cleanup: HostCleanup | None = None
         self._posted: list[Message] = []
         self._finish: Finish | None = None
         self._deadline_s = math.inf
@@ -72,23 +72,23 @@ class Agent:
         self._posted.append(message)
 
     def serve(self) -> Finish | None:
-        """Carry out the leader's orders. Returns its last one, or `None` if it vanished."""
+        """Carry out the coordinator's orders. Returns its last one, or `None` if it vanished."""
         try:
             with suppress(ConnectionError, TimeoutError):
-                self._leader.send(survey())
+                self._coordinator.send(survey())
                 self._stand_by()
                 while self._turn() and not self._finish:
                     while self._posted:
-                        self._leader.send(self._posted.pop())
+                        self._coordinator.send(self._posted.pop())
         finally:
             self._kill_ranks(keep_data=False)
-            self._leader.close()
+            self._coordinator.close()
         return self._finish
 
     def _turn(self) -> bool:
         channels = [channel for _, channel in self._ranks.values()]
         wait_s = min(_POLL_S if channels else 10 * _POLL_S, self._deadline_s - time.monotonic())
-        readable = _readable([self._leader, *channels], max(wait_s, 0))
+        readable = _readable([self._coordinator, *channels], max(wait_s, 0))
         if time.monotonic() >= self._deadline_s:
             self._kill()
         for pid, (seat, channel) in list(self._ranks.items()):
@@ -102,10 +102,10 @@ class Agent:
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 self._ranks.pop(pid)[1].close()
                 log = redact(tail_of(self._log)) if status else ""
-                self._leader.send(Exited(seat.rank, status, log))
-        if self._leader not in readable:
+                self._coordinator.send(Exited(seat.rank, status, log))
+        if self._coordinator not in readable:
             return True
-        lines = self._leader.receive()
+        lines = self._coordinator.receive()
         for line in lines or ():
             order = msgspec.json.decode(line, type=Order)
             if isinstance(order, Start):
@@ -124,13 +124,13 @@ class Agent:
     def _relay(self, channel: Channel) -> bool:
         lines = channel.receive()
         for line in lines or ():
-            self._leader.send_line(line)
+            self._coordinator.send_line(line)
         return lines is not None
 
     def _stand_by(self) -> None:
         self._listener.close()
         self._listener = network.listen(shared=self._shared)
-        self._leader.send(Ready(self._listener.getsockname()[1]))
+        self._coordinator.send(Ready(self._listener.getsockname()[1]))
 
     def _try_to_start(self, order: Start) -> None:
         try:
@@ -138,14 +138,14 @@ class Agent:
         except OSError as error:
             rank = order.seats[min(len(self._ranks), len(order.seats) - 1)].rank
             message = f"it could not be started: {host_failure(error) or error}"
-            self._leader.send(Failed(rank, message, RankError.exit_code, format_exc(), False))
+            self._coordinator.send(Failed(rank, message, RankError.exit_code, format_exc(), False))
 
     def _start(self, order: Start) -> None:
         if not order.seats:
             return
         preload(order.preload)
-        self._janitor, self._data = Janitor(order.scratch), order.data
-        host.outlive_parent()  # From here on it sees the leader go, and cleans up.
+        self._cleanup, self._data = HostCleanup(order.scratch), order.data
+        host.outlive_parent()  # From here on it sees the coordinator go, and cleans up.
         gc.freeze()  # Or each rank's collections would walk, and so copy, all of torch's objects.
         parent = os.getpid()
         for seat in order.seats:
@@ -153,14 +153,14 @@ class Agent:
             if (pid := os.fork()) == 0:
                 try:
                     ours.close()
-                    self._janitor.enter_rank()
+                    self._cleanup.enter_rank()
                     self._become_rank(order, seat, Channel(theirs), parent)
                 finally:
                     os._exit(1)
             with suppress(OSError):
                 os.setpgid(pid, pid)
             theirs.close()
-            self._janitor.add_rank(pid)
+            self._cleanup.add_rank(pid)
             self._ranks[pid] = seat, Channel(ours)
 
     def _become_rank(
@@ -179,7 +179,7 @@ class Agent:
             os.environ.pop("GLOO_SOCKET_IFNAME", None)  # By name, ranks would mix IPv4 and IPv6.
         elif not chosen and (interface := network.interface_of(order.address)):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
-        for other in (self._leader, *(sibling for _, sibling in self._ranks.values())):
+        for other in (self._coordinator, *(sibling for _, sibling in self._ranks.values())):
             other.close()
         os.environ.update(
             {name.upper(): str(getattr(seat, name)) for name in seat.__struct_fields__}
@@ -209,11 +209,11 @@ class Agent:
                 time.sleep(0.005)
             channel.close()
         self._ranks.clear()
-        if self._janitor:
-            self._janitor.clean_up()
+        if self._cleanup:
+            self._cleanup.clean_up()
         if self._data and not keep_data:
             shutil.rmtree(self._data, ignore_errors=True)
-        self._janitor, self._data = None, ""
+        self._cleanup, self._data = None, ""
 
 
 def preload(modules: list[str]) -> None:
@@ -234,8 +234,8 @@ def _readable(channels: list[Channel], timeout_s: float | None) -> list[Channel]
 
 def serve_host(fd: str, *, shared: bool = False) -> NoReturn:
     """Be the agent of this host, for the parent at the other end of a socket."""
-    leader = Channel(socket.socket(fileno=int(fd)))
-    Agent(leader, inherited_secrets(), shared=shared, has_console=False).serve()
+    coordinator = Channel(socket.socket(fileno=int(fd)))
+    Agent(coordinator, inherited_secrets(), shared=shared, has_console=False).serve()
     os._exit(0)
 
 

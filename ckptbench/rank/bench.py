@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ckptbench import host
 from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
-from ckptbench.launch.job import Job, Sample
+from ckptbench.launch.assignment import Assignment, Sample
 from ckptbench.launch.link import Link
 from ckptbench.planning.targets import Target
 from ckptbench.rank.between import run_between
@@ -26,22 +26,22 @@ from ckptbench.transfer.store import OpenStore, open_store
 
 
 class Bench:
-    def __init__(self, link: Link, job: Job) -> None:
-        self.link, self.job, self.config = link, job, job.config
+    def __init__(self, link: Link, assignment: Assignment) -> None:
+        self.link, self.assignment, self.config = link, assignment, assignment.config
         self.rank = link.seat.rank
-        role = self._cast(job.shift)
-        self._next_role = self._cast(job.shift + 1) if job.swaps_hosts else role
-        forks = job.needs_writer_process
-        self.writer = WriterProcess(job.location, role, self.rank) if forks else None
-        device = open_gpu(link, job.config.device)
-        gpu_id = device.uuid if device and job.config.engine_spec.wants_nccl else None
+        role = self._cast(assignment.shift)
+        self._next_role = self._cast(assignment.shift + 1) if assignment.swaps_hosts else role
+        forks = assignment.needs_writer_process
+        self.writer = WriterProcess(assignment.location, role, self.rank) if forks else None
+        device = open_gpu(link, assignment.config.device)
+        gpu_id = device.uuid if device and assignment.config.engine_spec.wants_nccl else None
         with link.starting("meeting the other ranks"):
             self.group = RankGroup.join(link.listen_fd)
-            if job.config.calls_torch_distributed:
+            if assignment.config.calls_torch_distributed:
                 start_torch(self.group.store, gpu_id=gpu_id)
         with link.working("connecting"):
             self._make_own_folder()
-            self.store = self.connect(job.location)
+            self.store = self.connect(assignment.location)
         self._collector = Collector(link, self.group, self.store, device)
         with link.working("allocating its state"):
             self.state = self._new_state(role, device)
@@ -50,9 +50,9 @@ class Bench:
         self._next_engine: Engine | None = None
         self.checkpoints = Checkpoints(self.store)
         self.group.barrier()
-        self.origin_s = time.monotonic() - job.elapsed_s
-        link.meter.trace = job.config.trace
-        arm(link.meter, job.config.inject, self.rank)
+        self.origin_s = time.monotonic() - assignment.elapsed_s
+        link.meter.trace = assignment.config.trace
+        arm(link.meter, assignment.config.inject, self.rank)
 
     def play_another_host(self) -> None:
         """From now on hold the tensors of a rank whose files no cache of this host has seen."""
@@ -85,31 +85,37 @@ class Bench:
         return self._collector.collect(phase, own, tally, self.origin_s)
 
     def run_between(self) -> None:
-        job = self.job
-        run_between(self.link, self.group, job.between, job.hosts, job.config.hang_timeout_s)
+        assignment = self.assignment
+        run_between(
+            self.link,
+            self.group,
+            assignment.between,
+            assignment.hosts,
+            assignment.config.hang_timeout_s,
+        )
 
     def cpu_s(self) -> float:
         """Add up the CPU time of this process and its writers, live or ended."""
         return sum(map(host.cpu_s, (os.getpid(), *self.link.meter.helpers)))
 
     def _cast(self, shift: int) -> Role:
-        job, players = self.job, self.job.players(shift)
+        assignment, players = self.assignment, self.assignment.players(shift)
         return Role(
-            job.config,
-            job.work,
+            assignment.config,
+            assignment.work,
             players.index(self.rank),
-            job.saved,
+            assignment.saved,
             players,
-            job.commits(self.rank),
+            assignment.commits(self.rank),
             (self.link.seat.local_rank, self.link.seat.local_world_size),
-            job.engine_code,
+            assignment.engine_code,
         )
 
     def _make_own_folder(self) -> None:
-        job, own = self.job, self.job.own_folders
-        if own and job.hosts[self.rank] in own.hosts and job.commits(self.rank):
-            run_folder, name = job.location.parent()
-            with open_store(run_folder, job.config) as store:
+        assignment, own = self.assignment, self.assignment.own_folders
+        if own and assignment.hosts[self.rank] in own.hosts and assignment.commits(self.rank):
+            run_folder, name = assignment.location.parent()
+            with open_store(run_folder, assignment.config) as store:
                 store.make_durable_folder(name)
                 for key, text in own.files.items():
                     store.backend.publish(key, memoryview(text.encode()))

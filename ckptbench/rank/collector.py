@@ -10,7 +10,7 @@ from ckptbench import host
 from ckptbench.analysis.figures import endpoints, latency
 from ckptbench.analysis.schema import RankInfo, RankSample
 from ckptbench.backends.meter import Tally
-from ckptbench.launch.job import Sample
+from ckptbench.launch.assignment import Sample
 from ckptbench.launch.link import Link
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.state.cuda import CudaDevice, hide_gpus

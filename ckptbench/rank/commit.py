@@ -44,7 +44,7 @@ class Committer:
         with bench.link.starting("meeting the other ranks"):
             self._group = bench.group.twin()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
-        self._retained = list(bench.job.retained)
+        self._retained = list(bench.assignment.retained)
         self._submit(self._group.barrier).result()
 
     def commit(
@@ -81,7 +81,7 @@ class Committer:
         merged = self._merged(self._group.gather(own.files, WrittenFiles))
         gathered_s, manifest = time.monotonic(), None
         if merged is not None:
-            manifest = new_manifest(step, bench.config, bench.job.work, merged)
+            manifest = new_manifest(step, bench.config, bench.assignment.work, merged)
             if bench.config.engine_spec.is_opaque:
                 _check_found(manifest, bench.checkpoints.url(step))
             with bench.link.working(f"committing step {step}"):
@@ -94,19 +94,19 @@ class Committer:
 
     def _merged(self, everyones: list[WrittenFiles]) -> WrittenFiles | None:
         """Join all ranks' files into those that this rank commits. `None` if it commits none."""
-        job = self._bench.job
-        if not job.config.node_local:
+        assignment = self._bench.assignment
+        if not assignment.config.node_local:
             if not everyones:
                 return None
             return {name: size for files in everyones for name, size in files.items()}
         by_host: dict[int, WrittenFiles] = {}
         for rank, files in enumerate(everyones):
-            by_host.setdefault(job.hosts[rank], {}).update(files)
-        shares = [by_host.pop(job.hosts[rank], None) for rank in range(len(everyones))]
+            by_host.setdefault(assignment.hosts[rank], {}).update(files)
+        shares = [by_host.pop(assignment.hosts[rank], None) for rank in range(len(everyones))]
         return self._group.scatter(shares, WrittenFiles | None)
 
     def _tidy(self, manifest: Manifest | None) -> float | None:
-        if manifest is None or self._bench.job.calibrating:
+        if manifest is None or self._bench.assignment.calibrating:
             return None
         with self._bench.link.working(f"tidying up after step {manifest.step}"):
             self._bench.checkpoints.audit(manifest)
@@ -117,7 +117,7 @@ class Committer:
         """Apply retention, with no save in flight. Gives the time that deletes took."""
         bench, start_s = self._bench, time.monotonic()
         surplus = self._retained[: -bench.config.keep_last] if bench.config.keep_last else []
-        if not surplus or not bench.job.commits(bench.rank):
+        if not surplus or not bench.assignment.commits(bench.rank):
             return None
         with bench.link.working("removing old checkpoints"):
             for step in surplus:

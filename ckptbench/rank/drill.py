@@ -6,7 +6,7 @@ from typing import NoReturn
 import msgspec
 
 from ckptbench.errors import DataError
-from ckptbench.launch.job import Job, Milestone, Preemption, RankReport, Stepped
+from ckptbench.launch.assignment import Assignment, Milestone, Preemption, RankReport, Stepped
 from ckptbench.launch.link import Link
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.engines.base import share_access
@@ -17,8 +17,8 @@ from ckptbench.rank.trainer import Pace, Trainer
 
 
 def main(link: Link, payload: bytes) -> None:
-    job = msgspec.json.decode(payload, type=Job).rewritten(link.secrets.reveal)
-    _Attempt(Bench(link, job)).run()
+    assignment = msgspec.json.decode(payload, type=Assignment).rewritten(link.secrets.reveal)
+    _Attempt(Bench(link, assignment)).run()
 
 
 class _Attempt:
@@ -28,7 +28,7 @@ class _Attempt:
         self._saver = Saver(bench, self._faults.before_commit)
         self._trainer, self._loader = Trainer(bench), Loader(bench)
         self._save: OpenSave | None = None
-        self._newest = max(bench.job.retained, default=None)
+        self._newest = max(bench.assignment.retained, default=None)
 
     def run(self) -> None:
         bench = self._bench
@@ -50,14 +50,14 @@ class _Attempt:
         bench.group.leave()
 
     def _resume(self) -> None:
-        bench, step = self._bench, self._bench.job.resume_step
+        bench, step = self._bench, self._bench.assignment.resume_step
         if step is None:
             with bench.link.working("making its data"):
                 self._state.fill(0)
             return
-        source = bench.connect(bench.job.source) if bench.job.source else None
+        source = bench.connect(bench.assignment.source) if bench.assignment.source else None
         if not self._loader.load(step, source):
-            bench.link.await_end()  # The leader stops the ranks, and picks another checkpoint.
+            bench.link.await_end()  # The coordinator stops the ranks, and picks another checkpoint.
         share_access(bench.store, bench.config)
         self._state.adopt(step)
         self._saver.committer.trim()

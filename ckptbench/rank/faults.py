@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ckptbench.checkpoints.steps import step_folder
 from ckptbench.errors import RankError
-from ckptbench.launch.job import Firing
+from ckptbench.launch.assignment import Firing
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.specs.drill import DrillOptions
@@ -23,14 +23,14 @@ class Faults:
         self._has_notice = False
         if self._options.grace_s:
             signal.signal(signal.SIGTERM, self._take_notice)
-        if self._ours and self._options.when == "mid-save" and bench.job.crash_at:
+        if self._ours and self._options.when == "mid-save" and bench.assignment.crash_at:
             threading.Thread(target=self._await_pause, daemon=True).start()
 
     def is_due(self, step: int, when: str) -> bool:
-        return step == self._bench.job.crash_at and when == self._options.when
+        return step == self._bench.assignment.crash_at and when == self._options.when
 
     def await_notice(self) -> None:
-        """Have the leader send SIGTERM. It comes as this step begins, which is the worst case."""
+        """Have the coordinator send SIGTERM. It comes as this step begins, the worst case."""
         self._bench.group.barrier()
         if self._bench.rank == 0:
             self._bench.link.report(Firing())
@@ -68,7 +68,7 @@ class Faults:
 
     def _is_in_mid_save(self) -> bool:
         """Tell whether the save has begun: ours pauses, and an engine's own shows on storage."""
-        bench, step = self._bench, self._bench.job.crash_at or 0
+        bench, step = self._bench, self._bench.assignment.crash_at or 0
         if bench.config.engine_spec.owns_io and bench.state.step >= step:
             sizes = bench.store.backend.unmetered().listing(step_folder(step))
             return any(sizes.values())
@@ -79,4 +79,4 @@ class Faults:
         if self._options.fault != "exception":
             os.killpg(0, signal.SIGKILL if self._options.fault == "kill" else signal.SIGSTOP)
             threading.Event().wait()  # The signal may reach this thread only a moment later.
-        raise RankError(f"the drill raised an exception in step {self._bench.job.crash_at}")
+        raise RankError(f"the drill raised an exception in step {self._bench.assignment.crash_at}")

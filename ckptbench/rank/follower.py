@@ -1,4 +1,4 @@
-"""A process of an outside job: it finds the leader, and is the agent of its own rank."""
+"""A process of an allocation: it finds the coordinator, and is the agent of its own rank."""
 
 import itertools
 import os
@@ -13,24 +13,24 @@ from typing import Any
 import msgspec
 
 from ckptbench.errors import RankError
+from ckptbench.launch.allocation import AllocationMember
 from ckptbench.launch.local import inherited_secrets
 from ckptbench.launch.network import LOOPBACK, keep_alive
-from ckptbench.launch.outsidejob import JobMember
 from ckptbench.launch.wire import Channel, Finish, Join, Signalled
 from ckptbench.planning.secrets import Secrets
 from ckptbench.rank.agent import Agent
 from ckptbench.units import format_duration
 
-_KEY = "ckptbench/leader"
+_KEY = "ckptbench/coordinator"
 _RETRY_S = 0.2
 _WELCOME_S = 30
 
 
 def follow(
-    join: Join, secrets: Secrets, timeout_s: float, leader_port: int | None = None
+    join: Join, secrets: Secrets, timeout_s: float, coordinator_port: int | None = None
 ) -> Finish:
-    """Join the leader and serve it. Rank 0's agent tells the others its port, through torchrun."""
-    channel = _connect(join, timeout_s, leader_port)
+    """Join the coordinator and serve it. Rank 0's agent publishes its port through torchrun."""
+    channel = _connect(join, timeout_s, coordinator_port)
     is_first = join.place.rank == 0
     agent = Agent(
         channel, secrets, shared=is_first and not join.place.one_host, has_console=not is_first
@@ -46,13 +46,13 @@ def follow_parent(argument: str) -> None:
     os._exit(0)
 
 
-def _connect(join: Join, timeout_s: float, leader_port: int | None) -> Channel:
-    """Reach the leader. Each try asks for its port again, as the store may name a dead one."""
+def _connect(join: Join, timeout_s: float, coordinator_port: int | None) -> Channel:
+    """Reach the coordinator. Each try asks for its port again, as the store may name a dead one."""
     place, deadline = join.place, time.monotonic() + timeout_s
-    hosts = [LOOPBACK] if place.one_host or leader_port else [place.master, *place.addresses]
+    hosts = [LOOPBACK] if place.one_host or coordinator_port else [place.master, *place.addresses]
     cause: object = "no answer"
     try:
-        port_of = _port_finder(place, timeout_s, leader_port)
+        port_of = _port_finder(place, timeout_s, coordinator_port)
         for host in itertools.cycle(hosts):
             if time.monotonic() > deadline:
                 break
@@ -69,14 +69,16 @@ def _connect(join: Join, timeout_s: float, leader_port: int | None) -> Channel:
     raise RankError(f"rank {place.rank} did not reach rank 0 at {hosts[0]} in {span}: {cause}")
 
 
-def _port_finder(place: JobMember, timeout_s: float, leader_port: int | None) -> Callable[[], int]:
+def _port_finder(
+    place: AllocationMember, timeout_s: float, coordinator_port: int | None
+) -> Callable[[], int]:
     if not place.has_store:
         return lambda: place.port
     from torch.distributed import TCPStore
 
     store: Any = TCPStore(place.master, place.port, timeout=timedelta(seconds=timeout_s))
-    if leader_port:
-        store.set(_KEY, str(leader_port))
+    if coordinator_port:
+        store.set(_KEY, str(coordinator_port))
     return lambda: int(store.get(_KEY))
 
 

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from ckptbench import host
+from ckptbench.analysis.figures.latency import READ_OPS
 from ckptbench.analysis.schema import RankLoad
-from ckptbench.backends.meter import READ_OPS, Meter, Tally
+from ckptbench.backends.meter import Meter, Tally
 from ckptbench.rank.engines.group import RankGroup
 
 

@@ -21,12 +21,12 @@ class Loader:
         self._bench = bench
         self._problems: dict[str, str] = {}
         self._area: StagingArea | None = None
-        if bench.job.scratch:
+        if bench.assignment.scratch:
             with bench.link.working("preparing to load"):
                 self._area = StagingArea(
                     bench.store,
                     bench.config,
-                    f"{bench.job.scratch}/loads",
+                    f"{bench.assignment.scratch}/loads",
                     bench.rank,
                     for_loads=True,
                 )
@@ -58,7 +58,7 @@ class Loader:
         own.idle_cores = idle.cores
         with link.working(f"verifying step {step}"):
             found: dict[str, str] = {}
-            if not bench.job.calibrating:
+            if not bench.assignment.calibrating:
                 found = self._problems or self._verify(step)
             if self._area:
                 self._area.empty(folder)
@@ -69,7 +69,7 @@ class Loader:
             read_bytes = sum(rank.read_bytes for rank in ranks)
             # An engine with I/O of its own may still read all of it through us, as Megatron does.
             metered = not bench.config.engine_spec.owns_io or bool(self._area)
-            metered = metered or read_bytes >= bench.job.work.payload_bytes()
+            metered = metered or read_bytes >= bench.assignment.work.payload_bytes()
             load = Load(
                 step=step,
                 started_at=clock.started_at,

@@ -7,7 +7,7 @@ from concurrent.futures import wait
 
 import msgspec
 
-from ckptbench.launch.job import Job
+from ckptbench.launch.assignment import Assignment
 from ckptbench.launch.link import Link
 from ckptbench.rank.bench import Bench
 from ckptbench.rank.loading import Loader
@@ -16,21 +16,21 @@ from ckptbench.rank.trainer import Trainer
 
 
 def main(link: Link, payload: bytes) -> None:
-    job = msgspec.json.decode(payload, type=Job).rewritten(link.secrets.reveal)
-    bench = Bench(link, job)
-    if job.config.duration_s:
-        _endure(bench, job.config.duration_s)
+    assignment = msgspec.json.decode(payload, type=Assignment).rewritten(link.secrets.reveal)
+    bench = Bench(link, assignment)
+    if assignment.config.duration_s:
+        _endure(bench, assignment.config.duration_s)
     else:
-        steps = job.save_steps()
+        steps = assignment.save_steps()
         if steps:
             saves = _Saves(bench)
             for step in steps:
                 saves.take(step, last=step == steps[-1])
-        if job.load_steps():
+        if assignment.load_steps():
             bench.play_another_host()
             loader = Loader(bench)
             bench.run_between()
-            for step in job.load_steps():
+            for step in assignment.load_steps():
                 loader.load(step)
     link.beat_once()
     bench.group.leave()
@@ -41,8 +41,8 @@ def _endure(bench: Bench, duration_s: float) -> None:
     config, saves, loader = bench.config, _Saves(bench), Loader(bench)
     unread: deque[int] = deque()
     end_s = math.inf
-    for step in bench.job.save_steps():
-        measured = not bench.job.is_warmup(step)
+    for step in bench.assignment.save_steps():
+        measured = not bench.assignment.is_warmup(step)
         if measured:
             end_s = min(end_s, time.monotonic() + duration_s)
         last = bench.group.from_first(time.monotonic() + (config.interval_s or 0) >= end_s, bool)
@@ -54,7 +54,7 @@ def _endure(bench: Bench, duration_s: float) -> None:
             bench.run_between()
             with bench.playing_another_host():
                 if not loader.load(unread[0]):
-                    bench.link.await_end()  # The leader stops the ranks, and keeps the evidence.
+                    bench.link.await_end()  # The coordinator stops us, and keeps the evidence.
             with bench.link.working("making its data"):
                 bench.state.go_on_from(unread.popleft())
         if last:
@@ -64,7 +64,7 @@ def _endure(bench: Bench, duration_s: float) -> None:
 class _Saves:
     def __init__(self, bench: Bench) -> None:
         with bench.link.working("making its data"):
-            bench.state.fill(bench.job.first_step)
+            bench.state.fill(bench.assignment.first_step)
         self._bench, self._saver, self._trainer = bench, Saver(bench), Trainer(bench)
 
     def take(self, step: int, *, last: bool) -> None:

@@ -26,7 +26,12 @@ class Saver:
         self.bench = bench
         self.has_own_strategy = bench.config.delegates and self._ask_engine()
         inputs = StrategyInputs(
-            bench.engine, bench.state, bench.store, bench.group, bench.writer, bench.job.scratch
+            bench.engine,
+            bench.state,
+            bench.store,
+            bench.group,
+            bench.writer,
+            bench.assignment.scratch,
         )
         ours: type[Strategy] = pkgutil.resolve_name(bench.config.strategy_spec.entry)
         strategy_class = EngineStrategy if self.has_own_strategy else ours
@@ -41,8 +46,8 @@ class Saver:
     def _ask_engine(self) -> bool:
         """Find out whether the engine saves in the background by itself."""
         bench = self.bench
-        if bench.job.has_own_strategy is not None:
-            return bench.job.has_own_strategy
+        if bench.assignment.has_own_strategy is not None:
+            return bench.assignment.has_own_strategy
         with bench.link.working("making a trial save"):
             has_own = bench.group.any(
                 bench.engine.has_own_strategy(bench.state, bench.folder(_TRIAL_STEP))
@@ -140,7 +145,7 @@ class OpenSave:
             step=self.step,
             started_at=self._started_at,
             throttled_s=max(rank.throttled_s for rank in ranks),
-            warmup=self._bench.job.is_warmup(self.step),
+            warmup=self._bench.assignment.is_warmup(self.step),
             stall_s=max(rank.stall_s for rank in ranks),
             save_s=done.committed_s - self._start_s,
             commit_s=done.committed_s - done.gathered_s,

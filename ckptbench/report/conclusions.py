@@ -35,8 +35,8 @@ def opening(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
 def _answers(comparison: Comparison, runs: Sequence[CaseRun]) -> list[str]:
     found = comparison.conclusions
     answers, shares = sentences(found), list(of_the_ceiling(comparison.ceiling_shares))
-    if both_leaders := reversal(found):
-        answers.insert(0, both_leaders)
+    if both_winners := reversal(found):
+        answers.insert(0, both_winners)
     elif scope := what_it_holds_for(found):
         of_stores = next(n for n, text in enumerate(answers) if text.startswith("Store"))
         answers.insert(of_stores + 1, scope)
@@ -50,7 +50,7 @@ def _answers(comparison: Comparison, runs: Sequence[CaseRun]) -> list[str]:
 
 
 def sentences(conclusions: Sequence[Conclusion]) -> list[str]:
-    """Write one for each setting. Those with a leader come first, and of them a repeated run."""
+    """Write one for each setting. Those with a winner come first, and of them a repeated run."""
     questions: dict[tuple[str, ...], list[Conclusion]] = {}
     for each in conclusions:
         questions.setdefault((each.setting, *each.together), []).append(each)

@@ -36,7 +36,7 @@ def _percent(share: float) -> str:
 
 
 def reversal(conclusions: Sequence[Conclusion]) -> str | None:
-    """Name both leaders, where one stream ranks the stores otherwise than the ceiling does."""
+    """Name both winners, where one stream ranks the stores otherwise than the ceiling does."""
     for each in _of_the_ceilings_stores(conclusions):
         if each.one_stream_leader is None or each.one_stream_leader == each.leader:
             continue

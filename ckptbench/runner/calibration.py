@@ -7,8 +7,8 @@ from msgspec import structs
 
 from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.schema import Case, Ceiling, Spread
+from ckptbench.launch.assignment import Assignment, Sample
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import Job, Sample
 from ckptbench.planning.targets import Target
 from ckptbench.runner.ranks import RANK_ENTRY, run_ranks, sum_up
 from ckptbench.specs.stores import NOWHERE
@@ -16,10 +16,10 @@ from ckptbench.specs.stores import NOWHERE
 _MOST_ITERATIONS = 5
 
 
-def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
-    iterations = min(job.config.iterations, _MOST_ITERATIONS)
+def calibrate(case: Case, assignment: Assignment, fleet: Fleet) -> None:
+    iterations = min(assignment.config.iterations, _MOST_ITERATIONS)
     bare = replace(
-        job.config,
+        assignment.config,
         backend=NOWHERE.name,
         iterations=iterations,
         warmup=1,
@@ -31,7 +31,7 @@ def calibrate(case: Case, job: Job, fleet: Fleet) -> None:
     samples: list[Sample] = []
     run_ranks(
         RANK_ENTRY,
-        structs.replace(job, config=bare, location=nowhere, own_folders=None, between=None),
+        structs.replace(assignment, config=bare, location=nowhere, own_folders=None, between=None),
         fleet,
         lambda body: samples.append(msgspec.json.decode(body, type=Sample)),
     )

@@ -51,7 +51,7 @@ def failing(case: Case, observer: Observer) -> Iterator[None]:
 
 
 @contextmanager
-def recording(result: Result) -> Iterator[None]:
+def noting_failures(result: Result) -> Iterator[None]:
     """Write any failure down in the result, which also takes on the end of its worst case."""
     start_s = time.monotonic()
     try:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
+from ckptbench.transfer.coordinator_store import unless_stalled
 from ckptbench.transfer.extents import Extent, PlainMemory, largest_part_bytes
-from ckptbench.transfer.leaderstore import unless_stalled
 from ckptbench.transfer.store import OpenStore, open_store
 from ckptbench.units import MIB
 from ckptbench.workloads.shards import Work

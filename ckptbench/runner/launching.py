@@ -5,10 +5,10 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from ckptbench.errors import UsageError
+from ckptbench.launch.allocation import find_membership
 from ckptbench.launch.joined import JoinedLauncher
 from ckptbench.launch.launcher import Launcher
 from ckptbench.launch.local import LocalLauncher
-from ckptbench.launch.outsidejob import find_membership
 from ckptbench.launch.wire import Join
 from ckptbench.options.option import option_name
 from ckptbench.planning.request import Request
@@ -18,8 +18,8 @@ from ckptbench.redaction import MASK, is_secret, redact_url
 _FOR_RAY = ("ray_address", "ranks_per_node", "gpus_per_rank")
 
 
-def outside_job(command: list[str], request: Request) -> Join | None:
-    """Describe how this process joins the job that started it, if one did."""
+def allocation_member(command: list[str], request: Request) -> Join | None:
+    """Describe how this process joins the allocation that started it, if one did."""
     invocation = request.invocation
     place = find_membership(launcher_name(request), timeout_s=invocation.launch_timeout_s)
     if place is None:

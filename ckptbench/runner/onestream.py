@@ -9,8 +9,8 @@ from ckptbench.analysis.schema import OneStream
 from ckptbench.errors import DataError
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
+from ckptbench.transfer.coordinator_store import unless_stalled
 from ckptbench.transfer.extents import Extent, PlainMemory
-from ckptbench.transfer.leaderstore import unless_stalled
 from ckptbench.transfer.store import OpenStore, open_store
 from ckptbench.units import MB, MIB
 

@@ -1,4 +1,4 @@
-"""Enter in a case when its store failed requests, be they the ranks' or the leader's."""
+"""Enter in a case when its store failed requests, be they the ranks' or the coordinator's."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -13,7 +13,7 @@ from ckptbench.planning.cases import Capacity
 from ckptbench.planning.config import Config
 from ckptbench.planning.needs import Needs
 from ckptbench.planning.request import Invocation, Request
-from ckptbench.planning.stayingdata import StayingData
+from ckptbench.planning.retained_deletes import StayingData
 from ckptbench.runner.runfolder import RunFolder
 from ckptbench.textfile import check_writable
 from ckptbench.units import counted, format_size, listed
@@ -123,7 +123,7 @@ def check_leftovers(
 
 
 def check_staging(config: Config, needs: Needs, fleet: Fleet) -> None:
-    """Check the staging folder on the leader's host, which stands for the others."""
+    """Check the staging folder on the coordinator's host, which stands for the others."""
     ranks = fleet.hosts_of(config.ranks).count(0)
     if folder := config.staging_dir:
         check_writable(Path(folder, "file"))

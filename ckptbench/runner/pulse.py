@@ -8,7 +8,7 @@ from ckptbench.runner.observer import Observer, Progress
 
 _TELL_EVERY_S, _RATE_OVER_S = 0.5, 3.0
 _MOVING = ("saving", "loading")
-# A rank this far behind the job's share of bytes done is worth naming.
+# A rank this far behind all ranks' share of bytes done is worth naming.
 _LAG = 0.05
 
 
@@ -17,7 +17,7 @@ class Pulse:
         self._observer = observer
         self._beats: dict[int, Heartbeat] = {}
         self._recent: deque[tuple[float, int]] = deque()
-        """When the job had done how many bytes of this phase."""
+        """When the ranks had done how many bytes of this phase."""
         self._phase, self._told_s = "", 0.0
 
     def hear(self, beat: Heartbeat) -> None:

@@ -8,15 +8,15 @@ from ckptbench.analysis.figures import stragglers
 from ckptbench.analysis.figures.summary import summarize
 from ckptbench.analysis.schema import Case
 from ckptbench.analysis.warnings import warnings_for
+from ckptbench.launch.assignment import Assignment, Sample
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import Job, Sample
 from ckptbench.launch.wire import Heartbeat
 from ckptbench.planning.cases import CasePlan
 from ckptbench.planning.config import Config
 from ckptbench.planning.methods import data_files
 from ckptbench.planning.repeat import target_options
+from ckptbench.runner.case_builder import CaseBuilder
 from ckptbench.runner.observer import Observer
-from ckptbench.runner.recording import Recording
 from ckptbench.specs.stores import entry_of
 
 RANK_ENTRY = "ckptbench.rank.loop:main"
@@ -37,42 +37,46 @@ def new_case(plan: CasePlan) -> Case:
 
 
 def execute(
-    case: Case, job: Job, fleet: Fleet, observer: Observer, on_beat: Callable[[], None]
+    case: Case,
+    assignment: Assignment,
+    fleet: Fleet,
+    observer: Observer,
+    on_beat: Callable[[], None],
 ) -> None:
-    recording = Recording(case, job.round, observer)
+    builder = CaseBuilder(case, assignment.round, observer)
 
     def receive(body: bytes) -> None:
-        recording.add_verified(msgspec.json.decode(body, type=Sample), job)
+        builder.add_verified(msgspec.json.decode(body, type=Sample), assignment)
 
     def hear(beat: Heartbeat) -> None:
-        recording.hear(beat)
+        builder.hear(beat)
         on_beat()
 
     try:
-        run_ranks(RANK_ENTRY, job, fleet, receive, hear)
+        run_ranks(RANK_ENTRY, assignment, fleet, receive, hear)
     finally:
         sum_up(case)
 
 
 def run_ranks(
     entry: str,
-    job: Job,
+    assignment: Assignment,
     fleet: Fleet,
     on_report: Callable[[bytes], None],
     on_beat: Callable[[Heartbeat], None] = lambda _: None,
 ) -> None:
-    own, config = job.own_folders, job.config
+    own, config = assignment.own_folders, assignment.config
     apart = own.hosts if own and not config.keep_data else ()
     fleet.run(
         entry,
-        msgspec.json.encode(job.rewritten(fleet.secrets.conceal)),
+        msgspec.json.encode(assignment.rewritten(fleet.secrets.conceal)),
         ranks=config.ranks,
         preload=modules_to_preload(entry, config),
         hang_timeout_s=config.hang_timeout_s,
         on_report=on_report,
         on_beat=on_beat,
-        scratch=job.scratch,
-        data=dict.fromkeys(apart, job.location.parent()[0].place),
+        scratch=assignment.scratch,
+        data=dict.fromkeys(apart, assignment.location.parent()[0].place),
     )
 
 

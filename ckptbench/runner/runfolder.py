@@ -37,7 +37,12 @@ from ckptbench.planning.repeat import Options, command, only_reach, target_optio
 from ckptbench.planning.targets import Target
 from ckptbench.runner.outages import OutageRecorder
 from ckptbench.runner.removal import abort_uploads, remove_folder
-from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
+from ckptbench.transfer.coordinator_store import (
+    be_patient,
+    coordinator_store,
+    refusing,
+    unless_stalled,
+)
 from ckptbench.units import format_duration, listed
 
 T = TypeVar("T")
@@ -70,7 +75,7 @@ class RunFolder:
         self.longest_wait_s = 0.0
         """The longest that setting up or cleaning up has taken so far."""
         self.name = RUN_PREFIX + run_id
-        self.store = leader_store(target, config)
+        self.store = coordinator_store(target, config)
         self.store.meter.on_throttle = self._tell_of_throttle
         self.marker = Marker.ours(run_id, keep=config.keep_data)
         self._unsettled: dict[str, Case] = {}

@@ -20,23 +20,23 @@ from ckptbench.analysis.schema import Case, OneStream
 from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, ONE_FILE, add_warning
 from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
 from ckptbench.errors import CkptbenchError, StorageError
+from ckptbench.launch.assignment import Assignment, OwnFolders, seating_of
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import Job, OwnFolders, seating_of
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan
 from ckptbench.planning.needs import Needs, needs_of, over_rounds
 from ckptbench.planning.request import Request
-from ckptbench.planning.stayingdata import StayingData
+from ckptbench.planning.retained_deletes import StayingData
 from ckptbench.planning.targets import Target
 from ckptbench.runner import preflight, sandbox
 from ckptbench.runner.calibration import calibrate
-from ckptbench.runner.failures import failing, new_result, record_failure, recording
+from ckptbench.runner.failures import failing, new_result, noting_failures, record_failure
 from ckptbench.runner.filetrial import one_file_limit
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.onestream import one_stream
 from ckptbench.runner.ranks import execute, new_case, sum_up
 from ckptbench.runner.runfolder import RunFolder
-from ckptbench.runner.sharing import prove_shared
+from ckptbench.runner.shared_storage_check import prove_shared
 from ckptbench.runner.striping import narrowness
 
 _HAND_OVER_EVERY_S = 15
@@ -62,7 +62,7 @@ class Runner:
         self._stack, self._targets, self._agents = ExitStack(), ExitStack(), ExitStack()
         self._folders: dict[str, RunFolder | CkptbenchError] = {}
         self._unshared: dict[RunFolder, frozenset[int] | CkptbenchError] = {}
-        """The hosts that see another folder than the leader does."""
+        """The hosts that see another folder than the coordinator does."""
         self._kept_bytes: Counter[str | None] = Counter()
         """By mount, what the admitted cases will leave there."""
         self._told_of_leftovers: set[RunFolder] = set()
@@ -70,7 +70,7 @@ class Runner:
         self._streams: dict[str, OneStream | None] = {}
 
     def __enter__(self) -> Self:
-        for context in (recording(self.result), self._targets, self._agents):
+        for context in (noting_failures(self.result), self._targets, self._agents):
             self._stack.enter_context(context)
         return self
 
@@ -149,16 +149,16 @@ class Runner:
         try:
             with self.running(plan, config.warmup + config.iterations + loads) as case:
                 location = folder.add_case(plan.folder, case)
-                job = self.job(plan, location, elapsed_s=case.elapsed_s)
+                assignment = self.assignment(plan, location, elapsed_s=case.elapsed_s)
                 if case.saves:
-                    job = _going_on(job, case)
+                    assignment = _going_on(assignment, case)
                 if narrow := narrowness(plan.work, folder.storage):
                     add_warning(case, NARROW_STRIPES, narrow)
-                self.execute(case, job)
+                self.execute(case, assignment)
                 self._try_several_files(plan, case, location)
                 self._try_one_stream(plan, case, location)
                 if config.calibrate:
-                    calibrate(case, job, self.fleet)
+                    calibrate(case, assignment, self.fleet)
         finally:
             self.observer.result_so_far(self.result)
         outages = len(case.outages)
@@ -167,8 +167,8 @@ class Runner:
             sum_up(case)
         return case
 
-    def execute(self, case: Case, job: Job) -> None:
-        execute(case, job, self.fleet, self.observer, partial(self._hand_over_in_time, case))
+    def execute(self, case: Case, assignment: Assignment) -> None:
+        execute(case, assignment, self.fleet, self.observer, partial(self._hand_over_in_time, case))
 
     def running(self, plan: CasePlan, samples: int) -> AbstractContextManager[Case]:
         return self.running_case(self._case_of(plan), samples)
@@ -183,7 +183,7 @@ class Runner:
         with failing(case, self.observer):
             yield case
 
-    def job(self, plan: CasePlan, location: Target, **more: Any) -> Job:
+    def assignment(self, plan: CasePlan, location: Target, **more: Any) -> Assignment:
         """Describe a case to the ranks."""
         own_folders, folder = None, self._folders.get(plan.target.name)
         run_id = self.result.run_id
@@ -193,7 +193,7 @@ class Runner:
             if isinstance(hosts, frozenset) and hosts:
                 marker = msgspec.json.encode(folder.marker).decode()
                 own_folders = OwnFolders(hosts, {MARKER: marker})
-        return Job(
+        return Assignment(
             config=plan.config,
             location=location,
             work=plan.work,
@@ -288,8 +288,10 @@ class Runner:
                 self._kept_bytes[mount] += needs.space_bytes
 
 
-def _going_on(job: Job, case: Case) -> Job:
-    """Make a job the next round of a case, whose kept checkpoints retention still counts."""
+def _going_on(assignment: Assignment, case: Case) -> Assignment:
+    """Make it the next round of a case, whose kept checkpoints retention still counts."""
     last = case.saves[-1]
     retained = [save.step for save in case.retained_saves] if case.kept else []
-    return structs.replace(job, first_step=last.step + 1, round=last.round + 1, retained=retained)
+    return structs.replace(
+        assignment, first_step=last.step + 1, round=last.round + 1, retained=retained
+    )

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from ckptbench.analysis.schema import Case, Save, Slice
 from ckptbench.backends.meter import Moved
-from ckptbench.launch.job import Sample
+from ckptbench.launch.assignment import Sample
 from ckptbench.launch.wire import Heartbeat
 
 _FIRST_SLICE_S = 0.5

@@ -118,6 +118,10 @@ class EngineSpec:
     """With no GPU in use, the agent may import it in spite of `safe_imports`."""
 
     @property
+    def has_load_methods(self) -> bool:
+        return issubclass(self.options, SafetensorsOptions)
+
+    @property
     def is_installed(self) -> bool:
         return not self.extra or all(map(find_spec, self.extra[0].split()))
 

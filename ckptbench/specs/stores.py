@@ -216,7 +216,7 @@ CLIENTS = (
     Client("fsspec", f"{_PACKAGE}.fsspec:FsspecBackend", (FSSPEC,), retries_itself=True),
     Client("none", f"{_PACKAGE}.null:NullBackend", (NOWHERE,)),
 )
-"""The first that serves a kind is its SDK, which the leader uses."""
+"""The first that serves a kind is its SDK, which the coordinator uses."""
 
 
 def store_kind(name: str) -> StoreKind:

@@ -13,8 +13,8 @@ from ckptbench.backends.local import LocalBackend
 from ckptbench.backends.local.batches import Batches
 from ckptbench.backends.local.batchreader import READING_THREADS, Read
 from ckptbench.backends.local.files import SMALL_BYTES
-from ckptbench.backends.lookout import look_out
 from ckptbench.backends.meter import Meter
+from ckptbench.backends.outage_detector import detect_outages
 from ckptbench.backends.versions import OldVersion
 from ckptbench.errors import (
     MissingError,
@@ -67,7 +67,7 @@ class OpenStore:
             _ = self.batches.can_read  # That sets the reader up, before any clock runs.
         if self.client.retries_itself:
             threading.Thread(
-                target=look_out, args=(self.backend, self._closed), daemon=True
+                target=detect_outages, args=(self.backend, self._closed), daemon=True
             ).start()
         self.meter.take()
 

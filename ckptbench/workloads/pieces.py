@@ -32,6 +32,11 @@ class Piece(NamedTuple):
         return self.reader not in _PLAIN_READERS
 
     @property
+    def is_plain_tensor(self) -> bool:
+        """Whether its file's header names it, so that a library can map it."""
+        return self.reader != "bytes" and not self.needs_library
+
+    @property
     def size_bytes(self) -> int:
         return self.box.size_bytes
 

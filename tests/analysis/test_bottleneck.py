@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.results import on_hosts, refreshed, timed
+from ckptbench.analysis.warnings import warnings_for
+from tests.support.results import make_case, make_result, on_hosts, refreshed, timed
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,12 @@ def warnings_of(cpu_s, cpus, requests, **settings):
     for part in (part for save in case.saves for part in save.ranks):
         part.cpu_s, part.requests = cpu_s, requests
     return [w.message for w in refreshed(case).warnings if w.code == "client-bound"]
+
+
+@pytest.mark.parametrize(
+    ("barrier_s", "is_reported"), [(0.009, False), (0.02, True), (None, False)]
+)
+def test_a_barrier_over_a_hundredth_of_a_save_is_reported(barrier_s, is_reported):
+    case = on_hosts(make_result(make_case([1] * 3, [1], ranks=2)), 1).cases[0]
+    case.ranks[1].barrier_s = barrier_s
+    assert ("slow-barrier" in [each.code for each in warnings_for(case)]) == is_reported

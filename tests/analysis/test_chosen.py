@@ -29,7 +29,7 @@ def planned(seconds, stored=True, **options):
     return make_result(*cases)
 
 
-def store_leaders(*results):
+def store_winners(*results):
     found = compare(case_runs(results)).conclusions
     return {each.leader for each in found if each.setting == "target" and each.metric == "save_s"}
 
@@ -42,7 +42,7 @@ def test_a_store_and_a_chosen_setting_that_differ_together_have_no_winner(tuning
     good = planned(2, stored, target="good=s3://good")
     bad = planned(1, stored, target="bad=s3://bad", **tuning)
     runs = case_runs([good, bad])
-    assert store_leaders(good, bad) == set()
+    assert store_winners(good, bad) == set()
     name = next(iter(tuning)).replace("_", "-")
     assert f"at once (store and {name})" in sentences(compare(runs).conclusions)[0]
     advice = advise(runs, like_the_test(2))
@@ -69,7 +69,7 @@ def test_what_followed_from_the_store_or_does_not_apply_hides_no_winner(
         planned(1, stored, target="nfs=/mnt/nfs", **on_folder),
         planned(2, stored, target="s3=s3://bucket", **on_bucket),
     ]
-    assert store_leaders(*results) == {"nfs"}
+    assert store_winners(*results) == {"nfs"}
     assert advise(case_runs(results), like_the_test(2)).winner.startswith("nfs-")
 
 
@@ -87,7 +87,7 @@ def test_a_store_that_had_more_hosts_is_no_winner():
     results = [
         on_hosts(timed(s, id=n, target=n, ranks=4), h) for n, s, h in (("a", 1, 4), ("b", 3, 1))
     ]
-    assert store_leaders(*results) == set()
+    assert store_winners(*results) == set()
 
 
 @pytest.mark.parametrize("lead", [1.15, 1.21, 1.23, 1.26, 2])
@@ -113,7 +113,7 @@ def test_a_targets_name_changes_no_figure(name):
 def test_a_store_that_was_fast_only_at_first_does_not_lead():
     burst = make_case([1.0] * 12 + [6.0] * 8, id="burst", target="burst")
     steady = make_case([3.0] * 20, id="steady", target="steady")
-    assert store_leaders(make_result(burst, steady)) == {"steady"}
+    assert store_winners(make_result(burst, steady)) == {"steady"}
 
 
 def test_advice_never_prefers_a_store_that_is_not_durable():
@@ -147,9 +147,9 @@ def test_real_runs_remember_what_was_chosen(cli, s3):
 def test_a_command_between_the_phases_on_one_store_alone_confounds():
     good = planned(2, target="good=s3://good", strategy="sync")
     bad = planned(1, target="bad=s3://bad", strategy="sync")
-    assert store_leaders(good, bad) == {"bad"}
+    assert store_winners(good, bad) == {"bad"}
     good.cases[0].options["between"] = "..."
-    assert store_leaders(good, bad) == set()
+    assert store_winners(good, bad) == set()
 
 
 def test_a_storage_option_tells_two_cases_of_one_store_apart():

@@ -57,12 +57,12 @@ def test_a_store_that_is_half_as_fast_again_is_always_named():
 
 @pytest.mark.parametrize("spread", [0.05, 0.3])
 @pytest.mark.parametrize("axes", [BOTH, {"target": ("a", "b")}, BOTH | {"engine": ("x", "y", "z")}])
-def test_a_tie_seldom_gets_a_leader(axes, spread):
+def test_a_tie_seldom_gets_a_winner(axes, spread):
     named = [about(each).leader for each in trials(lambda **_: 1, spread=spread, **axes)]
     assert named.count(None) >= 0.95 * TRIALS
 
 
-def test_a_leader_that_changes_with_the_engine_is_never_named_for_all():
+def test_a_winner_that_changes_with_the_engine_is_never_named_for_all():
     def slowness(target, engine):
         return 1 if (target == "a") == (engine == "torch") else 1.5
 

@@ -11,7 +11,7 @@ ASYNC, STAGED = {"strategy": "async"}, {"strategy": "staged"}
 DCP = {"engine": "dcp"}
 
 
-def leaders(metric, shared, setting, values):
+def winners(metric, shared, setting, values):
     """Compare two cases, of which the first is twice as fast in everything."""
     cases = [
         timed(4 * n, 2 * n, n, id=str(n), **shared, **{setting: value}).cases[0]
@@ -48,9 +48,9 @@ def leaders(metric, shared, setting, values):
 )
 def test_a_setting_wins_only_what_it_can_affect(shared, setting, values, affected, unaffected):
     for metric in affected.split():
-        assert leaders(metric, shared, setting, values) == (True, True), metric
+        assert winners(metric, shared, setting, values) == (True, True), metric
     for metric in unaffected.split():
-        assert leaders(metric, shared, setting, values) == (False, False), metric
+        assert winners(metric, shared, setting, values) == (False, False), metric
 
 
 def test_a_difference_that_the_setting_cannot_cause_is_called_noise():

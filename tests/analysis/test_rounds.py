@@ -25,7 +25,7 @@ def measured_in_turns(rng, slowdown, drift, rounds=6):
     return compare(case_runs([make_result(*cases)]))
 
 
-def leaders(slowdown, drift):
+def winners(slowdown, drift):
     rng = random.Random(1)
     comparisons = [measured_in_turns(rng, slowdown, drift) for _ in range(100)]
     assert all(each.paired for each in comparisons)
@@ -33,11 +33,11 @@ def leaders(slowdown, drift):
 
 
 def test_equal_stores_tie_under_a_drift_of_twice():
-    assert leaders(1, 2) == [None] * 100
+    assert winners(1, 2) == [None] * 100
 
 
 def test_a_lead_smaller_than_the_drift_is_found():
-    assert leaders(1.15, 2).count("a") >= 90
+    assert winners(1.15, 2).count("a") >= 90
 
 
 def test_the_ratio_and_its_interval_are_those_within_rounds():

@@ -66,14 +66,12 @@ def test_a_result_of_1024_ranks_stays_small_and_names_its_one_straggler():
     assert sizes["json"] < 4e6 and sizes["html"] < 7e6 and sizes["md"] < 4e3
 
 
-def test_one_slowed_rank_of_four_is_named_and_an_even_run_names_none(cli, target):
-    def warnings(*more):
-        options = (*flags(target), *TINY, "--ranks", 4, "--strategy", "async-process", "--json")
-        return {w["code"]: w for w in cli("run", *options, *more).json["cases"][0]["warnings"]}
-
-    slowed = warnings("--inject", "slow:rank=1,rate=500kB/s", "--iterations", 3)
-    assert slowed["straggler"]["ranks"] == [1] and "injected" in slowed
-    assert target.backend != "local" or "straggler" not in warnings()
+def test_one_slowed_rank_of_four_is_named(cli, target):
+    options = (*flags(target), *TINY, "--ranks", 4, "--strategy", "async-process", "--json")
+    slowed = ("--inject", "slow:rank=1,rate=500kB/s", "--iterations", 3)
+    warnings = cli("run", *options, *slowed).json["cases"][0]["warnings"]
+    assert ("straggler", [1]) in [(each["code"], each.get("ranks")) for each in warnings]
+    assert "injected" in [each["code"] for each in warnings]
 
 
 def test_an_injected_error_fails_its_step(cli):

@@ -36,7 +36,7 @@ def test_the_frameworks_store_is_named_where_the_ceilings_is_another():
     assert lines[1] == "That holds for DCP."
 
 
-def test_both_leaders_are_named_where_one_stream_reverses_them():
+def test_both_winners_are_named_where_one_stream_reverses_them():
     comparison, lines = said(case("a", 2, 5, concurrency=32), case("b", 5, 30, concurrency=32))
     assert lines[0] == (
         "Store: a is 2.50× faster with 32 requests in flight; b is 6.00× faster for one stream, as "

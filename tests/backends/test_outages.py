@@ -69,7 +69,7 @@ def test_an_outage_of_15_seconds_is_ridden_out_and_reported(cli, s3, gcs, client
     ],
 )
 def test_a_gateway_with_no_server_is_an_outage(cli, s3, status, starts_at, client):
-    """The last delete is the leader's, when no rank is left to notice."""
+    """The last delete is the coordinator's, when no rank is left to notice."""
     began, lasts_s = [], 25 if client == "fsspec" else 4
 
     def rule(request):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ckptbench.errors import UsageError
-from ckptbench.launch.outsidejob import find_membership
+from ckptbench.launch.allocation import find_membership
 from tests.support.command import ONCE, TINY
 from tests.support.hosts import BIN
 from tests.support.needs import program, thorough

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from ckptbench.errors import UsageError
-from ckptbench.launch.outsidejob import find_membership, first_host
+from ckptbench.launch.allocation import find_membership, first_host
 from tests.support.command import ONCE, ROOT, TINY, wait_until
 from tests.support.hosts import BIN
 from tests.support.needs import program

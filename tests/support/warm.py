@@ -29,9 +29,9 @@ _PIDFD_OPEN = 434  # Conda's Python lacks `os.pidfd_open`.
 PRELOADED = (
     "ckptbench.app",
     "ckptbench.commands.measuring",
-    "ckptbench.commands.drill.lead",
-    "ckptbench.commands.restore.lead",
-    "ckptbench.commands.run.lead",
+    "ckptbench.commands.drill.coordinator",
+    "ckptbench.commands.restore.coordinator",
+    "ckptbench.commands.run.coordinator",
     "ckptbench.backends.gcs.backend",
     "ckptbench.backends.s3.backend",
     "ckptbench.rank.engines.dcp.engine",

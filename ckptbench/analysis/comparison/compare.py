@@ -53,7 +53,7 @@ class Lead(Struct, kw_only=True):
     name: str
     over: str
     factor: float
-    """The runner-up's cost over the leader's."""
+    """The runner-up's cost over the winner's."""
 
 
 class Comparison(Struct, kw_only=True):

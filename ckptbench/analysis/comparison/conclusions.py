@@ -27,14 +27,14 @@ CASE = "case"
 
 # One of several comparisons may stand out by chance, so alone it needs a larger lead.
 _LEAD_IN_ONE_SET = 1.3
-# A value that trails by this much under any other settings is no leader.
+# A value that trails by this much under any other settings is no winner.
 _TRAILING = 1.15
 
 Repeats = Sequence[CaseRun]
 
 
 class Part(Struct, kw_only=True):
-    """The leader among cases that agree in every other setting."""
+    """The winner among cases that agree in every other setting."""
 
     where: Settings
     leader: Setting
@@ -47,7 +47,7 @@ class Conclusion(Struct, kw_only=True):
     leader: Setting = None
     """The value that is clearly ahead of all others, and never behind."""
     ratio: float | None = None
-    """The runner-up's cost over the leader's."""
+    """The runner-up's cost over the winner's."""
     runner_up: Setting = None
     by_total: bool = False
     """The total times decided, since a few slow saves or loads hardly move a median."""
@@ -56,12 +56,12 @@ class Conclusion(Struct, kw_only=True):
     where: list[Settings] = []
     """The other settings under which it leads, if it is level under the rest."""
     behind: list[Setting] = []
-    """With no leader: the values that are clearly behind the best."""
+    """With no winner: the values that are clearly behind the best."""
     parts: list[Part] = []
-    """Set if the leader changes with the other settings."""
+    """Set if the winner changes with the other settings."""
     per_byte: bool = False
     durable: bool = True
-    """Whether the leader's saves are."""
+    """Whether the winner's saves are."""
     cold: bool = True
     """Whether its loads are known not to have come from the client's memory."""
     is_client_bound: bool = False
@@ -75,7 +75,7 @@ class Conclusion(Struct, kw_only=True):
     one_stream_leader: Setting = None
     """Of stores: the one that is clearly ahead with one request at a time."""
     one_stream_ratio: float | None = None
-    """Its rate over the next store's. It is set with no leader too, if one stream was measured."""
+    """Its rate over the next store's. It is set with no winner too, if one stream was measured."""
     in_flight: int | None = None
     """The most requests that a rank of the ceiling had in flight, if it holds for the ceiling."""
 
@@ -123,7 +123,7 @@ def _conclude_among(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> lis
 
 
 def best_case(groups: Sequence[Repeats], metric: Metric) -> Conclusion | None:
-    """Find the case that is ahead of all others, by the same rule. Its index is the leader."""
+    """Find the case that is ahead of all others, by the same rule. Its index is the winner."""
     axes = Axes([group[0] for group in groups])
     stratum = _Stratum(metric, {}, axes.differences)
     frameworks, ceilings = split_off_the_ceiling(groups)
@@ -254,13 +254,13 @@ class _Question:
         beaten = [value for value, gain in rivals.items() if gain.is_clear()]
         leads_all = len(beaten) == len(self._values) - 1
         lone = [each.part(_LEAD_IN_ONE_SET, 2 * len(self._strata)) for each in self._strata]
-        leaders = {part.leader for part in lone if part.ratio}
-        if leads_all or leaders:
-            leader = best if leads_all else next(part.leader for part in lone if part.ratio)
-            if self._is_ever_behind(leader):
+        winners = {part.leader for part in lone if part.ratio}
+        if leads_all or winners:
+            winner = best if leads_all else next(part.leader for part in lone if part.ratio)
+            if self._is_ever_behind(winner):
                 answer.parts = [each.part(LEAST_LEAD) for each in self._strata]
-            elif len(self._rivals(leader, self._strata)) == len(self._values) - 1:
-                self._name(leader)
+            elif len(self._rivals(winner, self._strata)) == len(self._values) - 1:
+                self._name(winner)
             else:
                 answer.parts = lone
         if answer.ratio is None and not answer.parts:
@@ -271,22 +271,22 @@ class _Question:
             answer.noise_ratio = max(noise, default=None)
         return answer
 
-    def _name(self, leader: Setting) -> None:
-        answer, own = self._answer, [each for each in self._strata if leader in each.cases]
+    def _name(self, winner: Setting) -> None:
+        answer, own = self._answer, [each for each in self._strata if winner in each.cases]
         ahead = [
             each
             for each in own
             if all(
                 c.gain > math.log(LEAST_LEAD) / 2 and c.above_floor
-                for c in self._rivals(leader, [each]).values()
+                for c in self._rivals(winner, [each]).values()
             )
         ] or own
-        rivals = self._rivals(leader, ahead)
-        answer.leader, answer.runner_up = leader, min(rivals, key=lambda value: rivals[value].gain)
+        rivals = self._rivals(winner, ahead)
+        answer.leader, answer.runner_up = winner, min(rivals, key=lambda value: rivals[value].gain)
         answer.ratio = math.exp(rivals[answer.runner_up].gain)
         answer.by_total = rivals[answer.runner_up].by_total
         answer.where = [each.where for each in ahead] if len(ahead) < len(own) else []
-        cases = [run.case for each in ahead for run in each.cases[leader]]
+        cases = [run.case for each in ahead for run in each.cases[winner]]
         answer.durable = all(case.storage.durability != "none" for case in cases)
         answer.cold = not any(warning_kind(w.code).warm for case in cases for w in case.warnings)
 

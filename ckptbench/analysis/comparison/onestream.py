@@ -16,7 +16,7 @@ _PHASES = {"save_s": "save", "load_s": "load"}
 def one_stream_lead(
     stores: Sequence[Setting], groups: Sequence[Sequence[CaseRun]], metric: str
 ) -> tuple[Setting, float | None]:
-    """Give the clear leader, if any, and the best rate over the next. Each group has its store."""
+    """Give the clear winner, if any, and the best rate over the next. Each group has its store."""
     trials: dict[Setting, list[OneStream]] = {}
     for store, group in zip(stores, groups, strict=True):
         measured = [run.case.one_stream for run in group if run.case.one_stream]
@@ -30,6 +30,6 @@ def one_stream_lead(
 
     best, second, *_ = sorted(trials, key=lambda store: median(store, "mb_s"), reverse=True)
     ratio = median(best, "mb_s") / median(second, "mb_s")
-    # The lead must hold for a slow sample of the leader beside a fast one of the next.
+    # The lead must hold for a slow sample of the winner beside a fast one of the next.
     spread = math.sqrt(median(best, "spread") * median(second, "spread"))
     return (best if ratio >= _LEAST_LEAD * spread else None), ratio

@@ -252,11 +252,11 @@ def _with_the_same_loads(families: Sequence[list[CaseRun]], axes: Axes) -> list[
     return [[run for n in indexes if is_alike(own, n) for run in families[n]] for own in indexes]
 
 
-def _confounded(axes: Axes, stores: Sequence[str], leader: int) -> list[str]:
-    """Name what else differs, if some store has no case with the leader's other settings."""
-    for store in sorted(set(stores) - {stores[leader]}):
+def _confounded(axes: Axes, stores: Sequence[str], winner: int) -> list[str]:
+    """Name what else differs, if some store has no case with the winner's other settings."""
+    for store in sorted(set(stores) - {stores[winner]}):
         differences = (
-            [name for name in axes.differences(leader, index) if name not in _WITH_SIZE]
+            [name for name in axes.differences(winner, index) if name not in _WITH_SIZE]
             for index, own in enumerate(stores)
             if own == store
         )
@@ -312,11 +312,11 @@ def _rivals(own: Choice, choices: Sequence[Choice]) -> list[Choice]:
     return [each for each in others if each.store != own.store] or others
 
 
-def _wins(leader: Choice, own: Projection, choices: Sequence[Choice]) -> bool:
+def _wins(winner: Choice, own: Projection, choices: Sequence[Choice]) -> bool:
     """Tell whether its worse bound, allowing for noise, beats its rivals' better bounds."""
-    rivals = _rivals(leader, choices)
+    rivals = _rivals(winner, choices)
     unlucky = own.at((own.worst[0] / _NOISE, own.worst[1] / _NOISE)).loss
-    if rivals and rivals[0].store == leader.store:  # One store has one limit, whichever it is.
+    if rivals and rivals[0].store == winner.store:  # One store has one limit, whichever it is.
         lucky = own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).loss
         return all(unlucky < each.worst.loss and lucky < each.best.loss for each in rivals)
     return bool(rivals) and all(unlucky < each.best.loss for each in rivals)

@@ -19,7 +19,7 @@ from ckptbench.planning.targets import Target
 from ckptbench.runner.removal import abort_uploads, remove_folder
 from ckptbench.specs.stores import LOCAL
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.coordinator_store import coordinator_store, refusing, unless_stalled
 from ckptbench.transfer.store import OpenStore
 from ckptbench.units import format_size, listed
 
@@ -44,10 +44,10 @@ def clean(target: Target, notice: Notice, *, kept_too: bool, delete: bool) -> li
         raise UsageError(f"{target.place} is not a folder")
     above, name = target.parent()
     if name.startswith(RUN_PREFIX) and not above.place.endswith(":/"):
-        with leader_store(above, TransferSettings()) as store, refusing(target):
+        with coordinator_store(above, TransferSettings()) as store, refusing(target):
             if unless_stalled(store, lambda: _marker_of(store, name)):
                 return _sweep(store, [name], notice, kept_too=kept_too, delete=delete)
-    with leader_store(target, TransferSettings()) as store:
+    with coordinator_store(target, TransferSettings()) as store:
         with refusing(target):
             folders = unless_stalled(store, lambda: _run_folders(store))
         return _sweep(store, folders, notice, kept_too=kept_too, delete=delete)

@@ -10,11 +10,11 @@ def diagnose(raw: Raw) -> int:
     It takes the options of `run`, with one value for each and one target, and chooses its own
     experiments. The best settings go to a config file for `run`.
     """
-    from ckptbench.commands.diagnose import lead
+    from ckptbench.commands.diagnose import coordinator
     from ckptbench.commands.measuring import measure_and_report
 
     request = parse_request(raw, diagnose_options(), "diagnose")
-    return measure_and_report(["diagnose"], request, lead.diagnose)
+    return measure_and_report(["diagnose"], request, coordinator.diagnose)
 
 
 COMMAND = Command(

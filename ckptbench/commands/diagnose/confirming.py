@@ -1,4 +1,4 @@
-"""The one rule by which a diagnosis confirms a gain: fresh rounds, in which the sides take turns."""
+"""The one rule by which a diagnosis confirms a gain: fresh, interleaved rounds."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar

@@ -13,7 +13,7 @@ from ckptbench.analysis.schema import Case, Ratio, Result
 from ckptbench.commands.diagnose.experiments import Experiments, is_plain
 from ckptbench.errors import CkptbenchError, DataError, UsageError
 from ckptbench.planning.cases import CasePlan
-from ckptbench.planning.stayingdata import MOST_UNASKED_BYTES, StayingData
+from ckptbench.planning.retained_deletes import MOST_UNASKED_BYTES, StayingData
 from ckptbench.runner.observer import Observer, Progress
 from ckptbench.runner.runner import Runner
 from ckptbench.units import MIB, format_size

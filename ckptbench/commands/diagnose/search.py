@@ -25,7 +25,7 @@ from ckptbench.commands.diagnose.sizing import Sizing
 from ckptbench.errors import UsageError
 from ckptbench.units import MB
 
-# A neighbour replaces the leader if it is this many times as fast.
+# A neighbour replaces the best settings if it is this many times as fast.
 _WINNING_GAIN = 1.07
 # A gain this large needs no second round.
 _CLEAR_GAIN = 1.5
@@ -38,7 +38,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 3, 6
 _COSTLY_ENGINE = 1.5
 
 _Gains = dict[str, float]
-"""A rival's rate over the leader's, by phase."""
+"""A rival's rate over the best, by phase."""
 
 
 @dataclass
@@ -52,9 +52,9 @@ class _Contender:
 
 
 class Search:
-    """Changes one setting at a time, and keeps a leader for saves and one for loads.
+    """Changes one setting at a time, and keeps the best settings for saves and for loads.
 
-    A leader is the fastest settings so far. Its rivals are the neighbours that are worth a trial.
+    The rivals of the best settings are the neighbours that are worth a trial.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Search:
         self._lab, self._curve, self._sizing, self._ladder = lab, curve, sizing, ladder
         self._start, self._config = start, lab.experiments.start.config
         self._best = dict.fromkeys(PHASES, start)
-        """The leader of each phase."""
+        """The best settings of each phase."""
         self._rates = {frozen(start): ladder.top[-1].payload_rate}
         self._compared_pairs: set[frozenset[object]] = set()
         self.tried = {frozen(start)}
@@ -72,7 +72,7 @@ class Search:
         self._has_skipped = False
 
     def climb(self, *, is_engine_bound: bool) -> None:
-        """Move the leaders to faster neighbours, until none of them has one."""
+        """Move the best settings to faster neighbours, until there are none."""
         if "concurrency" in self._start and self._curve.knee() > self._curve.connections:
             self._start_at_the_knee(is_engine_bound=is_engine_bound)
         has_moved = True
@@ -84,7 +84,7 @@ class Search:
 
     def confirm(self, findings: dict[str, Finding]) -> None:
         """Measure the winners beside the start in fresh rounds, and enter the gains that hold."""
-        winners = [leader for leader in self._leaders() if leader != self._start]
+        winners = [best for best in self._best_settings() if best != self._start]
         if not winners:
             self.is_whole = not self._has_skipped
             return
@@ -99,8 +99,8 @@ class Search:
         has_all_rounds = len(contenders[0].trials) == _MOST_ROUNDS
         self.is_whole = not self._has_skipped and (is_settled or has_all_rounds)
 
-    def _leaders(self) -> list[Tunables]:
-        """List the leaders, or the only one if both phases share it."""
+    def _best_settings(self) -> list[Tunables]:
+        """List the best settings of each phase, once if both phases share them."""
         save, load = (self._best[phase] for phase in PHASES)
         return [save] if save == load else [save, load]
 
@@ -122,45 +122,45 @@ class Search:
         self._best = dict.fromkeys(PHASES, at_knee)
 
     def _step(self, setting: str) -> bool:
-        """Compare each leader with its rivals in one setting. Returns whether a leader changed."""
+        """Compare the best settings with their rivals in one field. Returns whether they moved."""
         has_moved = False
-        for leader in self._leaders():
-            has_moved |= self._challenge(leader, setting)
+        for best in self._best_settings():
+            has_moved |= self._challenge(best, setting)
         return has_moved
 
-    def _challenge(self, leader: Tunables, setting: str) -> bool:
-        """Compare a leader with its rivals in one setting. Returns whether one took over."""
-        phases = [phase for phase in PHASES if self._best[phase] == leader]
-        nearby = neighbours(setting, leader, self._config)
-        rivals = [each for each in nearby if self._is_rival(each, leader)]
+    def _challenge(self, best: Tunables, setting: str) -> bool:
+        """Compare some settings with their rivals in one of them. Returns whether one took over."""
+        phases = [phase for phase in PHASES if self._best[phase] == best]
+        nearby = neighbours(setting, best, self._config)
+        rivals = [each for each in nearby if self._is_rival(each, best)]
         if not (phases and rivals):
             return False
-        reserved_trials = RESERVED_ROUNDS * (1 + len(self._leaders()))
+        reserved_trials = RESERVED_ROUNDS * (1 + len(self._best_settings()))
         if not self._lab.has_time_for(len(rivals) + 1 + reserved_trials):
             self._has_skipped = True
             return False
-        self._compared_pairs |= {_pair(*two) for two in combinations([leader, *rivals], 2)}
-        gains = self._compare(leader, rivals, phases)
+        self._compared_pairs |= {_pair(*two) for two in combinations([best, *rivals], 2)}
+        gains = self._compare(best, rivals, phases)
         successors = _successors(gains, phases)
         for phase, index in successors.items():
             self._best[phase] = rivals[index]
         return bool(successors)
 
-    def _is_rival(self, neighbour: Tunables, leader: Tunables) -> bool:
+    def _is_rival(self, neighbour: Tunables, best: Tunables) -> bool:
         """Tell whether a neighbour is new, behaves differently, and can be measured in time."""
-        if _pair(leader, neighbour) in self._compared_pairs:
+        if _pair(best, neighbour) in self._compared_pairs:
             return False
         try:
-            if self._behaviour(neighbour) == self._behaviour(leader):
+            if self._behaviour(neighbour) == self._behaviour(best):
                 return False
         except UsageError:
             return False
         sizing = self._sizing
         if "concurrency" not in neighbour:
             return True
-        if sizing.fair_bytes(neighbour) <= sizing.fair_bytes(leader):
+        if sizing.fair_bytes(neighbour) <= sizing.fair_bytes(best):
             return True
-        if sizing.is_affordable(neighbour, self._rate_of(leader)):
+        if sizing.is_affordable(neighbour, self._rate_of(best)):
             return True
         self._has_skipped = True
         return False
@@ -172,26 +172,26 @@ class Search:
         return config.client, self._curve.in_flight(settings), self._curve.traffic(settings), own
 
     def _compare(
-        self, leader: Tunables, rivals: list[Tunables], phases: Sequence[str]
+        self, best: Tunables, rivals: list[Tunables], phases: Sequence[str]
     ) -> list[_Gains]:
-        """Measure each rival's gains over the leader. Only narrow winners get a second round."""
-        size_bytes = self._common_size([leader, *rivals], leader)
-        baseline = _Contender("trial", leader, size_bytes)
+        """Measure each rival's gains over the best. Only narrow winners get a second round."""
+        size_bytes = self._common_size([best, *rivals], best)
+        baseline = _Contender("trial", best, size_bytes)
         others = [_Contender("trial", rival, size_bytes) for rival in rivals]
         for contender in (baseline, *others):
-            self._measure(contender, self._rate_of(leader))
+            self._measure(contender, self._rate_of(best))
         leads = [max(_gains(other, baseline)[phase] for phase in phases) for other in others]
         ahead = [other for other, lead in zip(others, leads, strict=True) if lead > _WINNING_GAIN]
         if ahead and max(leads) < _CLEAR_GAIN:
             for contender in (*ahead, baseline):
-                self._measure(contender, self._rate_of(leader))
+                self._measure(contender, self._rate_of(best))
         return [_gains(other, baseline) for other in others]
 
-    def _common_size(self, compared: list[Tunables], leader: Tunables) -> float:
-        """Size one payload for all of the compared settings, at the leader's rate."""
-        if "concurrency" not in leader:
+    def _common_size(self, compared: list[Tunables], best: Tunables) -> float:
+        """Size one payload for all of the compared settings, at the best rate."""
+        if "concurrency" not in best:
             return self._ladder.size_bytes
-        return self._sizing.bytes_for(compared, self._rate_of(leader))
+        return self._sizing.bytes_for(compared, self._rate_of(best))
 
     def _confirming_sizes(
         self, winners: list[Tunables], findings: dict[str, Finding]

@@ -12,35 +12,48 @@ from ckptbench.commands.drill.journal import Journal, write_journal
 from ckptbench.commands.drill.preemption import Grace, settle
 from ckptbench.commands.drill.recovery import Recovery
 from ckptbench.errors import CkptbenchError, DataError, RankError
+from ckptbench.launch.assignment import (
+    Assignment,
+    Firing,
+    Milestone,
+    Preemption,
+    RankReport,
+    Stepped,
+    seating_of,
+)
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import Firing, Job, Milestone, Preemption, RankReport, Stepped, seating_of
 from ckptbench.options.injection import Injection
 from ckptbench.redaction import redact
+from ckptbench.runner.case_builder import CaseBuilder
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.ranks import run_ranks
-from ckptbench.runner.recording import Recording
 from ckptbench.runner.runfolder import RunFolder
+from ckptbench.transfer.coordinator_store import unless_stalled
 from ckptbench.transfer.injector import PAUSED
-from ckptbench.transfer.leaderstore import unless_stalled
 
 DRILL_ENTRY = "ckptbench.rank.drill:main"
 
 
 class Attempts:
     def __init__(
-        self, case: Case, job: Job, journal: Journal, folder: RunFolder, observer: Observer
+        self,
+        case: Case,
+        assignment: Assignment,
+        journal: Journal,
+        folder: RunFolder,
+        observer: Observer,
     ) -> None:
-        self._case, self._job, self._journal = case, job, journal
+        self._case, self._assignment, self._journal = case, assignment, journal
         self._folder, self._observer, self._timeline = folder, observer, journal.timeline
         self.drill = case.drill = case.drill or Drill()
-        key = f"{folder.name}/{job.location.parent()[1]}"
+        key = f"{folder.name}/{assignment.location.parent()[1]}"
         self._recovery = Recovery(folder.store, key, observer.notice)
         newest_kept = max(folder.kept_before, default=0)
         self._recovery.expect(newest_kept)
         if case.saves and not self.drill.corrupt:  # An outside launcher has restarted the command.
             self._recovery.expect(case.saves[-1].step)
         if older := [step for step in folder.lost_before if step != newest_kept]:
-            self.drill.corrupt.append(str(lost(job.location.shown, older)))
+            self.drill.corrupt.append(str(lost(assignment.location.shown, older)))
         self._milestone = ""
         self._grace: Grace | None = None
         self._timeline.resume_clock()
@@ -50,21 +63,23 @@ class Attempts:
         self._journal.attempts += 1
         self.write_journal()
         while True:
-            job = self._next_job(fleet)
-            recording = Recording(self._case, job.round, self._observer)
+            assignment = self._next_job(fleet)
+            builder = CaseBuilder(self._case, assignment.round, self._observer)
             try:
-                hear = partial(self._hear, job, fleet, recording)
-                run_ranks(DRILL_ENTRY, job, fleet, hear, recording.hear)
+                hear = partial(self._hear, assignment, fleet, builder)
+                run_ranks(DRILL_ENTRY, assignment, fleet, hear, builder.hear)
             except CkptbenchError as error:
                 if error.exit_code == RankError.exit_code:
                     ending = self._grace.ending() if self._grace else None
                     cause = RankError(ending) if ending else error
                     self.note_fault(cause)
                     return cause
-                was_resuming = self._milestone == "ready" and job.resume_step in job.retained
+                was_resuming = (
+                    self._milestone == "ready" and assignment.resume_step in assignment.retained
+                )
                 if not (error.exit_code == DataError.exit_code and was_resuming):
                     raise
-                self._set_aside(job.resume_step or 0, error)
+                self._set_aside(assignment.resume_step or 0, error)
             else:
                 return None
 
@@ -98,7 +113,7 @@ class Attempts:
         told = unless_stalled(self._folder.store, lambda: self._recovery.set_aside(step, error))
         self.drill.corrupt.append(told)
 
-    def _next_job(self, fleet: Fleet) -> Job:
+    def _next_job(self, fleet: Fleet) -> Assignment:
         config, source = self._case.config, self._journal.source
         fleet.environment()  # Once the agents are up, a dead rank's last request has landed.
         retained = self.survey()
@@ -111,25 +126,27 @@ class Attempts:
             pauses.append(Injection(PAUSED, config.crash_rank or 0, crash_at))
         self._milestone = ""
         return structs.replace(
-            self._job,
+            self._assignment,
             config=replace(config, inject=(*config.inject, *pauses)),
             seating=seating_of(fleet.hosts_of(config.ranks)),
             shift=self._journal.attempts - 1,
             elapsed_s=self._case.elapsed_s,
             retained=retained,
             resume_step=step,
-            source=None if retained else self._job.source,
+            source=None if retained else self._assignment.source,
             crash_at=crash_at,
             has_own_strategy=self._journal.has_own_strategy,
         )
 
-    def _hear(self, job: Job, fleet: Fleet, recording: Recording, body: bytes) -> None:
+    def _hear(
+        self, assignment: Assignment, fleet: Fleet, builder: CaseBuilder, body: bytes
+    ) -> None:
         report, drill = msgspec.json.decode(body, type=RankReport), self.drill
         if isinstance(report, Firing):
             self._timeline.fire()
-            self._journal.fired.append(job.crash_at or 0)
-            if grace_s := job.config.grace_s:
-                self._grace = Grace(job.crash_at or 0, grace_s)
+            self._journal.fired.append(assignment.crash_at or 0)
+            if grace_s := assignment.config.grace_s:
+                self._grace = Grace(assignment.crash_at or 0, grace_s)
                 fleet.preempt(grace_s)
         elif isinstance(report, Preemption):
             if self._grace:
@@ -142,14 +159,14 @@ class Attempts:
         elif isinstance(report, Milestone):
             self._milestone = report.name
             self._journal.has_own_strategy = report.has_own_strategy
-            self._reach(report.name, job.resume_step or 0)
+            self._reach(report.name, assignment.resume_step or 0)
         else:
             waiting = [fault for fault in drill.faults if fault.resumed_from_step is None]
             if report.load and waiting:
                 waiting[-1].load_s = report.load.load_s
             if report.save:
                 self._recovery.expect(report.save.step)
-            recording.add_verified(report, job)
+            builder.add_verified(report, assignment)
 
     def _reach(self, milestone: str, step: int) -> None:
         drill = self.drill

@@ -12,27 +12,29 @@ def drill(command: list[str], raw: Raw) -> int:
 
     With no command it crashes a loop of its own, which takes the options of `run` for one case.
     """
-    from ckptbench.commands.drill import lead
+    from ckptbench.commands.drill import coordinator
     from ckptbench.commands.measuring import measure_and_report
 
     request = parse_request(raw, drill_options(), "drill")
     if command:
         return _drill_a_job(command, request)
-    return measure_and_report(["drill"], request, lead.drill)
+    return measure_and_report(["drill"], request, coordinator.drill)
 
 
 def _drill_a_job(command: list[str], request: Request) -> int:
+    from ckptbench.commands.drill.job.coordinator import drill_job
     from ckptbench.commands.drill.job.faults import ONE_HOST, check_command, planned_faults
-    from ckptbench.commands.drill.job.lead import drill_job
-    from ckptbench.commands.measuring import lead_and_report, require_linux
-    from ckptbench.runner.launching import launcher_name, outside_job
+    from ckptbench.commands.measuring import coordinate_and_report, require_linux
+    from ckptbench.runner.launching import allocation_member, launcher_name
 
     require_linux()
     check_command(command)
     faults = planned_faults(request)
-    if outside_job(["drill"], request) or launcher_name(request) == "ray":
+    if allocation_member(["drill"], request) or launcher_name(request) == "ray":
         raise UsageError(f"{ONE_HOST}. Start ckptbench once, and put the launcher after --")
-    exit_code, _ = lead_and_report("drill", request, partial(drill_job, command, faults, request))
+    exit_code, _ = coordinate_and_report(
+        "drill", request, partial(drill_job, command, faults, request)
+    )
     return exit_code
 
 

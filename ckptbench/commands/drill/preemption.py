@@ -5,12 +5,12 @@ import time
 
 from ckptbench.analysis.figures.summary import median_or_none
 from ckptbench.analysis.schema import Case, Drill, Fault
-from ckptbench.launch.job import Preemption
+from ckptbench.launch.assignment import Preemption
 from ckptbench.units import format_duration
 
 
 class Grace:
-    """The time from one notice to its deadline, on the leader's clock."""
+    """The time from one notice to its deadline, on the coordinator's clock."""
 
     def __init__(self, step: int, grace_s: float) -> None:
         self._sent_s, self._grace_s = time.monotonic(), grace_s

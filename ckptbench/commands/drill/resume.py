@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec import structs
 
-from ckptbench.checkpoints.finding import case_folder, find_checkpoint
+from ckptbench.checkpoints.lookup import case_folder, find_checkpoint
 from ckptbench.checkpoints.marker import read_marker
 from ckptbench.checkpoints.steps import Checkpoints
 from ckptbench.commands.drill.journal import Journal, Source, read_journal
 from ckptbench.commands.drill.schedule import asks_for_fault, scheduled
 from ckptbench.commands.drill.setup import Setup
 from ckptbench.errors import UsageError
-from ckptbench.launch.job import Job
+from ckptbench.launch.assignment import Assignment
 from ckptbench.options.option import option_name
 from ckptbench.planning.cases import Capacity, CasePlan, case_id, on_target, sweep
 from ckptbench.planning.config import Config
@@ -23,7 +23,7 @@ from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, locate, resolve_targets
 from ckptbench.runner.observer import Observer
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.coordinator_store import coordinator_store, refusing, unless_stalled
 from ckptbench.workloads.shape import SHAPING_FIELDS
 
 _OF_THE_DATA = ("ranks", "seed", "data", *SHAPING_FIELDS)
@@ -52,20 +52,20 @@ class Resumed:
         return replace(setup, plan=replace(setup.plan, config=setup.journal.config))
 
 
-def resume_command(job: Job, of_target: Options) -> str:
+def resume_command(assignment: Assignment, of_target: Options) -> str:
     """Write the command that goes on with a drill. Its journal holds the other settings."""
     options = only_reach(of_target)
-    if code := job.engine_code:
-        options["engine"] = code.file or job.config.engine
-    if job.config.staging_dir:
-        options["staging-dir"] = job.config.staging_dir
-    return command(["ckptbench", "drill", "--resume", job.location.shown], options)
+    if code := assignment.engine_code:
+        options["engine"] = code.file or assignment.config.engine
+    if assignment.config.staging_dir:
+        options["staging-dir"] = assignment.config.staging_dir
+    return command(["ckptbench", "drill", "--resume", assignment.location.shown], options)
 
 
 def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) -> Setup:
     run, name = location.parent()
     target, run_folder = run.parent()
-    with leader_store(target, TransferSettings()) as store, refusing(location):
+    with coordinator_store(target, TransferSettings()) as store, refusing(location):
         marker = unless_stalled(store, lambda: read_marker(store, run_folder))
         kept = unless_stalled(store, lambda: read_journal(store, run_folder))
     kept = kept or _of_checkpoint(location, None, observer)
@@ -82,7 +82,7 @@ def _in_place(location: Target, given: Mapping[str, Any], observer: Observer) ->
 
 
 def _of_checkpoint(location: Target, step: int | None, observer: Observer) -> Journal:
-    with leader_store(location, TransferSettings()) as store, refusing(location):
+    with coordinator_store(location, TransferSettings()) as store, refusing(location):
         inside, [manifest], _ = unless_stalled(
             store, lambda: find_checkpoint(store, step, observer.notice)
         )

@@ -12,7 +12,7 @@ from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.specs.strategies import SYNC
-from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.coordinator_store import coordinator_store, refusing, unless_stalled
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Setup:
     def take_up(self, job_names: set[str]) -> None:
         """Go on from an earlier attempt of this job, if there was one."""
         target = self.plan.target
-        with leader_store(target, TransferSettings()) as store, refusing(target):
+        with coordinator_store(target, TransferSettings()) as store, refusing(target):
             found = unless_stalled(store, lambda: find_attempt(store, job_names, self.run_folder))
         if found:
             self.run_folder, self.journal = found

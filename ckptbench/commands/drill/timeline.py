@@ -1,4 +1,4 @@
-"""A drill's times, all on the leader's clock, as the ranks' reports reach it."""
+"""A drill's times, all on the coordinator's clock, as the ranks' reports reach it."""
 
 import time
 
@@ -10,7 +10,7 @@ from ckptbench.analysis.schema import Drill, Fault
 
 class Timeline(Struct, kw_only=True):
     clock: str = ""
-    """Names the monotonic clock. A leader that restarts on another host has another."""
+    """Names the monotonic clock. A coordinator that restarts on another host has another."""
     broken: bool = False
     began_s: float | None = None
     fired_s: float | None = None

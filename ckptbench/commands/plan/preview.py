@@ -9,7 +9,7 @@ from ckptbench.planning.config import Config
 from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import Needs, Traffic, needs_of, over_rounds, traffic_of
 from ckptbench.planning.request import Request
-from ckptbench.planning.stayingdata import StayingData
+from ckptbench.planning.retained_deletes import StayingData
 from ckptbench.specs.stores import GCS
 
 

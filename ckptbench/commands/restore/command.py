@@ -12,10 +12,10 @@ def restore(location: str, raw: Raw) -> int:
     Of a checkpoint that `run --keep-data` left, it verifies every byte.
     """
     from ckptbench.commands.measuring import measure_and_report
-    from ckptbench.commands.restore import lead
+    from ckptbench.commands.restore import coordinator
 
     request = parse_request(raw, restore_options(), "restore")
-    measure = partial(lead.restore, location)
+    measure = partial(coordinator.restore, location)
     return measure_and_report(["restore", location], request, measure, only_read=location)
 
 

@@ -7,9 +7,9 @@ from ckptbench.planning.request import MOST_NEEDED, parse_request, run_options
 def run(raw: Raw) -> int:
     """Measure checkpoint saves and loads. A comma list sweeps an option."""
     from ckptbench.commands.measuring import measure_and_report
-    from ckptbench.commands.run import lead
+    from ckptbench.commands.run import coordinator
 
-    return measure_and_report(["run"], parse_request(raw, run_options()), lead.run)
+    return measure_and_report(["run"], parse_request(raw, run_options()), coordinator.run)
 
 
 COMMAND = Command(

@@ -8,8 +8,8 @@ from safetensors.torch import load, load_file, save, save_file
 
 from ckptbench.errors import StorageError
 from ckptbench.rank.engines.base import Role, StepFolder, parsing
-from ckptbench.rank.engines.fellowreaders import FellowReaders
 from ckptbench.rank.engines.ownio import OwnIoEngine
+from ckptbench.rank.engines.shared_reads import ReaderGroups
 from ckptbench.rank.engines.statedicts import StateDict, fill_in, state_dict_of
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
@@ -31,10 +31,10 @@ class SafetensorsEngine(OwnIoEngine):
 
     def __init__(self, role: Role) -> None:
         super().__init__(role)
-        self._readers: FellowReaders | None = None
+        self._readers: ReaderGroups | None = None
         if (way := self.config.safetensors_load) in (PREFETCH.name, SHARE.name):
             names = [_name(file) for file in self.layout.files]
-            self._readers = FellowReaders(names, with_groups=way == SHARE.name)
+            self._readers = ReaderGroups(names, with_groups=way == SHARE.name)
 
     def prepare_write(self, source: Arena, store: OpenStore) -> None:
         for file in self.layout.written:

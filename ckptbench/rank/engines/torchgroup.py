@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ckptbench.errors import RankError, as_lost_peer, host_failure
 from ckptbench.rank.engines.translation import translating
 
-# The leader finds hangs. A timeout here could not name the rank, and would end a slow save.
+# The coordinator finds hangs. A timeout here could not name the rank, and would end a slow save.
 _FOREVER = timedelta(days=20)
 
 

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ckptbench.analysis.schema import Load
 from ckptbench.errors import DataError, MissingError
-from ckptbench.launch.job import ReadJob, ReadSample
+from ckptbench.launch.assignment import ReadAssignment, ReadSample
 from ckptbench.launch.link import Link
 from ckptbench.planning.secrets import rewritten
 from ckptbench.rank.between import run_between
@@ -32,34 +32,44 @@ _BATCH_BYTES = 2 * PIECE_BYTES
 
 
 def main(link: Link, payload: bytes) -> None:
-    job = msgspec.json.decode(payload, type=ReadJob)
+    assignment = msgspec.json.decode(payload, type=ReadAssignment)
     torch.set_num_threads(1)  # As inference servers do while their ranks load.
-    _Replica(link, job).load()
+    _Replica(link, assignment).load()
     link.beat_once()
 
 
 class _Replica:
-    def __init__(self, link: Link, job: ReadJob) -> None:
-        self._link, self._job, self._way = link, job, job.config.safetensors_load
-        gpu = open_gpu(link, job.config.device)
+    def __init__(self, link: Link, assignment: ReadAssignment) -> None:
+        self._link, self._assignment, self._way = (
+            link,
+            assignment,
+            assignment.config.safetensors_load,
+        )
+        gpu = open_gpu(link, assignment.config.device)
         with link.starting("meeting the other ranks"):
             group = self._group = RankGroup.join(link.listen_fd)
             if self._way == SHARE.name:
                 start_torch(group.store)
         with link.working("connecting"):
-            store = open_store(rewritten(job.location, link.secrets.reveal), job.config, link.meter)
+            store = open_store(
+                rewritten(assignment.location, link.secrets.reveal), assignment.config, link.meter
+            )
             store.connect()
         self._collector = Collector(link, group, store, gpu)
-        self._files = Files(Source(store), job.sizes, uses_safetensors=job.uses_safetensors)
-        self._neighbours = [r for r, at in enumerate(job.hosts) if at == job.hosts[group.rank]]
+        self._files = Files(
+            Source(store), assignment.sizes, uses_safetensors=assignment.uses_safetensors
+        )
+        self._neighbours = [
+            r for r, at in enumerate(assignment.hosts) if at == assignment.hosts[group.rank]
+        ]
         self._problems: dict[str, str] = {}
         with link.working("reading the headers"):
             pieces = self._files.pieces() if group.rank == 0 else []
         pieces = self._cut_to_size(group.from_first(pieces, list[Piece]))
-        parts = job.config.tp or 1
+        parts = assignment.config.tp or 1
         self._batches = [
             (batch, place(batch, group.rank % parts, parts))
-            for batch in grouped(pieces, _BATCH_BYTES if job.is_bounded else math.inf)
+            for batch in grouped(pieces, _BATCH_BYTES if assignment.is_bounded else math.inf)
         ]
         with link.working("allocating its memory"):
             self._memory = Memory(max(end_of(placed) for _, placed in self._batches), gpu)
@@ -73,15 +83,15 @@ class _Replica:
                     self._files.prepare(placed, self._memory)
 
     def load(self) -> None:
-        link, group, job = self._link, self._group, self._job
-        between = job.between and link.secrets.reveal(job.between)
-        run_between(link, group, between, job.hosts, job.config.hang_timeout_s)
+        link, group, assignment = self._link, self._group, self._assignment
+        between = assignment.between and link.secrets.reveal(assignment.between)
+        run_between(link, group, between, assignment.hosts, assignment.config.hang_timeout_s)
         self._files.forget()
         group.barrier()
         cached_bytes = 0
         with link.working("evicting the files"), self._noting_damage():
             if group.rank == self._neighbours[0]:
-                cached_bytes = self._files.source.evict(job.sizes)
+                cached_bytes = self._files.source.evict(assignment.sizes)
         link.expect(0)
         clock = LoadClock(group, link.meter)
         checksums: dict[str, int] = {}
@@ -90,7 +100,7 @@ class _Replica:
                 self._read(pieces, placed)
             self._add_checksums(placed, checksums)
         payload_bytes = sum(each.box.size_bytes for _, placed in self._batches for each in placed)
-        own, tally = clock.own_part(job.elapsed_s, payload_bytes, cached_bytes)
+        own, tally = clock.own_part(assignment.elapsed_s, payload_bytes, cached_bytes)
         findings = group.gather((checksums, self._problems), tuple[dict[str, int], dict[str, str]])
         if collected := self._collector.collect("load", own, tally, 0.0):
             ranks, sample = collected
@@ -118,7 +128,7 @@ class _Replica:
             return list(split(pieces, round_bytes(total_bytes, self._group.size)))
         cut: list[Piece] = []
         for piece in pieces:
-            is_the_librarys = piece.reader == "safetensors" and not self._job.is_bounded
+            is_the_librarys = piece.is_plain_tensor and not self._assignment.is_bounded
             cut += [piece] if is_the_librarys else split([piece], PIECE_BYTES)
         return cut
 
@@ -143,7 +153,7 @@ class _Replica:
         assert root
         for file, group in groupby(pieces, key=lambda piece: piece.file):
             own = list(group)
-            end = min(own[-1].offset + own[-1].size_bytes, self._job.sizes[file])
+            end = min(own[-1].offset + own[-1].size_bytes, self._assignment.sizes[file])
             yield Span(root / file, own[0].offset, end - own[0].offset)
 
     def _add_checksums(self, placed: Sequence[Placed], checksums: dict[str, int]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
-from ckptbench.rank.engines.fellowreaders import SharedRead
 from ckptbench.rank.engines.group import RankGroup
+from ckptbench.rank.engines.shared_reads import SharedRead
 from ckptbench.rank.existing.files import PIECE_BYTES, Files
 from ckptbench.rank.existing.memory import Memory, Placed, end_of, place
 from ckptbench.rank.existing.source import Range

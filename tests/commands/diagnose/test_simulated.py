@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from ckptbench.commands.diagnose.coordinator import diagnose_in
 from ckptbench.commands.diagnose.curve import Curve
 from ckptbench.commands.diagnose.ladder import Ladder
-from ckptbench.commands.diagnose.lead import diagnose_in
 from ckptbench.commands.diagnose.page import page
 from ckptbench.commands.diagnose.settings import tunables_of
 from ckptbench.commands.diagnose.sizing import Sizing

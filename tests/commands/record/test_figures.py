@@ -312,3 +312,21 @@ def test_a_job_with_no_optimizer_is_parted_where_a_name_repeats(cli):
         (3, 2),
     ]
     assert "no optimizer's step was seen" in done.stderr and "written-twice" not in codes(case)
+
+
+def test_a_frequent_export_is_no_checkpoint_and_keeps_its_cost(cli):
+    body = """
+    optimizer = torch.optim.AdamW(model.parameters())
+    def before_step(step):
+        if step % 3 == 0:
+            torch.save(model.state_dict(), "out/best.pt")
+    def save(step):
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(state, f"out/{step}.pt")
+    """
+    done, case = recorded_loop(cli, body, steps=19, every=9)
+    assert [save["step"] for save in case["saves"]] == [9, 18]
+    assert [save["step"] for save in case["exports"]] == [2, 5, 8, 11, 14, 17]
+    assert case["payload_bytes"] == pytest.approx(3 * MODEL_BYTES, rel=0.01)
+    assert all(save["stall_s"] > 0 for save in case["exports"])
+    assert "at each of 6 exports of 4.01 MiB" in done.stderr

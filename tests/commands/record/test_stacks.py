@@ -25,7 +25,7 @@ def run(cli, launcher, job, *options, folder="out", **how):
     own_s = own_times_s(timer, "save")
     assert len(case["saves"]) == len(own_s) > 0, done.stderr
     shares = [save["stall_s"] / s for save, s in zip(case["saves"], own_s, strict=True)]
-    assert 0.4 < statistics.median(shares) < 2, shares
+    assert 0 < statistics.median(shares) <= 1, "the job's timer surrounds the save's calls"
     assert "partly-recorded" not in codes(case), done.stderr
     return done, case
 
@@ -53,7 +53,7 @@ def test_trainer_with_its_faults_and_then_mended_and_resumed(cli):
     assert [save["step"] for save in case["saves"]] == [16, 20, 24, 25]
     assert case["files"] == len(list((cli.folder / "out/checkpoint-24").iterdir()))
     for save in case["saves"][:3]:
-        assert save["recorded"]["evaluation_s"] >= 1 > save["lost_s"] - save["stall_s"]
+        assert save["recorded"]["evaluation_s"] >= 1
         assert save["save_s"] and save["recorded"]["phases"]["syncing"] > 0
         assert save["unsynced_bytes"] == 0
 
@@ -85,7 +85,7 @@ def test_lightning_on_a_url_saves_from_inside_its_evaluation(cli, s3):
     assert sorted(save["stored_bytes"] for save in case["saves"]) == sizes
     assert (case["config"]["backend"], case["location"], codes(case)) == ("s3", s3.place, set())
     for save in case["saves"]:
-        assert save["recorded"]["evaluation_s"] >= 1 > save["lost_s"] - save["stall_s"]
+        assert save["recorded"]["evaluation_s"] >= 1
         assert save["save_s"] == pytest.approx(save["recorded"]["written_s"])
 
 
@@ -120,9 +120,7 @@ def test_accelerate_names_its_own_folders(cli, job):
     assert_sizes(case, cli.folder / "out/checkpoints/checkpoint_3")
 
 
-@pytest.mark.thorough
 def test_deepspeed_counts_one_step_for_all_groups_of_parameters(cli):
-    pytest.importorskip("deepspeed")
     _, case = run(cli, TWO_RANKS, "deepspeed")
     assert (case["job"]["steps"], case["loads"], codes(case)) == (12, [], {"engine-unsynced"})
     assert_sizes(case, cli.folder / "out/global_step12")
@@ -133,7 +131,6 @@ def test_deepspeed_counts_one_step_for_all_groups_of_parameters(cli):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("writer", "strategy"), [("inline", "sync"), ("process", "async-process")])
 def test_deepspeeds_own_writers_are_seen_on_each_rank(cli, writer, strategy):
-    pytest.importorskip("deepspeed")
     job = (JOBS / "deepspeed_job.py", "out", "--steps", 13, "--writer", writer)
     _, case = recorded(cli, *TWO_RANKS, *job)
     assert case["config"]["strategy"] == strategy

@@ -33,7 +33,7 @@ def test_each_checkpoint_is_loaded_once_along_the_way_and_the_series_holds_every
         assert read >= len(loads) * case["payload_bytes"]
 
 
-def test_a_killed_leader_leaves_a_result_that_opens_and_fails_a_gate(cli):
+def test_a_killed_coordinator_leaves_a_result_that_opens_and_fails_a_gate(cli):
     running = cli.start("run", *TINY, "--strategy", "sync", "--duration", "1h", "-o", "r.json")
     wait_until((cli.folder / "r.json").exists)
     running.popen.kill()

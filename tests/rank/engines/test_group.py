@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptbench.errors import PeerLostError
-from ckptbench.launch.job import hosts_of, seating_of
+from ckptbench.launch.assignment import hosts_of, seating_of
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.rank.engines.torchgroup import meet
 

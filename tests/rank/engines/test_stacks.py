@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.command import MODEL, ONCE, TINY
-from tests.support.needs import thorough
 from tests.support.servers import contents, flags
 
-STACKS = ["trainer", "lightning", thorough("deepspeed")]
+STACKS = ["trainer", "lightning", "deepspeed"]
 FILES = {
     "trainer": {"model.safetensors", "optimizer.pt", "trainer_state.json", "rng_state_1.pth"},
     "lightning": {"step.ckpt"},

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckptbench.transfer.leaderstore import unless_stalled
+from ckptbench.transfer.coordinator_store import unless_stalled
 from ckptbench.transfer.store import OpenStore
 
 

@@ -21,7 +21,7 @@ import msgspec
 import psutil
 
 from ckptbench import host
-from ckptbench.commands.drill.job import keeper
+from ckptbench.commands.drill.job import subreaper
 from ckptbench.commands.drill.job.guard import Guard
 from ckptbench.commands.drill.job.messages import Message, Waiting
 from ckptbench.commands.drill.job.outside import Outside
@@ -35,7 +35,7 @@ _FREEZE_S, _END_S = 2.0, 30.0
 
 
 class Start:
-    """It signals only the descendants of its own keeper, and leaves none of them."""
+    """It signals only the descendants of its own subreaper, and leaves none of them."""
 
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], spool: Path, outside: Outside
@@ -57,41 +57,41 @@ class Start:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{name}")
         self._listener.listen(socket.SOMAXCONN)
-        self._to_keeper, keepers_end = socket.socketpair()
+        self._to_subreaper, subreapers_end = socket.socketpair()
         self.began_s = time.monotonic()
-        with keepers_end:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__, *command],
+        with subreapers_end:
+            self._subreaper = subprocess.Popen(
+                [sys.executable, "-P", "-m", subreaper.__name__, *command],
                 env=environment,
-                stdin=keepers_end.fileno(),
+                stdin=subreapers_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        _, descriptors, _, _ = socket.recv_fds(self._to_keeper, 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(self._to_subreaper, 1, 1)
         self.outside = outside
         self.guard: Guard | None = None
         """There is none on a host that cannot pause the job's system calls."""
         if descriptors:
             self.guard = Guard(Listener(descriptors[0]), outside, self.files_being_written)
-        assert self._keeper.stdout
-        self._selector.register(self._keeper.stdout, selectors.EVENT_READ, self._read_output)
+        assert self._subreaper.stdout
+        self._selector.register(self._subreaper.stdout, selectors.EVENT_READ, self._read_output)
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
-        self._selector.register(self._to_keeper, selectors.EVENT_READ, self._read_exit_code)
+        self._selector.register(self._to_subreaper, selectors.EVENT_READ, self._read_exit_code)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.freeze()  # No process must see another one die, and react.
-        self._to_keeper.close()
+        self._to_subreaper.close()
         with suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_END_S)
+            self._subreaper.wait(_END_S)
         if self.guard:
             self.guard.close()
-        assert self._keeper.stdout
+        assert self._subreaper.stdout
         self._selector.close()
-        self._keeper.stdout.close()
+        self._subreaper.stdout.close()
         for each in (*self._sockets, self._listener):
             each.close()
 
@@ -119,7 +119,7 @@ class Start:
     def processes(self, root: int | None = None) -> list[psutil.Process]:
         """List the job's processes, or one of them with its descendants."""
         with suppress(psutil.Error):
-            own = psutil.Process(self._keeper.pid).children(recursive=True)
+            own = psutil.Process(self._subreaper.pid).children(recursive=True)
             if root is None:
                 return own
             for process in own:
@@ -146,15 +146,15 @@ class Start:
         return {path for each in self.processes() for path in host.files_being_written(each.pid)}
 
     def _read_output(self) -> None:
-        assert self._keeper.stdout
-        if data := os.read(self._keeper.stdout.fileno(), _KEPT_OUTPUT_BYTES):
+        assert self._subreaper.stdout
+        if data := os.read(self._subreaper.stdout.fileno(), _KEPT_OUTPUT_BYTES):
             self._output = (self._output + data)[-_KEPT_OUTPUT_BYTES:]
         else:
-            self._selector.unregister(self._keeper.stdout)
+            self._selector.unregister(self._subreaper.stdout)
 
     def _read_exit_code(self) -> None:
-        self._selector.unregister(self._to_keeper)
-        self.exit_code = int(self._to_keeper.recv(64) or -signal.SIGKILL)
+        self._selector.unregister(self._to_subreaper)
+        self.exit_code = int(self._to_subreaper.recv(64) or -signal.SIGKILL)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

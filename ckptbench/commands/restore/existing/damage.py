@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptbench.checkpoints.steps import damaged
-from ckptbench.commands.restore.existing.finding import Existing
+from ckptbench.commands.restore.existing.discovery import Existing
 from ckptbench.errors import UsageError
 from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads import filenames, integrity

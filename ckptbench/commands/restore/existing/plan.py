@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckptbench.commands.restore.existing.finding import Existing
+from ckptbench.commands.restore.existing.discovery import Existing
 from ckptbench.errors import UsageError
 from ckptbench.launch.fleet import Fleet
 from ckptbench.options.option import option_name

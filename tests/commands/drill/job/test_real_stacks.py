@@ -7,8 +7,7 @@ import pytest
 from benchmarks.drills import STACKS, is_as_known
 from tests.support import servers
 from tests.support.jobs import drilled
-
-pytestmark = pytest.mark.usefixtures("on_ext4")
+from tests.support.needs import thorough
 
 
 def test_trainer_picks_a_torn_checkpoint(cli):
@@ -23,6 +22,7 @@ def test_trainer_picks_a_torn_checkpoint(cli):
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("on_ext4")
 @pytest.mark.parametrize("name", STACKS)
 def test_each_stack_has_the_outcomes_that_the_manual_gives(cli, name):
     (launcher, *job), known = STACKS[name]
@@ -31,8 +31,7 @@ def test_each_stack_has_the_outcomes_that_the_manual_gives(cli, name):
     assert is_as_known(json.loads((cli.folder / "drill.json").read_text()), known), done.stdout
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("when", ["step", "before-commit", "background"])
+@pytest.mark.parametrize("when", [thorough("step"), "before-commit", thorough("background")])
 def test_deepspeeds_writer_process_owes_no_checkpoint_before_its_commit(cli, monkeypatch, when):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     (launcher, *job), _ = STACKS["DeepSpeed"]

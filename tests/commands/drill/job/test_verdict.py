@@ -1,12 +1,19 @@
 """Verdicts on states that are written out: one letter for each, from step 0 on."""
 
+import json
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
+from ckptbench.commands.drill.job.causes import cause_of
+from ckptbench.commands.drill.job.evidence import EVIDENCE_FILE, TrialEvidence
 from ckptbench.commands.drill.job.messages import State
 from ckptbench.commands.drill.job.restart import Restart
 from ckptbench.commands.drill.job.verdict import judge
+from tests.support.jobs import drilled
 
 
 def state(slot, letter):
@@ -38,3 +45,14 @@ def test_the_outcome_of_a_seeded_job(before, after, has_applied, outcome, step):
     history = SimpleNamespace(states=earlier, saves=[SimpleNamespace(step=4)])
     verdict = judge(history, Restart(states=later, has_applied=has_applied))
     assert (verdict.outcome, verdict.step) == (outcome, step)
+
+
+def test_a_kept_trial_is_judged_again_from_its_stored_history(cli):
+    _, [fault] = drilled(
+        cli, "habits", "--habit", "in-place", options=("--when", "mid-save"), code=4
+    )
+    stored = json.loads(Path(fault["evidence"], EVIDENCE_FILE).read_text())
+    shutil.rmtree(cli.folder / "target")
+    scene = msgspec.convert(stored, TrialEvidence).judged()
+    assert (scene.verdict.outcome, cause_of(scene).why) == ("cannot-start", fault["why"])
+    assert [each.step for each in scene.before.completed] == [4]

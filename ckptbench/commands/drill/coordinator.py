@@ -1,4 +1,4 @@
-"""Lead a drill from its first attempt to its end."""
+"""Coordinate a drill from its first attempt to its end."""
 
 from ckptbench.analysis.schema import Case, Result
 from ckptbench.commands.drill.attempts import Attempts
@@ -6,7 +6,7 @@ from ckptbench.commands.drill.resume import Resumed, resume_command
 from ckptbench.commands.drill.schedule import as_drill
 from ckptbench.commands.drill.setup import Draft, Fresh, Setup
 from ckptbench.errors import DataError, RankError
-from ckptbench.launch.job import Job
+from ckptbench.launch.assignment import Assignment
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import locate
@@ -19,10 +19,10 @@ from ckptbench.units import counted
 
 def drill(request: Request, observer: Observer, launcher: Launcher) -> Result:
     """Run a drill. Raises for bad input, and to hand a restart to the outside launcher."""
-    return _Leader(request, observer, launcher).lead()
+    return _Coordinator(request, observer, launcher).run()
 
 
-class _Leader:
+class _Coordinator:
     def __init__(self, request: Request, observer: Observer, launcher: Launcher) -> None:
         self._request, self._observer, self._launcher = request, observer, launcher
         kind = Resumed if "resume" in request.settings else Fresh
@@ -30,7 +30,7 @@ class _Leader:
         self._runner = Runner("drill", request, observer, launcher)
         self._folder: RunFolder | None = None
 
-    def lead(self) -> Result:
+    def run(self) -> Result:
         with self._runner as runner:
             runner.start_fleet(self._draft.ranks)
             setup = self._draft.on(runner.capacity())
@@ -57,16 +57,18 @@ class _Leader:
         try:
             with runner.running(plan, samples=0) as case:
                 location = folder.add_case(setup.case_folder or plan.folder, case)
-                job = runner.job(plan, location, source=source)
-                attempts = Attempts(case, job, journal, folder, self._observer)
-                self._attempt_all(attempts, case, folder, job)
+                assignment = runner.assignment(plan, location, source=source)
+                attempts = Attempts(case, assignment, journal, folder, self._observer)
+                self._attempt_all(attempts, case, folder, assignment)
                 folder.spare = False
         finally:
             if attempts:
                 sum_up(case)
                 self._close_journal(attempts, setup, case, folder)
 
-    def _attempt_all(self, attempts: Attempts, case: Case, folder: RunFolder, job: Job) -> None:
+    def _attempt_all(
+        self, attempts: Attempts, case: Case, folder: RunFolder, assignment: Assignment
+    ) -> None:
         launcher, config, drill = self._launcher, case.config, attempts.drill
         while error := attempts.attempt(self._runner.fleet):
             by_launcher = launcher.restarted
@@ -75,7 +77,7 @@ class _Leader:
                 folder.spare = True
                 attempts.survey()
                 if not config.sandbox:
-                    drill.resume_command = resume_command(job, folder.options)
+                    drill.resume_command = resume_command(assignment, folder.options)
                 raise RankError(
                     f"{error}; after {counted(drill.restarts, 'restart')} none is left"
                 ) from error

@@ -6,7 +6,7 @@ from ckptbench.analysis.figures import endpoints, latency
 from ckptbench.analysis.figures.traffic import delivered_bytes
 from ckptbench.analysis.schema import Case
 from ckptbench.checkpoints.steps import damaged, step_folder
-from ckptbench.launch.job import Job, Sample
+from ckptbench.launch.assignment import Assignment, Sample
 from ckptbench.launch.wire import Heartbeat
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.outages import OutageRecorder
@@ -17,7 +17,7 @@ from ckptbench.runner.series import SeriesRecorder
 _KEPT_IN_FULL, _PARTS_KEPT = 100, 20_000
 
 
-class Recording:
+class CaseBuilder:
     def __init__(self, case: Case, round_number: int, observer: Observer) -> None:
         self._case, self._round, self._observer = case, round_number, observer
         self._pulse, self._series = Pulse(observer), SeriesRecorder(case)
@@ -48,19 +48,21 @@ class Recording:
         if not (sample.save and sample.save.warmup):
             case.requests = latency.merge([*case.requests, *sample.requests])
             case.endpoints = endpoints.merge([*case.endpoints, *sample.endpoints])
-        # Only the leader's probe has seen a file's layout, where the folder has none of its own.
+        # Only the coordinator's probe has seen a file's layout, if the folder has none of its own.
         striping = sample.storage.striping or case.storage.striping
         case.ranks, case.storage = sample.ranks, structs.replace(sample.storage, striping=striping)
         self._observer.sampled(case, sample.save or sample.load)
 
-    def add_verified(self, sample: Sample, job: Job) -> None:
+    def add_verified(self, sample: Sample, assignment: Assignment) -> None:
         """Add a save or a load of our own data. Raises if the load was wrong."""
         case = self._case
         if load := sample.load:
             load.delivered_bytes = delivered_bytes(
-                load.ranks, job.config, sample.storage, job.hosts
+                load.ranks, assignment.config, sample.storage, assignment.hosts
             )
         self.add(sample)
         if sample.load and sample.problems:
-            location = job.source.shown if job.source and not case.saves else case.location
+            location = (
+                assignment.source.shown if assignment.source and not case.saves else case.location
+            )
             raise damaged(f"{location}/{step_folder(sample.load.step)}", sample.problems)

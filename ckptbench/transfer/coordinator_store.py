@@ -1,4 +1,4 @@
-"""The leader's own use of storage, which gives up early and never hangs on a dead mount."""
+"""The coordinator's own use of storage, which gives up early and never hangs on a dead mount."""
 
 import math
 import sys
@@ -18,13 +18,13 @@ from ckptbench.transfer.store import OpenStore, open_store
 from ckptbench.units import format_duration
 
 T = TypeVar("T")
-# The leader's requests are not measured, and a user is waiting to hear what is wrong.
+# The coordinator's requests are not measured, and a user is waiting to hear what is wrong.
 _FIRST_ATTEMPTS = 4
 # Enough to outlast GCS's and R2's limit of one change to an object each second.
 _LAST_ATTEMPTS = 6
 
 
-def leader_store(target: Target, config: TransferSettings) -> OpenStore:
+def coordinator_store(target: Target, config: TransferSettings) -> OpenStore:
     """Open a target through its kind's default client, whichever one the ranks measure."""
     store = open_store(target, replace(config, client=None))
     store.backend.failures = _FIRST_ATTEMPTS

@@ -21,7 +21,7 @@ kill -s KILL -- $groups; sleep 0.3; rm -rf -- "$@" "$semaphores"*
 """
 
 
-class Janitor:
+class HostCleanup:
     """Cleans up after one case's ranks, through a shell of its own if the agent is killed.
 
     Each folder has a marker, so that `clean` finds it even if that shell is killed too.

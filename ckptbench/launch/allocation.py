@@ -1,4 +1,4 @@
-"""Find this process's place in a job that torchrun, MPI or Slurm has started."""
+"""Find this process's place in an allocation: the processes of one torchrun, mpirun or srun."""
 
 import os
 import re
@@ -19,13 +19,13 @@ STARTED_AS = {
     "mpi": "mpirun ckptbench",
     "slurm": "srun ckptbench",
 }
-"""The launchers whose jobs the command joins, and how each starts it."""
+"""The launchers whose allocations the command joins, and how each starts it."""
 
 _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-# The variables of a rank, of the job's size, and of the ranks on its host.
+# The variables of a rank, of the allocation's size, and of the ranks on its host.
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
-# Those of a rank and of the job's size, under launchers that tell no way to meet.
+# Those of a rank and of the allocation's size, under launchers that tell no way to meet.
 _UNJOINABLE = {
     "RANK": "WORLD_SIZE",
     "FLUX_TASK_RANK": "FLUX_JOB_SIZE",
@@ -42,7 +42,7 @@ _MOST_ADDRESSES = 16
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
-class JobMember(Struct, frozen=True, kw_only=True):
+class AllocationMember(Struct, frozen=True, kw_only=True):
     launcher: str
     rank: int
     size: int
@@ -54,8 +54,8 @@ class JobMember(Struct, frozen=True, kw_only=True):
     """The addresses of `master`, in case the other hosts cannot resolve its name."""
     port: int
     has_store: bool = False
-    """Whether torchrun's own store holds that port. Otherwise the leader listens on it."""
-    job: str = ""
+    """Whether torchrun's own store holds that port. Otherwise the coordinator listens on it."""
+    allocation_id: str = ""
     supervisor: str = ""
     """A name that is the same in every attempt that one torchrun starts."""
     restarts_left: int = 0
@@ -67,14 +67,14 @@ class JobMember(Struct, frozen=True, kw_only=True):
 
     @property
     def is_identified(self) -> bool:
-        """Whether its job has an id, or a store of its own. "none" is torchrun's default id."""
-        return self.has_store or self.job not in ("", "none")
+        """Whether it has an id, or a store of its own. "none" is torchrun's default id."""
+        return self.has_store or self.allocation_id not in ("", "none")
 
 
 def find_membership(
     wanted: str, env: Mapping[str, str] = os.environ, timeout_s: float = 300
-) -> JobMember | None:
-    """Find this process's job. The innermost launcher counts: torchrun, then MPI, then Slurm."""
+) -> AllocationMember | None:
+    """Find this process's allocation. The innermost launcher counts: torchrun, MPI, Slurm."""
     if wanted not in ("auto", *STARTED_AS):
         return None
     try:
@@ -110,16 +110,16 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
-def _checked(place: JobMember) -> JobMember:
+def _checked(place: AllocationMember) -> AllocationMember:
     if not 0 <= place.rank < place.size or not 0 < place.port < 2**16:
         raise ValueError(f"rank {place.rank} of {place.size}, or port {place.port}")
     return place
 
 
-def _in_torchrun(env: Mapping[str, str]) -> JobMember:
+def _in_torchrun(env: Mapping[str, str]) -> AllocationMember:
     size, most = int(env["WORLD_SIZE"]), int(env.get("TORCHELASTIC_MAX_RESTARTS", 0))
     logs = env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
-    return JobMember(
+    return AllocationMember(
         launcher="torchrun",
         rank=int(env["RANK"]),
         size=size,
@@ -129,7 +129,7 @@ def _in_torchrun(env: Mapping[str, str]) -> JobMember:
         master=env["MASTER_ADDR"],
         port=int(env["MASTER_PORT"]),
         has_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-        job=env.get("TORCHELASTIC_RUN_ID", ""),
+        allocation_id=env.get("TORCHELASTIC_RUN_ID", ""),
         supervisor=f"{host.pid_space()}/{logs or (os.getppid(), host.start_ticks(os.getppid()))}",
         restarts_left=most - int(env.get("TORCHELASTIC_RESTART_COUNT", 0)),
         restartable=most > 0,
@@ -147,15 +147,17 @@ def _mpi_variables(env: Mapping[str, str]) -> tuple[str, str, str] | None:
     return _MPICH if by_mpich and all(name in env for name in _MPICH[:2]) else None
 
 
-def _in_mpi(env: Mapping[str, str], names: tuple[str, str, str], timeout_s: float) -> JobMember:
+def _in_mpi(
+    env: Mapping[str, str], names: tuple[str, str, str], timeout_s: float
+) -> AllocationMember:
     rank, size, on_host = int(env[names[0]]), int(env[names[1]]), int(env.get(names[2], 1))
-    job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
+    allocation_id = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid", "")
     master, addresses = env.get("MASTER_ADDR", ""), list[str]()
     if "PMI_FD" in env or not (master or on_host == size):
         own = (secrets.token_hex(8), socket.gethostname(), *own_addresses()[:_MOST_ADDRESSES])
-        job, first, *addresses = from_first_rank(",".join(own), env, timeout_s).split(",")
+        allocation_id, first, *addresses = from_first_rank(",".join(own), env, timeout_s).split(",")
         master = master or first
-    return JobMember(
+    return AllocationMember(
         launcher="mpi",
         rank=rank,
         size=size,
@@ -163,13 +165,13 @@ def _in_mpi(env: Mapping[str, str], names: tuple[str, str, str], timeout_s: floa
         one_host=on_host == size,
         master=master,
         addresses=tuple(addresses),
-        port=_port_of(job, env),
-        job=job,
+        port=_port_of(allocation_id, env),
+        allocation_id=allocation_id,
     )
 
 
-def _port_of(job: str, env: Mapping[str, str]) -> int:
-    return int(env.get("MASTER_PORT") or 20_000 + zlib.crc32(job.encode()) % 10_000)
+def _port_of(allocation_id: str, env: Mapping[str, str]) -> int:
+    return int(env.get("MASTER_PORT") or 20_000 + zlib.crc32(allocation_id.encode()) % 10_000)
 
 
 def _is_slurm_step(env: Mapping[str, str]) -> bool:
@@ -179,16 +181,16 @@ def _is_slurm_step(env: Mapping[str, str]) -> bool:
     return in_step and not special and "SLURM_PTY_PORT" not in env
 
 
-def _in_slurm(env: Mapping[str, str]) -> JobMember:
+def _in_slurm(env: Mapping[str, str]) -> AllocationMember:
     hosts = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
-    job = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-    return JobMember(
+    allocation_id = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    return AllocationMember(
         launcher="slurm",
         rank=int(env["SLURM_PROCID"]),
         size=int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"]),
         node=f"{socket.gethostname()}/{env.get('SLURM_NODEID', '')}",
         one_host=first_host(hosts) == hosts,
         master=env.get("MASTER_ADDR") or first_host(hosts),
-        port=_port_of(job, env),
-        job=job,
+        port=_port_of(allocation_id, env),
+        allocation_id=allocation_id,
     )

@@ -1,18 +1,18 @@
-"""Before measuring, have every host prove that it sees the storage that the leader sees."""
+"""Before measuring, have every host prove that it sees the storage that the coordinator sees."""
 
 import secrets
 
 import msgspec
 
 from ckptbench.errors import UsageError
+from ckptbench.launch.assignment import HostFinding, Probe, seating_of
 from ckptbench.launch.fleet import Fleet
-from ckptbench.launch.job import HostFinding, Probe, seating_of
 from ckptbench.planning.secrets import rewritten
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import listed
 
-_PROBE_ENTRY = "ckptbench.rank.sharing:main"
+_PROBE_ENTRY = "ckptbench.rank.shared_storage_probe:main"
 
 
 def prove_shared(
@@ -46,7 +46,7 @@ def prove_shared(
         if may_write and folder.kind.is_file_system:
             hint = "; --node-local measures each host's own folder"
         raise UsageError(
-            f"{folder.parent()[0].shown} is not the same storage on {fleet.leader_name} and on "
-            f"{listed([finding.name for finding in blind])}: {blind[0].problem}{hint}"
+            f"{folder.parent()[0].shown} is not the same storage on {fleet.coordinator_name} and "
+            f"on {listed([finding.name for finding in blind])}: {blind[0].problem}{hint}"
         )
     return frozenset()

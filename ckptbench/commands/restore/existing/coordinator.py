@@ -12,7 +12,7 @@ from ckptbench.analysis.schema import Case, Load, StorageInfo
 from ckptbench.checkpoints.steps import damaged
 from ckptbench.commands.restore.existing.agreement import Agreement
 from ckptbench.commands.restore.existing.damage import check_whole
-from ckptbench.commands.restore.existing.finding import Existing, find_existing, versions_of
+from ckptbench.commands.restore.existing.discovery import Existing, find_existing, versions_of
 from ckptbench.commands.restore.existing.plan import (
     PlannedRead,
     check_options,
@@ -22,17 +22,23 @@ from ckptbench.commands.restore.existing.plan import (
     plan_reads,
 )
 from ckptbench.errors import CkptbenchError, DataError
-from ckptbench.launch.job import ReadJob, ReadSample, seating_of
+from ckptbench.launch.assignment import ReadAssignment, ReadSample, seating_of
 from ckptbench.planning.repeat import reach_options, schedule_options
 from ckptbench.planning.request import Request
 from ckptbench.planning.secrets import rewritten
 from ckptbench.planning.targets import Target
+from ckptbench.runner.case_builder import CaseBuilder
 from ckptbench.runner.ranks import modules_to_preload, sum_up
-from ckptbench.runner.recording import Recording
 from ckptbench.runner.runner import Runner
-from ckptbench.runner.sharing import prove_shared
+from ckptbench.runner.shared_storage_check import prove_shared
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
+from ckptbench.specs.engines import engine_spec
+from ckptbench.transfer.coordinator_store import (
+    be_patient,
+    coordinator_store,
+    refusing,
+    unless_stalled,
+)
 from ckptbench.transfer.store import OpenStore
 
 _ENTRY = "ckptbench.rank.existing.loop:main"
@@ -46,7 +52,7 @@ def restore_existing(
     found = find_existing(location, settings, request.settings.get("read_as"))
     if found.note:
         runner.observer.notice(f"{location.shown}: {found.note}")
-    with leader_store(found.location, settings) as store:
+    with coordinator_store(found.location, settings) as store:
         with refusing(found.location):
             loads = _Loads(found, store, request, runner)
         be_patient(store)
@@ -73,7 +79,8 @@ class _Loads:
         self._storage = unless_stalled(store, store.backend.describe)
         self._versions = self._versions_now()
         self._unchecked_files = unless_stalled(store, lambda: check_whole(store, found))
-        is_safetensors = engine_of(found.sizes) == "safetensors" and bool(store.file_system)
+        engine = engine_spec(engine_of(found.sizes))
+        is_safetensors = engine.has_load_methods and bool(store.file_system)
         self._uses_safetensors = bool(store.file_system and find_spec("safetensors"))
         if is_safetensors and not self._uses_safetensors:
             runner.observer.notice(
@@ -112,8 +119,8 @@ class _Loads:
     def _run_ranks(self, case: Case, number: int) -> None:
         fleet, config, between = self._runner.fleet, case.config, self._request.invocation.between
         case.is_bounded = is_bounded(config, self._found.sizes, fleet)
-        recording = Recording(case, number, self._runner.observer)
-        job = ReadJob(
+        builder = CaseBuilder(case, number, self._runner.observer)
+        assignment = ReadAssignment(
             config=config,
             location=rewritten(self._found.location, fleet.secrets.conceal),
             sizes=self._found.sizes,
@@ -127,8 +134,8 @@ class _Loads:
         def receive(body: bytes) -> None:
             sample, checksums = msgspec.structs.astuple(msgspec.json.decode(body, type=ReadSample))
             problems = sample.problems or self._agreement.differences(config, checksums)
-            _complete(sample.load, sample.storage, job, agrees=not problems)
-            recording.add(sample)
+            _complete(sample.load, sample.storage, assignment, agrees=not problems)
+            builder.add(sample)
             if problems:
                 raise damaged(case.location, problems)
 
@@ -138,12 +145,12 @@ class _Loads:
         of_dcp = [_DCP_MODULE] if config.engine_spec.reads_users_files else []
         fleet.run(
             _ENTRY,
-            msgspec.json.encode(job),
+            msgspec.json.encode(assignment),
             ranks=config.ranks,
             preload=[*modules_to_preload(_ENTRY, reader), *of_dcp],
             hang_timeout_s=config.hang_timeout_s,
             on_report=receive,
-            on_beat=recording.hear,
+            on_beat=builder.hear,
         )
 
     def _versions_now(self) -> dict[str, Hashable]:
@@ -160,8 +167,10 @@ class _Loads:
             raise damaged(case.location, changed)
 
 
-def _complete(load: Load, storage: StorageInfo, job: ReadJob, *, agrees: bool) -> None:
-    """`storage` is as the ranks opened it. The leader's own would claim direct I/O."""
+def _complete(
+    load: Load, storage: StorageInfo, assignment: ReadAssignment, *, agrees: bool
+) -> None:
+    """`storage` is as the ranks opened it. The coordinator's own would claim direct I/O."""
     load.agree = agrees
-    load.delivered_bytes = delivered_bytes(load.ranks, job.config, storage, job.hosts)
+    load.delivered_bytes = delivered_bytes(load.ranks, assignment.config, storage, assignment.hosts)
     load.read_bytes = load.delivered_bytes

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptbench.errors import MissingError, UsageError
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.transfer.leaderstore import leader_store, refusing, unless_stalled
+from ckptbench.transfer.coordinator_store import coordinator_store, refusing, unless_stalled
 from ckptbench.transfer.store import OpenStore
 from ckptbench.units import listed
 from ckptbench.workloads.locate import Found, find_checkpoint
@@ -30,7 +30,7 @@ class Existing(NamedTuple):
 
 
 def find_existing(location: Target, settings: TransferSettings, read_as: str | None) -> Existing:
-    with leader_store(location, settings) as store, refusing(location):
+    with coordinator_store(location, settings) as store, refusing(location):
         found = unless_stalled(store, lambda: _find(store, read_as))
     return found or _one_file(location, settings)
 
@@ -100,7 +100,7 @@ def _one_file(location: Target, settings: TransferSettings) -> Existing:
     if location.kind.is_file_system:
         size_bytes = os.path.getsize(location.place) if os.path.isfile(location.place) else None
     elif not above.place.endswith(":/"):
-        with leader_store(above, settings) as store, refusing(location):
+        with coordinator_store(above, settings) as store, refusing(location):
             size_bytes = unless_stalled(store, lambda: _size_if_there(store, name))
     if size_bytes is None:
         raise UsageError(f"there is no checkpoint in {location.shown}: nothing is there")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from ckptbench.errors import MissingError, StorageError, UsageError
-from ckptbench.launch.job import HostFinding, Probe
+from ckptbench.launch.assignment import HostFinding, Probe
 from ckptbench.launch.link import Link
 from ckptbench.planning.secrets import rewritten
 from ckptbench.rank.engines.group import RankGroup

@@ -1,4 +1,4 @@
-"""What the leader asks of the ranks, and what rank 0 reports back."""
+"""What the coordinator asks of the ranks, and what rank 0 reports back."""
 
 import functools
 import sys
@@ -51,7 +51,7 @@ class OwnFolders(Struct, frozen=True):
     files: dict[str, str]
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class Assignment(Struct, frozen=True, kw_only=True):
     config: Config
     location: Target
     """The case's folder."""
@@ -87,8 +87,8 @@ class Job(Struct, frozen=True, kw_only=True):
     def hosts(self) -> Sequence[int]:
         return hosts_of(self.seating)
 
-    def rewritten(self, rewrite: Callable[[str], str]) -> "Job":
-        """Conceal the job's secrets for the way to the ranks, or reveal them there."""
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Assignment":
+        """Conceal its secrets for the way to the ranks, or reveal them there."""
         return structs.replace(
             self,
             location=rewritten(self.location, rewrite),
@@ -165,7 +165,7 @@ class Sample(Struct, kw_only=True, tag=True):
     """What a load brought back wrong, by file name."""
 
 
-class ReadJob(Struct, frozen=True, kw_only=True):
+class ReadAssignment(Struct, frozen=True, kw_only=True):
     """One load of files that ckptbench did not write. Its secrets are concealed."""
 
     config: Config
@@ -216,12 +216,12 @@ RankReport = Sample | Milestone | Stepped | Firing | Preemption
 
 
 class Probe(Struct):
-    """Asks each host whether it sees the storage that the leader sees."""
+    """Asks each host whether it sees the storage that the coordinator sees."""
 
     settings: TransferSettings
     folder: Target
     key: str
-    """A file that the leader sees in the folder."""
+    """A file that the coordinator sees in the folder."""
     exchange: str | None
     """If set, each host writes this to a file, which the next one reads."""
     seating: Seating

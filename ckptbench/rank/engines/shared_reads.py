@@ -44,7 +44,7 @@ class SharedRead:
             raise self._damage
 
 
-class FellowReaders:
+class ReaderGroups:
     """All ranks must make one at the same time."""
 
     def __init__(self, names: Sequence[str], *, with_groups: bool) -> None:

@@ -11,7 +11,7 @@ from ckptbench.errors import StorageError
 _LOOK_EVERY_S = 1.0
 
 
-def look_out(backend: Backend, closed: threading.Event) -> None:
+def detect_outages(backend: Backend, closed: threading.Event) -> None:
     """Whenever a request is open and nothing moves, see how long a small one goes unanswered."""
     moved = None
     while not closed.wait(_LOOK_EVERY_S):

@@ -1,4 +1,4 @@
-"""Lead a drill of the user's job: each fault in a fresh folder, and one case for them all."""
+"""Coordinate a drill of the user's job: each fault in a fresh folder, and one case for all."""
 
 import shutil
 import tempfile
@@ -23,7 +23,7 @@ from ckptbench.planning.request import Request
 from ckptbench.planning.targets import resolve_targets
 from ckptbench.redaction import redact
 from ckptbench.runner import sandbox
-from ckptbench.runner.failures import new_result, record_failure, recording
+from ckptbench.runner.failures import new_result, noting_failures, record_failure
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.runfolder import RunFolder
 from ckptbench.specs.strategies import ASYNC, SYNC
@@ -51,7 +51,7 @@ def drill_job(
         crash_at=request.settings.get("crash_at", ()),
         grace_s=faults[0].grace_s if faults[0].fault == "preempt" else None,
     )
-    with recording(result), ExitStack() as stack:
+    with noting_failures(result), ExitStack() as stack:
         if target.sandbox:
             target = stack.enter_context(sandbox.serve(target))
         folder = stack.enter_context(RunFolder(target, config, result.run_id, observer.notice))

@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import structs
 
 from ckptbench.analysis.schema import Result
-from ckptbench.checkpoints.finding import Found, case_folder, find_all, find_checkpoint, is_ours
 from ckptbench.checkpoints.kept import folder_id, lost
+from ckptbench.checkpoints.lookup import Found, case_folder, find_all, find_checkpoint, is_ours
 from ckptbench.checkpoints.manifest import MANIFEST, Manifest
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
-from ckptbench.commands.restore.existing.lead import restore_existing
+from ckptbench.commands.restore.existing.coordinator import restore_existing
 from ckptbench.errors import UsageError
 from ckptbench.launch.launcher import Launcher
 from ckptbench.options.option import option_name
@@ -30,12 +30,17 @@ from ckptbench.runner import preflight
 from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer
 from ckptbench.runner.runner import Runner
-from ckptbench.runner.sharing import prove_shared
+from ckptbench.runner.shared_storage_check import prove_shared
 from ckptbench.specs.drill import DrillOptions
 from ckptbench.specs.engines import ENGINES
 from ckptbench.specs.schedule import Sampling
 from ckptbench.specs.storesettings import TransferSettings
-from ckptbench.transfer.leaderstore import be_patient, leader_store, refusing, unless_stalled
+from ckptbench.transfer.coordinator_store import (
+    be_patient,
+    coordinator_store,
+    refusing,
+    unless_stalled,
+)
 from ckptbench.transfer.store import OpenStore
 from ckptbench.workloads.kinds import AnyWork
 from ckptbench.workloads.model import ModelWork
@@ -54,7 +59,7 @@ def restore(place: str, request: Request, observer: Observer, launcher: Launcher
 
 
 def _is_kept(location: Target, settings: TransferSettings) -> bool:
-    with leader_store(case_folder(location, None)[0], settings) as store, refusing(location):
+    with coordinator_store(case_folder(location, None)[0], settings) as store, refusing(location):
         return unless_stalled(store, lambda: is_ours(store))
 
 
@@ -64,7 +69,7 @@ def _restore_kept(
     if unused := [name for name in ("read_as", "most_traffic_bytes") if name in request.settings]:
         raise UsageError(f"--{option_name(unused[0])} is for files that ckptbench did not write")
     location, step = case_folder(given, request.settings.get("from_step"))
-    with leader_store(location, settings) as store:
+    with coordinator_store(location, settings) as store:
         with refusing(location):
             folder, manifests, lost_steps = unless_stalled(
                 store, lambda: _find(store, step, request, runner.observer)
@@ -90,7 +95,7 @@ def _restore_kept(
                 for each in manifests:
                     unless_stalled(store, partial(Checkpoints(store, folder).audit, each))
                 saved = None if plan.work == manifest.work else manifest.work
-                job = runner.job(plan, location, restore_steps=steps, saved=saved, shift=1)
+                job = runner.assignment(plan, location, restore_steps=steps, saved=saved, shift=1)
                 runner.execute(case, job)
                 if lost_steps:
                     raise lost(location.shown, lost_steps)

@@ -24,7 +24,7 @@ def main(command: list[str]) -> None:
     host.adopt_orphans()
     _hand_over_the_filter()
     try:
-        # In a group of its own, since a script's `kill 0` must not end the keeper.
+        # In a group of its own, since a script's `kill 0` must not end the subreaper.
         job = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}")
