@@ -41,7 +41,8 @@ http {{
     server {{
         listen 127.0.0.1:{plain_port}; listen 127.0.0.1:{port} ssl;
         ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
-        location / {{ root {folder}; try_files /object =404; }}
+        location /download/ {{ root {folder}; try_files /object =404; }}
+        location / {{ return 404; }}
     }}
 }}
 """
@@ -73,7 +74,7 @@ def behind_nginx(store: Target, closing: str) -> Iterator[Target]:
 
 @contextmanager
 def nginx_serving(data: bytes) -> Iterator[tuple[list[str], str]]:
-    """Answer every GET with these bytes. Yields a plain URL and a TLS one, and the CA."""
+    """Serve these bytes as every object of GCS. Yields a plain URL, a TLS one and the CA."""
     plain_port = sandbox.free_port()
     with _nginx(_STATIC, plain_port=plain_port) as (folder, url, authority):
         (folder / "object").write_bytes(data)

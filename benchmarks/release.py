@@ -30,7 +30,7 @@ from tests.support.servers import store_at
 url, authority, size, turns = sys.argv[1:]
 if turns == "no":
     import ckptbench.backends.lean.handle as handle
-    handle._RECEIVERS = contextlib.nullcontext()
+    handle._RECEIVERS = dict.fromkeys(handle._RECEIVERS, contextlib.nullcontext())
 options = {"ca_bundle": authority}
 target = Target(name="", backend="gcs", place="gs://b", endpoint_url=url, options=options)
 memory = PlainMemory(memoryview(bytearray(b"1") * int(size)))

@@ -17,15 +17,18 @@ from ckptbench.version import __version__
 
 # A transfer up to this size is one blocking call, with one timeout for all of it.
 _SMALL_BYTES = 32 * KIB
-_BUFFER_BYTES = 512 * KIB
+_BUFFER_BYTES = 1024 * KIB
 _NO_USUAL_HEADERS = {"Accept": "", "Content-Type": "", "Expect": ""}
 _POLL_EVENTS = {
     pycurl.POLL_IN: select.POLLIN,
     pycurl.POLL_OUT: select.POLLOUT,
     pycurl.POLL_INOUT: select.POLLIN | select.POLLOUT,
 }
-_RECEIVERS = threading.Lock()
-"""A download takes the GIL for every 16 KiB, so downloads take turns at emptying their sockets."""
+_RECEIVERS = {"http": threading.Semaphore(1), "https": threading.Semaphore(3)}
+"""A download takes the GIL for every 16 KiB, so downloads take turns at emptying their sockets.
+
+Decrypting takes about three times as long as the rest, and needs no GIL.
+"""
 
 Options = Mapping[int, object]
 
@@ -33,6 +36,7 @@ Options = Mapping[int, object]
 class Handle:
     def __init__(self, url: str, options: Options, timeouts_s: tuple[float, float]) -> None:
         self._url, (self._connect_s, self._silence_s) = url, timeouts_s
+        self._receivers = _RECEIVERS[url.partition(":")[0]]
         # The connection lies in a share, so that both of libcurl's interfaces can use it.
         self._share = pycurl.CurlShare()
         for data in (pycurl.LOCK_DATA_CONNECT, pycurl.LOCK_DATA_SSL_SESSION, pycurl.LOCK_DATA_DNS):
@@ -47,8 +51,6 @@ class Handle:
             pycurl.TCP_KEEPALIVE: True,
             pycurl.MAXAGE_CONN: 2**20,
             pycurl.CONNECTTIMEOUT_MS: _milliseconds(self._connect_s),
-            pycurl.BUFFERSIZE: _BUFFER_BYTES,
-            pycurl.UPLOAD_BUFFERSIZE: _BUFFER_BYTES,
         }
         for option, value in {**usual, **options}.items():
             self._curl.setopt(option, value)
@@ -114,6 +116,11 @@ class Handle:
         if request.keys:
             setopt(pycurl.USERNAME, request.keys[0].encode())
             setopt(pycurl.PASSWORD, request.keys[1].encode())
+        # libcurl allocates its buffers anew for each transfer.
+        setopt(
+            pycurl.BUFFERSIZE, _BUFFER_BYTES if request.wanted and not is_small else _SMALL_BYTES
+        )
+        setopt(pycurl.UPLOAD_BUFFERSIZE, _BUFFER_BYTES if body and not is_small else _SMALL_BYTES)
         setopt(pycurl.HTTPGET, True)
         if body is not None and is_small:
             setopt(pycurl.POSTFIELDS, bytes(body))
@@ -125,14 +132,14 @@ class Handle:
             setopt(pycurl.SEEKFUNCTION, _rewinding(reader))
         setopt(pycurl.CUSTOMREQUEST, request.method)
         setopt(pycurl.TIMEOUT_MS, _milliseconds(self._silence_s) if is_small else 0)
-        setopt(pycurl.HEADERFUNCTION, answer.lines.append)
+        setopt(pycurl.HEADERFUNCTION, answer.head.extend)
         setopt(pycurl.WRITEFUNCTION, answer.write, use_memoryview=True)
 
     def _transfer(
         self, request: Request, answer: Answer, on_progress: Callable[[int], None]
     ) -> None:
         """Drive libcurl's multi interface, and give up after a silence of the socket."""
-        turn: AbstractContextManager[object] = _RECEIVERS if request.wanted else nullcontext()
+        turn: AbstractContextManager[object] = self._receivers if request.wanted else nullcontext()
         multi, told_bytes, heard_s = self._multi, 0, time.monotonic()
         multi.add_handle(self._curl)
         try:

@@ -1,5 +1,6 @@
 """One request of the lean client, and its answer."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class Answer:
         self._into: Any = None
         self._text = bytearray()
         self.status = 0
-        self.lines: list[bytes] = []
+        self.head = bytearray()
         """The status line and the headers."""
         self.received_bytes = 0
         self.is_too_long = False
@@ -53,11 +54,8 @@ class Answer:
         return self._text.decode(errors="replace")
 
     def header(self, name: str) -> str | None:
-        start = f"{name}:".encode()
-        for line in reversed(self.lines):
-            if line[: len(start)].lower() == start:
-                return line[len(start) :].strip().decode("latin-1")
-        return None
+        found = re.search(f"\n{name}:([^\r\n]*)".encode(), self._last_head(), re.I)
+        return found[1].strip().decode("latin-1") if found else None
 
     def write(self, chunk: memoryview) -> int | None:
         """libcurl calls this, with the GIL, for every 16 KiB."""
@@ -92,6 +90,9 @@ class Answer:
             raise too_short(offset + len(into))
 
     def _has_payload(self) -> bool:
-        """An interim answer, or a proxy's, may have come before the last status line."""
-        status_line = next(line for line in reversed(self.lines) if line.startswith(b"HTTP/"))
-        return status_line.split()[1] in (b"200", b"206")
+        return self._last_head().startswith((b"200", b"206"), len("HTTP/1.1 "))
+
+    def _last_head(self) -> bytearray:
+        """An interim answer, or a proxy's, may have come before it."""
+        end_of_earlier = self.head.rfind(b"\r\n\r\nHTTP/")
+        return self.head if end_of_earlier < 0 else self.head[end_of_earlier + 4 :]

@@ -34,7 +34,7 @@ def engine_options(config: Config) -> dict[str, list[str | int | bool]]:
     defaults = asdict(config.engine_spec.options())
     values: dict[str, list[str | int | bool]] = {}
     for offer in advice_of(config.engine).offers:
-        if offer.settings.keys() <= defaults.keys():
+        if offer.settings.keys() <= defaults.keys() and NO_JOB not in offer.needs.lacks:
             for field, value in offer.settings.items():
                 values.setdefault(field, [defaults[field]]).append(value)
     return values

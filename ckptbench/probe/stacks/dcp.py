@@ -245,14 +245,15 @@ def _with_threads(config: Settings, _: Setup) -> Code:
     return (_THREADS.format(module=module, writer=writer, place=place, count=config.dcp_threads),)
 
 
-def _threads(count: int) -> Offer:
+def _threads(count: int, has: tuple[str, ...] = (), lacks: tuple[str, ...] = ()) -> Offer:
+    """A job's trials are long, so it tries fewer counts, and ones that lie further apart."""
     return Offer(
         f"{count} writer threads",
         {"dcp_threads": count},
         _with_threads,
         lambda config: config.dcp_threads < count,
         f"Each rank then writes {count} files.",
-        Needs((DCP_CALLED,), (OWN_WRITER,), {"torch": "2.7"}),
+        Needs((DCP_CALLED, *has), (OWN_WRITER, *lacks), {"torch": "2.7"}),
     )
 
 
@@ -312,10 +313,10 @@ ADVICE = Advice(
             Needs((DCP_CALLED,), (OWN_WRITER,), {"torch": "2.7"}),
             improves=("stall_s", "load_s"),
         ),
-        _threads(2)._replace(needs=Needs((NO_JOB,))),
+        _threads(2, has=(NO_JOB,)),
         _threads(4),
-        _threads(8)._replace(needs=Needs((NO_JOB,))),
-        _threads(16),
+        _threads(8, has=(NO_JOB,)),
+        _threads(16, lacks=(NO_JOB,)),
         Offer(
             "the plan cache",
             {"dcp_plan_cache": True},

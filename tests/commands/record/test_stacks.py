@@ -43,7 +43,7 @@ def test_trainer_with_its_faults_and_then_mended_and_resumed(cli):
     assert "save_total_limit=2" in message(case, "deleted-too-early")
     last = cli.folder / "out/checkpoint-12"
     assert case["payload_bytes"] == pytest.approx(bytes_in(last), rel=0.001)
-    assert (case["config"]["engine"], case["job"]["other_saves"]) == ("trainer", 1)
+    assert (case["config"]["engine"], len(case["exports"])) == ("trainer", 1)
     files = {content["file"]: content["tensors"] for content in case["job"]["contents"]}
     assert ["lm_head.weight", "float32", [1000, 256], False] in files["model.safetensors"]
 

@@ -31,8 +31,8 @@ from ckptbench.runner.case_builder import CaseBuilder
 from ckptbench.runner.ranks import modules_to_preload, sum_up
 from ckptbench.runner.runner import Runner
 from ckptbench.runner.shared_storage_check import prove_shared
-from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.specs.engines import engine_spec
+from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.coordinator_store import (
     be_patient,
     coordinator_store,

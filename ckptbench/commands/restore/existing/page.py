@@ -66,7 +66,11 @@ def _answer(ranked: Sequence[CaseRun]) -> Iterator[Block]:
         yield Line(traffic)
     elif case.storage.durability != "none":
         yield Line(f"A mount of {case.storage.filesystem} does not tell how much it delivered.")
-    if behind and case.config.engine_spec.has_load_methods and case.config.store_kind.is_file_system:
+    if (
+        behind
+        and case.config.engine_spec.has_load_methods
+        and case.config.store_kind.is_file_system
+    ):
         yield from (ShellLine(f"  {name}: {text}") for name, text in way.spellings.items())
     elif behind and way.name in _OTHER_FORMATS:
         yield Line(_OTHER_FORMATS[way.name])
