@@ -11,7 +11,7 @@ from ckptbench.commands.diagnose.offers import settings_of, with_offer
 from ckptbench.jobs import advice as catalog
 from ckptbench.planning.config import Config
 from ckptbench.probe.stacks import STACKS
-from ckptbench.probe.stacks.advice import NO_JOB, Setup, lines_of
+from ckptbench.probe.stacks.advice import TUNING, Setup, lines_of
 from tests.advice.running import IN_FULL, assert_passes_the_drill, run, written
 from tests.support.needs import thorough
 
@@ -76,7 +76,7 @@ def test_every_offer_has_a_job():
         starts = [s for s in STARTS.values() if catalog.advice_of(s.stack).fixes is advice.fixes]
         tried = " ".join(names for start in starts for names in combinations(start))
         tried = f"{tried} 16 writer threads larger blocks"  # They differ only in a number.
-        for_jobs = [offer for offer in advice.offers if NO_JOB not in offer.needs.has]
+        for_jobs = [offer for offer in advice.offers if TUNING not in offer.needs.has]
         assert all(offer.name in tried for offer in for_jobs), stack
 
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from ckptbench.analysis.schema import Tunables
 from ckptbench.jobs.advice import advice_of
 from ckptbench.planning.config import Config
-from ckptbench.probe.stacks.advice import HUGE, NO_JOB, Offer, Setup
+from ckptbench.probe.stacks.advice import HUGE, TUNING, Offer, Setup
 from ckptbench.probe.stacks.s3fs import SMALL_BLOCK_BYTES
 from ckptbench.workloads.kinds import Habits
 
@@ -23,7 +23,7 @@ def setup_of(config: Config, habits: Habits | None, size_bytes: int) -> Setup:
         for package in {name for offer in advice.offers for name in offer.needs.since}:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
-        return Setup(config.engine, frozenset((NO_JOB, *advice.usual_traits, *huge)), versions)
+        return Setup(config.engine, frozenset((*advice.usual_traits, *huge)), versions)
     # Lines for the library that writes the bytes cannot be pasted into a stack that is built on it.
     stack = habits.stack if habits.stack == config.engine else ""
     return Setup(stack, frozenset((*habits.traits, *huge)), dict(habits.versions))
@@ -34,7 +34,7 @@ def engine_options(config: Config) -> dict[str, list[str | int | bool]]:
     defaults = asdict(config.engine_spec.options())
     values: dict[str, list[str | int | bool]] = {}
     for offer in advice_of(config.engine).offers:
-        if offer.settings.keys() <= defaults.keys() and NO_JOB not in offer.needs.lacks:
+        if offer.settings.keys() <= defaults.keys() and TUNING not in offer.needs.lacks:
             for field, value in offer.settings.items():
                 values.setdefault(field, [defaults[field]]).append(value)
     return values

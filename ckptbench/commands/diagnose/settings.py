@@ -7,7 +7,7 @@ from ckptbench.commands.diagnose.curve import MOST_CONNECTIONS
 from ckptbench.commands.diagnose.offers import engine_options, setup_of
 from ckptbench.jobs.advice import offers_for
 from ckptbench.planning.config import Config
-from ckptbench.probe.stacks.advice import lines_of
+from ckptbench.probe.stacks.advice import TUNING, lines_of
 from ckptbench.specs.stores import GBPS_PER_CONNECTION, client_for, clients_of, has_choice_of_client
 from ckptbench.units import MIB
 
@@ -63,6 +63,7 @@ def in_framework(settings: Tunables, start: Tunables, config: Config) -> list[st
     changed = {field for field, value in settings.items() if value != start[field]}
     own = {field: settings[field] for field in changed & engine_options(config).keys()}
     tuned, setup = replace(config, **settings), setup_of(config, None, 0)  # type: ignore[arg-type]
+    setup = setup._replace(traits=setup.traits | {TUNING})
     offers = [each for each in offers_for(setup) if each.settings.items() <= own.items()]
     lines = lines_of(block for offer in offers for block in offer.code(tuned, setup))
     client = client_for(config.store_kind, str(settings.get("client")))

@@ -11,8 +11,8 @@ IN_BUCKET, IN_BACKGROUND, SEVERAL_WRITERS = "in_bucket", "in_background", "sever
 HUGE = "huge"
 """A checkpoint might not fit the 10,000 parts of a multipart upload, if those are small."""
 
-NO_JOB = "no_job"
-"""No job was recorded, so only the engine's own options are tuned."""
+TUNING = "tuning"
+"""The diagnosis tunes an engine's options one at a time, and tries no changes to a job."""
 
 Settings = Any
 """A `planning.config.Config`, which a job's Python cannot import."""

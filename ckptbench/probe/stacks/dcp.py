@@ -15,7 +15,7 @@ from . import plain, s3fs, snippets
 from .advice import (
     IN_BACKGROUND,
     IN_BUCKET,
-    NO_JOB,
+    TUNING,
     Advice,
     Code,
     Fix,
@@ -28,14 +28,8 @@ from .advice import (
 from .declaration import Observed, Stack
 
 DCP_CALLED, DCP_WHOLE_GROUP = "dcp.called", "dcp.whole_group"
-
-
 DCP_OWN_PLANNER = "dcp.own_planner"
-
-
 DCP_OWN_STAGER, DCP_PLAN_CACHE = "dcp.own_stager", "dcp.plan_cache"
-
-
 MAIN_GUARD = "main_guard"
 """The main script tests `__name__`, so a spawned process can import it."""
 
@@ -313,10 +307,10 @@ ADVICE = Advice(
             Needs((DCP_CALLED,), (OWN_WRITER,), {"torch": "2.7"}),
             improves=("stall_s", "load_s"),
         ),
-        _threads(2, has=(NO_JOB,)),
+        _threads(2, has=(TUNING,)),
         _threads(4),
-        _threads(8, has=(NO_JOB,)),
-        _threads(16, lacks=(NO_JOB,)),
+        _threads(8, has=(TUNING,)),
+        _threads(16, lacks=(TUNING,)),
         Offer(
             "the plan cache",
             {"dcp_plan_cache": True},

@@ -24,18 +24,10 @@ from .advice import (
 from .declaration import Observed, Stack
 
 LIGHTNING_TRAINER, LIGHTNING_WEIGHTS_ONLY = "lightning.trainer", "lightning.weights_only"
-
-
 LIGHTNING_LAST, LIGHTNING_LINK = "lightning.save_last", "lightning.save_last_link"
-
-
 LIGHTNING_ASYNC_IO, LIGHTNING_OWN_IO = "lightning.async_io", "lightning.own_io"
-
-
 LIGHTNING_OLD_NAME = "lightning.old_name"
 """It imports `pytorch_lightning`, whose Trainer takes no class from `lightning`."""
-
-
 LIGHTNING_OWN_SAVE = "lightning.own_save"
 """Its strategy has a `save_checkpoint` of its own, which may pass any CheckpointIO by."""
 

@@ -11,8 +11,8 @@ from . import s3fs, snippets
 from .advice import (
     IN_BACKGROUND,
     IN_BUCKET,
-    NO_JOB,
     SEVERAL_WRITERS,
+    TUNING,
     UNSAFE_SAVE,
     Advice,
     Fix,
@@ -142,7 +142,7 @@ def _load_by(method: str, backend: str) -> Offer:
         {"safetensors_load": method},
         lambda *_: (f'load_file(..., backend="{backend}")',),
         lambda config: config.safetensors_load != method,
-        needs=Needs((NO_JOB,)),
+        needs=Needs((TUNING,)),
         improves=("load_s",),
     )
 

@@ -20,8 +20,6 @@ from .advice import (
 from .declaration import Stack
 
 TRAINER_KEEPS_BEST, TRAINER_KEEPS_TOO_FEW = "trainer.keeps_best", "trainer.keeps_too_few"
-
-
 TRAINER_ONLY_MODEL, TRAINER_ON_EACH_NODE = "trainer.only_model", "trainer.on_each_node"
 
 

@@ -31,7 +31,7 @@ def diagnosed(workload, times, **options):
         trial_shares=[],
         measure=measure,
         tell=lambda _: None,
-        has_time_for=lambda _: True,
+        has_time_for=lambda *_: True,
     )
     diagnosis = diagnose_job(lab)
     return diagnosis.job, [block.text for block in jobpage.answer(diagnosis, diagnosis.job)]

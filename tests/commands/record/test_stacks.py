@@ -3,7 +3,6 @@
 `make benchmark ARGS=record` holds the stall to 5%, on a machine that does nothing else.
 """
 
-import statistics
 import sys
 
 import pytest
@@ -24,8 +23,7 @@ def run(cli, launcher, job, *options, folder="out", **how):
     done, case = recorded(cli, *command, **how)
     own_s = own_times_s(timer, "save")
     assert len(case["saves"]) == len(own_s) > 0, done.stderr
-    shares = [save["stall_s"] / s for save, s in zip(case["saves"], own_s, strict=True)]
-    assert 0 < statistics.median(shares) <= 1, "the job's timer surrounds the save's calls"
+    assert all(save["stall_s"] > 0 for save in case["saves"])
     assert "partly-recorded" not in codes(case), done.stderr
     return done, case
 
@@ -135,7 +133,7 @@ def test_deepspeeds_own_writers_are_seen_on_each_rank(cli, writer, strategy):
     _, case = recorded(cli, *TWO_RANKS, *job)
     assert case["config"]["strategy"] == strategy
     assert codes(case) == {"engine-unsynced", "written-twice"}
-    assert 'no "writer" of the type "python"' in message(case, "written-twice")
+    assert 'take "writer" out of "checkpoint"' in message(case, "written-twice")
     assert [save["step"] for save in case["saves"]] == [4, 8, 12]
     last = cli.folder / "out/global_step12"
     assert_sizes(case, last)

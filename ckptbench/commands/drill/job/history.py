@@ -99,8 +99,10 @@ class History:
         """The checkpoints that the job may count on.
 
         It learns of a background save's end only when it asks, as it does before the next one.
+        That may happen inside the next save's call, so it counts once that writes or returns.
         """
-        newest = self.saves[-1] if self.saves and not self._has_ended else None
+        under_way = [each for each in self.saves if each.is_under_way]
+        newest = under_way[-1] if under_way and not self._has_ended else None
         return [each for each in self.completed if not (each is newest and each.in_background)]
 
     @property

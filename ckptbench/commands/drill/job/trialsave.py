@@ -53,6 +53,10 @@ class TrialSave:
         return is_open or bool(self.open_waits or self.calls.awaited)
 
     @property
+    def is_under_way(self) -> bool:
+        return bool(self.writes or self.files) or any(not a.call.is_open for a in self.calls.saves)
+
+    @property
     def has_failed(self) -> bool:
         return any(act.call.has_failed for act in self.calls.saves)
 

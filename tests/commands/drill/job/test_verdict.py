@@ -1,5 +1,6 @@
 """Verdicts on states that are written out: one letter for each, from step 0 on."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from ckptbench.commands.drill.job.causes import cause_of
 from ckptbench.commands.drill.job.evidence import EVIDENCE_FILE, TrialEvidence
 from ckptbench.commands.drill.job.messages import State
 from ckptbench.commands.drill.job.restart import Restart
-from ckptbench.commands.drill.job.verdict import judge
+from ckptbench.commands.drill.job.verdict import is_a_loss, judge
 from tests.support.jobs import drilled
 
 
@@ -56,3 +57,11 @@ def test_a_kept_trial_is_judged_again_from_its_stored_history(cli):
     scene = msgspec.convert(stored, TrialEvidence).judged()
     assert (scene.verdict.outcome, cause_of(scene).why) == ("cannot-start", fault["why"])
     assert [each.step for each in scene.before.completed] == [4]
+
+
+def test_a_background_save_is_not_owed_while_the_next_save_still_waits_for_it():
+    """Lightning was killed as it entered the save of step 12, before `last.ckpt` had step 8."""
+    stored = gzip.decompress(Path(__file__).with_name("background-history.json.gz").read_bytes())
+    scene = msgspec.json.decode(stored, type=TrialEvidence).judged()
+    assert [each.step for each in scene.before.saves] == [4, 8, 12]
+    assert scene.verdict.step == 4 and not is_a_loss(scene.verdict, scene.before)
