@@ -139,6 +139,7 @@ class BackgroundIO(BASE):
     """Write and delete in order on one thread, which stops at its first error."""
 
     moment = tensors = task = None
+    stale = ()
 
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         large = {k: v for k, v in checkpoint.items() if k in ("state_dict", "optimizer_states")}
@@ -147,11 +148,17 @@ class BackgroundIO(BASE):
             self.moment, self.tensors = moment_of(checkpoint), snapshot(large)
         rest = deepcopy({k: v for k, v in checkpoint.items() if k not in large})
         self.later(super().save_checkpoint, {**rest, **self.tensors}, path, storage_options)
+        self.delete_stale()
         if os.path.basename(path).startswith("hpc_ckpt"):  # Slurm requeues the job next.
             self.wait()
 
-    def remove_checkpoint(self, path):
-        self.later(super().remove_checkpoint, path)
+    def remove_checkpoint(self, path):  # Lightning asks for this before it saves last.ckpt.
+        self.stale = (*self.stale, path)
+
+    def delete_stale(self):
+        for path in self.stale:
+            self.later(super().remove_checkpoint, path)
+        self.stale = ()
 
     def later(self, action, *arguments):
         def run(earlier):
@@ -162,6 +169,7 @@ class BackgroundIO(BASE):
         self.task = save_thread.submit(run, self.task)
 
     def wait(self):
+        self.delete_stale()
         if self.task:
             self.task.result()
         self.task = None
