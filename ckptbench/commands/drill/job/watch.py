@@ -119,7 +119,8 @@ class Watch:
     def _written_elsewhere(self) -> str | None:
         if self.start.guard:
             return self.start.outside.written_checkpoint(self.history.weight_bytes)
-        paths = filter(self._is_elsewhere, self.start.files_being_written() - (self._logs or set()))
+        opened = self.start.files_being_written() - (self._logs or set())
+        paths = filter(self.start.outside.holds, opened)
         return next((path for path in paths if size_of(path) >= MIB), None)
 
     def _stop_before_harm(self) -> None:
@@ -154,7 +155,7 @@ class Watch:
         return bool(message.saves or message.writes) and self._is_elsewhere(message.place)
 
     def _is_elsewhere(self, place: str | None) -> bool:
-        return place is not None and self.start.outside.holds(place)
+        return place is not None and not self.start.outside.is_the_drills(place)
 
     def _stop_between_saves(self, waiting: Waiting) -> None:
         """Let the save to the other place end as it would without us."""

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -31,6 +32,12 @@ def test_a_save_to_another_place_ends_whole_and_stops_the_drill(cli):
     assert not faults and "real.pt, which is not in {folder}" in done.errors[0]
     assert torch.load(cli.folder / "real.pt")["step"] == 4
     assert not list((cli.folder / "target").iterdir())
+
+
+def test_a_save_to_shared_memory_is_a_save_to_another_place(cli):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        done, faults = drilled(cli, "habits", "--mirror", f"{folder}/real.pt", code=2)
+    assert not faults and "real.pt, which is not in {folder}" in done.errors[0]
 
 
 def test_a_file_elsewhere_is_not_cut_with_a_save_by_an_unknown_route(cli):
