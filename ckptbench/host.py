@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ckptbench.probe.process import stat_fields
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -171,15 +173,14 @@ def boot_id() -> str:
 
 def start_ticks(pid: int) -> int | None:
     """Read when a process started, as markers store it. -1 for a zombie; `None` if none is seen."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
-    if not fields:
+    if not (fields := stat_fields(pid)):
         return None
     return -1 if fields[0] == "Z" else int(fields[19])
 
 
 def is_ending(pid: int) -> bool:
     """Tell whether a process is gone, or is closing its files on the way out."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    fields = stat_fields(pid)
     flags = int(fields[6]) if fields else 0
     return not flags or bool(flags & _PF_EXITING)  # gVisor shows no flags.
 

@@ -65,22 +65,20 @@ def select(attempts: Sequence[Attempt]) -> Selection:
     checkpoints, exports = (
         [w for w in states if kinds[w] is k] for k in (Kind.CHECKPOINT, Kind.EXPORT)
     )
-    others += sum(
-        kinds.get(w, Kind.OTHER) is Kind.OTHER and not w.checkpoint.is_inferred for w in whole
-    )
+    others += sum(kinds.get(w, Kind.OTHER) is Kind.OTHER and not w.calls.is_inferred for w in whole)
     return Selection(checkpoints, [*exports, *last_exports], unfinished, others)
 
 
 def _kinds(saves: Sequence[Written], state_bytes: int) -> dict[Written, Kind]:
     sizes = {each: each.stored_bytes - each.copied_bytes for each in saves}
-    known = [size for each, size in sizes.items() if not each.checkpoint.is_inferred]
+    known = [size for each, size in sizes.items() if not each.calls.is_inferred]
     largest_bytes = max(known, default=0) or max(sizes.values(), default=0)
     kinds = {}
     for each, size_bytes in sizes.items():
         kind = kind_of(size_bytes, largest_bytes, state_bytes)
-        if each.checkpoint.is_inferred and kind is Kind.EXPORT:  # A slow step may write anything.
+        if each.calls.is_inferred and kind is Kind.EXPORT:  # A slow step may write anything.
             kind = Kind.OTHER
-        elif known and not any(known) and not each.checkpoint.is_inferred:  # No size is known.
+        elif known and not any(known) and not each.calls.is_inferred:  # No size is known.
             kind = Kind.CHECKPOINT
         kinds[each] = kind
     return kinds
@@ -110,7 +108,7 @@ def _take_last_export(saves: list[SaveCalls]) -> SaveCalls | None:
 
 def _is_finished(own: Sequence[Written], index: int) -> bool:
     written = own[index]
-    checkpoint, attempt = written.checkpoint, written.checkpoint.attempt
+    checkpoint, attempt = written.calls, written.calls.attempt
     if checkpoint.is_cut_off or any(act.call.has_failed for act in checkpoint.saves):
         return False
     if attempt.has_ended:

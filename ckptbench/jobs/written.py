@@ -1,4 +1,4 @@
-"""What a checkpoint wrote: its files, what it wrote twice, and when that was durable."""
+"""What one save wrote: its files, what it wrote twice, and when that was durable."""
 
 import os
 from collections import Counter
@@ -40,10 +40,10 @@ def disk_of(act: Act) -> str:
 
 
 class Written:
-    def __init__(self, checkpoint: SaveCalls) -> None:
-        self.checkpoint = checkpoint
-        writers = [act for act in checkpoint.acts if act.call.files]
-        staged = [act for act in writers if _was_sent_on(act, checkpoint.acts)]
+    def __init__(self, calls: SaveCalls) -> None:
+        self.calls = calls
+        writers = [act for act in calls.acts if act.call.files]
+        staged = [act for act in writers if _was_sent_on(act, calls.acts)]
         self.writers = [act for act in writers if act not in staged] or staged
         self.went_elsewhere = self.writers == staged
         """Its own save deleted its files, after some call that is not wrapped had sent them on."""
@@ -51,9 +51,9 @@ class Written:
     @property
     def places(self) -> list[str]:
         """Where its first rank's saves went, under the names that they had in the end."""
-        acts = [act for act in self.writers if act.call.place] or self.checkpoint.saves
+        acts = [act for act in self.writers if act.call.place] or self.calls.saves
         places = [act.call.place for act in acts if act.call.place and act.rank is acts[0].rank]
-        for act in self.checkpoint.acts:
+        for act in self.calls.acts:
             for _, old, new in act.call.changes:
                 places = [
                     new + each.removeprefix(old)
@@ -76,7 +76,7 @@ class Written:
         """
         found_bytes = _bytes_of(self._found_files)
         is_small = found_bytes <= MOST_UNSEEN_SHARE * _bytes_of(self.distinct_files)
-        is_alone = self.checkpoint.attempt.world_size == 1
+        is_alone = self.calls.attempt.world_size == 1
         return self.files if is_small or is_alone else self._seen_files
 
     @cached_property
@@ -106,13 +106,13 @@ class Written:
         sizes: Counter[int] = Counter()
         for file in self.files_of_known_writers:
             sizes[file.act.rank.number] += file.size_bytes
-        for rank, write in self.checkpoint.slow_writes:
+        for rank, write in self.calls.slow_writes:
             sizes[rank.number] += write.size_bytes
         return sizes
 
     @cached_property
     def stored_bytes(self) -> int:
-        if self.checkpoint.is_inferred:
+        if self.calls.is_inferred:
             return self.bytes_by_rank.total()
         return _bytes_of(self.distinct_files)
 
@@ -126,7 +126,7 @@ class Written:
         """Group the calls that wrote the very same tensors."""
         openers = {
             (act.rank, act.call.place): act.call.signature
-            for act in self.checkpoint.foreground
+            for act in self.calls.foreground
             if act.call.is_pending
         }
         groups: dict[object, list[Act]] = {}
@@ -154,7 +154,7 @@ class Written:
         negligible = negligible_bytes(self.stored_bytes)
         large = [act for act in self.writers if sum(act.call.files.values()) > negligible]
         moments = [self._durable_at(act) for act in large]
-        is_unseen = self.checkpoint.awaited or self.is_only_flushed or self.went_elsewhere
+        is_unseen = self.calls.awaited or self.is_only_flushed or self.went_elsewhere
         if not moments or None in moments or is_unseen:
             return None
         return max(moment or 0.0 for moment in moments)
@@ -166,7 +166,7 @@ class Written:
         ext4 and XFS then start writing at once. But until their journal's next commit, a crash
         can still leave the file empty.
         """
-        calls = [act.call for act in self.checkpoint.acts]
+        calls = [act.call for act in self.calls.acts]
         is_synced = sum(call.synced_bytes for call in calls) >= LEAST_SHARE * self.stored_bytes
         if (
             is_synced
@@ -191,7 +191,7 @@ class Written:
 
     @cached_property
     def _written_end(self) -> float:
-        return self.checkpoint.written_end
+        return self.calls.written_end
 
     @property
     def unsynced_bytes(self) -> int | None:
@@ -222,11 +222,11 @@ class Written:
 
         The moment was taken on `clock`. A time on another clock is `doubt_s` less sure.
         """
-        if self.is_only_flushed and moment <= max(act.end for act in self.checkpoint.acts):
+        if self.is_only_flushed and moment <= max(act.end for act in self.calls.acts):
             return True
         least_bytes = LEAST_SHARE * self.stored_bytes
         second_copies = {act for copies in self.copies for act in copies[1:]}
-        for act in self.checkpoint.acts:
+        for act in self.calls.acts:
             size_bytes = max(sum(act.call.files.values()), act.call.synced_bytes)
             if act in second_copies or size_bytes < least_bytes:
                 continue

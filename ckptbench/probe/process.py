@@ -51,9 +51,14 @@ def peak_resident_bytes(pid: int | str = "self") -> int:
     return _field(read(f"/proc/{pid}/status"), "VmHWM") * 1024
 
 
+def stat_fields(pid: int) -> list[str]:
+    """Read the fields of `/proc/PID/stat` that follow the command's name."""
+    return read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+
+
 def start_ticks(pid: int) -> str | None:
     """Read when a process started, which tells it from a later one. `None` if it has ended."""
-    fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    fields = stat_fields(pid)
     return fields[19] if fields and fields[0] != "Z" else None
 
 

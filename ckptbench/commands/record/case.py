@@ -85,16 +85,14 @@ def _add_samples(
     written, checkpoints = selection.checkpoints, set(selection.checkpoints)
     removals: list[EarlyRemoval] = []
     usual_gaps_s: list[float] = []
-    places = [act.call.place or "" for each in written for act in each.checkpoint.saves]
+    places = [act.call.place or "" for each in written for act in each.calls.saves]
     assert case.started_at
     for attempt in attempts:
         since_start_s = max(attempt.wall_start - case.started_at.timestamp(), 0.0)
         origin = Origin(attempt.lead.identity.born - since_start_s, case.started_at)
-        own = [
-            each for each in (*written, *selection.exports) if each.checkpoint.attempt is attempt
-        ]
-        own.sort(key=lambda each: each.checkpoint.start)
-        times = StepTimes(attempt, [each.checkpoint for each in own])
+        own = [each for each in (*written, *selection.exports) if each.calls.attempt is attempt]
+        own.sort(key=lambda each: each.calls.start)
+        times = StepTimes(attempt, [each.calls for each in own])
         for each, cost in zip(own, times.costs(), strict=True):
             saves = case.saves if each in checkpoints else case.exports
             saves.append(measured_save(each, times, cost, origin))
@@ -110,7 +108,7 @@ def _add_samples(
     if len(usual_gaps_s) > 1:
         low, _, high = statistics.quantiles(usual_gaps_s, method="inclusive")
         job.step_noise_s = max(high - low, 0.0)
-    _set_pace(job, [each.checkpoint for each in written], case.saves)
+    _set_pace(job, [each.calls for each in written], case.saves)
     return removals
 
 
@@ -146,7 +144,7 @@ def _weight(attempt: Attempt) -> tuple[bool, int, int]:
 
 
 def _stacks(written: Sequence[Written]) -> list[str]:
-    saves = [act.call for each in written for act in each.checkpoint.saves]
+    saves = [act.call for each in written for act in each.calls.saves]
     if not saves:
         return []
     order, sizes = list(STACKS), Counter[str]()
@@ -161,7 +159,7 @@ def _stacks(written: Sequence[Written]) -> list[str]:
 def _traits(written: Sequence[Written]) -> dict[str, str]:
     traits: dict[str, str] = {}
     for each in written:
-        for act in each.checkpoint.acts:
+        for act in each.calls.acts:
             traits |= {name: printable(value) for name, value in act.call.traits.items()}
     return traits
 
@@ -198,7 +196,7 @@ def _config(
 
 
 def _strategy(written: Written) -> str:
-    checkpoint = written.checkpoint
+    checkpoint = written.calls
     if any(act.in_helper for act in checkpoint.background):
         return ASYNC_PROCESS.name
     return ASYNC.name if checkpoint.is_in_background else SYNC.name

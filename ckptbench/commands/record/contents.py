@@ -15,7 +15,7 @@ def contents_of(written: Written) -> list[Content]:
     """Files that differ only in their ranks share an entry, and so do all files of a DCP folder."""
     second_copies = {act for copies in written.copies for act in copies[1:]}
     entries: dict[object, Content] = {}
-    for act in written.checkpoint.acts:
+    for act in written.calls.acts:
         if act in second_copies:
             continue
         for path, number in act.call.layouts.items():

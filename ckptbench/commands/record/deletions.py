@@ -32,7 +32,7 @@ def early_removals(
         if not (removal := _end_of(older, removals)):
             continue
         clock = removal.act.rank.description.clock
-        begun = [each for each in checkpoints[index + 1 :] if each.checkpoint.start <= removal.at]
+        begun = [each for each in checkpoints[index + 1 :] if each.calls.start <= removal.at]
         newer = begun or checkpoints[index + 1 : index + 2]
         if all(each.is_unsafe_at(removal.at, clock, doubt_s) for each in newer):
             yield EarlyRemoval(older, newer[-1], removal)
@@ -55,7 +55,7 @@ class _Files:
         self.removals: dict[Act, Removal] = {}
         """For each call that wrote, the first loss of one of its large files."""
         self._writers: dict[str, Act] = {}
-        self._checkpoint_of = {act: each for each in checkpoints for act in each.checkpoint.acts}
+        self._checkpoint_of = {act: each for each in checkpoints for act in each.calls.acts}
         for act in attempt.acts:
             self._write(act)
             for at, path, new_path in act.call.changes:

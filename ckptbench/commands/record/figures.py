@@ -31,7 +31,7 @@ class Origin(NamedTuple):
 
 
 def measured_save(written: Written, times: StepTimes, cost: Cost, origin: Origin) -> Save:
-    checkpoint = written.checkpoint
+    checkpoint = written.calls
     if checkpoint.is_inferred:
         ranks = _inferred_ranks(written, times.inferred_stall_s(checkpoint), origin)
     else:
@@ -88,7 +88,7 @@ def _by_rank(acts: Iterable[Act]) -> dict[int, list[Act]]:
 
 
 def _ranks(written: Written, times: StepTimes, origin: Origin) -> list[RankSave]:
-    checkpoint = written.checkpoint
+    checkpoint = written.calls
     stalls, earlier = _by_rank(checkpoint.stalls), _by_rank(checkpoint.waits_for_previous)
     files = Counter(file.act.rank.number for file in written.files_of_known_writers)
     ranks = []
@@ -134,7 +134,7 @@ def _without(device_wait_s: float, phases: dict[str, float]) -> dict[str, float]
 
 
 def _inferred_ranks(written: Written, stall_s: float, origin: Origin) -> list[RankSave]:
-    checkpoint = written.checkpoint
+    checkpoint = written.calls
     return [
         RankSave(
             rank=number,

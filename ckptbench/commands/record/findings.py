@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
         """Give the sentences that follow a finding, if a fix is known for this job."""
         case = self.case
         assert case.job
-        acts = [act for each in self.written for act in each.checkpoint.saves]
+        acts = [act for each in self.written for act in each.calls.saves]
         setup = observed_setup(
             case.config.engine,
             case.job.traits,

@@ -19,7 +19,7 @@ from ckptbench.commands.fixcode import fix_code
 from ckptbench.commands.record import charts as recordingcharts
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
-from ckptbench.commands.report.views import view_of
+from ckptbench.commands.report.views import first_verdicts, view_of
 from ckptbench.report import phrases
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
@@ -72,15 +72,13 @@ def to_html(results: Sequence[Result]) -> str:
 
 
 def _opening(results: Sequence[Result], latest: list[CaseRun]) -> Iterator[Block]:
-    """Several results lead with their comparison. But no drill's verdict is ever left out."""
+    """Several results lead with their comparison. But no verdict is ever left out."""
     sound = [run for run in latest if not run.fault]
     if len(results) == 1 and (view := view_of(latest)):
         yield from view.opening(latest)
-    elif (drills := [run for run in latest if run.case.is_drilled_job]) and (
-        view := view_of(drills)
-    ):
-        yield from view.opening(drills)
-        if others := [run for run in latest if run not in drills]:
+    elif view := view_of(verdicts := first_verdicts(latest)):
+        yield from view.opening(verdicts)
+        if others := [run for run in latest if run not in verdicts]:
             yield from _opening([run.result for run in others], others)
             return
     elif len(sound) > 1:

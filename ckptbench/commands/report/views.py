@@ -21,11 +21,19 @@ class View(NamedTuple):
     """What the HTML report begins with."""
     has_details: bool = False
     """A benchmark's tables of ranks and requests apply to it too."""
+    is_a_verdict: bool = False
+    """It passes or fails, so it is shown by itself and not compared with other cases."""
 
 
 def view_of(runs: Sequence[CaseRun]) -> View | None:
     """Find the view that shows all of these cases."""
     return next((view for view in _VIEWS if runs and all(view.shows(r.case) for r in runs)), None)
+
+
+def first_verdicts(runs: Sequence[CaseRun]) -> list[CaseRun]:
+    """Pick the cases of the first view that gives any of them a verdict."""
+    groups = ([run for run in runs if view.shows(run.case)] for view in _VIEWS if view.is_a_verdict)
+    return next(filter(None, groups), [])
 
 
 def _each(page: Callable[[Case], Iterable[Block]]) -> Page:
@@ -39,6 +47,11 @@ def _recording_opening(case: Case) -> Iterator[Block]:
 
 _VIEWS = (
     View(lambda case: case.job, _each(recording.page), _each(_recording_opening)),
-    View(lambda case: case.is_drilled_job, _each(job_drill.page), _each(job_drill.page)),
+    View(
+        lambda case: case.is_drilled_job,
+        _each(job_drill.page),
+        _each(job_drill.page),
+        is_a_verdict=True,
+    ),
     View(lambda case: case.is_of_users_files, users_files.page, users_files.page, has_details=True),
 )

@@ -46,7 +46,9 @@ class Outside:
         return self._folder.name_of(path) is not None or f"{path}/".startswith(f"{self._scratch}/")
 
     def holds(self, path: str) -> bool:
-        return not (self.is_the_drills(path) or path.startswith(_NO_STORAGE))
+        is_kept_in_memory = path.startswith("/dev/shm/") and _is_named_as_checkpoint(path)
+        is_storage = is_kept_in_memory or not path.startswith(_NO_STORAGE)
+        return is_storage and not self.is_the_drills(path)
 
     def victim_of(self, call: Syscall) -> str | None:
         """Name the user's checkpoint that a call would overwrite, move or delete."""
