@@ -62,11 +62,13 @@ schema: .venv/installed
 	.venv/bin/python -c 'import json, msgspec, ckptbench; \
 		print(json.dumps(msgspec.json.schema(ckptbench.Result), indent=1))' >docs/result.schema.json
 
+# torchtitan requires all that its trainer needs, and the tests use only its checkpoints.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or newer: make PYTHON=...")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(PIP) $$(grep '^torch==' constraints.txt)
 	$(PIP) -e '.[dev]'
+	$(PIP) --no-deps torchtitan
 	touch $@
 
 servers:

@@ -26,6 +26,7 @@ from benchmarks import (
     startup,
     stream,
     truth,
+    verify,
 )
 from benchmarks.harness import Lacking, Row, Setup
 
@@ -70,6 +71,10 @@ COMPARISONS = {
     "replicas-hosts": replicas.on_two_hosts,
     "replicas-bare": replicas.bare_scripts,
     "replicas-delayed": replicas.where_mapping_crawls,
+    "verify-cached": verify.from_the_page_cache,
+    "verify-cold": verify.cold,
+    "verify-quick": verify.many_distant_files,
+    "verify-memory": verify.memory,
     "startup": startup.commands,
     "truth": truth.known_answers,
     "growth": growth.ten_times,

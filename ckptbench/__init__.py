@@ -5,7 +5,7 @@ from ckptbench.version import __version__
 TYPE_CHECKING = False  # Importing `typing` would delay the command's handling of Ctrl-C.
 if TYPE_CHECKING:
     from ckptbench.analysis.schema import Case, Result
-    from ckptbench.api import RunError, load_results, run, to_dataframe
+    from ckptbench.api import RunError, load_results, run, to_dataframe, verify
     from ckptbench.errors import CkptbenchError, UsageError
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "load_results",
     "run",
     "to_dataframe",
+    "verify",
 ]
 
 

@@ -64,6 +64,26 @@ def run(*, check: bool = True, **options: object) -> Result:
     return result
 
 
+def verify(place: PathLike, **options: object) -> Result:
+    """Check checkpoints, as `ckptbench verify` does. Damage is left in the result, and not raised.
+
+    The findings are in `result.cases[0].verification`. An unreadable place raises `RunError`.
+    """
+    from ckptbench.commands.verify import coordinator
+    from ckptbench.commands.verify.options import OPTIONS
+    from ckptbench.launch.local import LocalLauncher
+    from ckptbench.runner.observer import Observer
+
+    left_out = (*_ONLY_IN_COMMANDS, "output", "launcher", "launch_timeout_s")
+    request = parse_request(options, {k: v for k, v in OPTIONS.items() if k not in left_out})
+    result = coordinator.verify(os.fspath(place), request, Observer(), LocalLauncher())
+    if result.status == "interrupted":
+        raise KeyboardInterrupt
+    if not result.cases:
+        raise RunError(result)
+    return result
+
+
 def load_results(*places: PathLike | Iterable[PathLike], **reach: object) -> list[Result]:
     """Read files, folders or bucket prefixes. `endpoint_url` and `storage_option` reach those."""
     from ckptbench.commands.archive import read_results

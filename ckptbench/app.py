@@ -3,49 +3,39 @@
 import os
 import sys
 import threading
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from ckptbench.cli import console
 from ckptbench.cli.helptext import PlainGroup
-from ckptbench.commands import workloads
-from ckptbench.commands.advise import command as advise
-from ckptbench.commands.clean import command as clean
-from ckptbench.commands.compare import command as compare
-from ckptbench.commands.diagnose import command as diagnose
-from ckptbench.commands.drill import command as drill
-from ckptbench.commands.gate import command as gate
-from ckptbench.commands.plan import command as plan
-from ckptbench.commands.record import command as record
-from ckptbench.commands.report import command as report
-from ckptbench.commands.restore import command as restore
-from ckptbench.commands.run import command as run
 from ckptbench.errors import UsageError
 from ckptbench.version import __version__
 
-app = typer.Typer(
-    name="ckptbench",
-    cls=PlainGroup,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for module in (
-    run,
-    record,
-    plan,
-    diagnose,
-    restore,
-    drill,
-    report,
-    compare,
-    gate,
-    advise,
-    workloads,
-    clean,
-):
-    module.COMMAND.add_to(app)
+COMMANDS = {
+    name: f"ckptbench.commands.{name}" + ("" if name == "workloads" else ".command")
+    for name in (
+        *("run", "record", "plan", "diagnose", "restore", "drill", "verify"),
+        *("report", "compare", "gate", "advise", "workloads", "clean"),
+    )
+}
+"""The module of each. Only the command that is called is imported, which saves start-up time."""
+
+
+def app_of(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        name="ckptbench",
+        cls=PlainGroup,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in names:
+        import_module(COMMANDS[name]).COMMAND.add_to(app)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -59,7 +49,6 @@ _VERSION = typer.Option(
 )
 
 
-@app.callback()
 def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """Benchmark checkpoint storage for PyTorch training. Start with `ckptbench run`."""
 
@@ -67,7 +56,7 @@ def _root(version: Annotated[bool, _VERSION] = False) -> None:
 def main() -> None:
     console.replace_closed_streams()
     try:
-        app(prog_name="ckptbench")
+        app_of(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="ckptbench")
     except OSError as error:  # Only `--help` writes by itself.
         console.error(f"cannot write to standard output: {error.strerror}")
         os._exit(UsageError.exit_code)

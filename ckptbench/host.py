@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+import glob
 import os
 import re
 import resource
 import shutil
 import signal
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,9 @@ from typing import NamedTuple
 import psutil
 
 from ckptbench.probe.process import stat_fields
+
+ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""With this variable set, `torch.cuda.is_available()` does not start the driver."""
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -195,6 +200,19 @@ def files_being_written(pid: int) -> Iterator[str]:
                 path = os.path.realpath(f"/proc/{pid}/fd/{number}")
                 if os.path.isfile(path):
                     yield path
+
+
+def files_open_for_writing(places: Sequence[str]) -> list[str]:
+    """List the files at or below some paths that any process which we may inspect is writing."""
+    below = tuple(f"{os.path.realpath(place)}/" for place in places)
+    found = []
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            path = os.readlink(link)
+            # The mode of such a link shows how its file is open.
+            if f"{path}/".startswith(below) and os.lstat(link).st_mode & stat.S_IWUSR:
+                found.append(path)
+    return found
 
 
 def die_with_parent(parent_pid: int) -> None:

@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 from ckptbench import load_results
-from ckptbench.app import app
+from ckptbench.app import COMMANDS, app_of
 from tests.support.command import ONCE, ROOT
 from tests.support.results import write
 
@@ -22,7 +22,7 @@ def each(pattern):
 
 @each("options.json")
 def test_every_command_and_flag_is_still_there(path):
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(app_of(COMMANDS)).commands
     for name, flags in json.loads(path.read_text()).items():
         now = {flag for p in commands[name].params for flag in (*p.opts, *p.secondary_opts)}
         assert set(flags.split()) <= now

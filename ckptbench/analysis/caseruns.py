@@ -53,6 +53,8 @@ class CaseRun(NamedTuple):
         if case.status != "ok":
             cause = case.error or "no cause was recorded"
             return cause if cause == case.status else f"{case.status}: {cause}"
+        if case.verification:
+            return None
         if case.job:
             return None if case.saves else "no save was seen"
         if len(case.verified_loads) < len(case.loads):

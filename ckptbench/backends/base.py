@@ -28,6 +28,7 @@ from ckptbench.errors import (
 )
 from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
+from ckptbench.workloads.listing import FileStatus
 
 T = TypeVar("T")
 
@@ -127,6 +128,10 @@ class Backend(Hooks, ABC):
     @abstractmethod
     def classify(self, error: Exception) -> StorageError | None:
         """Translate an error of the client library into one of ours. `None` means a bug."""
+
+    def dated_listing(self, folder: str) -> dict[str, FileStatus]:
+        """List as `listing` does, with each file's time of change if the storage tells it."""
+        return {key: FileStatus(size_bytes) for key, size_bytes in self.listing(folder).items()}
 
     def exists(self, key: str) -> bool:
         try:

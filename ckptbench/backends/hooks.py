@@ -24,6 +24,10 @@ class Hooks:
         """Drop a file from the client's cache. Returns the bytes that stayed there."""
         return 0
 
+    def open_uploads(self, folder: str) -> dict[str, float]:
+        """List the unfinished multipart uploads below a folder, each with its start since 1970."""
+        return {}
+
     def abort_uploads(self, folder: str) -> int:
         """Abort the unfinished uploads below a folder, which no listing shows. Counts them."""
         return 0

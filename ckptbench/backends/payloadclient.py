@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.base import Backend
+from ckptbench.workloads.listing import FileStatus
 
 B = TypeVar("B", bound=Backend)
 
@@ -28,6 +29,12 @@ class PayloadClient(Backend, Generic[B]):
 
     def listing(self, folder: str) -> dict[str, int]:
         return self.default.listing(folder)
+
+    def dated_listing(self, folder: str) -> dict[str, FileStatus]:
+        return self.default.dated_listing(folder)
+
+    def open_uploads(self, folder: str) -> dict[str, float]:
+        return self.default.open_uploads(folder)
 
     def folders(self, folder: str) -> list[str]:
         return self.default.folders(folder)

@@ -3,8 +3,8 @@
 import math
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.live import Live
@@ -52,8 +52,21 @@ class ProgressView(Observer):
         console.tell("", f"[{number}/{count}] {case.id}")
         self._samples, self._done, self._cases, self._latest = samples, 0, count, ""
         self._logged_s, self._duration_s = time.monotonic(), case.config.duration_s
+        if samples and self._start_live():
+            self.progressed(Progress("starting ranks"))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._logged_s = time.monotonic()
+        self._start_live()
+        try:
+            yield
+        finally:
+            self._stop_live()
+
+    def _start_live(self) -> bool:
         screen = Console(stderr=True)
-        if samples and sys.stderr.isatty() and not screen.is_dumb_terminal:
+        if sys.stderr.isatty() and not screen.is_dumb_terminal:
             # It is drawn only when there is news, as drawing takes a core from the ranks.
             self._live = Live(
                 console=screen,
@@ -64,7 +77,13 @@ class ProgressView(Observer):
             )
             with suppress(OSError):
                 self._live.start()
-            self.progressed(Progress("starting ranks"))
+        return self._live is not None
+
+    def _stop_live(self) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()
+            self._live = None
 
     def progressed(self, progress: Progress) -> None:
         if self._live:
@@ -88,10 +107,7 @@ class ProgressView(Observer):
             self.event(self._latest)
 
     def case_ended(self, case: Case) -> None:
-        if self._live:
-            with suppress(OSError):
-                self._live.stop()
-            self._live = None
+        self._stop_live()
         if case.status == "ok" and self._cases > 1 and not case.is_of_users_files:
             console.tell("", f"  {phrases.answer(case)}", wrap=True)
         if case.status == "failed" and case.error and case.error not in self.told:

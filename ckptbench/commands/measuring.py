@@ -31,10 +31,19 @@ def require_linux() -> None:
 
 
 def measure_and_report(
-    command: list[str], request: Request, measure: Measure, *, only_read: str | None = None
+    command: list[str],
+    request: Request,
+    measure: Measure,
+    *,
+    only_read: str | None = None,
+    show: Callable[[Result], None] | None = None,
+    uses_torch: bool = True,
 ) -> int:
+    """`show` prints the result in place of its page."""
     require_linux()
     join, secrets = allocation_member(command, request), Secrets.of(request, command)
+    if join:
+        join.uses_torch = uses_torch
     if join and join.place.rank:
         finish = follow(join, secrets, request.invocation.launch_timeout_s)
         if (
@@ -46,7 +55,7 @@ def measure_and_report(
     with open_launcher(request, secrets, console.note, join) as launcher:
         try:
             code, error = coordinate_and_report(
-                command[0], request, lambda view: measure(request, view, launcher), only_read
+                command[0], request, lambda view: measure(request, view, launcher), only_read, show
             )
         except BaseException as failure:
             if join:  # The launcher may end this process as soon as another has ended.
@@ -63,6 +72,7 @@ def coordinate_and_report(
     request: Request,
     measure: Callable[[Observer], Result],
     only_read: str | None = None,
+    show: Callable[[Result], None] | None = None,
 ) -> tuple[int, str | None]:
     invocation = request.invocation
     outputs = Outputs(command, invocation, only_read)
@@ -74,6 +84,8 @@ def coordinate_and_report(
         console.warn(code, message)
     if invocation.json or (unsaved and not any(map(is_json, saved))):
         console.write(to_json(result))
+    elif show:
+        show(result)
     else:
         console.write("\n" if saved else "", sys.stderr)
         console.show(result_page.measured(result, in_detail=invocation.details))

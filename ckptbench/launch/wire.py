@@ -71,6 +71,7 @@ class Join(Message):
     place: AllocationMember
     options: dict[str, str]
     """A digest of each option, from which its secrets are left out."""
+    uses_torch: bool = True
 
 
 class Signalled(Message):

@@ -16,12 +16,17 @@ from ckptbench.specs.stores import (
 def usual_client(method: Method, kind: StoreKind, bucket: str = "") -> Client:
     """Pick the fastest client for the ceiling, a framework's own way, or else the kind's SDK."""
     if method.engine_spec.is_ceiling:
-        for client in clients_of(kind):
-            endings = tuple(ending for ending, _ in client.refuses_buckets)
-            if client.is_for_the_ceiling and not bucket.endswith(endings):
-                return client
+        return fastest_client(kind, bucket)
     if method.engine_spec.uses_fsspec and not method.strategy_spec.stages:
         return next((c for c in clients_of(kind) if c.is_for_frameworks), client_for(kind))
+    return client_for(kind)
+
+
+def fastest_client(kind: StoreKind, bucket: str) -> Client:
+    for client in clients_of(kind):
+        endings = tuple(ending for ending, _ in client.refuses_buckets)
+        if client.is_for_the_ceiling and not bucket.endswith(endings):
+            return client
     return client_for(kind)
 
 

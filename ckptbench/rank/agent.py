@@ -38,7 +38,6 @@ from ckptbench.launch.wire import (
     tail_of,
 )
 from ckptbench.planning.secrets import Secrets
-from ckptbench.rank.gpuprobe import ASK_WITHOUT_CUDA
 from ckptbench.rank.host_cleanup import HostCleanup
 from ckptbench.rank.survey import survey
 from ckptbench.redaction import redact, remember
@@ -50,10 +49,17 @@ _REAP_TIMEOUT_S = 10
 
 class Agent:
     def __init__(
-        self, coordinator: Channel, secrets: Secrets, *, shared: bool, has_console: bool
+        self,
+        coordinator: Channel,
+        secrets: Secrets,
+        *,
+        shared: bool,
+        has_console: bool,
+        uses_torch: bool = True,
     ) -> None:
         """Set `has_console` if the user sees the agent's stderr, as under an outside launcher."""
         self._coordinator, self._secrets, self._shared = coordinator, secrets, shared
+        self._uses_torch = uses_torch
         self._console_fd = os.dup(2) if has_console else None
         for secret in secrets.whole:
             remember(secret)
@@ -75,7 +81,7 @@ class Agent:
         """Carry out the coordinator's orders. Returns its last one, or `None` if it vanished."""
         try:
             with suppress(ConnectionError, TimeoutError):
-                self._coordinator.send(survey())
+                self._coordinator.send(survey(with_torch=self._uses_torch))
                 self._stand_by()
                 while self._turn() and not self._finish:
                     while self._posted:
@@ -218,7 +224,7 @@ class Agent:
 
 def preload(modules: list[str]) -> None:
     """Import modules once for all ranks. One that asks for GPUs must not start the driver."""
-    os.environ[ASK_WITHOUT_CUDA] = "1"
+    os.environ[host.ASK_WITHOUT_CUDA] = "1"
     for module in modules:
         with suppress(Exception):  # The rank meets the same error, and reports it.
             importlib.import_module(module)

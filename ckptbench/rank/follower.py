@@ -33,7 +33,11 @@ def follow(
     channel = _connect(join, timeout_s, coordinator_port)
     is_first = join.place.rank == 0
     agent = Agent(
-        channel, secrets, shared=is_first and not join.place.one_host, has_console=not is_first
+        channel,
+        secrets,
+        shared=is_first and not join.place.one_host,
+        has_console=not is_first,
+        uses_torch=join.uses_torch,
     )
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.post(Signalled(number)))

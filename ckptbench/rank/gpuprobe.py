@@ -17,9 +17,6 @@ from ckptbench.errors import first_line
 from ckptbench.rank.state.gpuid import uuid_of
 from ckptbench.units import MIB
 
-ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
-"""With this variable set, `torch.cuda.is_available()` does not start the driver."""
-
 _TIMEOUT_S = 120
 _QUERY = "uuid,driver_version,pci.bus_id,pcie.link.gen.max,pcie.link.width.current,memory.free"
 
@@ -58,7 +55,7 @@ def _in_child() -> list[Gpu] | str:
 
 
 def _ask_torch() -> list[Gpu] | str:
-    os.environ.pop(ASK_WITHOUT_CUDA, None)
+    os.environ.pop(host.ASK_WITHOUT_CUDA, None)
     try:
         with warnings.catch_warnings(record=True, action="always") as complaints:
             available = torch.cuda.is_available()

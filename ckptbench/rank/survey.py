@@ -6,12 +6,10 @@ from contextlib import suppress
 from importlib import metadata
 
 import psutil
-import torch
 
 from ckptbench import host
-from ckptbench.analysis.schema import Host
+from ckptbench.analysis.schema import Gpu, Host
 from ckptbench.launch.wire import Hello
-from ckptbench.rank.gpuprobe import probe_gpus
 from ckptbench.version import __version__
 
 # Every client and framework that a case can go through.
@@ -24,15 +22,12 @@ _PACKAGES = (
 )
 
 
-def survey() -> Hello:
+def survey(*, with_torch: bool = True) -> Hello:
     versions = {"ckptbench": __version__, "python": platform.python_version()}
-    versions["torch"] = str(torch.__version__)
-    if torch.version.cuda:
-        versions["cuda"] = torch.version.cuda
+    gpus, gpu_problem = _look_with_torch(versions) if with_torch else ([], None)
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    gpus, gpu_problem = probe_gpus()
     described = Host(
         name=socket.gethostname(),
         system=f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -43,3 +38,14 @@ def survey() -> Hello:
         gpu_problem=gpu_problem,
     )
     return Hello(described, versions, host.available_memory_bytes(), host.shared_memory_bytes())
+
+
+def _look_with_torch(versions: dict[str, str]) -> tuple[list[Gpu], str | None]:
+    import torch
+
+    from ckptbench.rank.gpuprobe import probe_gpus
+
+    versions["torch"] = str(torch.__version__)
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    return probe_gpus()

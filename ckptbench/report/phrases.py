@@ -20,6 +20,9 @@ _BEST_CASE_REASONS = {
 
 
 def answer(case: Case) -> str:
+    if checked := case.verification:
+        whole, total = len(checked.in_state("whole")), len(checked.checkpoints)
+        return f"Whole checkpoints: {whole:,} of {total:,}."
     if not (drill := case.drill):
         return _timings(case)
     if drill.of_a_job:

@@ -9,7 +9,7 @@ from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.resultfile import stamp
-from ckptbench.analysis.schema import Case, Load, Result, Save
+from ckptbench.analysis.schema import Case, CheckedCheckpoint, Load, Result, Save
 
 Cell = str | float | bool | None
 Row = dict[str, Cell]
@@ -63,6 +63,16 @@ def _sample_rows(results: Sequence[Result]) -> Iterator[Row]:
         for case in result.cases:
             for sample in _samples(case):
                 yield _identity(result, case) | _sample(case, sample) | _settings(result, case)
+            for checked in case.verification.checkpoints if case.verification else ():
+                yield _identity(result, case) | _checkpoint(checked)
+
+
+def _checkpoint(checked: CheckedCheckpoint) -> Row:
+    plain = ("name", "place", "state", "depth", "stack", "step", "size_bytes", "files", "is_export")
+    return {name: getattr(checked, name) for name in plain} | {
+        "written_at": stamp(checked.written_at) if checked.written_at else None,
+        "flaws": "; ".join(f"{each.file} {each.what}" for each in checked.flaws),
+    }
 
 
 def _case_rows(results: Sequence[Result]) -> Iterator[Row]:
@@ -135,7 +145,7 @@ def _sample(case: Case, sample: Save | Load) -> Row:
 def _settings(result: Result, case: Case) -> Row:
     config = case.config.flat()
     config["warmup_saves"] = config.pop("warmup")  # A sample's own `warmup` says if it is one.
-    if case.is_of_a_job:
+    if not case.is_a_benchmark:
         config = {name: config[name] for name in _SETTINGS_OF_A_JOB}
     return (
         {"payload_bytes": case.payload_bytes, "files": case.files}

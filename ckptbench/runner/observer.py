@@ -1,5 +1,6 @@
 """What a running benchmark tells whoever watches it. This one is silent."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import Case, Load, Result, Save
@@ -23,6 +24,10 @@ class Observer:
 
     def case_started(self, case: Case, number: int, count: int, samples: int) -> None:
         return
+
+    def working(self) -> AbstractContextManager[None]:
+        """Enclose work that is no case, and that tells its progress."""
+        return nullcontext()
 
     def sampled(self, case: Case, sample: Save | Load | None) -> None:
         return

@@ -24,9 +24,11 @@ _FIRST_ATTEMPTS = 4
 _LAST_ATTEMPTS = 6
 
 
-def coordinator_store(target: Target, config: TransferSettings) -> OpenStore:
-    """Open a target through its kind's default client, whichever one the ranks measure."""
-    store = open_store(target, replace(config, client=None))
+def coordinator_store(
+    target: Target, config: TransferSettings, client: str | None = None
+) -> OpenStore:
+    """Open a target, by default through its kind's SDK, whichever client the ranks measure."""
+    store = open_store(target, replace(config, client=client))
     store.backend.failures = _FIRST_ATTEMPTS
     return store
 
@@ -50,11 +52,12 @@ def unless_stalled(
     call: Callable[[], T],
     deadline_s: float = math.inf,
     on_failing: Callable[[float], None] | None = None,
+    on_wait: Callable[[], None] = lambda: None,
 ) -> T:
     """Give up on a call once its store has made no progress for the hang timeout.
 
     `deadline_s`, on the monotonic clock, ends the wait in any case. `on_failing` hears for how
-    long its requests have been failing.
+    long its requests have been failing. `on_wait` is called ten times a second.
     """
     store.meter.outage.take_s()  # What failed before this call is over.
     future: Future[T] = Future()
@@ -69,6 +72,7 @@ def unless_stalled(
     timeout_s = store.backend.config.hang_timeout_s
     ticks, moved_s = store.meter.ticks, time.monotonic()
     while not wait([future], 0.1).done:
+        on_wait()
         if on_failing:
             on_failing(store.meter.outage.take_s())
         if stopping.is_overdue():

@@ -1,13 +1,14 @@
 """DCP's `.metadata` is a pickle. Read it through an allow-list, so that it can run no code."""
 
 import io
+import operator
 import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ckptbench.errors import DataError, UsageError
+from ckptbench.errors import UsageError
 from ckptbench.workloads.dtypes import DTYPES
-from ckptbench.workloads.pickles import Outline
+from ckptbench.workloads.pickles import Inert, outline
 
 METADATA = ".metadata"
 
@@ -56,12 +57,11 @@ def tensors_in(
 ) -> list[tuple[str, str, tuple[int, ...]]]:
     """List each tensor's name, type and whole shape."""
     try:
-        entries = Outline(io.BytesIO(data)).load().state["state_dict_metadata"]
-        states = {name: getattr(entry, "state", None) for name, entry in entries.items()}
+        entries = outline(io.BytesIO(data))["state_dict_metadata"]
         return [
-            (str(name), dtype_of(state["properties"].state[0]), tuple(map(int, state["size"])))
-            for name, state in states.items()
-            if state and "size" in state
+            (name, dtype_of(dtype_in(entry)), sizes_in(entry["size"]))
+            for name, entry in entries.items()
+            if "size" in entry and isinstance(name, str)
         ]
     except UsageError:
         raise
@@ -69,13 +69,13 @@ def tensors_in(
         raise UsageError(f"its {METADATA} is damaged, or not DCP's: {error}") from None
 
 
-def file_ends(data: bytes) -> dict[str, int]:
-    """Give the least size of each file that it names."""
-    ends: dict[str, int] = {}
-    try:
-        for stored in Outline(io.BytesIO(data)).load().state["storage_data"].values():
-            name, end = str(stored.state["relative_path"]), stored.state["offset"]
-            ends[name] = max(ends.get(name, 0), end + stored.state["length"])
-    except Exception:
-        raise DataError(f"DCP's {METADATA} cannot be read; it may be cut off") from None
-    return ends
+def dtype_in(tensor: Inert) -> str:
+    """Name the element type of a `TensorStorageMetadata`."""
+    properties = tensor["properties"]
+    name: str = (properties["dtype"] if properties else properties.state[0]).kind
+    return name
+
+
+def sizes_in(size: Inert) -> tuple[int, ...]:
+    """Read a `torch.Size`."""
+    return tuple(map(operator.index, size.arguments[0]))

@@ -18,6 +18,8 @@ _BESIDE = re.compile(
     r"|tfevents|tokenizer\.|^training_args\.bin$",
     re.I,
 )
+_LOG = re.compile(r"\.(log|out|err|csv|jsonl|txt|wandb)$|tfevents", re.I)
+_SETTINGS = re.compile(r"(^|[/_.])(trainer_state|config|metadata|index|tokenizer)\.json$")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -53,9 +55,23 @@ def dcp_folders(names: Collection[str]) -> list[str]:
     return sorted(each for each in folders if f"{each}/.metadata".lstrip("/") in names)
 
 
+def is_beside_the_data(name: str) -> bool:
+    """Tell whether it is a log, a picture, code or settings."""
+    return bool(_BESIDE.search(name.rpartition("/")[2]))
+
+
+def is_a_log(name: str) -> bool:
+    return bool(_LOG.search(name))
+
+
+def is_settings(name: str) -> bool:
+    """Tell whether a library reads it as JSON, to load the data beside it."""
+    return bool(_SETTINGS.search(name))
+
+
 def is_state(name: str, size_bytes: int) -> bool:
     """Tell a checkpoint's data from the logs, pictures, settings and code that lie beside it."""
-    if not size_bytes or _BESIDE.search(name.rpartition("/")[2]):
+    if not size_bytes or is_beside_the_data(name):
         return False
     return size_bytes > MIB or is_tensor_file(name) or is_training_state(name)
 

@@ -14,6 +14,7 @@ from ckptbench.workloads.copies import spare_copies
 from ckptbench.workloads.dcp_metadata import METADATA
 from ckptbench.workloads.existing import SAFETENSORS
 from ckptbench.workloads.kinds import FileSizes, Habits, Model, Origin, Workload
+from ckptbench.workloads.listing import Entry
 from ckptbench.workloads.locate import WHOLE, find_checkpoint
 from ckptbench.workloads.tensors import Named, arrange
 from ckptbench.workloads.writers import writers_of
@@ -29,7 +30,7 @@ def read_folder(folder: Path, *, as_model: bool, read_as: str | None = None) -> 
 
     With `as_model` the user has asked for a layout or the like, which only tensors can take.
     """
-    found = find_checkpoint(folder, read_as)
+    found = find_checkpoint(Entry(folder), read_as)
     is_training = any(map(filenames.is_training_state, found.files))
     spare = [] if is_training or read_as == WHOLE else spare_copies(found.root, found.files)
     files = {name: found.files[name] for name in found.files.keys() - set(spare)}

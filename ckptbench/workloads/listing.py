@@ -1,17 +1,25 @@
 """A user's folder as a tree of names and sizes. Only the parts that are asked for are listed."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptbench.errors import UsageError
+from ckptbench.textfile import decode, read_text
 from ckptbench.workloads import filenames
 from ckptbench.workloads.shards import MAX_FILES_PER_RANK
 
 ALIKE = 0.9
 """Two saves of one job differ by less than this share of their bytes."""
+
+
+class FileStatus(NamedTuple):
+    size_bytes: int
+    modified_s: float | None = None
+    """Since 1970. Not every kind of storage tells it."""
 
 
 class Entry:
@@ -32,8 +40,37 @@ class Entry:
         }
 
     @cached_property
+    def status(self) -> FileStatus:
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:  # A running job has deleted it since the listing.
+            return FileStatus(0)
+        return FileStatus(status.st_size, status.st_mtime)
+
+    @property
     def own_bytes(self) -> int:
-        return self.path.stat().st_size
+        return self.status.size_bytes
+
+    @property
+    def is_link(self) -> bool:
+        return self.path.is_symlink()
+
+    @property
+    def identity(self) -> Hashable:
+        """All names of one file share it."""
+        status = self.path.stat()
+        # Some mounts make inode numbers up, so only a hard link's is trusted.
+        is_linked = status.st_nlink > 1
+        return (status.st_dev, status.st_ino) if is_linked else os.path.realpath(self.path)
+
+    @property
+    def broken_links(self) -> dict[str, str]:
+        """The symbolic links in a folder that lead nowhere, each with its target."""
+        paths = (path for path in self.path.iterdir() if path.name not in self.children)
+        return {p.name: os.readlink(p) for p in paths if p.is_symlink() and not p.exists()}
+
+    def text(self) -> str:
+        return read_text(self.path)
 
     @cached_property
     def files(self) -> dict[str, int]:
@@ -43,6 +80,10 @@ class Entry:
     @property
     def size_bytes(self) -> int:
         return sum(self.files.values())
+
+    @property
+    def last_change_s(self) -> float:
+        return max((file.status.modified_s or 0 for file in self.walk()), default=0)
 
     @cached_property
     def holds_state(self) -> bool:
@@ -58,15 +99,15 @@ class Entry:
         if not self.is_folder:
             yield self
         for child in self.children.values():
-            if not (child.is_folder and child.path.is_symlink()):
+            if not (child.is_folder and child.is_link):
                 yield from child.walk()
 
     def linked_sibling(self) -> str | None:
         """Name the entry beside it that it is a link to, or into."""
+        if not self.is_link:
+            return None
         real, above = self.path.resolve(), self.path.parent.resolve()
-        if self.path.is_symlink() and above in real.parents:
-            return real.relative_to(above).parts[0]
-        return None
+        return real.relative_to(above).parts[0] if above in real.parents else None
 
     def is_like(self, other: "Entry") -> bool:
         """Tell whether both are of one size, and their files' names differ only in numbers."""
@@ -74,6 +115,48 @@ class Entry:
             {filenames.template(name) for name in entry.files} for entry in (self, other)
         )
         return mine == theirs and are_close(self.size_bytes, other.size_bytes)
+
+
+class BucketEntry(Entry):
+    """An object or a prefix in a bucket. Its path only carries its names."""
+
+    def __init__(
+        self, path: Path, below: Mapping[str, FileStatus], read: Callable[[Path], bytes]
+    ) -> None:
+        """`below` has the objects by their paths within it. An object itself has the path `""`."""
+        self.path, self.name, self._below, self._read = path, path.name, below, read
+        self.is_folder = set(below) != {""}
+
+    @cached_property
+    def children(self) -> dict[str, Entry]:
+        groups: dict[str, dict[str, FileStatus]] = {}
+        for key, status in sorted(self._below.items()):
+            name, slash, rest = key.partition("/")
+            if name not in ("", ".", "..") and not (slash and name.startswith(".")):
+                # Some tools mark a folder with an empty object whose key ends in a slash.
+                groups.setdefault(name, {}).update({rest: status} if rest or not slash else {})
+        return {
+            name: BucketEntry(self.path / name, group, self._read) for name, group in groups.items()
+        }
+
+    @cached_property
+    def status(self) -> FileStatus:
+        return self._below.get("", FileStatus(0))
+
+    @property
+    def is_link(self) -> bool:
+        return False
+
+    @property
+    def identity(self) -> Hashable:
+        return self.path
+
+    @property
+    def broken_links(self) -> dict[str, str]:
+        return {}
+
+    def text(self) -> str:
+        return decode(self._read(self.path), self.name)
 
 
 def are_close(one_bytes: int, other_bytes: int) -> bool:
@@ -86,13 +169,7 @@ def files_of(entries: Iterable[Entry]) -> dict[str, int]:
     sizes: dict[object, tuple[str, int]] = {}
     for entry, file in islice(found, MAX_FILES_PER_RANK + 1):
         name = str(file.path.relative_to(entry.path.parent))
-        sizes.setdefault(_identity(file.path), (name, file.own_bytes))
+        sizes.setdefault(file.identity, (name, file.own_bytes))
     if next(found, None):
         raise UsageError(f"it is past the limit of {MAX_FILES_PER_RANK:,} files")
     return dict(sizes.values())
-
-
-def _identity(path: Path) -> object:
-    status = path.stat()
-    # Some mounts make inode numbers up, so only a hard link's is trusted.
-    return (status.st_dev, status.st_ino) if status.st_nlink > 1 else os.path.realpath(path)

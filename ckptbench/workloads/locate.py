@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptbench.errors import UsageError
-from ckptbench.textfile import read_text
 from ckptbench.units import format_size, listed
 from ckptbench.workloads import filenames
 from ckptbench.workloads.dcp_metadata import METADATA
@@ -38,13 +37,16 @@ class Found:
     among_steps: bool = False
 
 
-def find_checkpoint(path: Path, read_as: str | None) -> Found:
-    folder = Entry(path)
+def find_checkpoint(folder: Entry, read_as: str | None) -> Found:
     return _whole(folder) if read_as == WHOLE else _find(folder, read_as)
 
 
+def is_hub_cache(folder: Entry) -> bool:
+    return {"snapshots", "blobs"} <= folder.children.keys()
+
+
 def _find(folder: Entry, read_as: str | None) -> Found:
-    if {"snapshots", "blobs"} <= folder.children.keys():
+    if is_hub_cache(folder):
         return _in_hub_cache(folder, read_as)
     entries = [each for each in folder.children.values() if not each.linked_sibling()]
     holders = [each for each in entries if each.holds_state]
@@ -62,7 +64,7 @@ def _find(folder: Entry, read_as: str | None) -> Found:
 
 def _whole(folder: Entry, without: Sequence[Entry] = ()) -> Found:
     entries = [each for each in folder.children.values() if each not in without]
-    links = [each for each in entries if each.is_folder and each.path.is_symlink()]
+    links = [each for each in entries if each.is_folder and each.is_link]
     files = files_of(each for each in entries if each not in links)
     elsewhere = tuple(each.path for each in links if not each.linked_sibling())
     return Found(folder.path, files, left_out=elsewhere)
@@ -94,8 +96,8 @@ def _has_an_index(folder: Entry) -> bool:
 def _in_hub_cache(folder: Entry, read_as: str | None) -> Found:
     snapshots = folder.children["snapshots"].children
     names = [name for name, each in snapshots.items() if each.is_folder]
-    with suppress(UsageError):
-        if (main := read_text(folder.path / "refs" / "main").strip()) in names:
+    with suppress(UsageError, KeyError):
+        if (main := folder.children["refs"].children["main"].text().strip()) in names:
             names = [main]
     if not names:
         raise UsageError("it is a Hugging Face cache with no snapshot")
@@ -169,7 +171,7 @@ def _among_runs(
         raise _two_readings(
             [[rival] for rival in rivals], "checkpoints", f"--workload {rivals[-1].path}"
         )
-    newest = max(rivals, key=lambda each: each.path.stat().st_mtime_ns)
+    newest = max(rivals, key=lambda each: each.last_change_s)
     found = inner.get(newest) or Found(folder.path, files_of([newest]))
     how = f"a folder of several checkpoints. The last to change, {newest.name}, is {found.how}"
     return _leaving_out(replace(found, how=how), [each for each in entries if each is not newest])

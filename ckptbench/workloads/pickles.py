@@ -1,86 +1,104 @@
-"""Read the outline of a pickle. No module is imported for it, so none of its code can run."""
+"""Read the outline of a pickle. No module is imported for it, so none of its code can run.
 
-import io
+It builds on the standard library's Python unpickler. The one in C lets a few hostile bytes allocate
+gigabytes for its memo, or overflow the stack while it hashes nested tuples.
+"""
+
 import pickle
-import re
-from typing import IO, Any
+from collections.abc import Callable, Iterable
+from typing import IO, Any, ClassVar
 
-from ckptbench.errors import CkptbenchError
-
-LEGACY_TORCH = re.compile(
-    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a"
-    + re.escape(0x1950A86A20F9469CFC6C.to_bytes(10, "little")),
-    re.S,
-)
-"""How `torch.save` began a file before torch 1.6, and still does with its zip format turned off."""
-
-_COUNT_BYTES = 8
-_ITEM_BYTES = {
-    **dict.fromkeys(("Untyped", "Byte", "Char", "Bool", "QUInt8", "QInt8"), 1),
-    **dict.fromkeys(("Short", "Half", "BFloat16"), 2),
-    **dict.fromkeys(("Int", "Float", "QInt32"), 4),
-    **dict.fromkeys(("Long", "Double", "ComplexFloat"), 8),
-    "ComplexDouble": 16,
-}
+_MOST_CLASSES = 10_000
 
 
-class _Inert:
-    """Stands for any class or function, and only remembers the state that it was given."""
+class Inert(dict[Any, Any]):
+    """Stands for any object. Its items are the object's own items and its attributes."""
 
+    kind: ClassVar[str] = ""
+    """The name of the class or function that would have made it."""
+    arguments: tuple[Any, ...] = ()
     state: Any = None
+    """What it was given in place of attributes."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+    __repr__ = object.__repr__
+
+    def __new__(cls, *arguments: object, **_: object) -> "Inert":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
 
     def __init__(self, *_: object, **__: object) -> None:
         return
 
+    def __call__(self, *arguments: object) -> "Inert":
+        return Inert(*arguments)
+
     def __setstate__(self, state: object) -> None:
-        self.state = state
+        if isinstance(state, dict):
+            self.update(state)
+        else:
+            self.state = state
 
-    def __setitem__(self, key: object, value: object) -> None:
-        return
+    def append(self, item: object) -> None:
+        self[len(self)] = item
 
-    def extend(self, items: object) -> None:
-        return
+    add = append
 
-
-class Outline(pickle.Unpickler):
-    """Gives torch's types by their names, and an inert object for all else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch":
-            return tuple if name == "Size" else name
-        return dict if module == "collections" else _Inert
+    def extend(self, items: Iterable[object]) -> None:
+        self.update(enumerate(items, len(self)))
 
 
-class _Storages(pickle.Unpickler):
-    """Notes the bytes of each storage that a `torch.save` pickle refers to."""
+class Reference(Inert):
+    """A persistent id, by which `torch.save` refers to a storage."""
 
-    def __init__(self, file: IO[bytes], sizes: dict[str, int]) -> None:
+
+class _Tuple(tuple[Any, ...]):
+    """Hashing or printing a tuple of nested tuples could take for ever."""
+
+    __hash__ = object.__hash__
+    __repr__ = object.__repr__
+
+
+def _making_own_tuple(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load_own_tuple(unpickler: Any) -> None:
+        load(unpickler)
+        unpickler.stack[-1] = _Tuple(unpickler.stack[-1])
+
+    return load_own_tuple
+
+
+_Base: Any = pickle._Unpickler
+
+
+class _Outliner(_Base):  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
+        **_Base.dispatch,
+        **{
+            code: _making_own_tuple(_Base.dispatch[code])
+            for code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+        },
+        pickle.BYTEARRAY8[0]: _Base.load_binbytes8,  # Its own would allocate before it reads.
+    }
+
+    def __init__(self, file: IO[bytes], references: list[Reference]) -> None:
         super().__init__(file, encoding="latin-1")
-        self._sizes = sizes
+        self._classes: dict[str, type[Inert]] = {}
+        self._references = references
 
-    def find_class(self, module: str, name: str) -> Any:
-        is_storage = module.startswith("torch") and name.endswith("Storage")
-        return name.removesuffix("Storage") if is_storage else _Inert
+    def find_class(self, module: str, name: str) -> type[Inert]:
+        if name not in self._classes and len(self._classes) < _MOST_CLASSES:
+            self._classes[name] = type("Inert", (Inert,), {"kind": name})
+        return self._classes.get(name, Inert)
 
-    def persistent_load(self, reference: Any) -> Any:
-        if reference[0] != "storage":
-            return _Inert
-        _, kind, key, _, items, *_ = reference
-        self._sizes[key] = _ITEM_BYTES[kind] * int(items)
-        return _Inert()
+    def persistent_load(self, reference: Any) -> Reference | type[Inert]:
+        if reference[0] == "module":  # The old format refers to a module's class so.
+            return Inert
+        self._references.append(Reference(*reference))
+        return self._references[-1]
 
 
-def legacy_torch_end(file: IO[bytes]) -> int | None:
-    """Find the least size of such a file: five pickles, and then each storage with its length.
-
-    Returns `None` if its pickles hold something that cannot be followed.
-    """
-    sizes: dict[str, int] = {}
-    try:
-        *_, keys = [_Storages(file, sizes).load() for _ in range(5)]
-        return file.tell() + sum(_COUNT_BYTES + sizes[key] for key in keys)
-    except CkptbenchError:
-        raise
-    except Exception as error:
-        is_cut = isinstance(error, EOFError) or "truncated" in str(error)
-        return file.seek(0, io.SEEK_END) + 1 if is_cut else None
+def outline(file: IO[bytes], references: list[Reference] | None = None) -> Any:
+    """Load one pickle, and add its persistent ids to a list. A damaged one may raise anything."""
+    return _Outliner(file, [] if references is None else references).load()

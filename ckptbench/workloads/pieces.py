@@ -13,7 +13,7 @@ from ckptbench.workloads.dtypes import DTYPES
 from ckptbench.workloads.shards import Shard
 from ckptbench.workloads.tensors import Named, tp_dim_of
 
-_LENGTH_BYTES, _MOST_HEADER_BYTES = 8, 100 * MIB
+_LENGTH_BYTES, _MOST_HEADER_BYTES, _MOST_DIMENSIONS = 8, 100 * MIB, 64
 _DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 
 
@@ -49,6 +49,17 @@ def safetensors_pieces(
     file: str, size_bytes: int, read: Callable[[int, int], bytes]
 ) -> list[Piece]:
     """List a file's tensors in its own order. `read` takes an offset and a size."""
+    start, pieces = safetensors_header(file, size_bytes, read)
+    end = max((piece.offset + piece.size_bytes for piece in pieces), default=start)
+    if end > size_bytes:
+        raise DataError(f"it is cut off: it has {size_bytes:,} bytes, and its header needs {end:,}")
+    return pieces
+
+
+def safetensors_header(
+    file: str, size_bytes: int, read: Callable[[int, int], bytes]
+) -> tuple[int, list[Piece]]:
+    """Give the offset at which the data begins, and the tensors that the header names."""
     length = int.from_bytes(read(0, min(_LENGTH_BYTES, size_bytes)), "little")
     start = _LENGTH_BYTES + length
     try:
@@ -58,16 +69,16 @@ def safetensors_pieces(
         pieces = [_tensor(file, name, entry, start) for name, entry in entries.items()]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DataError("it has no safetensors header; it may be a Git LFS pointer") from None
-    end = max((piece.offset + piece.size_bytes for piece in pieces), default=start)
-    if end > size_bytes:
-        raise DataError(f"it is cut off: it has {size_bytes:,} bytes, and its header needs {end:,}")
-    return sorted(pieces, key=lambda piece: piece.offset)
+    return start, sorted(pieces, key=lambda piece: (piece.offset, piece.size_bytes))
 
 
 def _tensor(file: str, name: str, entry: dict[str, Any], start: int) -> Piece:
     first, end = entry["data_offsets"]
     shape = tuple(entry["shape"])
-    if any(type(size) is not int or size < 0 for size in (*shape, first, end, end - first)):
+    numbers = (*shape, first, end, end - first)
+    if len(shape) > _MOST_DIMENSIONS or any(
+        type(n) is not int or not 0 <= n < 2**63 for n in numbers
+    ):
         raise ValueError(name)
     if entry["dtype"] not in _DTYPE_NAMES:  # Such as a 4-bit float.
         return plain_piece(file, start + first, end - first)

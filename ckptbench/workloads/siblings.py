@@ -29,6 +29,17 @@ def is_named_as_a_copy(entry: Entry) -> bool:
     return any(mark.search(entry.name) for mark in (*_EXTRACTS, *_TWINS))
 
 
+def is_named_as_an_extract(entry: Entry) -> bool:
+    """Tell whether its name is that of a best or final model, or of a backup."""
+    return any(mark.search(entry.name) for mark in _EXTRACTS)
+
+
+def is_named_for_a_role(entry: Entry) -> bool:
+    """Tell whether its name is only that of a part of a job, such as `critic` or `ema.pt`."""
+    stem = entry.name.lower() if entry.is_folder else entry.name.lower().rpartition(".")[0]
+    return bool(_ONLY_A_ROLE.fullmatch(stem))
+
+
 def without_copies(entries: Sequence[Entry]) -> list[Entry]:
     """Drop those such as `best.pt`, where another remains that holds at least as much."""
     kept = list(entries)

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ckptbench.errors import UsageError
-from ckptbench.textfile import read_text
+from ckptbench.workloads.completeness import folder_of, missing_files
 from ckptbench.workloads.filenames import is_training_state
 from ckptbench.workloads.listing import ALIKE, Entry, are_close, files_of
 from ckptbench.workloads.numbering import numbers_in, series_of
@@ -19,7 +19,6 @@ _POINTER = re.compile(r"latest|last_checkpoint$|last(\.|$)", re.I)
 _POINTER_BYTES = 4096
 _UNFINISHED = re.compile(r"(^|[-_.])(te?mp|unfinished|incomplete|partial)([-_.]|$)", re.I)
 _SETTING = re.compile(r"(?<![a-z])(lr|seed|fold|batch|bs|dim|wd|epochs)[-_=]?\d", re.I)
-_WRITTEN_LAST = (".metadata", "metadata.json", "trainer_state.json")
 
 
 class Series(NamedTuple):
@@ -55,7 +54,7 @@ def _unnamed_series(entries: Sequence[Entry]) -> Series:
     members: list[Entry] = []
     for group in alike.values():
         if len({numbers_in(entry.name).metrics for entry in group}) > 1:
-            by_age = sorted(group, key=lambda entry: entry.path.stat().st_mtime_ns)
+            by_age = sorted(group, key=lambda entry: entry.last_change_s)
             return Series([[entry] for entry in by_age])
         newest = [step[0] for step in _grouped(group, _unexplained)[-4:]]
         likeness = list(map(Entry.is_like, newest, newest[1:]))
@@ -102,7 +101,7 @@ def pointed_at(
 ) -> tuple[str, Step] | None:
     """Find the step that a link or a small file such as `latest` names, and that file's name."""
     for pointer in folder.children.values():
-        if not (_POINTER.match(pointer.name) and (named := _named_by(pointer))):
+        if not (_POINTER.match(pointer.name) and (named := named_by(pointer))):
             continue
         for step in steps + [[entry] for entry in entries]:
             counts = {str(count) for count in numbers_in(step[0].name).step[-1:]}
@@ -111,12 +110,12 @@ def pointed_at(
     return None
 
 
-def _named_by(pointer: Entry) -> str | None:
+def named_by(pointer: Entry) -> str | None:
     if (sibling := pointer.linked_sibling()) or pointer.is_folder:
         return sibling
     with suppress(UsageError):
         if pointer.own_bytes <= _POINTER_BYTES:
-            return PurePath(read_text(pointer.path).strip()).name
+            return PurePath(pointer.text().strip()).name
     return None
 
 
@@ -128,18 +127,27 @@ def newest_whole(folder: Entry, steps: list[Step]) -> int:
     return place
 
 
+def is_marked_unfinished(folder: Entry, entry: Entry) -> bool:
+    """Tell whether it has a temporary name, or NeMo's marker beside it."""
+    marker = f"{entry.name.removesuffix('.ckpt')}-unfinished"
+    return bool(_UNFINISHED.search(entry.name)) or marker in folder.children
+
+
+def is_a_version(entry: Entry) -> bool:
+    """Lightning gives each start of a job a folder of its own."""
+    return entry.name.startswith("version")
+
+
 def _looks_cut_off(folder: Entry, step: Step, before: Step) -> bool:
-    names = [entry.name for entry in step]
-    markers = [f"{name.removesuffix('.ckpt')}-unfinished" for name in names]  # NeMo's.
-    if any(map(_UNFINISHED.search, names)) or any(name in folder.children for name in markers):
+    if any(is_marked_unfinished(folder, entry) for entry in step):
         return True
-    if names[0].startswith("version"):  # Lightning's versions are runs, which need not be alike.
+    if is_a_version(step[0]):  # Runs need not be alike.
         return False
     files, earlier = files_of(step), files_of(before)
     if are_close(sum(files.values()), sum(earlier.values())):
-        return _commit_files(files) < _commit_files(earlier) or len(step) < len(before) * ALIKE
+        return _lacking(step) > _lacking(before) or len(step) < len(before) * ALIKE
     return sum(files.values()) < sum(earlier.values())
 
 
-def _commit_files(files: dict[str, int]) -> int:
-    return sum(PurePath(name).name in _WRITTEN_LAST for name in files)
+def _lacking(step: Step) -> int:
+    return sum(len(missing_files(folder_of(entry))) for entry in step if entry.is_folder)

@@ -2,9 +2,7 @@ import re
 
 import pytest
 
-from ckptbench.app import app
-
-COMMANDS = [command.name for command in app.registered_commands]
+from ckptbench.app import COMMANDS
 
 
 @pytest.mark.parametrize("command", COMMANDS)

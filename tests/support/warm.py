@@ -27,7 +27,7 @@ from contextlib import suppress
 TAG_LIMIT = resource.RLIMIT_RTTIME
 _PIDFD_OPEN = 434  # Conda's Python lacks `os.pidfd_open`.
 PRELOADED = (
-    "ckptbench.app",
+    "ckptbench.commands.verify.coordinator",
     "ckptbench.commands.measuring",
     "ckptbench.commands.drill.coordinator",
     "ckptbench.commands.restore.coordinator",
@@ -112,7 +112,9 @@ def remember_boto_models():
 
 
 def preload():
-    for name in PRELOADED:
+    from ckptbench.app import COMMANDS
+
+    for name in (*COMMANDS.values(), *PRELOADED):
         with suppress(ImportError):  # A machine may lack a cloud's SDK.
             importlib.import_module(name)
 

@@ -63,6 +63,13 @@ from ckptbench.analysis.schema.samples import (
     Span,
     Timed,
 )
+from ckptbench.analysis.schema.verification import (
+    CheckedCheckpoint,
+    Depth,
+    Flaw,
+    FlawKind,
+    Verification,
+)
 
 __all__ = [
     "SCHEMA_VERSION",
@@ -70,9 +77,11 @@ __all__ = [
     "CaseWarning",
     "Ceiling",
     "Change",
+    "CheckedCheckpoint",
     "Content",
     "Count",
     "CurvePoint",
+    "Depth",
     "Diagnosis",
     "Drill",
     "Drop",
@@ -81,6 +90,8 @@ __all__ = [
     "Evidence",
     "Fault",
     "Finding",
+    "Flaw",
+    "FlawKind",
     "Gpu",
     "HistoryNote",
     "Host",
@@ -123,4 +134,5 @@ __all__ = [
     "Timed",
     "Trialled",
     "Tunables",
+    "Verification",
 ]

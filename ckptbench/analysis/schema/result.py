@@ -12,6 +12,7 @@ from ckptbench.analysis.schema.environment import Environment, RankInfo, Storage
 from ckptbench.analysis.schema.figures import Ceiling, OneStream, Score, Straggler, Summary
 from ckptbench.analysis.schema.job import RecordedJob
 from ckptbench.analysis.schema.samples import EndpointUse, Load, Outage, Requests, Save, Slice
+from ckptbench.analysis.schema.verification import Verification
 from ckptbench.planning.config import Config
 from ckptbench.planning.repeat import Options
 from ckptbench.workloads.fullsize import FullSize
@@ -68,6 +69,8 @@ class Case(Struct, kw_only=True):
     drill: Drill | None = None
     job: RecordedJob | None = None
     """Set in a recording of a user's own job."""
+    verification: Verification | None = None
+    """Set by `verify`, which measures nothing."""
     is_of_users_files: bool = False
     """It loaded files that ckptbench did not write."""
     unchecked_files: Count | None = None
@@ -117,6 +120,11 @@ class Case(Struct, kw_only=True):
     def is_of_a_job(self) -> bool:
         """Whether it watched the user's own job, in a recording or a drill."""
         return bool(self.job) or self.is_drilled_job
+
+    @property
+    def is_a_benchmark(self) -> bool:
+        """Whether ckptbench's own ranks ran it, so that all of its `config` applies."""
+        return not (self.is_of_a_job or self.verification)
 
     @property
     def faults(self) -> list[Fault]:

@@ -34,6 +34,7 @@ from ckptbench.errors import (
 from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.specs.storesettings import TransferSettings
+from ckptbench.workloads.listing import FileStatus
 
 _RAPID_WORDS = re.compile("appendable object|zonal (bucket|object)|rapid (bucket|storage)", re.I)
 CONTENT_TYPE = "application/octet-stream"
@@ -154,8 +155,13 @@ class GcsBackend(Backend):
         return int(blob.size)
 
     def listing(self, folder: str) -> dict[str, int]:
+        return {key: file.size_bytes for key, file in self.dated_listing(folder).items()}
+
+    def dated_listing(self, folder: str) -> dict[str, FileStatus]:
         return {
-            blob.name.removeprefix(self._prefix): int(blob.size)
+            blob.name.removeprefix(self._prefix): FileStatus(
+                int(blob.size), blob.updated and blob.updated.timestamp()
+            )
             for page in self._pages(folder)
             for blob in page
         }

@@ -145,6 +145,11 @@ def cached_bytes(fd: int) -> int:
     return min(size, cached * mmap.PAGESIZE)
 
 
+def is_mostly_cached(fd: int, offset: int, size_bytes: int) -> bool:
+    """Tell whether the page cache holds most of a range, which must begin at a page."""
+    return 2 * _resident_pages(fd, offset, size_bytes) * mmap.PAGESIZE >= size_bytes
+
+
 def hides_its_pages(fd: int) -> bool:
     """The kernel calls every page of another user's file resident, even one far past the end."""
     return bool(_resident_pages(fd, round_up(os.fstat(fd).st_size, GIB) + GIB, 1))

@@ -35,6 +35,7 @@ from ckptbench.planning.targets import Target
 from ckptbench.redaction import redact
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.units import KIB
+from ckptbench.workloads.listing import FileStatus
 
 # Up to here a copy is cheaper than a stream: headers and body then leave in one packet.
 _INLINE_BYTES = 64 * KIB
@@ -182,8 +183,14 @@ class S3Backend(Backend):
         )
 
     def listing(self, folder: str) -> dict[str, int]:
+        return {key: file.size_bytes for key, file in self.dated_listing(folder).items()}
+
+    def dated_listing(self, folder: str) -> dict[str, FileStatus]:
         return {
-            entry["Key"].removeprefix(self.prefix): entry["Size"]
+            entry["Key"].removeprefix(self.prefix): FileStatus(
+                entry["Size"],
+                entry["LastModified"].timestamp() if "LastModified" in entry else None,
+            )
             for page in self._pages(folder)
             for entry in page.get("Contents", ())
         }
@@ -218,16 +225,26 @@ class S3Backend(Backend):
                 send_one = partial(self.call, "delete_object", **each)
                 self.request("delete", each["Key"].removeprefix(self.prefix), send_one)
 
+    def open_uploads(self, folder: str) -> dict[str, float]:
+        return {
+            upload["Key"].removeprefix(self.prefix): upload["Initiated"].timestamp()
+            for upload in self._uploads_below(folder)
+        }
+
     def abort_uploads(self, folder: str) -> int:
+        uploads = self._uploads_below(folder)
+        for upload in uploads:
+            Multipart(self, upload["Key"].removeprefix(self.prefix), upload["UploadId"]).abort()
+        return len(uploads)
+
+    def _uploads_below(self, folder: str) -> list[Any]:
         prefix = self._folder_prefix(folder)
         uploads = list(self._uploads(prefix))
         if not uploads and ".amazonaws.com" not in self.endpoint_url:
             # MinIO takes only a whole key, or nothing, as the prefix.
             with suppress(RejectedError):
                 uploads = [u for u in self._uploads("") if u["Key"].startswith(prefix)]
-        for upload in uploads:
-            Multipart(self, upload["Key"].removeprefix(self.prefix), upload["UploadId"]).abort()
-        return len(uploads)
+        return uploads
 
     def classify(self, error: Exception) -> StorageError | None:
         if isinstance(error, boto_errors.ClientError):

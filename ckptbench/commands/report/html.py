@@ -151,7 +151,7 @@ def _sections(
     trends: list[Chart],
     results: Sequence[Result],
 ) -> Iterator[Section]:
-    if len(latest) > 1 or not any(run.case.is_of_a_job for run in latest.values()):
+    if len(latest) > 1 or all(run.case.is_a_benchmark for run in latest.values()):
         yield Section(
             "Stall, save and load",
             "Stall is how long training waits for a checkpoint, save is the time until it is "
@@ -190,7 +190,7 @@ def _sections(
 
 def _cases(sound: dict[str, CaseRun]) -> Iterator[Block]:
     for name, run in sound.items():
-        if run.case.is_of_a_job:
+        if not run.case.is_a_benchmark:
             continue
         yield Heading(name if name == run.case.id else f"{name} ({run.case.id})")
         yield Line(f"{phrases.answer(run.case)} {phrases.setting(run.case)}.")

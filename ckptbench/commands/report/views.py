@@ -8,8 +8,10 @@ from ckptbench.analysis.schema import Case
 from ckptbench.commands.drill.job import page as job_drill
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.restore.existing import page as users_files
+from ckptbench.commands.verify import page as verification
 from ckptbench.report import phrases
 from ckptbench.report.document import Block, Line
+from ckptbench.report.formats.junit import TestCase
 
 Page = Callable[[Sequence[CaseRun]], Iterable[Block]]
 
@@ -23,6 +25,8 @@ class View(NamedTuple):
     """A benchmark's tables of ranks and requests apply to it too."""
     is_a_verdict: bool = False
     """It passes or fails, so it is shown by itself and not compared with other cases."""
+    tests: Callable[[Case], Iterable[TestCase]] | None = None
+    """Its checks, for JUnit. With none, the case is one test."""
 
 
 def view_of(runs: Sequence[CaseRun]) -> View | None:
@@ -36,6 +40,14 @@ def first_verdicts(runs: Sequence[CaseRun]) -> list[CaseRun]:
     return next(filter(None, groups), [])
 
 
+def tests_of(run: CaseRun) -> list[TestCase]:
+    view, case = view_of([run]), run.case
+    tests = list(view.tests(case)) if view and view.tests else []
+    if run.fault and not any(each.outcome == "failure" for each in tests):
+        return [*tests, TestCase(run.result.command, case.id, run.fault, "failure", case.status)]
+    return tests or [TestCase(run.result.command, case.id, phrases.answer(case))]
+
+
 def _each(page: Callable[[Case], Iterable[Block]]) -> Page:
     return lambda runs: (block for run in runs for block in page(run.case))
 
@@ -46,6 +58,13 @@ def _recording_opening(case: Case) -> Iterator[Block]:
 
 
 _VIEWS = (
+    View(
+        lambda case: case.verification,
+        _each(verification.page),
+        _each(verification.page),
+        is_a_verdict=True,
+        tests=verification.tests,
+    ),
     View(lambda case: case.job, _each(recording.page), _each(_recording_opening)),
     View(
         lambda case: case.is_drilled_job,

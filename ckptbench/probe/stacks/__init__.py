@@ -7,17 +7,21 @@ from .deepspeed import DEEPSPEED
 from .lightning import LIGHTNING
 from .megatron import MEGATRON
 from .plain import PRETRAINED, SAFETENSORS, TORCH
+from .ray import RAY
+from .torchsnapshot import TORCHSNAPSHOT
 from .trainer import TRAINER
 
 __all__ = ["STACKS", "TORCH", "WRITERS", "Stack"]
 
 _DECLARED = (
+    RAY,
     TRAINER,
     LIGHTNING,
     ACCELERATE,
     DEEPSPEED,
     MEGATRON,
     DCP,
+    TORCHSNAPSHOT,
     PRETRAINED,
     SAFETENSORS,
     TORCH,

@@ -16,6 +16,7 @@ from .advice import (
     Needs,
 )
 from .declaration import Stack
+from .layouts import WEIGHTS, Folder, Layout
 
 ACCELERATE_NAMES = "accelerate.automatic_naming"
 
@@ -63,10 +64,25 @@ ADVICE = Advice(
 )
 
 
+def _wrote(folder: Folder) -> bool:
+    has_both = "optimizer.bin" in folder.files and "scheduler.bin" in folder.files
+    return has_both or folder.has(r"random_states_\d+\.pkl")
+
+
+def _needs(folder: Folder) -> Iterator[str]:
+    if not folder.has(WEIGHTS):
+        yield "model.safetensors"
+    if "scheduler.bin" in folder.files and not folder.has("optimizer.*|pytorch_model/.*"):
+        yield "optimizer.bin"
+    yield from folder.numbered("random_states_{}.pkl", 1)
+    yield from folder.numbered("custom_checkpoint_{}.pkl")
+
+
 ACCELERATE = Stack(
     "accelerate",
     "Accelerate",
     ("accelerate",),
     tuple(_accelerate_calls()),
     ADVICE,
+    layout=Layout(_wrote, _needs),
 )

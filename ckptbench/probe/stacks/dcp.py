@@ -26,6 +26,7 @@ from .advice import (
     Setup,
 )
 from .declaration import Observed, Stack
+from .layouts import Folder, Layout
 
 DCP_CALLED, DCP_WHOLE_GROUP = "dcp.called", "dcp.whole_group"
 DCP_OWN_PLANNER = "dcp.own_planner"
@@ -256,7 +257,7 @@ def _with_stager(config: Settings, _: Setup) -> Code:
     return (_STAGER.format(on_gpu=on_gpu, shares=shares),)
 
 
-RESUME_FROM_WHOLE = (Problem.PICKS_TORN, Problem.PICKS_OLDER, Problem.NO_RESUME)
+RESUME_FROM_WHOLE = (Problem.PICKS_OLDER, Problem.NO_RESUME)
 _DELETES = (Problem.DELETES_EARLY, Problem.LOSES_TRACK)
 
 ADVICE = Advice(
@@ -279,6 +280,7 @@ ADVICE = Advice(
             "delete the older checkpoint only after `result()` of the newer save has returned",
             needs=Needs(has=(IN_BACKGROUND,)),
         ),
+        plain.RESUME_FROM_LATEST,
         Fix((Problem.OVERWRITES,), "give each save a `checkpoint_id` of its own"),
         Fix(
             (*RESUME_FROM_WHOLE, Problem.OVERWRITES),
@@ -370,6 +372,18 @@ def _replay_settings(job: Observed) -> dict[str, str | float | bool]:
     return settings
 
 
+DCP_FILES = r"[^/]*\.distcp|(__\d+)?\.metadata"
+
+
+def _needs(folder: Folder) -> Iterator[str]:
+    """With `use_collectives=False`, each rank writes metadata of its own."""
+    if ".metadata" in folder.files or not folder.has(r"__\d+\.metadata"):
+        yield ".metadata"
+    else:
+        ranks = len(list(folder.numbered("__{}_0.distcp")))
+        yield from folder.numbered("__{}.metadata", ranks)
+
+
 DCP = Stack(
     "dcp",
     "DCP",
@@ -377,6 +391,9 @@ DCP = Stack(
     tuple(_dcp_calls()),
     ADVICE,
     file_patterns=(r"(^|/)\.metadata$", r"\.distcp$"),
+    layout=Layout(
+        lambda folder: folder.has(DCP_FILES), _needs, counted=DCP_FILES, is_complete_list=True
+    ),
     replay_settings=_replay_settings,
     is_sharded=True,
     loads_in_place=True,

@@ -6,6 +6,7 @@ from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from ..call import Call
 from .advice import Advice
+from .layouts import Layout, Registry
 
 
 class Observed(NamedTuple):
@@ -26,6 +27,9 @@ class Stack(NamedTuple):
 
     file_patterns: tuple[str, ...] = ()
     """A checkpoint is its work if each of these matches one of the files."""
+    layout: Layout | None = None
+    """The files that each of its checkpoints must have."""
+    registry: Registry | None = None
     inner_files: str | None = None
     """It matches all files of a folder that it writes inside another stack's checkpoint."""
     weights_ending: str | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any, Iterator
 
 from .. import readers
@@ -18,6 +19,7 @@ from .advice import (
     Problem,
 )
 from .declaration import Stack
+from .layouts import Folder, Layout
 
 DEEPSPEED_WRITER, DEEPSPEED_ON_EACH_NODE = "deepspeed.writer", "deepspeed.on_each_node"
 
@@ -169,6 +171,40 @@ ADVICE = Advice(
 )
 
 
+_MODEL, _OPTIMIZER = r"[^/]*mp_rank_\d+_model_states\.pt", r"[^/]*mp_rank_\d+_optim_states\.pt"
+
+
+def _needs(folder: Folder) -> Iterator[str]:
+    """Each file of the model's state tells how many ranks there were."""
+    models = folder.matching(_MODEL)
+    if not models:
+        yield "mp_rank_00_model_states.pt"
+        return
+    first = models[0]
+    for_each_host = folder.value(first, "ds_config", "checkpoint", "use_node_local_storage")
+    if for_each_host or folder.count(first, "ds_config", "zero_optimization", "mics_shard_size"):
+        return
+    replicas, parts = (folder.count(first, key) or 1 for key in ("dp_world_size", "mp_world_size"))
+    optimizers = folder.matching(rf"(bf16_)?zero_pp_rank_{_OPTIMIZER}")
+    has_zero = optimizers or folder.value(first, "param_shapes")
+    is_bf16 = folder.value(first, "ds_config", "bf16", "enabled")
+    prefix = "bf16_" if (optimizers[0].startswith("bf16_") if optimizers else is_bf16) else ""
+    for part in range(parts):
+        if not first.startswith("zero_pp_rank_"):
+            yield f"mp_rank_{part:02}_model_states.pt"
+        for replica in range(replicas):
+            rank = f"zero_pp_rank_{replica}_mp_rank_{part:02}"
+            if first.startswith("zero_pp_rank_"):
+                yield f"{rank}_model_states.pt"
+            if has_zero:
+                yield f"{prefix}{rank}_optim_states.pt"
+
+
+def _pointer(name: str) -> str | None:
+    """These are the default tag and Lightning's. A job with its own tags may load by those."""
+    return "latest" if re.fullmatch(r"global_step\d+|checkpoint", name) else None
+
+
 DEEPSPEED = Stack(
     "deepspeed",
     "DeepSpeed",
@@ -176,6 +212,12 @@ DEEPSPEED = Stack(
     (*_deepspeed_calls(), *_deepspeed_writer_calls()),
     ADVICE,
     file_patterns=(r"mp_rank_\d+_model_states\.pt$", r"zero_pp_rank_\d+.*optim_states\.pt$"),
+    layout=Layout(
+        lambda folder: folder.has(f"{_MODEL}|{_OPTIMIZER}"),
+        _needs,
+        counted=f"{_MODEL}|{_OPTIMIZER}",
+        pointer=_pointer,
+    ),
     inner_files=r"_states\.pt$",
     weights_ending="_model_states.pt",
     commits_in_training_loop=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Iterator
 
 from .. import readers
@@ -17,6 +18,7 @@ from .advice import (
     Problem,
 )
 from .declaration import Stack
+from .layouts import Folder, Layout
 
 
 def megatron_saved(frame: Frame, request: Any) -> None:
@@ -88,7 +90,7 @@ ADVICE = Advice(
             needs=Needs((IN_BACKGROUND,)),
         ),
         Fix(
-            dcp.RESUME_FROM_WHOLE,
+            (Problem.PICKS_TORN, *dcp.RESUME_FROM_WHOLE),
             "resume from the newest folder that has a metadata.json file",
             _FROM_WHOLE,
         ),
@@ -107,6 +109,43 @@ ADVICE = Advice(
 )
 
 
+_RANK_FILE = r"mp_rank_[\d_]+/(model_optim_rng|distrib_optim)\.pt"
+
+
+def _wrote(folder: Folder) -> bool:
+    has_own_file = "metadata.json" in folder.files or "common.pt" in folder.files
+    return (has_own_file and folder.has(dcp.DCP_FILES)) or folder.has(_RANK_FILE)
+
+
+def _needs(folder: Folder) -> Iterator[str]:
+    if rank_files := folder.matching(_RANK_FILE):
+        yield from _rank_files(folder, rank_files)
+        return
+    yield "metadata.json"
+    # From 0.19 the common state is one of DCP's items.
+    keys = folder.value(".metadata", "state_dict_metadata")
+    has_it_inside = not keys or any(str(key).startswith("common_state") for key in keys)
+    if not has_it_inside and folder.value("metadata.json", "sharded_backend"):
+        yield "common.pt"
+
+
+def _rank_files(folder: Folder, present: list[str]) -> Iterator[str]:
+    """The older format has a folder for each tensor-parallel rank, stage and group of experts."""
+    yield from (f"{name.partition('/')[0]}/model_optim_rng.pt" for name in present)
+    kinds = ("tensor_model_parallel_size", "pipeline_model_parallel_size")
+    parts, stages = (folder.count(present[-1], "args", kind) for kind in kinds)
+    if folder.count(present[-1], "args", "expert_model_parallel_size") <= 1:
+        for part in range(parts):
+            for stage in range(stages):
+                ending = f"_{stage:03}" if stages > 1 else ""
+                yield f"mp_rank_{part:02}{ending}/model_optim_rng.pt"
+
+
+def _tracker(name: str) -> str | None:
+    """Megatron-LM names its folders so, and starts over without its tracker."""
+    return "latest_checkpointed_iteration.txt" if re.fullmatch(r"iter_\d{7}", name) else None
+
+
 MEGATRON = Stack(
     "megatron",
     "Megatron-Core",
@@ -114,6 +153,7 @@ MEGATRON = Stack(
     tuple(_megatron_calls()),
     ADVICE,
     file_patterns=(r"(^|/)\.metadata$", r"(^|/)metadata\.json$"),
+    layout=Layout(_wrote, _needs, counted=_RANK_FILE, pointer=_tracker),
     is_sharded=True,
     syncs_unseen=True,
     commits_in_training_loop=True,

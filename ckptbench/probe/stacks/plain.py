@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterator
 
 from .. import places, readers
@@ -21,6 +22,7 @@ from .advice import (
     Problem,
 )
 from .declaration import Stack
+from .layouts import WEIGHTS, Folder, Layout
 
 
 def _file_calls(module: str, save: str, load: str, file: str) -> Iterator[Call]:
@@ -75,6 +77,11 @@ RESUME = Fix(
     (Problem.NO_RESUME, Problem.PICKS_OLDER),
     "make the same command load its newest checkpoint whenever there is one",
     snippets.resume_from_newest("step-*"),
+)
+RESUME_FROM_LATEST = Fix(
+    (Problem.PICKS_TORN,),
+    "let the launch script pick the checkpoint, as in `resume=$(ckptbench verify --latest FOLDER) "
+    '&& COMMAND ${resume:+--resume "$resume"}`, with your job\'s own option in place of `--resume`',
 )
 LOAD_ALL = Fix(
     (Problem.WRONG_STATE,),
@@ -205,6 +212,30 @@ SAFETENSORS = Stack(
 )
 
 
+_SHARD = re.compile(r"([^/]*model)-\d{5}-of-(\d{5})\.(safetensors|bin)")
+_PRETRAINED_SIGNS = r"(adapter|generation)_config\.json|adapter_model\.\w+|[^/]*\.index\.json"
+
+
+def _is_pretrained(folder: Folder) -> bool:
+    if folder.has(f"{_PRETRAINED_SIGNS}|{_SHARD.pattern}"):
+        return True
+    return "config.json" in folder.files and folder.has(r"(pytorch_)?model\.(safetensors|bin)")
+
+
+def _pretrained_needs(folder: Folder) -> Iterator[str]:
+    shards = filter(None, map(_SHARD.fullmatch, folder.files))
+    for stem, count, ending in {match.groups() for match in shards}:
+        yield f"{stem}.{ending}.index.json"
+        yield from (f"{stem}-{n + 1:05}-of-{count}.{ending}" for n in range(int(count)))
+    has_adapter = folder.has(r"adapter_model\.\w+")
+    if has_adapter or "adapter_config.json" in folder.files:
+        yield "adapter_config.json"
+        if not (has_adapter or folder.has(WEIGHTS)):
+            yield "adapter_model.safetensors"
+    elif "generation_config.json" in folder.files:
+        yield "config.json"
+
+
 PRETRAINED = Stack(
     "pretrained",
     "save_pretrained",
@@ -219,5 +250,6 @@ PRETRAINED = Stack(
         ),
     ),
     OF_OWN_CODE,
+    layout=Layout(_is_pretrained, _pretrained_needs, counted=_SHARD.pattern),
     is_plain=True,
 )

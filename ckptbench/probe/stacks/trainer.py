@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Iterator
 
 from .. import readers
 from ..call import DELETING, Call, Frame, Role
 from ..places import argument
 from ..traits import field, note
-from . import deepspeed, snippets
+from . import deepspeed, plain, snippets
 from .advice import (
     UNSAFE_SAVE,
     Advice,
@@ -18,6 +19,7 @@ from .advice import (
     Problem,
 )
 from .declaration import Stack
+from .layouts import WEIGHTS, Folder, Layout
 
 TRAINER_KEEPS_BEST, TRAINER_KEEPS_TOO_FEW = "trainer.keeps_best", "trainer.keeps_too_few"
 TRAINER_ONLY_MODEL, TRAINER_ON_EACH_NODE = "trainer.only_model", "trainer.on_each_node"
@@ -109,12 +111,14 @@ Trainer(..., callbacks=[Commit()])  # and your other callbacks
 trainer.train(..., resume_from_checkpoint=committed_checkpoint(trainer.args.output_dir))
 '''
 _WITH_COMMIT: Code = (*snippets.SYNC_TOGETHER, snippets.REPLACE_TEXT, _COMMIT)
+_LOSES_ITS_LAST = tuple(each for each in UNSAFE_SAVE if each is not Problem.PICKS_TORN)
 
 ADVICE = Advice(
     fixes=(
         deepspeed.NO_WRITER,
+        plain.RESUME_FROM_LATEST,
         Fix(
-            (*UNSAFE_SAVE, Problem.NO_RESUME, Problem.PICKS_OLDER),
+            (*_LOSES_ITS_LAST, Problem.NO_RESUME, Problem.PICKS_OLDER),
             "add the callback `Commit`, which syncs each checkpoint, and resume from "
             "`committed_checkpoint`",
             _WITH_COMMIT,
@@ -148,6 +152,47 @@ ADVICE = Advice(
 )
 
 
+_STATE, _ARGUMENTS, _RANDOM = "trainer_state.json", "training_args.bin", r"rng_state(_\d+)?\.pth"
+
+
+def _wrote(folder: Folder) -> bool:
+    """A final export has the arguments and the state too, but no random state."""
+    signs = (folder.has(_RANDOM), _STATE in folder.files or _ARGUMENTS in folder.files)
+    return any(signs) if re.fullmatch(r"checkpoint-\d+", folder.name) else all(signs)
+
+
+def _needs(folder: Folder) -> Iterator[str]:
+    yield _STATE
+    engine_files = folder.matching(r"global_step\d+/.*model_states\.pt")
+    if not (engine_files or folder.has(WEIGHTS)):
+        yield "model.safetensors"
+    if not folder.has(rf"{_RANDOM}|optimizer.*|scheduler\.pt"):  # As with `save_only_model`.
+        return
+    if engine_files:
+        saved = folder.value(engine_files[0])
+        if isinstance(saved, dict) and saved.get("lr_scheduler") is None:
+            yield "scheduler.pt"
+    elif "latest" not in folder.files:
+        yield "scheduler.pt"
+        yield from _fsdp_needs(folder)
+        if not folder.has(r"(rank.*-)?optimizer.*"):
+            yield "optimizer.bin" if folder.has("pytorch_model_fsdp.*") else "optimizer.pt"
+    ranks = folder.count(_ARGUMENTS, "distributed_state", "num_processes")
+    ranks = ranks or len(folder.matching(r"optimizer_0/__\d+_0\.distcp"))
+    if ranks <= 1 and not folder.has(r"rng_state_\d+\.pth"):
+        yield "rng_state.pth"
+    elif not folder.value(_ARGUMENTS, "save_on_each_node"):
+        yield from folder.numbered("rng_state_{}.pth", max(ranks, 2))
+
+
+def _fsdp_needs(folder: Folder) -> Iterator[str]:
+    """Under FSDP, Trainer resumes from weights that lie beside those for `from_pretrained`."""
+    if "optimizer.bin" in folder.files:
+        yield "pytorch_model_fsdp.bin"
+    if folder.has("optimizer_0/.*"):
+        yield "pytorch_model_fsdp_0/.metadata"
+
+
 TRAINER = Stack(
     "trainer",
     "Trainer",
@@ -155,5 +200,6 @@ TRAINER = Stack(
     tuple(_trainer_calls()),
     ADVICE,
     file_patterns=(r"^trainer_state\.json$", r"^optimizer\.pt$"),
+    layout=Layout(_wrote, _needs, counted=_RANDOM),
     weights_ending=".safetensors",
 )

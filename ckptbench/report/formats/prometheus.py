@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import get_args
 
 from ckptbench.analysis.caseruns import CaseRun, case_runs
 from ckptbench.analysis.figures.metrics import METRICS
-from ckptbench.analysis.schema import Case, Result
+from ckptbench.analysis.schema import Case, Result, Verification
+from ckptbench.analysis.schema.verification import CheckpointState
 from ckptbench.report.document import printable
 from ckptbench.units import MB
 
@@ -21,6 +23,10 @@ _HELP = dict(metric.exported for metric in METRICS.values() if metric.exported) 
     "payload_bytes": "One checkpoint, over all ranks.",
     "retries": "Requests that were retried.",
     "request_latency_seconds": "Percentiles of the successful requests.",
+    "checkpoints": "The checkpoints that verify found in each state.",
+    "broken_pointers": "Files such as latest that name a missing or damaged checkpoint.",
+    "newest_whole_checkpoint_timestamp_seconds": "When it was written, or 0 if none is whole.",
+    "newest_whole_checkpoint_step": "Its training step.",
 }
 
 
@@ -47,6 +53,9 @@ def _samples(run: CaseRun) -> Iterator[tuple[str, Labels, float]]:
     if case.job:
         yield "running", {}, int(is_running)
     yield "last_run_timestamp_seconds", {}, run.started.timestamp()
+    if case.verification:
+        yield from _of_a_verification(case.verification)
+        return
     if run.fault and not (is_running and case.saves):
         return
     yield "payload_bytes", {}, case.payload_bytes
@@ -64,6 +73,17 @@ def _samples(run: CaseRun) -> Iterator[tuple[str, Labels, float]]:
             yield "request_latency_seconds", request | {"percentile": rank}, seconds
 
 
+def _of_a_verification(verification: Verification) -> Iterator[tuple[str, Labels, float]]:
+    for state in get_args(CheckpointState):
+        yield "checkpoints", {"state": state}, len(verification.in_state(state))
+    yield "broken_pointers", {}, len(verification.pointer_flaws)
+    newest = verification.newest
+    written_s = newest.written_at.timestamp() if newest and newest.written_at else 0
+    yield "newest_whole_checkpoint_timestamp_seconds", {}, written_s
+    if newest and newest.step is not None:
+        yield "newest_whole_checkpoint_step", {}, newest.step
+
+
 def _is_running(case: Case) -> bool:
     """A recorder that is killed leaves a result that says so too, but does not renew it."""
     alive_at = case.job.alive_at if case.job else None
@@ -73,6 +93,8 @@ def _is_running(case: Case) -> bool:
 def _labels(run: CaseRun) -> Labels:
     labels = {"case": run.case.id, "sandbox": str(run.sandbox).lower()}
     labels |= {name: str(getattr(run.case.config, name)) for name in _SETTINGS}
+    if run.case.verification:
+        labels = {"case": run.case.id, "place": run.case.location}
     for key, value in run.result.labels.items():
         name = "label_" + re.sub(r"\W", "_", key, flags=re.ASCII)
         while name in labels:

@@ -1,17 +1,15 @@
 """Say why a job lost a checkpoint, and which problem of its code that shows."""
 
+import posixpath
 from typing import NamedTuple
 
+from ckptbench.analysis.schema import CheckedCheckpoint
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.restart import Restart
-from ckptbench.commands.drill.job.trialsave import TrialSave, pattern_of
+from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.verdict import Verdict, checkpoint_of
 from ckptbench.probe.stacks.advice import Problem
-
-_WHOLE_SHARE = 0.98
-_LEAST_JUDGED_BYTES = 2**16
-"""A smaller file may differ in size from one checkpoint to the next."""
 
 
 class Scene(NamedTuple):
@@ -19,6 +17,7 @@ class Scene(NamedTuple):
     before: History
     left: Listing
     """The folder after the fault."""
+    checked: list[CheckedCheckpoint]
     cut: list[str]
     """The files that a power cut has shortened."""
     restart: Restart
@@ -34,6 +33,7 @@ class Cause(NamedTuple):
 def cause_of(scene: Scene) -> Cause:
     owed, verdict = scene.before.owed, scene.verdict
     whole = [each for each in scene.before.completed if each.is_whole_in(scene.left)]
+    whole = [each for each in whole if not _damaged_at(scene, each.name)]
     picked = _damaged_pick(scene)
     if scene.cut and (picked or not whole or not scene.restart.loaded or owed[-1] not in whole):
         return Cause(
@@ -70,12 +70,10 @@ def _destroyed(scene: Scene, newest: TrialSave, picked: str | None) -> Cause:
 
 
 def _has_a_next(scene: Scene, older: TrialSave) -> bool:
-    """Tell whether the folder holds files like an older checkpoint's, under other numbers."""
-    sizes = {pattern_of(name): file.size_bytes for name, file in scene.left.items()}
-    return all(
-        not _flaw_of_file(sizes.get(pattern_of(name), 0), file.size_bytes)
-        for name, file in older.parts.items()
-    )
+    """Tell whether the folder holds a sound checkpoint that came after an older one."""
+    known = {each.name for each in scene.before.completed if each.step <= older.step}
+    sound = (each for each in scene.checked if each.state in ("whole", "not-checked"))
+    return any(not each.is_export and each.name not in known for each in sound)
 
 
 def _unsynced(scene: Scene, picked: str | None) -> str:
@@ -97,42 +95,20 @@ def _what_is_whole(scene: Scene, whole: list[TrialSave]) -> str:
 
 def _damaged_pick(scene: Scene) -> str | None:
     """Name what the job tried to load, with its damage, as in `step-10, which has no model.pt`."""
-    if not scene.before.completed:
-        return None
-    usual = scene.before.completed[0]
     for name in scene.restart.loaded:
-        if usual.own_folder:
-            folder = "/".join(name.split("/")[: usual.own_folder.count("/") + 1])
-            if flaw := _flaw_of_folder(folder, usual, scene.left):
-                return f"{folder}, {flaw}"
-        elif name in scene.left:
-            alike = [f for n, f in usual.parts.items() if pattern_of(n) == pattern_of(name)]
-            usual_bytes = min(file.size_bytes for file in alike or usual.parts.values())
-            if flaw := _flaw_of_file(scene.left[name].size_bytes, usual_bytes):
-                return f"{name}, which {flaw}"
+        if damaged := _damaged_at(scene, name):
+            flaw = damaged.flaws[0]
+            if flaw.kind == "missing":
+                return f"{damaged.name or name}, which has no {flaw.file}"
+            is_itself = flaw.file in ("", posixpath.basename(damaged.name))
+            subject = "which" if is_itself else f"whose {flaw.file}"
+            return f"{damaged.name or name}, {subject} {flaw.what}"
     return None
 
 
-def _flaw_of_folder(folder: str, usual: TrialSave, left: Listing) -> str | None:
-    by_size = sorted(usual.parts.items(), key=lambda part: -part[1].size_bytes)
-    for usual_name, file in by_size:
-        name = usual_name.removeprefix(f"{usual.own_folder}/")
-        # A file's name may hold its step.
-        alike = (n for n in left if n.startswith(f"{folder}/") and _is_like(n, folder, name))
-        found = f"{folder}/{name}" if f"{folder}/{name}" in left else next(alike, None)
-        if not found:
-            return f"which has no {name}"
-        if flaw := _flaw_of_file(left[found].size_bytes, file.size_bytes):
-            return f"whose {name} {flaw}"
-    return None
-
-
-def _is_like(path: str, folder: str, name: str) -> bool:
-    return pattern_of(path.removeprefix(f"{folder}/")) == pattern_of(name)
-
-
-def _flaw_of_file(size_bytes: int, usual_bytes: int) -> str | None:
-    if usual_bytes and not size_bytes:
-        return "is empty"
-    is_cut = usual_bytes >= _LEAST_JUDGED_BYTES and size_bytes < _WHOLE_SHARE * usual_bytes
-    return "is cut off" if is_cut else None
+def _damaged_at(scene: Scene, name: str) -> CheckedCheckpoint | None:
+    """Find the damaged checkpoint that a path names, or lies in."""
+    damaged = (each for each in scene.checked if each.state == "damaged")
+    return next(
+        (each for each in damaged if f"{name}/".startswith(f"{each.name}/".lstrip("/"))), None
+    )

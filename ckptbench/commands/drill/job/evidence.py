@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ckptbench.analysis.schema import CheckedCheckpoint
 from ckptbench.commands.drill.job.causes import Scene
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import Entry, History
@@ -18,6 +19,8 @@ class TrialEvidence(Struct, kw_only=True):
     before: list[Entry]
     left: Listing
     """The folder after the fault."""
+    checked: list[CheckedCheckpoint] = []
+    """The checkpoints in it then."""
     cut: list[str]
     """The files that a power cut has shortened."""
     after: list[Entry]
@@ -27,4 +30,6 @@ class TrialEvidence(Struct, kw_only=True):
     def judged(self) -> Scene:
         before = History(self.folder, self.before)
         restart = restart_of(History(self.folder, self.after), before, self.error)
-        return Scene(self.when, before, self.left, self.cut, restart, judge(before, restart))
+        return Scene(
+            self.when, before, self.left, self.checked, self.cut, restart, judge(before, restart)
+        )

@@ -2,11 +2,19 @@
 
 import os
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import structs
+
+from ckptbench.analysis.schema import CheckedCheckpoint
+from ckptbench.integrity.checker import Checker
+from ckptbench.integrity.siblings import Sibling
 from ckptbench.transfer.coordinator_store import unless_stalled
 from ckptbench.transfer.store import OpenStore
+from ckptbench.transfer.tree import tree_of
+from ckptbench.workloads.inventory import runs_in
 
 
 class File(NamedTuple):
@@ -42,6 +50,17 @@ class TrialFolder:
 
     def listing(self) -> Listing:
         return unless_stalled(self._store, self._objects if self.is_bucket else self._files)
+
+    def checkpoints(self, usual: Sequence[Sibling]) -> list[CheckedCheckpoint]:
+        """Check what is there as `verify --quick` does. The rows have their names in the folder."""
+
+        def check() -> list[CheckedCheckpoint]:
+            tree = tree_of(self._store, self.key)
+            wanted = [(run, c) for run in (runs_in(tree) if tree else ()) for c in run.checkpoints]
+            return list(Checker(self._store, is_quick=True, usual=usual).check(wanted))
+
+        rows = unless_stalled(self._store, check)
+        return [structs.replace(row, name=row.name.removeprefix(self.key)[1:]) for row in rows]
 
     def _objects(self) -> Listing:
         sizes = self._store.backend.listing(self.key)

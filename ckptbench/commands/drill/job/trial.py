@@ -59,6 +59,7 @@ class Trials:
             fault = crash.run()
         powercut.take_away(folder, crash.unwritten)
         left = folder.listing()
+        checked = folder.checkpoints([each.as_sibling for each in before.completed[:1]])
         with self._started(folder) as watch:
             error = _watch_restart(watch)
         evidence = TrialEvidence(
@@ -66,6 +67,7 @@ class Trials:
             folder=folder.place,
             before=before.entries,
             left=left,
+            checked=checked,
             cut=list(crash.unwritten),
             after=watch.history.entries,
             error=error,

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from ckptbench.commands.drill.job.folder import Listing
+from ckptbench.integrity.siblings import Sibling
 from ckptbench.jobs.saves import SaveCalls
 from ckptbench.probe.call import SYNCING
 
@@ -93,6 +94,13 @@ class TrialSave:
     def name(self) -> str:
         return self.own_folder or " and ".join(sorted(self._large_files)[:2])
 
+    @property
+    def as_sibling(self) -> Sibling:
+        sizes = {
+            name.removeprefix(f"{self.own_folder}/"): f.size_bytes for name, f in self.parts.items()
+        }
+        return Sibling(self.name, sizes)
+
     def is_whole_in(self, listing: Listing) -> bool:
         return set(self.parts.values()) <= set(listing.values())
 
@@ -112,7 +120,3 @@ class TrialSave:
         largest = max((file.size_bytes for file in self.files.values()), default=0)
         least = _LEAST_SHARE_OF_A_PART * largest
         return {name: file for name, file in self.files.items() if file.size_bytes >= least}
-
-
-def pattern_of(name: str) -> str:
-    return _DIGITS.sub("", name)

@@ -1,7 +1,6 @@
 """Find the files of one checkpoint in a user's folder or bucket, and notice when they change."""
 
 import os
-import tempfile
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +11,9 @@ from ckptbench.planning.targets import Target
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.coordinator_store import coordinator_store, refusing, unless_stalled
 from ckptbench.transfer.store import OpenStore
+from ckptbench.transfer.tree import tree_of
 from ckptbench.units import listed
 from ckptbench.workloads.locate import Found, find_checkpoint
-
-# A file that names the newest step is no larger.
-_POINTER_BYTES, _MOST_POINTERS = 256, 64
 
 
 class Existing(NamedTuple):
@@ -51,38 +48,17 @@ def versions_of(store: OpenStore, sizes: Mapping[str, int]) -> dict[str, Hashabl
 
 def _find(store: OpenStore, read_as: str | None) -> Existing | None:
     location = store.backend.target
-    if store.file_system:
-        folder = Path(location.place)
-        return _among(folder, location, read_as) if folder.is_dir() else None
-    if not (listing := store.backend.listing("")):
+    if not (tree := tree_of(store)):
         return None
-    with tempfile.TemporaryDirectory() as outline:
-        _draw(store, listing, Path(outline))
-        return _among(Path(outline), location, read_as)
-
-
-def _draw(store: OpenStore, listing: Mapping[str, int], folder: Path) -> None:
-    """Make empty files of a bucket's names and sizes, so that it is read as a folder is."""
-    names = [name for name in listing if not {"", ".", ".."} & set(name.split("/"))]
-    small = [name for name in names if 0 < listing[name] <= _POINTER_BYTES]
-    pointers = sorted(small, key=lambda name: name.count("/"))[:_MOST_POINTERS]
-    for name in names:
-        path = folder / name
-        with suppress(NotADirectoryError, IsADirectoryError, FileExistsError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(store.read_bytes(name, listing[name]) if name in pointers else b"")
-            os.truncate(path, listing[name])
-
-
-def _among(folder: Path, location: Target, read_as: str | None) -> Existing:
     try:
-        found = find_checkpoint(folder, read_as)
+        found = find_checkpoint(tree, read_as)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
     except UsageError as error:
-        message = str(error).replace(str(folder), location.shown).replace("--workload ", "")
-        raise UsageError(f"{location.shown}: {message}") from None
-    inner = found.root.relative_to(folder)
+        message = str(error).replace(f"--workload {tree.path}", location.shown)
+        message = message.replace(f"such as {tree.path}", f"such as {location.shown}")
+        raise UsageError(f"{location.shown}: {message.replace('--workload ', '')}") from None
+    inner = found.root.relative_to(tree.path)
     root = location.child(str(inner)) if inner.parts else location
     return Existing(root, dict(sorted(found.files.items())), _note(found))
 

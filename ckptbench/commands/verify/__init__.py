@@ -1,0 +1,1 @@
+"""`ckptbench verify`: which of a user's checkpoints are whole."""
