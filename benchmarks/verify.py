@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import COMMAND, ONE_SAVE, OURS, Row, Setup, output_of, rates, timed
+from benchmarks.harness import COMMAND, ONE_SAVE, OURS, Row, Setup, output_of, timed
+from benchmarks.slowdisk import slow_disk
 from tests.support import servers
 from tests.support.link import behind_link
 
@@ -24,7 +26,7 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
-_LINK_BYTES_PER_S = 100e6
+_STORAGE_MB_S = 100
 
 
 def _write(path: Path, size_mib: int) -> int:
@@ -66,35 +68,35 @@ def from_the_page_cache(setup: Setup) -> Iterator[Row]:
 
 
 def cold(setup: Setup) -> Iterator[Row]:
-    """A cold checkpoint on the disk, and behind a link to S3, compared with `native`'s load."""
-    size_bytes = _write(path := setup.folder / "step-1.pt", 4096)
+    """A cold checkpoint on a slow disk, and behind a slow link to S3, compared with `native`'s load."""
+    work = (*ONE_SAVE, "--workload", "gb", "--size-per-rank", "1GiB")
 
-    def from_the_disk() -> dict[str, float]:
-        _evict(path)
-        return _throughput(size_bytes, *COMMAND, "verify", path)
+    def keep(*flags: object) -> str:
+        text = output_of(*COMMAND, "run", *work, "--keep-data", "--json", "--no-save", *flags)
+        return str(json.loads(text)["cases"][0]["location"])
 
-    work = (*ONE_SAVE, "--workload", "gb", "--size-per-rank")
-    native = {"native": lambda: rates(*work, "4GiB", "--target", setup.folder)}
-    medians = setup.in_turns({OURS: from_the_disk, **native})
-    yield medians.row("4 GiB on the disk", "load MB/s", native, least=0.9)
+    def load(*place: object) -> dict[str, float]:
+        text = output_of(*COMMAND, "restore", *place, "--json", "--no-save")
+        return {"load MB/s": json.loads(text)["cases"][0]["summary"]["load_mb_s"]}
 
-    size_bytes = _write(path, 1024)
-    with servers.s3() as server, behind_link(server, rate=_LINK_BYTES_PER_S) as far:
+    size_bytes = _write(path := setup.folder / "step-1.pt", 1024)
+    with slow_disk(setup.folder, _STORAGE_MB_S) as disk:
+        copy, kept = Path(shutil.copy(path, disk.path)), keep("--target", disk.path)
+
+        def from_the_disk() -> dict[str, float]:
+            _evict(copy)
+            return _throughput(size_bytes, *COMMAND, "verify", copy)
+
+        medians = setup.in_turns({OURS: from_the_disk, "native": partial(load, kept)})
+    yield medians.row("1 GiB on a disk", "load MB/s", ["native"], least=0.9)
+
+    with servers.s3() as server, behind_link(server, rate=_STORAGE_MB_S * 1e6) as far:
         with servers.store_at(server) as store:
             store.backend.put("run/step-1.pt", memoryview(path.read_bytes()))
-        keep = ("--keep-data", "--json", "--no-save", *servers.flags(server))
-        kept = output_of(*COMMAND, "run", *work, "1GiB", *keep)
-        location = json.loads(kept)["cases"][0]["location"]
-
-        def restore() -> dict[str, float]:
-            text = output_of(
-                *COMMAND, "restore", location, "--json", "--no-save", *servers.reach(far)
-            )
-            return {"load MB/s": json.loads(text)["cases"][0]["summary"]["load_mb_s"]}
-
+        native = partial(load, keep(*servers.flags(server)), *servers.reach(far))
         ours = (*COMMAND, "verify", f"{far.place}/run", *servers.reach(far))
-        medians = setup.in_turns({OURS: lambda: _throughput(size_bytes, *ours), "native": restore})
-    yield medians.row("1 GiB on S3 at 100 MB/s", "load MB/s", ["native"], least=0.9)
+        medians = setup.in_turns({OURS: lambda: _throughput(size_bytes, *ours), "native": native})
+    yield medians.row("1 GiB on S3", "load MB/s", ["native"], least=0.9)
 
 
 def many_distant_files(setup: Setup) -> Iterator[Row]:

@@ -2,15 +2,18 @@
 
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from ckptbench.units import MIB
 from ckptbench.workloads.image import PAGE_BYTES, round_up
 
 
 class Buffers:
     """Page-aligned, and kept, since the first touch of memory is slower than most storage."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_huge_pages: bool = False) -> None:
+        """With huge pages, a disk gets each `O_DIRECT` read as one piece of memory."""
+        self._has_huge_pages = has_huge_pages
         self._free: list[memoryview] = []
 
     def take(self, size_bytes: int) -> memoryview:
@@ -19,8 +22,12 @@ class Buffers:
             while len(buffer := self._free.pop()) < size_bytes:
                 pass
         except IndexError:
-            length = round_up(max(size_bytes, 1), PAGE_BYTES)
-            buffer = memoryview(mmap.mmap(-1, length, mmap.MAP_PRIVATE))
+            length = round_up(max(size_bytes, 1), 2 * MIB if self._has_huge_pages else PAGE_BYTES)
+            memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
+            if self._has_huge_pages:
+                with suppress(OSError):
+                    memory.madvise(mmap.MADV_HUGEPAGE)
+            buffer = memoryview(memory)
         return buffer
 
     def give_back(self, buffer: memoryview) -> None:

@@ -147,7 +147,8 @@ def cached_bytes(fd: int) -> int:
 
 def is_mostly_cached(fd: int, offset: int, size_bytes: int) -> bool:
     """Tell whether the page cache holds most of a range, which must begin at a page."""
-    return 2 * _resident_pages(fd, offset, size_bytes) * mmap.PAGESIZE >= size_bytes
+    cached_bytes = _resident_pages(fd, offset, size_bytes) * mmap.PAGESIZE
+    return 2 * cached_bytes >= size_bytes and not hides_its_pages(fd)
 
 
 def hides_its_pages(fd: int) -> bool:
