@@ -68,7 +68,7 @@ def from_the_page_cache(setup: Setup) -> Iterator[Row]:
 
 
 def cold(setup: Setup) -> Iterator[Row]:
-    """A cold checkpoint on a slow disk, and behind a slow link to S3, compared with `native`'s load."""
+    """A cold checkpoint on a slow disk, and behind a slow link to S3, compared with `native`."""
     work = (*ONE_SAVE, "--workload", "gb", "--size-per-rank", "1GiB")
 
     def keep(*flags: object) -> str:

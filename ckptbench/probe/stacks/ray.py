@@ -16,7 +16,7 @@ def _registered(snapshot: Any) -> Iterator[str]:
 
 
 RAY = Stack(
-    "ray",
+    "ray-train",
     "Ray Train",
     ("ray",),
     (),

@@ -48,7 +48,7 @@ def test_it_writes_junit_markdown_and_the_step_summary_without_loading_torch(cli
     summary.write_text("earlier\n")
     env = {"GITHUB_STEP_SUMMARY": str(summary), "PYTHONPROFILEIMPORTTIME": "1"}
     done = cli("gate", new, "--baseline", old, "-o", "g.xml", "-o", "g.md", code=1, env=env)
-    assert "ckptbench.cli" in done.stderr and "torch" not in done.stderr.replace(
+    assert "ckptbench.cli" in done.stderr and " torch\n" not in done.stderr.replace(
         str(old.parent), ""
     )
     suite = ElementTree.parse(cli.folder / "g.xml").getroot()

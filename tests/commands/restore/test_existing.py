@@ -139,7 +139,7 @@ def test_no_pickle_runs(cli):
     cli("restore", "dcp", *ONE_LOAD)
     cli("restore", "dcp/optimizer.pt", *ONE_LOAD)
     (cli.folder / "dcp/.metadata").write_bytes(pickle.dumps(Payload()))
-    assert ".metadata cannot be read" in cli("restore", "dcp", code=4).stderr
+    assert ".metadata: it cannot be parsed" in cli("restore", "dcp", code=4).stderr
     assert not (cli.folder / "ran").exists()
 
 
