@@ -17,8 +17,7 @@ def test_trainer_picks_a_torn_checkpoint(cli):
         "After a kill at the end of a save, the job cannot start: it picks checkpoint-8, which has "
         "no trainer_state.json. checkpoint-4 is whole."
     ) in done.stdout
-    assert "To fix that, add the callback `Commit`" in done.stdout
-    assert "\n  class Commit(TrainerCallback):\n" in done.stdout
+    assert "resume=$(ckptbench verify --latest FOLDER)" in done.stdout
 
 
 @pytest.mark.thorough
