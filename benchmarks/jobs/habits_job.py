@@ -77,6 +77,7 @@ while step < options.steps:
     step += 1
     time.sleep(3600 if step == options.hang_at else options.step_s)
     assert step != options.fail_at, "the loss is not a number"
+    torch.manual_seed(step)
     model(torch.randn(4, options.width)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()

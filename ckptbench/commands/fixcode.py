@@ -10,6 +10,7 @@ from ckptbench.report.document import Block, Heading, ShellLine
 def fix_code(case: Case) -> Iterator[Block]:
     faults = case.drill.faults if case.drill else []
     messages = [*(each.message for each in case.warnings), *(f.cure or "" for f in faults)]
+    messages += (each.fix for fault in faults for each in fault.differences)
     if lines := code_for(case.config.engine, messages):
         yield Heading("The code for those fixes, where `...` stands for your own:")
         yield from indented(lines)

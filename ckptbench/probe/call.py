@@ -36,6 +36,13 @@ class Role(str, Enum):
     END_CAPTURE = "end-capture"
     REPLAY = "replay"
     """It runs a captured CUDA graph, which calls no hook."""
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    NEW_EPOCH = "new-epoch"
+    NEXT_INDICES = "next-indices"
+    NEXT_BATCH = "next-batch"
+    CAPTURE = "capture"
+    """It collects a state, which may be written only later."""
 
 
 TRAINING_ROLES = (

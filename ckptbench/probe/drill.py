@@ -14,12 +14,16 @@ from . import compiling, process
 from .call import WRITING, Call, Frame, Given, Role
 from .drillline import DrillLine
 from .fingerprints import fingerprint
+from .inputs import Inputs
 from .places import argument, is_url, place_of
 from .spoolfile import Event
 from .stacks import STACKS
 from .steps import Steps
 from .tracker import Tracker, facts_of
+from .traits import field
 
+MOST_WARM_UP_STEPS = 64
+"""A job may train for so long before it loads its checkpoint, as to compile its model."""
 _SAVES = (Role.SAVE, Role.EXPORT)
 
 
@@ -38,6 +42,7 @@ class DrillTracker(Tracker):
     def _start(self, inherited_steps: int) -> None:
         super()._start(inherited_steps)
         self.steps = _ToldSteps(self._put, self._introduce, inherited_steps, self)
+        self.inputs = Inputs(self.guarded)
         self._events: list[Event] = []
         self._trained: list[weakref.ref[Any]] = []
         self._line.start_afresh()
@@ -45,6 +50,12 @@ class DrillTracker(Tracker):
     def hook_optimizers(self, optimizers: Any) -> None:
         super().hook_optimizers(optimizers)
         optimizers.register_optimizer_step_pre_hook(self._before_optimizer)
+
+    def watches_inputs(self, role: Role) -> bool:
+        """CUDA forbids reading a result while it captures a graph."""
+        if self.steps.captured is not None or process.is_data_worker():
+            return False
+        return role is not Role.FORWARD or threading.get_ident() == self.steps.thread
 
     def close(self) -> None:
         error = getattr(sys, "last_value", None)
@@ -57,6 +68,10 @@ class DrillTracker(Tracker):
         if frame and _matters(frame):
             is_saving = call.role in _SAVES and self._is_outermost(frame) and self._is_trainer
             states = self._states(self._trained) if is_saving else []
+            if is_saving:
+                self.inputs.note_save()
+            elif call.role in (Role.LOAD, Role.APPLY):
+                self.inputs.note_load()
             if self._is_outermost(frame):
                 begun = {"start": frame.start, "end": frame.start, "has_failed": False}
                 self._put({**frame.notes.event, **facts_of(frame.notes), **begun, "is_open": True})
@@ -79,7 +94,7 @@ class DrillTracker(Tracker):
             self._trained.append(weakref.ref(trained))
         own = [each for each in self._trained if each() is trained]
         self._introduce()
-        self._tell("step", states=self._states(own))
+        self._tell("step", states=self._states(own), inputs=self.inputs.take(trained))
         if self._line.is_cut:  # The drill was killed. Between saves its job can safely follow.
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -159,6 +174,8 @@ class DrillTracker(Tracker):
 
 
 class _ToldSteps(Steps):
+    most_dummy_steps = MOST_WARM_UP_STEPS
+
     def __init__(
         self,
         emit: Callable[[Event], None],
@@ -172,6 +189,8 @@ class _ToldSteps(Steps):
     def enter(self, role: Role, given: Given) -> None:
         if role is Role.STEP:
             self._tracker.before_step(given.args[0])
+        elif role is Role.SCALED_STEP:
+            self._tracker.inputs.note_scale(field(given.args[0], "_scale"))
         super().enter(role, given)
 
     def _before_unhooked_step(self, optimizer: Any) -> None:

@@ -20,6 +20,10 @@ class Evaluations:
         self.module: weakref.ref[Any] | None = None
         """The first that was put in eval mode during this step."""
 
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._depth > 0
+
     def enter(self) -> None:
         self._depth += 1
         if self._depth == 1:

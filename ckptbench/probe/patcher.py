@@ -16,6 +16,7 @@ from .call import TRAINING_ROLES, Call, Given, Role
 from .drill import DrillTracker
 from .drillline import ADDRESS_FILE
 from .filecalls import wrap_file_calls
+from .inputs import INPUT_CALLS
 from .stacks import STACKS
 from .tracker import Tracker
 from .training import TRAINING_CALLS
@@ -35,7 +36,7 @@ class Patcher:
         for stack in STACKS.values():
             for call in stack.calls:
                 self._calls.setdefault(call.module, []).append(call._replace(stack=stack.name))
-        for call in TRAINING_CALLS:
+        for call in (*TRAINING_CALLS, *(INPUT_CALLS if is_drill else ())):
             self._calls.setdefault(call.module, []).append(call)
 
     def watches(self, module_name: str) -> bool:
@@ -78,6 +79,9 @@ class Patcher:
     def _wrapped(self, original: Function, call: Call) -> Function:
         if call.role is Role.TRAIN_MODE:
             return _around_train_mode(self._tracker, original)
+        if call in INPUT_CALLS:
+            assert isinstance(self._tracker, DrillTracker)
+            return _around_input(self._tracker, original, call.role)
         if call.role in TRAINING_ROLES:
             return _around_training(self._tracker, original, call)
         tracker = self._tracker
@@ -114,6 +118,25 @@ def _around_training(tracker: Tracker, original: Function, call: Call) -> Functi
             return original(*args, **kwargs)
         finally:
             tracker.guarded(name, tracker.steps.leave, call.role, given)
+
+    return recorded
+
+
+def _around_input(tracker: DrillTracker, original: Function, role: Role) -> Function:
+    """Wrap a call that shows a drill what goes into a step."""
+
+    @functools.wraps(original)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if compiling.is_tracing() or not tracker.watches_inputs(role):
+            return original(*args, **kwargs)
+        given, inputs, result = Given(args, kwargs), tracker.inputs, None
+        is_evaluating = tracker.steps.evaluations.is_in_a_call
+        inputs.enter(role, given, is_evaluating=is_evaluating)
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            inputs.leave(role, given, result, is_evaluating=is_evaluating)
+        return result
 
     return recorded
 

@@ -16,7 +16,6 @@ from .spoolfile import Event
 _FLUSH_EVERY_S = 0.1
 _STEPS_TO_TAKE_OVER, _MOST_STEPS_IN_AN_ITERATION = 8, 10
 _ZEROINGS_TO_STAND_IN = 3
-_MOST_DUMMY_STEPS = 2
 _SLOW_FACTOR, _SLOW_MARGIN_S = 1.1, 0.005
 _LEAST_WRITE_BYTES = 2**20
 _LEAST_SHARE_OF_MODEL = 0.25
@@ -32,6 +31,8 @@ class _Sample(NamedTuple):
 
 class Steps:
     """A step ends when its optimizer has stepped. Of several optimizers, only one counts."""
+
+    most_dummy_steps = 2
 
     def __init__(
         self, emit: Callable[[Event], None], on_first_step: Callable[[], None], inherited: int
@@ -73,7 +74,7 @@ class Steps:
         """Whether a load may still be the job's resume."""
         if self._has_started_again or self.save_count:
             return not self.count
-        return self.count <= _MOST_DUMMY_STEPS
+        return self.count <= self.most_dummy_steps
 
     def start_again(self) -> None:
         """Take back the steps so far, which came before a resume."""

@@ -26,8 +26,8 @@ def answer(case: Case) -> str:
     if not (drill := case.drill):
         return _timings(case)
     if drill.of_a_job:
-        losses = sum(fault.is_loss for fault in drill.faults)
-        return f"The job lost a checkpoint in {losses} of {counted(len(drill.faults), 'fault')}."
+        failures = sum(fault.has_failed for fault in drill.faults)
+        return f"The job failed {failures} of {counted(len(drill.faults), 'fault')}."
     reached = f"Reached step {drill.final_step:,} after {counted(drill.restarts, 'restart')}"
     goodput = "" if drill.goodput is None else f", with a goodput of {drill.goodput:.1%}"
     state = " The final state is that of a run with no fault." if drill.verified else ""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 from ckptbench.options.option import Option
 from ckptbench.options.values import DURATION, choice, positive, whole
@@ -20,6 +20,11 @@ MOMENTS = {
 }
 """The values of `--when`, each in words."""
 MOMENTS_OF_OUR_LOOP = ("step", "mid-save", "before-commit")
+DifferenceKind = Literal[
+    "hyperparameters", "data", "random-state", "buffers", "other-modules", "grad-scaler", "weights"
+]
+DIFFERENCE_KINDS: tuple[DifferenceKind, ...] = get_args(DifferenceKind)
+USUALLY_ALLOWED, NOTHING = ("random-state", "grad-scaler"), "nothing"
 
 _Drill = partial(Option, group="Drill", effect="defines")
 _STEP = whole(1, 10**7)
@@ -57,6 +62,17 @@ class DrillOptions:
             choice(*MOMENTS),
             "step (default), mid-save or before-commit; for your job also save-start, "
             "background, delete or after-save.",
+        ),
+    ] = None
+    allow: Annotated[
+        tuple[str, ...] | None,
+        _Drill(
+            choice(*DIFFERENCE_KINDS, NOTHING),
+            "What may differ after your job's resume, or nothing. Default: "
+            f"{','.join(USUALLY_ALLOWED)}. Others: hyperparameters, data, buffers, other-modules, "
+            "weights.",
+            sweep=True,
+            effect="none",
         ),
     ] = None
     max_restarts: Annotated[

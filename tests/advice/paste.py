@@ -15,6 +15,8 @@ def pasted(source, lines):
             replacements.append((statement, comment.removeprefix("in place of ")))
         elif comment == "after the last step":
             _function(job, "main").body.append(statement)
+        elif comment == "at the start of each step":
+            _function(job, "before_step").body.append(statement)
         elif comment == "after each step":
             _function(job, "after_step").body.append(statement)
         elif isinstance(statement, ast.With):

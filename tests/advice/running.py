@@ -17,7 +17,8 @@ ENV = {"OMP_NUM_THREADS": "1"}
 
 
 def written(folder, script, lines=(), name="job", package="lightning.pytorch"):
-    shutil.copy(JOBS / "training.py", folder)
+    for shared in ("training.py", "continuing.py"):
+        shutil.copy(JOBS / shared, folder)
     source = (JOBS / f"{script}_job.py").read_text().replace("lightning.pytorch", package)
     (folder / f"{name}.py").write_text(pasted(source, lines))
     return folder / f"{name}.py"

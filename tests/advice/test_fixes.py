@@ -8,7 +8,7 @@ import pytest
 
 from ckptbench.jobs import advice as catalog
 from ckptbench.probe.stacks import STACKS
-from ckptbench.probe.stacks.advice import Problem, Setup
+from ckptbench.probe.stacks.advice import DIVERGENCE, Problem, Setup
 from tests.advice.running import IN_FULL, assert_passes_the_drill, reaching, written
 from tests.support.jobs import recorded
 
@@ -45,7 +45,7 @@ class Faulty(NamedTuple):
     @property
     def fixes(self):
         setup = Setup(self.stack, frozenset(self.traits.split()))
-        problems = [each for each in Problem if each not in self.spared]
+        problems = [each for each in Problem if each not in (*self.spared, *DIVERGENCE)]
         return [fix for each in problems for fix in catalog.fixes_for(each, setup)]
 
 
@@ -134,6 +134,8 @@ FAULTY |= OLD_NAME
 def test_every_fix_has_a_job_and_can_be_applied():
     tried = {fix.sentence for job in FAULTY.values() for fix in job.fixes}
     for fix in (fix for advice in map(catalog.advice_of, STACKS) for fix in advice.fixes):
+        if set(fix.problems) <= set(DIVERGENCE):  # test_same_run.py has those.
+            continue
         assert fix.sentence in tried
         assert fix.code or any(words in fix.sentence for words in BY_HAND), fix.sentence
 

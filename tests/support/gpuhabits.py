@@ -56,6 +56,7 @@ if habit == "graph":
 
 while step < 14:
     step += 1
+    torch.manual_seed(step)
     time.sleep(0.03)
     if habit == "steps-in-backward":
         autograd_thread.submit(loss().backward).result()

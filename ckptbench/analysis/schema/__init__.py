@@ -14,7 +14,15 @@ from ckptbench.analysis.schema.diagnosis import (
     Trialled,
     Tunables,
 )
-from ckptbench.analysis.schema.drill import Drill, Fault, Leftovers, Outcome, SkippedFault
+from ckptbench.analysis.schema.drill import (
+    ComparedStep,
+    Drill,
+    Fault,
+    Leftovers,
+    Outcome,
+    RunDifference,
+    SkippedFault,
+)
 from ckptbench.analysis.schema.environment import (
     Environment,
     Gpu,
@@ -78,6 +86,7 @@ __all__ = [
     "Ceiling",
     "Change",
     "CheckedCheckpoint",
+    "ComparedStep",
     "Content",
     "Count",
     "CurvePoint",
@@ -115,6 +124,7 @@ __all__ = [
     "RecordedSave",
     "Requests",
     "Result",
+    "RunDifference",
     "Rung",
     "Save",
     "SavedTensor",

@@ -5,8 +5,29 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ckptbench.analysis.schema.bounds import Count, Offset, Seconds
+from ckptbench.specs.drill import DifferenceKind
 
-Outcome = Literal["resumed", "started-over", "cannot-start", "wrong-state"]
+Outcome = Literal["resumed", "started-over", "cannot-start", "wrong-state", "diverged"]
+
+
+class RunDifference(Struct, kw_only=True):
+    """One way in which a resumed job is not the run that was interrupted."""
+
+    kind: DifferenceKind
+    step: Count
+    rank: Count
+    """The first that shows it."""
+    what: str
+    is_allowed: bool = False
+    fix: str = ""
+
+
+class ComparedStep(Struct, kw_only=True):
+    """Each pair has the interrupted run's value first, and then the resumed run's."""
+
+    step: Count
+    learning_rates: tuple[float | None, float | None]
+    losses: tuple[float | None, float | None]
 
 
 class Leftovers(Struct, kw_only=True):
@@ -54,6 +75,18 @@ class Fault(Struct, kw_only=True):
     """The trial's folder, which is kept after a loss."""
     was_lucky: bool = False
     """A power cut took nothing, although no sync was seen."""
+    differences: list[RunDifference] = []
+    unchecked: list[DifferenceKind] = []
+    """What could not be compared with the interrupted run."""
+    matched_steps: Count = 0
+    """The steps after which the weights were the same."""
+    weights_within: float | None = None
+    """The largest difference among the sampled weights then, or null if they were bit for bit."""
+    compared: list[ComparedStep] = []
+
+    @property
+    def has_failed(self) -> bool:
+        return self.is_loss or self.outcome == "diverged"
 
 
 class SkippedFault(Struct, kw_only=True):
@@ -70,7 +103,7 @@ class Drill(Struct, kw_only=True):
     useful_s: Seconds | None = None
     wall_s: Seconds | None = None
     verified: bool = False
-    """The final state is that of a run with no fault. Of a job: it lost no checkpoint."""
+    """The final state is that of a run with no fault. Of a job: no fault failed."""
     faults: list[Fault] = []
     largest_fit_bytes: Count | None = None
     """The largest checkpoint that every notice of a preemption would have left time for."""

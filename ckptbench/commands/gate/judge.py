@@ -97,8 +97,15 @@ def _faults(candidates: Sequence[Result], runs: Sequence[CaseRun]) -> Iterator[C
     for run, name in zip(runs, distinct_names(runs), strict=True):
         if reason := run.fault or run.missed_deadline:
             label = None if name == run.case.id else name
+            diverged = (each.compared for each in run.case.faults if each.outcome == "diverged")
+            steps = max(diverged, key=len, default=[])
             yield Check(
-                case=run.case.id, label=label, against="run", verdict="failed", reason=reason
+                case=run.case.id,
+                label=label,
+                against="run",
+                verdict="failed",
+                reason=reason,
+                compared=steps,
             )
     for result in candidates:
         explained = any(run.fault for run in runs if run.result is result)

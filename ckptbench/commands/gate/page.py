@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.figures.metrics import METRICS
+from ckptbench.commands.drill.job.sameness.page import side_by_side
 from ckptbench.commands.gate.slowdown import MIN_RUNS
 from ckptbench.commands.gate.verdicts import Check, Outcome
 from ckptbench.report.document import Block, Heading, Line, Table, Tone
@@ -27,6 +28,7 @@ def page(outcome: Outcome) -> Iterator[Block]:
     for case, checks in by_case.items():
         yield Heading(case)
         yield from (Line(sentence(check), _tone(check)) for check in checks if not check.rule)
+        yield from (side_by_side(check.compared) for check in checks if check.compared)
         yield from (Line(method, "quiet") for method in _methods(checks))
         if changed := outcome.differences.get(checks[0].case):
             yield Line(f"Also changed: {'; '.join(map(difference, changed))}.", "quiet")

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ckptbench.analysis.comparison.identity import Difference
+from ckptbench.analysis.schema import ComparedStep
 
 Verdict = Literal["pass", "improved", "regression", "inconclusive", "incomparable", "failed"]
 Against = Literal["history", "pinned", "budget", "run"]
@@ -19,6 +20,8 @@ class Check(Struct, kw_only=True):
     """`None` for a check of the case as a whole."""
     against: Against
     verdict: Verdict
+    compared: list[ComparedStep] = []
+    """Of a drilled job that did not resume as the same run."""
     fails: bool = False
     """Whether this check fails the gate."""
     rule: Literal["t-test", "threshold", "total", "budget"] | None = None

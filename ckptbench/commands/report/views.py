@@ -71,6 +71,7 @@ _VIEWS = (
         _each(job_drill.page),
         _each(job_drill.page),
         is_a_verdict=True,
+        tests=job_drill.tests,
     ),
     View(lambda case: case.is_of_users_files, users_files.page, users_files.page, has_details=True),
 )

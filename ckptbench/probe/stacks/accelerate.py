@@ -14,6 +14,7 @@ from .advice import (
     Advice,
     Fix,
     Needs,
+    Problem,
 )
 from .declaration import Stack
 from .layouts import WEIGHTS, Folder, Layout
@@ -48,6 +49,13 @@ def _accelerate_calls(module: str = "accelerate.accelerator") -> Iterator[Call]:
     yield Call(module, "Accelerator.load_state", Role.LOAD, place=folder, after=readers.loaded)
 
 
+_STATEFUL_LOADERS = """
+from accelerate import DataLoaderConfiguration
+
+stateful = DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True)
+Accelerator(..., dataloader_config=stateful)
+"""
+
 ADVICE = Advice(
     fixes=(
         deepspeed.NO_WRITER,
@@ -60,6 +68,16 @@ ADVICE = Advice(
         ),
         plain.SAVE_TOGETHER,
         plain.RESUME,
+        plain.SEED_EACH_STEP,
+        Fix(
+            (Problem.LOSES_DATA_PLACE,),
+            "install torchdata, and let `save_state` keep each prepared loader's place",
+            (_STATEFUL_LOADERS,),
+        ),
+        Fix(
+            (Problem.LOSES_SCHEDULE, Problem.LOSES_MODULES),
+            "give it to `accelerator.register_for_checkpointing` before the first load or save",
+        ),
     )
 )
 

@@ -68,6 +68,14 @@ class Problem(Enum):
     WRITES_TWICE = auto()
     SAME_FILE = auto()
     """Several ranks write one file."""
+    LOSES_SCHEDULE = auto()
+    LOSES_DATA_PLACE = auto()
+    LOSES_RANDOM_STATE = auto()
+    SHARES_RANDOM_STATE = auto()
+    LOSES_BUFFERS = auto()
+    LOSES_MODULES = auto()
+    LOSES_SCALE = auto()
+    SAVES_LIVE_TENSORS = auto()
 
 
 UNSAFE_SAVE = (
@@ -77,6 +85,15 @@ UNSAFE_SAVE = (
     Problem.PICKS_TORN,
     Problem.LOSES_TRACK,
 )
+
+
+RANDOM_STATE = (Problem.LOSES_RANDOM_STATE, Problem.SHARES_RANDOM_STATE)
+DIVERGENCE = (
+    *RANDOM_STATE,
+    *(Problem.LOSES_SCHEDULE, Problem.LOSES_DATA_PLACE, Problem.LOSES_BUFFERS),
+    *(Problem.LOSES_MODULES, Problem.LOSES_SCALE, Problem.SAVES_LIVE_TENSORS),
+)
+"""With these a job resumes, but not as the same run."""
 
 
 class Fix(NamedTuple):

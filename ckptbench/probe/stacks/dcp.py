@@ -292,6 +292,7 @@ ADVICE = Advice(
             "save both results of `get_state_dict`, and give both to `set_state_dict`",
         ),
         plain.LOAD_ALL,
+        *plain.SAME_RUN,
         Fix(
             (Problem.WRONG_STATE,),
             "put the rank into the key of any plain tensor that differs between ranks, since DCP "

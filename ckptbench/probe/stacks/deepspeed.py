@@ -10,7 +10,7 @@ from .. import readers
 from ..call import COPYING, WAITING, WRITING, Call, Frame, Given, Role
 from ..places import argument, place_of
 from ..traits import field, kind_of, note
-from . import snippets
+from . import plain, snippets
 from .advice import (
     UNSAFE_SAVE,
     Advice,
@@ -161,6 +161,13 @@ ADVICE = Advice(
             (Problem.NO_OPTIMIZER,),
             "load the optimizer's state too",
             ("engine.load_checkpoint(..., load_optimizer_states=True, load_module_only=False)",),
+        ),
+        plain.SEED_EACH_STEP,
+        plain.STATEFUL_LOADER,
+        Fix(
+            (Problem.LOSES_SCHEDULE,),
+            "give the scheduler to `deepspeed.initialize` as `lr_scheduler`, which then steps and "
+            "saves it",
         ),
         Fix(
             (Problem.SAME_FILE,),

@@ -11,6 +11,7 @@ from ..traits import field, kind_of, note, note_s3fs
 from . import deepspeed, plain, s3fs, snippets
 from .advice import (
     IN_BUCKET,
+    RANDOM_STATE,
     UNSAFE_SAVE,
     Advice,
     Code,
@@ -186,6 +187,20 @@ class DurableTrainer(Trainer):
 
 DurableTrainer(...)  # in place of Trainer(...)
 """
+_STATEFUL_LOADER = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+StatefulDataLoader(...)  # in place of DataLoader(...)
+"""
+_SEED_STEPS = """
+from lightning.pytorch import Callback
+
+class SeedSteps(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_index):
+        seed_step((trainer.global_step, batch_index % trainer.accumulate_grad_batches))
+
+Trainer(..., callbacks=[SeedSteps()])  # and your other callbacks
+"""
 _SAVE_LAST = "ModelCheckpoint(..., save_last=True)"
 _WITH_DURABLE_IO: Code = (
     *snippets.DURABLE,
@@ -265,13 +280,13 @@ ADVICE = Advice(
             Needs(lacks=(IN_BUCKET, *_OTHER_IO)),
         ),
         *_for_both_names(
-            (*UNSAFE_SAVE, Problem.WRONG_STATE, Problem.WRITES_TWICE),
+            (*UNSAFE_SAVE, Problem.WRONG_STATE, Problem.SAVES_LIVE_TENSORS, Problem.WRITES_TWICE),
             f"{_REPLACE_ASYNC} synced, and makes last.ckpt a hard link",
             _IN_BACKGROUND_TO_FOLDER,
             Needs((LIGHTNING_ASYNC_IO,), (IN_BUCKET, LIGHTNING_OWN_IO, LIGHTNING_OWN_SAVE)),
         ),
         *_for_both_names(
-            (*UNSAFE_SAVE, Problem.WRONG_STATE),
+            (*UNSAFE_SAVE, Problem.WRONG_STATE, Problem.SAVES_LIVE_TENSORS),
             f"{_REPLACE_ASYNC} uploaded",
             _IN_BACKGROUND_TO_BUCKET,
             Needs((LIGHTNING_ASYNC_IO, IN_BUCKET), (LIGHTNING_OWN_IO, LIGHTNING_OWN_SAVE)),
@@ -316,6 +331,19 @@ ADVICE = Advice(
             ("ModelCheckpoint(..., save_weights_only=False)",),
             Needs((LIGHTNING_WEIGHTS_ONLY,)),
         ),
+        Fix(
+            (Problem.LOSES_DATA_PLACE,),
+            "train from torchdata's `StatefulDataLoader`, whose place Lightning saves",
+            (_STATEFUL_LOADER,),
+            Needs((LIGHTNING_TRAINER,)),
+        ),
+        *_for_both_names(
+            RANDOM_STATE,
+            f"give {_PACKAGE}.Trainer the callback `SeedSteps`, since it saves no random state",
+            (snippets.SEED_STEP, _SEED_STEPS),
+            Needs(),
+        ),
+        *(fix._replace(needs=Needs(lacks=(LIGHTNING_TRAINER,))) for fix in plain.SAME_RUN),
         # With Fabric, the job's own code decides when to save and what to load.
         plain.SAVE_TOGETHER._replace(
             needs=Needs(lacks=(LIGHTNING_TRAINER, *plain.SAVE_TOGETHER.needs.lacks))

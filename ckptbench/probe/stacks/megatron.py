@@ -77,6 +77,7 @@ _FROM_WHOLE = snippets.resume_from_newest("step-*/metadata.json")
 ADVICE = Advice(
     fixes=(
         plain.SAVE_TOGETHER,
+        *plain.SAME_RUN,
         Fix(
             (Problem.UNSYNCED,),
             "start each save with `schedule_durably`, which also syncs its small files",

@@ -12,6 +12,7 @@ from . import s3fs, snippets
 from .advice import (
     IN_BACKGROUND,
     IN_BUCKET,
+    RANDOM_STATE,
     SEVERAL_WRITERS,
     TUNING,
     UNSAFE_SAVE,
@@ -87,6 +88,37 @@ LOAD_ALL = Fix(
     (Problem.WRONG_STATE,),
     "load all of the state on every rank, unchanged, and let a failed load end the job",
 )
+SEED_EACH_STEP = Fix(
+    RANDOM_STATE,
+    "call `seed_step` at the start of each step, before its batch is made",
+    (snippets.SEED_STEP, "seed_step(step)  # at the start of each step"),
+)
+STATEFUL_LOADER = Fix(
+    (Problem.LOSES_DATA_PLACE,),
+    "go on from the checkpoint's place in the data: use torchdata's `StatefulDataLoader`, and "
+    "save and load each rank's `loader.state_dict()`",
+)
+SAME_RUN = (
+    Fix(
+        (Problem.LOSES_SCHEDULE,),
+        "save `scheduler.state_dict()`, make the scheduler before you load the optimizer's "
+        "state, and then give it to `scheduler.load_state_dict`",
+    ),
+    STATEFUL_LOADER,
+    SEED_EACH_STEP,
+    Fix(
+        (Problem.LOSES_BUFFERS,),
+        "save and load the whole of `model.state_dict()`, and not only its trained parameters",
+    ),
+    Fix((Problem.LOSES_MODULES,), "save and load that module's `state_dict()` too"),
+    Fix((Problem.LOSES_SCALE,), "save and load `scaler.state_dict()` too"),
+    Fix(
+        (Problem.SAVES_LIVE_TENSORS,),
+        "hand the writing thread `copy.deepcopy(state)`, since a `state_dict()` shares the "
+        "tensors that training changes",
+    ),
+)
+"""For a job whose own code decides what a checkpoint holds."""
 
 ADVICE = Advice(
     fixes=(
@@ -109,6 +141,7 @@ ADVICE = Advice(
             "save `optimizer.state_dict()` too, and give it to `optimizer.load_state_dict`",
         ),
         LOAD_ALL,
+        *SAME_RUN,
         Fix(
             (Problem.WRITES_TWICE,),
             "if the two files hold just the same, write one inside `durable` and make the other a "

@@ -157,3 +157,17 @@ AT_THE_NEXT_SAVE = (
     f"{AFTERWARDS} It runs at the next `finish_save()`, so a resume that needs a marker from there "
     "is one checkpoint behind."
 )
+
+SEED_STEP = '''
+import random
+import numpy
+import torch
+import torch.distributed as dist
+
+def seed_step(step, run_seed=0):
+    """Give each step and rank its own random numbers, which a resume gets again."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    random.seed(f"{run_seed} {rank} {step}")
+    numpy.random.seed(random.getrandbits(32))
+    torch.manual_seed(random.getrandbits(63))
+'''

@@ -23,6 +23,7 @@ from .layouts import WEIGHTS, Folder, Layout
 
 TRAINER_KEEPS_BEST, TRAINER_KEEPS_TOO_FEW = "trainer.keeps_best", "trainer.keeps_too_few"
 TRAINER_ONLY_MODEL, TRAINER_ON_EACH_NODE = "trainer.only_model", "trainer.on_each_node"
+TRAINER_KEEPS_NO_PLACE = "trainer.ignores_data_skip"
 
 
 def _note_traits(frame: Frame) -> None:
@@ -33,6 +34,7 @@ def _note_traits(frame: Frame) -> None:
         TRAINER_KEEPS_TOO_FEW: limit and 0 < limit < (3 if keeps_best else 2),
         TRAINER_ONLY_MODEL: field(args, "save_only_model"),
         TRAINER_ON_EACH_NODE: field(args, "save_on_each_node"),
+        TRAINER_KEEPS_NO_PLACE: field(args, "ignore_data_skip"),
     }
     note(frame, traits)
 
@@ -141,6 +143,12 @@ ADVICE = Advice(
             "save the optimizer's state too",
             ("TrainingArguments(..., save_only_model=False)",),
             Needs((TRAINER_ONLY_MODEL,)),
+        ),
+        Fix(
+            (Problem.LOSES_DATA_PLACE,),
+            "let Trainer skip the batches that it has trained on",
+            ("TrainingArguments(..., ignore_data_skip=False)",),
+            Needs((TRAINER_KEEPS_NO_PLACE,)),
         ),
         Fix(
             (Problem.SAME_FILE,),

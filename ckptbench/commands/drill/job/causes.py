@@ -7,6 +7,7 @@ from ckptbench.analysis.schema import CheckedCheckpoint
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.restart import Restart
+from ckptbench.commands.drill.job.sameness.comparison import Comparison
 from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.verdict import Verdict, checkpoint_of
 from ckptbench.probe.stacks.advice import Problem
@@ -22,6 +23,8 @@ class Scene(NamedTuple):
     """The files that a power cut has shortened."""
     restart: Restart
     verdict: Verdict
+    comparison: Comparison | None
+    """That of a job which resumed."""
 
 
 class Cause(NamedTuple):
@@ -40,10 +43,8 @@ def cause_of(scene: Scene) -> Cause:
             f"{_unsynced(scene, picked)}. {_what_is_whole(scene, whole)}", Problem.UNSYNCED
         )
     if verdict.flaw and not picked and owed and owed[-1] in whole:
-        return Cause(
-            f"{verdict.flaw}.",
-            Problem.NO_OPTIMIZER if verdict.lacks_optimizer else Problem.WRONG_STATE,
-        )
+        problem = Problem.NO_OPTIMIZER if verdict.lacks_optimizer else Problem.WRONG_STATE
+        return Cause(f"{verdict.flaw}.", problem)
     if owed and owed[-1] not in whole:
         return _destroyed(scene, owed[-1], picked)
     if picked:

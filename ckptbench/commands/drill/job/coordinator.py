@@ -13,7 +13,7 @@ from msgspec import structs
 from ckptbench.analysis.resultfile import cut_short
 from ckptbench.analysis.schema import Case, Drill, Environment, Result, SkippedFault
 from ckptbench.commands.drill.job import page
-from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
+from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError, allowed_kinds
 from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.moments import IN_FOREGROUND
 from ckptbench.commands.drill.job.trial import Trials
@@ -47,6 +47,7 @@ def drill_job(
         engine="unknown",
         fault=request.settings.get("fault"),
         when=request.settings.get("when"),
+        allow=allowed_kinds(request),
         crash_rank=faults[0].rank,
         crash_at=request.settings.get("crash_at", ()),
         grace_s=faults[0].grace_s if faults[0].fault == "preempt" else None,
@@ -64,7 +65,9 @@ def drill_job(
         scratch = Path(tempfile.mkdtemp(prefix="drill"))
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         timeout_s = request.settings.get("hang_timeout_s", _HANG_TIMEOUT_S)
-        _JobDrill(result, config, folder, Trials(command, scratch, timeout_s), observer).run(faults)
+        _JobDrill(
+            result, config, folder, Trials(command, scratch, timeout_s, config.allow), observer
+        ).run(faults)
     return result
 
 
@@ -119,7 +122,7 @@ class _JobDrill:
             fault = self._trials.run(plan, TrialFolder(store, key))
             self._drill.faults.append(fault)
             self._observer.event(f"  {fault.outcome}")
-            if is_evidence := fault.is_loss and not self._folder.target.sandbox:
+            if is_evidence := fault.has_failed and not self._folder.target.sandbox:
                 fault.evidence = store.backend.url(key)
         except SkippedError as error:
             self._skip(plan, str(error))
@@ -158,8 +161,8 @@ class _JobDrill:
         case, drill = self._case, self._drill
         drill.restarts = len(drill.faults)
         case.kept = any(fault.evidence for fault in drill.faults)
-        if losses := [fault for fault in drill.faults if fault.is_loss]:
+        if any(fault.has_failed for fault in drill.faults):
             case.status, case.exit_code = "failed", DataError.exit_code
-            case.error = page.why(losses[:1])
+            case.error = page.failure(drill.faults)
         else:
             drill.verified = not drill.ended_early

@@ -8,15 +8,17 @@ from contextlib import suppress
 from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
-from ckptbench.commands.drill.job.messages import Waiting
+from ckptbench.commands.drill.job.messages import Message, Waiting
 from ckptbench.commands.drill.job.moments import MOMENTS, Decision
 from ckptbench.commands.drill.job.start import send
 from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.watch import Heard, HungError, Watch
 from ckptbench.errors import CommandError, UsageError
+from ckptbench.probe.stacks import STACKS
 from ckptbench.specs.drill import POWER_CUT
 from ckptbench.units import counted, format_duration
 
+_LONGEST_DELAY_S = 3.0
 _RAISE_IT = "raise --hang-timeout if it needs longer"
 _NO_PROBE = (
     "It may not train with a torch optimizer, or compile that optimizer's step, or start Python "
@@ -103,6 +105,10 @@ class Crash:
     def _decide(self, heard: Heard) -> Decision:
         waiting, checkpoint = heard
         message = waiting.message
+        if self._is_delayed(message):
+            return Decision.HOLD
+        if message.kind == "step" and any(self._is_delayed(each.message) for each, _ in self._held):
+            return Decision.GO
         if message.kind == "enter" and message.saves and not message.in_background:
             # A small job may outrun its background saves, and would then complete none in time.
             for each in self._history.saves:
@@ -110,6 +116,17 @@ class Crash:
                 if each is not checkpoint and each.is_in_flight and goes_on_alone:
                     return Decision.HOLD
         return self._moment.decide(message, checkpoint)
+
+    def _is_delayed(self, message: Message) -> bool:
+        """Keep a thread's save waiting for one step, as slow storage would.
+
+        That shows whether it saves a copy. The drill's own pauses would otherwise hide the race.
+        """
+        is_a_threads = message.kind == "enter" and message.saves and message.in_background
+        if not (is_a_threads and message.is_outermost and STACKS[message.stack].is_plain):
+            return False
+        is_recent = time.monotonic() - message.at_s < _LONGEST_DELAY_S
+        return is_recent and 0 < self._history.steps <= message.step
 
     def _check_progress(self) -> None:
         """Give up, if at all, while the job is at a step, and so in no save."""

@@ -7,6 +7,7 @@ from ckptbench.commands.drill.job.causes import Scene
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import Entry, History
 from ckptbench.commands.drill.job.restart import restart_of
+from ckptbench.commands.drill.job.sameness.comparison import compare
 from ckptbench.commands.drill.job.verdict import judge
 
 EVIDENCE_FILE = ".ckptbench-history.json"
@@ -26,10 +27,14 @@ class TrialEvidence(Struct, kw_only=True):
     after: list[Entry]
     error: str | None
     """Why the job did not train again."""
+    is_reproducible: bool = False
+    """An earlier trial's job began with the same batches."""
 
     def judged(self) -> Scene:
-        before = History(self.folder, self.before)
-        restart = restart_of(History(self.folder, self.after), before, self.error)
-        return Scene(
-            self.when, before, self.left, self.checked, self.cut, restart, judge(before, restart)
-        )
+        before, after = History(self.folder, self.before), History(self.folder, self.after)
+        restart = restart_of(after, before, self.error)
+        verdict, comparison = judge(before, restart), None
+        if verdict.outcome == "resumed" and verdict.step:
+            comparison = compare(before, after, verdict.step, is_reproducible=self.is_reproducible)
+        left, checked, cut = self.left, self.checked, self.cut
+        return Scene(self.when, before, left, checked, cut, restart, verdict, comparison)

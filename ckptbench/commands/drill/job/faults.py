@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ckptbench.errors import CkptbenchError, UsageError
 from ckptbench.options.option import option_name
 from ckptbench.planning.request import Request
-from ckptbench.specs.drill import GRACE_S, MOMENTS, POWER_CUT
+from ckptbench.specs.drill import GRACE_S, MOMENTS, NOTHING, POWER_CUT
 
 PLACEHOLDER = "{folder}"
 ONE_HOST = "a drill of a job runs on one host, so try the job with one host's ranks"
-_SETTINGS = ("fault", "when", "crash_rank", "crash_at", "grace_s", "hang_timeout_s")
+_SETTINGS = ("fault", "when", "crash_rank", "crash_at", "grace_s", "hang_timeout_s", "allow")
 _REACH = ("backend", "endpoint_url")
 _HOSTS_OPTION = re.compile(r"--(?:nnodes|num[-_]nodes|num[-_]machines)[= ](?:\d+:)?(\d+)")
 
@@ -56,6 +56,14 @@ def planned_faults(request: Request) -> list[PlannedFault]:
     when = given.get("when", "after-save" if fault == POWER_CUT else "step")
     rank, grace_s = given.get("crash_rank"), given.get("grace_s", GRACE_S)
     return [PlannedFault(fault, when, rank, step, grace_s) for step in given.get("crash_at", (0,))]
+
+
+def allowed_kinds(request: Request) -> tuple[str, ...] | None:
+    """Gives `None` if the user has not chosen."""
+    allowed: tuple[str, ...] | None = request.settings.get("allow")
+    if allowed and NOTHING in allowed and len(set(allowed)) > 1:
+        raise UsageError(f"--allow {NOTHING} takes no other kind beside it")
+    return allowed
 
 
 def check_command(command: Sequence[str]) -> None:

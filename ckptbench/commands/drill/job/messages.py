@@ -23,10 +23,49 @@ class State(Struct, frozen=True, kw_only=True):
     """Its state is more than zeros."""
     weight_bytes: int
     optimizer_bytes: int
+    sample: str = ""
+    """Some thousands of the weights, as 32-bit floats in Base64."""
 
     @property
     def sums(self) -> tuple[str, str]:
         return self.weights, self.optimizer
+
+
+class UntrainedTensor(Struct, kw_only=True):
+    owner: str
+    """The class of its outermost module."""
+    name: str
+    role: Literal["buffer", "frozen", "other"]
+    is_used: bool
+    """Its module takes part in the forward passes."""
+    digest: str
+
+
+class Drawn(Struct, kw_only=True):
+    """A batch that a DataLoader gave."""
+
+    indices: str
+    starts_an_epoch: bool
+    order: Literal["fixed", "shuffled", "random"]
+    """A `shuffled` epoch has each sample once. With `random`, that is not known."""
+
+
+class StepInputs(Struct, kw_only=True, omit_defaults=True):
+    """What went into one step of an optimizer. `probe/inputs.py` collects it."""
+
+    hyperparameters: list[dict[str, list[float] | str]] = []
+    forecasts: list[list[float]] = []
+    generators: dict[str, str] = {}
+    batches: list[tuple[int, str]] = []
+    """The size and the digest of each tensor that went into a forward pass."""
+    drawn: Drawn | None = None
+    scale: float | None = None
+    loss: float | None = None
+    tensors: list[UntrainedTensor] | None = None
+    """They are taken only where a resume may begin."""
+    is_after_forward: bool = False
+    """No forward pass was seen, so the tensors were taken only after it."""
+    follows_a_save: bool = False
 
 
 class Message(Struct, kw_only=True, omit_defaults=True, tag=True):
@@ -36,6 +75,7 @@ class Message(Struct, kw_only=True, omit_defaults=True, tag=True):
     step: int = 0
     """The steps that this process has done."""
     states: list[State] = []
+    inputs: StepInputs | None = None
     events: list[Event] = []
     """All that a recording would hold of this process since its last message."""
     fault: str | None = None

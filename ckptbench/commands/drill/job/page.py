@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.schema import Case, Drill, Fault
+from ckptbench.commands.drill.job.sameness import page as sameness
 from ckptbench.commands.fixcode import fix_code
 from ckptbench.probe.stacks import STACKS
 from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, duration
+from ckptbench.report.formats.junit import TestCase
 from ckptbench.specs.drill import MOMENTS, POWER_CUT
 from ckptbench.units import counted
 
 _NOUNS = {"kill": "kill", POWER_CUT: "power cut", "preempt": "preemption", "exception": "exception"}
 _OUTCOMES = {
     "resumed": "resumes from an older checkpoint",
+    "diverged": "resumes from an older checkpoint",
     "started-over": "starts over",
     "cannot-start": "cannot start",
     "wrong-state": "comes back with a wrong state",
@@ -34,6 +37,28 @@ def why(alike: Sequence[Fault]) -> str:
     return f"After {article} {faults}, the job {_OUTCOMES[first.outcome or 'resumed']}: {first.why}"
 
 
+def failure(faults: Sequence[Fault]) -> str:
+    """Say in a line why a drill has failed."""
+    if losses := [fault for fault in faults if fault.is_loss]:
+        return why(losses[:1])
+    differences = (each.what for each in sameness.differences_in(faults) if not each.is_allowed)
+    return f"The job {sameness.DIVERGES}. {' '.join(differences)}"
+
+
+def tests(case: Case) -> Iterator[TestCase]:
+    assert case.drill
+    for fault in case.faults:
+        name, said = title(fault.kind, fault.when, fault.rank), "\n".join(sameness.as_text([fault]))
+        if fault.has_failed:
+            yield TestCase(
+                case.id, name, f"{failure([fault])}\n{said}", "failure", fault.outcome or ""
+            )
+        else:
+            yield TestCase(case.id, name, f"{fault.outcome}\n{said}")
+    for each in case.drill.skipped:
+        yield TestCase(case.id, title(each.kind, each.when), each.why, "skipped", "skipped")
+
+
 def page(case: Case) -> Iterator[Block]:
     yield from opening(case)
     yield from details(case)
@@ -50,12 +75,15 @@ def opening(case: Case) -> Iterator[Block]:
     tried = counted(len(drill.faults), "fault")
     if losses:
         yield Heading(f"{job} loses a completed checkpoint in {len(losses)} of {tried}.", "bad")
+    elif any(fault.has_failed for fault in drill.faults):
+        yield Heading(f"{job} {sameness.DIVERGES}.", "bad")
     elif case.status != "ok":
         yield Heading(f"The drill ended after only {tried}, from which your job came back.", "wary")
     else:
         yield Heading(f"{job} loses no completed checkpoint in {tried}{_most_lost(drill)}.")
     yield from _causes(losses)
-    if losses and drill.ended_early:
+    yield from sameness.lines(drill.faults, has_headline=not losses)
+    if drill.ended_early and any(fault.has_failed for fault in drill.faults):
         yield Line(f"The other faults were not tried: {drill.ended_early}", "wary")
     for fault in drill.faults:
         if fault.saved_in_time is not None:
@@ -74,6 +102,7 @@ def details(case: Case) -> Iterator[Block]:
     assert drill
     headers = ("fault", "outcome", "at step", "steps lost", "start-up", "load")
     yield Table(headers, [_row(fault) for fault in drill.faults], left=2)
+    yield from sameness.tables(drill.faults)
     errors = (fault.error for fault in drill.faults if fault.error not in (fault.why or ""))
     yield from (Line(f"Its last error: {error}", "quiet") for error in dict.fromkeys(errors))
     for each in drill.skipped:
@@ -122,7 +151,7 @@ def _notice(fault: Fault, grace_s: float | None) -> Line:
 def _row(fault: Fault) -> Sequence[str | Line]:
     return (
         title(fault.kind, fault.when, fault.rank),
-        Line(fault.outcome or NONE, "bad" if fault.is_loss else ""),
+        Line(fault.outcome or NONE, "bad" if fault.has_failed else ""),
         f"{fault.step:,}",
         NONE if fault.steps_lost is None else f"{fault.steps_lost:,}",
         duration(fault.restart_s),

@@ -19,6 +19,7 @@ class Restart:
     """By rank and slot, the state before each of its first steps."""
     loaded: list[str] = field(default_factory=list)
     """What it tried to load, by its name in the folder."""
+    has_failed_to_load: bool = False
     has_applied: bool = False
     """It put something that it had loaded from the folder into its model or optimizer."""
     load_s: float | None = None
@@ -55,5 +56,7 @@ def _note_load(restart: Restart, message: Message, name: str | None) -> None:
     if message.kind == "enter":
         if name and name not in restart.loaded:
             restart.loaded.append(name)
+    elif message.has_failed and name is not None:
+        restart.has_failed_to_load = True
     elif restart.loaded and not message.has_failed and not (message.place and name is None):
         restart.has_applied |= message.role is Role.APPLY or STACKS[message.stack].loads_in_place

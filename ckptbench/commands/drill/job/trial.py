@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ckptbench.analysis.schema import Fault
+from ckptbench.analysis.schema import Fault, RunDifference
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.causes import Scene, cause_of
 from ckptbench.commands.drill.job.crash import Crash
@@ -17,14 +17,17 @@ from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, Skipp
 from ckptbench.commands.drill.job.folder import TrialFolder
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.outside import Outside
+from ckptbench.commands.drill.job.sameness.turns import begin_alike
 from ckptbench.commands.drill.job.start import Start
 from ckptbench.commands.drill.job.verdict import checkpoint_of, is_a_loss
 from ckptbench.commands.drill.job.watch import HungError, Watch
 from ckptbench.jobs.advice import fix_sentence, observed_setup
 from ckptbench.jobs.packing import pack_probe
+from ckptbench.probe.call import Role
+from ckptbench.probe.drill import MOST_WARM_UP_STEPS
 from ckptbench.probe.stacks import STACKS, TORCH, Stack
 from ckptbench.probe.stacks.advice import Problem
-from ckptbench.specs.drill import POWER_CUT
+from ckptbench.specs.drill import POWER_CUT, USUALLY_ALLOWED
 
 _STEPS_AGAIN = 3
 _NO_STEP = "it ends with no step"
@@ -33,7 +36,11 @@ _NO_STEP = "it ends with no step"
 class Trials:
     """Runs them one after another. `scratch` holds the probe, and the job's temporary files."""
 
-    def __init__(self, command: Sequence[str], scratch: Path, timeout_s: float) -> None:
+    def __init__(
+        self, command: Sequence[str], scratch: Path, timeout_s: float, allowed: Sequence[str] | None
+    ) -> None:
+        """`allowed` has the kinds of difference that the user accepts, if they have chosen."""
+        self._allowed = allowed
         self._command, self._scratch, self._timeout_s = command, scratch, timeout_s
         self.histories: list[History] = []
         """That of each first start."""
@@ -61,7 +68,7 @@ class Trials:
         left = folder.listing()
         checked = folder.checkpoints([each.as_sibling for each in before.completed[:1]])
         with self._started(folder) as watch:
-            error = _watch_restart(watch)
+            error = _watch_restart(watch, before)
         evidence = TrialEvidence(
             when=plan.when,
             folder=folder.place,
@@ -71,6 +78,7 @@ class Trials:
             cut=list(crash.unwritten),
             after=watch.history.entries,
             error=error,
+            is_reproducible=any(begin_alike(each, before) for each in self.histories[:-1][:1]),
         )
         scene = evidence.judged()
         if error == _NO_STEP and scene.restart.has_applied:
@@ -78,7 +86,7 @@ class Trials:
         if plan.fault == "preempt":
             crash.judge_the_notice(fault, checkpoint_of(scene.verdict.step, before))
         self._enter(fault, scene, folder, watch.start.began_s)
-        if fault.is_loss:
+        if fault.has_failed:
             folder.write(EVIDENCE_FILE, json.dumps(msgspec.to_builtins(evidence)).encode())
         return fault
 
@@ -93,6 +101,7 @@ class Trials:
         if restart.first_step_end_s is not None and not restart.error:
             fault.load_s, fault.recovery_s = restart.load_s, restart.first_step_end_s - began_s
             fault.restart_s = max(fault.recovery_s - (restart.load_s or 0), 0)
+        self._enter_comparison(fault, scene, folder)
         if fault.is_loss:
             fault.why, problem = cause_of(scene)
             fault.cure = self._fix(problem, before, folder) if problem else ""
@@ -101,6 +110,33 @@ class Trials:
             fault.was_lucky = not syncs
             if fault.was_lucky:
                 fault.cure = self._fix(Problem.UNSYNCED, before, folder)
+
+    def _enter_comparison(self, fault: Fault, scene: Scene, folder: TrialFolder) -> None:
+        if scene.verdict.outcome == "wrong-state":
+            step = (scene.verdict.step or fault.completed_step or 0) + 1
+            what = f"Before step {step:,}, {scene.verdict.flaw}."
+            fault.differences = [
+                RunDifference(kind="weights", step=step, rank=scene.verdict.rank, what=what)
+            ]
+        if not (comparison := scene.comparison):
+            return
+        for rank, (kind, step, what, problem) in comparison.found:
+            is_usual = kind in USUALLY_ALLOWED and problem is not Problem.SHARES_RANDOM_STATE
+            fault.differences.append(
+                RunDifference(
+                    kind=kind,
+                    step=step,
+                    rank=rank,
+                    what=what,
+                    is_allowed=kind in self._allowed if self._allowed else is_usual,
+                    fix=self._fix(problem, scene.before, folder) if problem else "",
+                )
+            )
+        fault.unchecked, fault.compared = comparison.unchecked, comparison.steps
+        fault.matched_steps, fault.weights_within = comparison.closeness
+        if failing := [each for each in fault.differences if not each.is_allowed]:
+            fault.outcome, fault.why = "diverged", " ".join(each.what for each in failing)
+            fault.cure = ". Also ".join(filter(None, (each.fix for each in failing)))
 
     def _fix(self, problem: Problem, before: History, folder: TrialFolder) -> str:
         setup = observed_setup(
@@ -124,12 +160,14 @@ class Trials:
             watch.end()
 
 
-def _watch_restart(watch: Watch) -> str | None:
+def _watch_restart(watch: Watch, before: History) -> str | None:
     """Let the job train a few steps, but not save, since its folder may be evidence.
 
-    Returns why it did not train.
+    Until it loads, its steps may be a warm-up. Returns why it did not train.
     """
     steps: dict[int, int] = {}
+    unseen_saves = [each.step - 1 for each in before.saves if not each.writes]
+    wanted_steps = max(min([MOST_WARM_UP_STEPS, *unseen_saves]), _STEPS_AGAIN)
     try:
         for waiting, _ in filter(None, watch.listen()):
             message = waiting.message
@@ -138,7 +176,10 @@ def _watch_restart(watch: Watch) -> str | None:
             least_steps = min((steps.get(rank, 0) for rank in watch.history.pids), default=0)
             is_here = watch.folder.name_of(message.place) is not None
             is_saving = message.kind == "enter" and message.saves and is_here
-            is_enough = least_steps >= _STEPS_AGAIN or (least_steps > 0 and is_saving)
+            if message.role is Role.LOAD and is_here:
+                wanted_steps = _STEPS_AGAIN
+            has_trained = message.kind == "stepped" and least_steps >= wanted_steps
+            is_enough = has_trained or (least_steps > 0 and is_saving)
             if is_enough and watch.is_safe_to_strike():
                 return None
             waiting.answer()

@@ -20,6 +20,8 @@ class Verdict(NamedTuple):
     flaw: str = ""
     """What is wrong with a wrong state."""
     lacks_optimizer: bool = False
+    rank: int = 0
+    """The first with a wrong state."""
 
 
 def judge(before: History, restart: Restart) -> Verdict:
@@ -33,9 +35,12 @@ def judge(before: History, restart: Restart) -> Verdict:
         for key, states in sorted(restart.states.items())
     }
     verdicts = list(by_key.values())
-    if wrong := [each for each in verdicts if each.outcome == "wrong-state"]:
-        return wrong[0]
+    for (rank, _), each in by_key.items():
+        if each.outcome == "wrong-state":
+            return each._replace(rank=rank)
     if all(each.outcome == "started-over" for each in verdicts):
+        if read := _checkpoint_read(before, restart):
+            return Verdict("wrong-state", flaw=f"it reads {read}, but trains from fresh weights")
         return verdicts[0]
     # Each optimizer of a rank has its own count of steps, so ranks are compared by their first.
     steps = {each.step for (_, slot), each in by_key.items() if slot == 0}
@@ -62,6 +67,14 @@ def checkpoint_of(step: int | None, before: History) -> TrialSave | None:
     """Find the checkpoint with a step's state. A thread may have begun to save it steps later."""
     saves = [each for each in before.saves if each in before.completed or not each.is_complete]
     return next((each for each in saves if step and each.step >= step), None)
+
+
+def _checkpoint_read(before: History, restart: Restart) -> str | None:
+    """Name a completed checkpoint that the job has read with no error."""
+    for name in () if restart.has_failed_to_load else restart.loaded:
+        if any(name in (each.name, *each.parts) for each in before.completed):
+            return name
+    return None
 
 
 def _earlier_of(before: History, key: tuple[int, int], state: State) -> Earlier:

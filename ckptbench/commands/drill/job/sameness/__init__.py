@@ -1,0 +1,1 @@
+"""Whether a resumed job is the same run: its first steps, compared with the interrupted run's."""
