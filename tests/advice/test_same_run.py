@@ -21,7 +21,7 @@ IN_WORDS = {
 ALL = "hyperparameters data random-state"
 JOBS = {
     "Trainer": ("trainer", "", ""),
-    "Trainer that skips no data": ("trainer", "one-rank no-skip", "data"),
+    "Trainer that skips no data": ("trainer", "one-rank no-skip", "data random-state"),
     "TRL with LoRA": ("trainer", "one-rank trl", ""),
     "Lightning": ("lightning", "one-rank", "data random-state"),
     "Accelerate": ("loop", "accelerate one-rank", ALL),

@@ -145,7 +145,7 @@ ADVICE = Advice(
             Needs((TRAINER_ONLY_MODEL,)),
         ),
         Fix(
-            (Problem.LOSES_DATA_PLACE,),
+            (Problem.LOSES_DATA_PLACE, Problem.LOSES_RANDOM_STATE),
             "let Trainer skip the batches that it has trained on",
             ("TrainingArguments(..., ignore_data_skip=False)",),
             Needs((TRAINER_KEEPS_NO_PLACE,)),

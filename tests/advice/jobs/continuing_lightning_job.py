@@ -1,5 +1,7 @@
 """Lightning with a shuffled loader, which saves in the middle of an epoch."""
 
+from pathlib import Path
+
 import continuing
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -28,12 +30,14 @@ class Module(LightningModule):
 
 
 def main():
-    module = Module()
+    module, last = Module(), Path(Job().folder, "last.ckpt")
     trainer = Trainer(
         max_steps=Job().steps, accelerator="cpu", logger=False, enable_progress_bar=False
     )
     trainer.fit(
-        module, DataLoader(continuing.samples(), batch_size=4, shuffle=True), ckpt_path="last"
+        module,
+        DataLoader(continuing.samples(), batch_size=4, shuffle=True),
+        ckpt_path=last if last.exists() else None,
     )
     continuing.tell(module)
 

@@ -87,7 +87,7 @@ def _unsynced(scene: Scene, picked: str | None) -> str:
 
 def _what_is_whole(scene: Scene, whole: list[TrialSave]) -> str:
     if whole:
-        return f"{whole[-1].name} is whole."
+        return f"{whole[-1].name} {'are' if ' and ' in whole[-1].name else 'is'} whole."
     deleted = [each for each in scene.before.completed if each.has_lost_a_file_in(scene.left)]
     if deleted:
         return f"{deleted[-1].name} was already deleted."

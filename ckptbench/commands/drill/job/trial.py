@@ -136,7 +136,7 @@ class Trials:
         fault.matched_steps, fault.weights_within = comparison.closeness
         if failing := [each for each in fault.differences if not each.is_allowed]:
             fault.outcome, fault.why = "diverged", " ".join(each.what for each in failing)
-            fault.cure = ". Also ".join(filter(None, (each.fix for each in failing)))
+            fault.cure = ". Also ".join(dict.fromkeys(each.fix for each in failing if each.fix))
 
     def _fix(self, problem: Problem, before: History, folder: TrialFolder) -> str:
         setup = observed_setup(

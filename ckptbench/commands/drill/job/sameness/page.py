@@ -33,13 +33,15 @@ def lines(faults: Sequence[Fault], *, has_headline: bool) -> Iterator[Line]:
         yield Line("Where it resumes, it is not the same run.", "bad")
     elif resumed and not differences:
         yield Line(_proof(resumed))
+    fixes = {""}
     for each in differences:
         rank = f" That is on rank {each.rank}." if each.rank and "ranks" not in each.what else ""
         if each.is_allowed:
             yield Line(f"Allowed ({each.kind}): {each.what}{rank}", "wary")
         else:
             yield Line(f"{each.what}{rank} ({each.kind})", "bad")
-        if each.fix:
+        if each.fix not in fixes:
+            fixes.add(each.fix)
             yield Line(
                 f"To {'make it exact' if each.is_allowed else 'fix that'}, {each.fix}.", "good"
             )
