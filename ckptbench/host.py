@@ -190,6 +190,18 @@ def is_ending(pid: int) -> bool:
     return not flags or bool(flags & _PF_EXITING)  # gVisor shows no flags.
 
 
+def catches(pid: int, number: int) -> bool:
+    """Tell whether a process has a handler for a signal."""
+    found = re.search(r"^SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"), re.M)
+    return bool(found and int(found[1], 16) >> (number - 1) & 1)
+
+
+def is_busy(pid: int) -> bool:
+    """Tell whether any of a process's threads runs, or waits for a disk."""
+    threads = (int(os.path.basename(path)) for path in glob.iglob(f"/proc/{pid}/task/*"))
+    return any(stat_fields(thread)[:1] in (["R"], ["D"]) for thread in threads)
+
+
 def files_being_written(pid: int) -> Iterator[str]:
     """List what a process has open to write, but not to append. psutil fails at this on gVisor."""
     with suppress(OSError):

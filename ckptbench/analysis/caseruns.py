@@ -69,7 +69,7 @@ class CaseRun(NamedTuple):
     def missed_deadline(self) -> str | None:
         """Say which saves a preemption cut off. The drill's figures are sound all the same."""
         steps = [fault.step for fault in self.case.faults if fault.saved_in_time is False]
-        if not steps:
+        if not steps or self.case.config.grace_s is None:  # The default list sets no deadline.
             return None
         grace = format_duration(self.case.config.grace_s or 0)
         return f"no save committed within the notice of {grace}, at step {listed(steps)}"

@@ -12,6 +12,7 @@ from ckptbench.integrity.parts import Damage
 from ckptbench.probe.stacks import STACKS
 from ckptbench.probe.stacks.layouts import Folder
 from ckptbench.workloads.completeness import folder_of, stacks_of, with_inner_folders
+from ckptbench.workloads.inventory import Run
 from ckptbench.workloads.listing import Entry
 from ckptbench.workloads.numbering import numbers_in
 
@@ -56,6 +57,15 @@ def pointers_in(folder: Entry) -> Targets:
 
 def is_a_registry(name: str) -> bool:
     return any(stack.registry and stack.registry.file == name for stack in STACKS.values())
+
+
+def mark_unregistered(run: Run) -> None:
+    """No job resumes from a checkpoint that its stack's list leaves out."""
+    for folder in run.folders:
+        for name, targets in pointers_in(folder).items():
+            if is_a_registry(name) and not isinstance(targets, Damage):
+                for each in run.checkpoints:
+                    each.is_temporary |= each.is_numbered and each.path.name not in targets
 
 
 def inner_pointer_flaws(

@@ -24,6 +24,7 @@ from ckptbench.options.values import (
     whole,
 )
 from ckptbench.planning.config import DRILL_FIELDS, READER_FIELDS, SETTINGS
+from ckptbench.specs.drill import KUBERNETES, SLURM
 from ckptbench.textfile import read_toml
 from ckptbench.workloads.shape import DIVIDING_FIELDS
 
@@ -45,6 +46,19 @@ _Storage = partial(Option, group="Storage")
 _STEP = whole(0, 10**18)
 _Cluster = partial(Option, group="Cluster")
 _Output = partial(Option, group="Output")
+_Drill = partial(Option, group="Drill")
+JOB_DRILL_OPTIONS = {
+    "resume_command": _Drill(
+        text("COMMAND"), "Restart your job with this, which has {folder} too. Default: the same."
+    ),
+    "crash_host": _Drill(whole(0, 10**6), "Lose this host of your job, with its local disk."),
+    "crash_point": _Drill(text("NAME"), "Try only this one of --when every."),
+    "scheduler": _Drill(
+        choice(SLURM, KUBERNETES),
+        "Preempt your job as slurm does (default), or as kubernetes does (default in a pod).",
+    ),
+    "time_limit_s": _Drill(positive(DURATION), "Start your job no more after this time."),
+}
 
 
 class Invocation(Struct, frozen=True, kw_only=True):
@@ -152,6 +166,7 @@ def drill_options() -> dict[str, Option]:
         "resume": Option(text("LOCATION"), "Go on with a drill that was kept.", group="Drill"),
         "from_step": Option(_STEP, "With --resume: start a new run from this step.", group="Drill"),
     }
+    table |= JOB_DRILL_OPTIONS
     table |= {field: each for field, each in run_options().items() if field not in _NOT_IN_DRILLS}
     return table | {"strategy": replace(table["strategy"], help="As for `run`. Default: sync.")}
 

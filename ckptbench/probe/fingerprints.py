@@ -12,7 +12,8 @@ import functools
 import hashlib
 import struct
 import sys
-from typing import Any, Iterable, Iterator, Sequence
+import zlib
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 _COLUMNS = 1021
 """A prime, so that no usual shape lines up with it."""
@@ -20,6 +21,15 @@ _CPU_ROWS, _GPU_ROWS = 2**8, 2**16
 """On a CPU, so many rows stay in a core's cache from one sum to the other."""
 _INTEGERS = {1: "uint8", 2: "int16"}
 _SAMPLED_WEIGHTS = 4096
+_WHOLE, _SHARD, _COPY, _UNKNOWN = "whole", "shard", "copy of a shard", "unknown"
+
+
+class _Part(NamedTuple):
+    key: tuple[Any, ...]
+    tensor: Any
+    share: str
+    first: int
+    """The place of its first value in the whole tensor."""
 
 
 def fingerprint(trained: Any) -> dict[str, Any]:
@@ -28,23 +38,26 @@ def fingerprint(trained: Any) -> dict[str, Any]:
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     places = {id(each): index for index, each in enumerate(parameters)}
     own = parameters if optimizer is trained else trained.module.parameters()
-    weights = [part for each in own for part in plain_parts(each)]
+    weights = [part for index, each in enumerate(own) for part in _parts_of((index,), each)]
     state = [
-        ((places.get(id(parameter), -1), name, number), part)
+        part
         for parameter, entries in optimizer.state.items()
         for name, tensor in tensors_in(entries)
-        for number, part in enumerate(plain_parts(tensor))
+        for part in _parts_of((places.get(id(parameter), -1), name), tensor)
     ]
-    parts = [part for _, part in state]
-    sums = checksums(parts)
+    state.sort(key=lambda part: part.key)  # A load may fill it in another order.
+    weight_sums, sums = (_sums_of(each) for each in (weights, state))
+    totals = {"weights": _totals(weights, weight_sums)}
+    if optimizer is trained:  # DeepSpeed's optimizer has flat shards with padding.
+        totals["optimizer"] = _totals(state, sums)
     return {
-        "weights": digest(checksums(weights)),
-        # A load may fill the state in another order.
-        "optimizer": digest(sorted((key, own) for (key, _), own in zip(state, sums))),
-        "has_moments": any(any(own) for each, own in zip(parts, sums) if each.numel() > 1),
+        "weights": digest(weight_sums),
+        "optimizer": digest([(part.key, own) for part, own in zip(state, sums)]),
+        "has_moments": any(any(own) for part, own in zip(state, sums) if part.tensor.numel() > 1),
         "weight_bytes": _size_of(weights),
-        "optimizer_bytes": _size_of(parts),
-        "sample": _sample_of(weights),
+        "optimizer_bytes": _size_of(state),
+        "sample": _sample_of([part.tensor for part in weights]),
+        "totals": {name: own for name, own in totals.items() if own},
     }
 
 
@@ -66,7 +79,7 @@ def tensors_in(value: Any, name: str = "", depth: int = 6) -> Iterator[tuple[str
 
 def digests_of(tensors: Sequence[Any]) -> list[str]:
     parts = [list(plain_parts(each)) for each in tensors]
-    sums = iter(checksums([part for own in parts for part in own]))
+    sums = iter(_sums_of([_Part((), part, _WHOLE, 0) for own in parts for part in own]))
     return [digest([(tuple(part.shape), next(sums)) for part in own]) for own in parts]
 
 
@@ -102,34 +115,78 @@ def plain_parts(tensor: Any) -> Iterator[Any]:
     )
 
 
-def checksums(tensors: Sequence[Any]) -> list[list[int]]:
+def _parts_of(key: tuple[Any, ...], tensor: Any) -> Iterator[_Part]:
+    share, first = _share_of(tensor)
+    for number, part in enumerate(plain_parts(tensor)):
+        yield _Part((*key, number), part, share, first)
+
+
+def _share_of(tensor: Any) -> tuple[str, int]:
+    """Tell how a rank's data lies in the whole tensor, and give the place of its first value."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    if (
+        hasattr(local, "__tensor_flatten__")
+        or hasattr(tensor, "ds_tensor")
+        or hasattr(tensor, "local_shards")
+    ):
+        return _UNKNOWN, 0
+    split = [
+        at for at, each in enumerate(getattr(tensor, "placements", ())) if not each.is_replicate()
+    ]
+    if not split:
+        return _WHOLE, 0
+    placement, place = tensor.placements[split[0]], tensor.device_mesh.get_coordinate()
+    if len(split) > 1 or type(placement).__name__ != "Shard" or placement.dim or not place:
+        return _UNKNOWN, 0
+    rows = -(-tensor.shape[0] // tensor.device_mesh.size(split[0]))
+    is_a_copy = any(number for at, number in enumerate(place) if at != split[0])
+    return _COPY if is_a_copy else _SHARD, place[split[0]] * rows * tensor.shape[1:].numel()
+
+
+def _totals(parts: Sequence[_Part], sums: Sequence[Sequence[int]]) -> list[int] | None:
+    """Add up the shards, and apart from them the whole tensors."""
+    totals = {share: [0, 0] for share in (_SHARD, _WHOLE, _COPY)}
+    for part, own in zip(parts, sums):
+        if part.share == _UNKNOWN:
+            return None
+        weight = zlib.crc32(repr(part.key).encode()) | 1
+        totals[part.share] = [(a + weight * b) % 2**32 for a, b in zip(totals[part.share], own)]
+    return totals[_SHARD] + totals[_WHOLE]
+
+
+def _sums_of(parts: Sequence[_Part]) -> list[list[int]]:
     """All are started before any is read, so a GPU is waited for only once."""
-    return [each.tolist() for each in [_checksum(tensor) for tensor in tensors]]
+    return [each.tolist() for each in [_checksum(part.tensor, part.first) for part in parts]]
 
 
-def _checksum(tensor: Any) -> Any:
+def _checksum(tensor: Any, first: int) -> Any:
+    """The checksums of a tensor's shards add up to that of the whole."""
     torch: Any = sys.modules["torch"]
     kind = getattr(torch, _INTEGERS.get(tensor.element_size(), "int32"))
     flat = tensor.resolve_conj().contiguous().view(-1).view(kind)
-    most_rows = _CPU_ROWS if flat.device.type == "cpu" else _GPU_ROWS
-    whole_rows, rest = divmod(len(flat), _COLUMNS)
-    blocks = list(flat[: whole_rows * _COLUMNS].view(whole_rows, _COLUMNS).split(most_rows))
-    blocks.append(
-        torch.nn.functional.pad(flat[whole_rows * _COLUMNS :], (0, _COLUMNS - rest))[None]
-    )
+    first_row, skipped = divmod(first * tensor.element_size() // flat.element_size(), _COLUMNS)
+    head, rest = flat[: _COLUMNS - skipped], flat[_COLUMNS - skipped :]
+    body, tail = rest[: len(rest) - len(rest) % _COLUMNS], rest[len(rest) - len(rest) % _COLUMNS :]
+    blocks = [
+        torch.nn.functional.pad(head, (skipped, _COLUMNS - skipped - len(head)))[None],
+        *body.view(len(body) // _COLUMNS, _COLUMNS).split(
+            _CPU_ROWS if flat.device.type == "cpu" else _GPU_ROWS
+        ),
+        torch.nn.functional.pad(tail, (0, _COLUMNS - len(tail)))[None],
+    ]
     sums = [(each.sum(1, dtype=torch.int32), each.sum(0, dtype=torch.int32)) for each in blocks]
     rows, columns = zip(*sums)
-    totals = torch.cat(rows), torch.stack(columns).sum(0, dtype=torch.int32)
-    weighted = [each * _place_weights(len(each), each.device) for each in totals]
+    totals = (first_row, torch.cat(rows)), (0, torch.stack(columns).sum(0, dtype=torch.int32))
+    weighted = [each * _place_weights(start, len(each), each.device) for start, each in totals]
     return torch.stack([each.sum(dtype=torch.int32) for each in weighted])
 
 
 @functools.lru_cache(maxsize=256)
-def _place_weights(count: int, device: Any) -> Any:
+def _place_weights(first: int, count: int, device: Any) -> Any:
     """Make an odd number for each place, with no simple rule from one to the next."""
     torch: Any = sys.modules["torch"]
     with torch.inference_mode(False):
-        mixed = torch.arange(1, count + 1, device=device) * 0x9E3779B1 % 2**31
+        mixed = torch.arange(first + 1, first + count + 1, device=device) * 0x9E3779B1 % 2**31
         return ((mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**31 | 1).to(torch.int32)
 
 
@@ -142,5 +199,5 @@ def _sample_of(weights: Sequence[Any]) -> str:
     return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
 
 
-def _size_of(tensors: Iterable[Any]) -> int:
-    return sum(each.numel() * each.element_size() for each in tensors)
+def _size_of(parts: Iterable[_Part]) -> int:
+    return sum(part.tensor.numel() * part.tensor.element_size() for part in parts)

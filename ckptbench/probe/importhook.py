@@ -56,7 +56,9 @@ class _Finder:
         self._has_started = True
         try:
             from .patcher import Patcher
+            from .remote import start_again_under_an_agent
 
+            start_again_under_an_agent(os.path.dirname(self._archive))
             self._patcher = Patcher(self._archive)
         except Exception as error:
             sys.stderr.write(f"ckptbench: this process is not recorded: {error!r}\n")

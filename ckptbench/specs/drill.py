@@ -9,6 +9,8 @@ from ckptbench.options.values import DURATION, choice, positive, whole
 
 POWER_CUT = "power-cut"
 GRACE_S = 30.0
+EVERY, LAST_FILE = "every", "last-file"
+SLURM, KUBERNETES = "slurm", "kubernetes"
 MOMENTS = {
     "step": "between saves",
     "save-start": "at the start of a save",
@@ -17,6 +19,8 @@ MOMENTS = {
     "background": "during a background save",
     "delete": "while an older checkpoint is deleted",
     "after-save": "just after a save",
+    LAST_FILE: "before the last file of a save",
+    EVERY: "at every crash point",
 }
 """The values of `--when`, each in words."""
 MOMENTS_OF_OUR_LOOP = ("step", "mid-save", "before-commit")
@@ -61,7 +65,7 @@ class DrillOptions:
         _Drill(
             choice(*MOMENTS),
             "step (default), mid-save or before-commit; for your job also save-start, "
-            "background, delete or after-save.",
+            "last-file, background, delete, after-save, or every.",
         ),
     ] = None
     allow: Annotated[

@@ -24,6 +24,7 @@ BY_HAND = {
     'take "writer" out': ("writer", None),
     'turn "use_node_local_storage" off': ("on-each-node", None),
     "`resume=$(ckptbench verify --latest": ("test_latest.py has this one", None),
+    "by listing the folder": ("the drill's test of retention has this one", None),
     "call `load_checkpoint` on the same folder": ("no-resume", None),
 }
 """For the words of a fix that no code can stand for, the habit that goes and the one that comes."""

@@ -83,6 +83,19 @@ class Fault(Struct, kw_only=True):
     weights_within: float | None = None
     """The largest difference among the sampled weights then, or null if they were bit for bit."""
     compared: list[ComparedStep] = []
+    resized_to: Count | None = None
+    """The ranks of a restart that held other shards."""
+    is_state_compared: bool = True
+    """It is false if those shards could not be joined."""
+    host: Count | None = None
+    """The one that was lost, with its local disk."""
+    crash_point: str | None = None
+    where: str | None = None
+    """That crash point in words."""
+    same_as: str | None = None
+    """The crash point whose restart stands for this one's too."""
+    left_behind: list[str] = []
+    """The older checkpoints that the job no longer deleted after its restart."""
 
     @property
     def has_failed(self) -> bool:
@@ -93,6 +106,8 @@ class SkippedFault(Struct, kw_only=True):
     kind: str
     when: str
     why: str
+    crash_point: str | None = None
+    where: str | None = None
 
 
 class Drill(Struct, kw_only=True):
@@ -111,6 +126,7 @@ class Drill(Struct, kw_only=True):
     resume_command: str | None = None
     of_a_job: bool = False
     """It struck the user's own command."""
+    hosts: Count = 1
     is_unguarded: bool = False
     """The host could not pause the job's system calls, so not every write elsewhere was seen."""
     skipped: list[SkippedFault] = []

@@ -19,8 +19,6 @@ def as_drill(request: Request) -> Request:
         raise UsageError("a drill is one case, so it takes no list and one target")
     if given.get("fault") == POWER_CUT or given.get("when", "step") not in MOMENTS_OF_OUR_LOOP:
         raise UsageError("that fault is for your own job; give its command after --")
-    if "allow" in given:
-        raise UsageError("--allow is for your own job; give its command after --")
     if "grace_s" in given and given.setdefault("fault", "preempt") != "preempt":
         raise UsageError("--grace is the notice of --fault preempt, and no other fault gives one")
     if given.get("fault") == "preempt" and (

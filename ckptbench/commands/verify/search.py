@@ -9,7 +9,7 @@ from ckptbench.commands.verify.writing import Writers
 from ckptbench.errors import Notice, UsageError
 from ckptbench.integrity.checker import Checker
 from ckptbench.integrity.parts import Damage
-from ckptbench.integrity.pointers import is_a_registry, pointers_in
+from ckptbench.integrity.pointers import is_a_registry, mark_unregistered, pointers_in
 from ckptbench.units import listed
 from ckptbench.workloads.inventory import Candidate, Run
 
@@ -21,7 +21,7 @@ class Search:
         self._rows: dict[Candidate, CheckedCheckpoint] = {}
         for run in self._runs:
             checker.put_in_order(run)
-            _mark_unregistered(run)
+            mark_unregistered(run)
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -101,11 +101,3 @@ class Search:
                     yield Flaw(
                         file=file, kind="pointer", what=f"names {damaged[0]}, which is damaged"
                     )
-
-
-def _mark_unregistered(run: Run) -> None:
-    for folder in run.folders:
-        for name, targets in pointers_in(folder).items():
-            if is_a_registry(name) and not isinstance(targets, Damage):
-                for each in run.checkpoints:
-                    each.is_temporary |= each.is_numbered and each.path.name not in targets

@@ -62,6 +62,9 @@ class Problem(Enum):
     LOSES_TRACK = auto()
     """It deletes the older checkpoint while a resume cannot find the newer yet."""
     PICKS_OLDER = auto()
+    SORTS_AS_TEXT = auto()
+    FORGETS_OLDER = auto()
+    """After a restart, it no longer deletes the checkpoints from before."""
     NO_RESUME = auto()
     NO_OPTIMIZER = auto()
     WRONG_STATE = auto()

@@ -257,7 +257,7 @@ def _with_stager(config: Settings, _: Setup) -> Code:
     return (_STAGER.format(on_gpu=on_gpu, shares=shares),)
 
 
-RESUME_FROM_WHOLE = (Problem.PICKS_OLDER, Problem.NO_RESUME)
+RESUME_FROM_WHOLE = (Problem.SORTS_AS_TEXT, Problem.NO_RESUME)
 _DELETES = (Problem.DELETES_EARLY, Problem.LOSES_TRACK)
 
 ADVICE = Advice(
@@ -291,6 +291,7 @@ ADVICE = Advice(
             (Problem.NO_OPTIMIZER,),
             "save both results of `get_state_dict`, and give both to `set_state_dict`",
         ),
+        plain.LIST_TO_DELETE,
         plain.LOAD_ALL,
         *plain.SAME_RUN,
         Fix(

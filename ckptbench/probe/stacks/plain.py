@@ -75,7 +75,7 @@ SAVE_TOGETHER = Fix(
     Needs(lacks=(IN_BUCKET, IN_BACKGROUND)),
 )
 RESUME = Fix(
-    (Problem.NO_RESUME, Problem.PICKS_OLDER),
+    (Problem.NO_RESUME, Problem.SORTS_AS_TEXT),
     "make the same command load its newest checkpoint whenever there is one",
     snippets.resume_from_newest("step-*"),
 )
@@ -83,6 +83,10 @@ RESUME_FROM_LATEST = Fix(
     (Problem.PICKS_TORN,),
     "let the launch script pick the checkpoint, as in `resume=$(ckptbench verify --latest FOLDER) "
     '&& COMMAND ${resume:+--resume "$resume"}`, with your job\'s own option in place of `--resume`',
+)
+LIST_TO_DELETE = Fix(
+    (Problem.FORGETS_OLDER,),
+    "find the checkpoints to delete by listing the folder, and not in a list that the job keeps",
 )
 LOAD_ALL = Fix(
     (Problem.WRONG_STATE,),
@@ -136,6 +140,7 @@ ADVICE = Advice(
             needs=Needs(has=(IN_BUCKET,)),
         ),
         RESUME,
+        LIST_TO_DELETE,
         Fix(
             (Problem.NO_OPTIMIZER,),
             "save `optimizer.state_dict()` too, and give it to `optimizer.load_state_dict`",

@@ -120,7 +120,7 @@ ADVICE = Advice(
         deepspeed.NO_WRITER,
         plain.RESUME_FROM_LATEST,
         Fix(
-            (*_LOSES_ITS_LAST, Problem.NO_RESUME, Problem.PICKS_OLDER),
+            (*_LOSES_ITS_LAST, Problem.NO_RESUME, Problem.SORTS_AS_TEXT),
             "add the callback `Commit`, which syncs each checkpoint, and resume from "
             "`committed_checkpoint`",
             _WITH_COMMIT,

@@ -21,10 +21,20 @@ class Scene(NamedTuple):
     checked: list[CheckedCheckpoint]
     cut: list[str]
     """The files that a power cut has shortened."""
+    forgotten: list[str]
+    lacking: list[str]
     restart: Restart
     verdict: Verdict
     comparison: Comparison | None
     """That of a job which resumed."""
+
+    @property
+    def owed(self) -> list[TrialSave]:
+        """A checkpoint that its stack had yet to register was not complete."""
+        unfinished = [f"{each.name}/" for each in self.checked if each.state == "unfinished"]
+        return [
+            each for each in self.before.owed if not f"{each.name}/".startswith(tuple(unfinished))
+        ]
 
 
 class Cause(NamedTuple):
@@ -34,10 +44,13 @@ class Cause(NamedTuple):
 
 
 def cause_of(scene: Scene) -> Cause:
-    owed, verdict = scene.before.owed, scene.verdict
+    owed, verdict = scene.owed, scene.verdict
     whole = [each for each in scene.before.completed if each.is_whole_in(scene.left)]
     whole = [each for each in whole if not _damaged_at(scene, each.name)]
     picked = _damaged_pick(scene)
+    if scene.forgotten and owed:
+        why = f"the name {scene.forgotten[0]} was lost, as its folder was never synced"
+        return Cause(f"{why}. {_what_is_whole(scene, whole)}", Problem.UNSYNCED)
     if scene.cut and (picked or not whole or not scene.restart.loaded or owed[-1] not in whole):
         return Cause(
             f"{_unsynced(scene, picked)}. {_what_is_whole(scene, whole)}", Problem.UNSYNCED
@@ -52,9 +65,21 @@ def cause_of(scene: Scene) -> Cause:
     if verdict.outcome == "cannot-start":
         return Cause(f"it fails with {scene.restart.error}. {_what_is_whole(scene, whole)}", None)
     if used := checkpoint_of(verdict.step, scene.before):
-        return Cause(f"it picks {used.name}. {_what_is_whole(scene, whole)}", Problem.PICKS_OLDER)
+        if whole and used.name > whole[-1].name:
+            why = f"it picks {used.name}, which sorts after {whole[-1].name} as text."
+            return Cause(f"{why} {_what_is_whole(scene, whole)}", Problem.SORTS_AS_TEXT)
+        why = f"it picks {used.name}, and the drill could not see why."
+        return Cause(f"{why} {_what_is_whole(scene, whole)}", Problem.PICKS_OLDER)
     tried = "does not use what it loads" if scene.restart.loaded else "loads no checkpoint"
     return Cause(f"it {tried}. {_what_is_whole(scene, whole)}", Problem.NO_RESUME)
+
+
+def incomplete_pick(scene: Scene) -> str | None:
+    """Name a checkpoint that the job has loaded, although its save had not ended."""
+    is_newest = (scene.verdict.step or 0) > max((each.step for each in scene.owed), default=0)
+    if (picked := _damaged_pick(scene)) or not (scene.lacking and is_newest):
+        return picked
+    return f"a checkpoint that lacks {scene.lacking[0]}"
 
 
 def _destroyed(scene: Scene, newest: TrialSave, picked: str | None) -> Cause:

@@ -1,6 +1,5 @@
 """The first start of a trial: let the job train until the moment, and strike."""
 
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,13 +8,12 @@ from ckptbench.analysis.schema import Fault
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.faults import PLACEHOLDER, PlannedFault, SkippedError
 from ckptbench.commands.drill.job.messages import Message, Waiting
-from ckptbench.commands.drill.job.moments import MOMENTS, Decision
-from ckptbench.commands.drill.job.start import send
+from ckptbench.commands.drill.job.moments import Decision, Moment
 from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.watch import Heard, HungError, Watch
 from ckptbench.errors import CommandError, UsageError
 from ckptbench.probe.stacks import STACKS
-from ckptbench.specs.drill import POWER_CUT
+from ckptbench.specs.drill import POWER_CUT, SLURM
 from ckptbench.units import counted, format_duration
 
 _LONGEST_DELAY_S = 3.0
@@ -27,10 +25,11 @@ _NO_PROBE = (
 
 
 class Crash:
-    def __init__(self, watch: Watch, plan: PlannedFault) -> None:
+    def __init__(self, watch: Watch, plan: PlannedFault, moment: Moment) -> None:
         self._watch, self._plan = watch, plan
-        self._start, self._history = watch.start, watch.history
-        self._moment = MOMENTS[plan.when](plan, watch)
+        self._job, self._history = watch.job, watch.history
+        self._moment = moment
+        self._limited: set[int] = set()
         self._held: list[Heard] = []
         self._saved_s, self._saves = time.monotonic(), 0
         self._saved_before_notice: list[TrialSave] = []
@@ -40,18 +39,17 @@ class Crash:
 
     def run(self) -> Fault:
         """Return once the job is struck. What is left of it ends with its `Start`."""
-        try:
-            self._await_the_moment()
-        except HungError as error:
-            raise CommandError(f"the job hangs: {error}; {_RAISE_IT}", self._start.output) from None
+        self.await_the_moment()
         plan = self._plan
         fault = Fault(step=self._history.steps, rank=plan.rank, kind=plan.fault, when=plan.when)
         if plan.fault == "preempt":
             self._preempt()
+        elif plan.host is not None:
+            self._lose_a_host(fault, plan.host)
         elif plan.fault == "exception" or plan.rank is not None:
             fault.rank = max(self._history.pids) if plan.rank is None else plan.rank
             self._strike_one_rank(fault, fault.rank)
-        self._start.freeze()
+        self._job.freeze()
         fault.step = self._history.steps
         if plan.fault == POWER_CUT:  # Before the kill, since closing a file may write it out.
             self.unwritten = powercut.unwritten_in(self._watch.folder)
@@ -68,7 +66,13 @@ class Crash:
         if saved and saved[0].ended_s:
             fault.margin_s = self._deadline_s - saved[0].ended_s
 
-    def _await_the_moment(self) -> None:
+    def await_the_moment(self) -> None:
+        try:
+            self._listen_until_the_moment()
+        except HungError as error:
+            raise CommandError(f"the job hangs: {error}; {_RAISE_IT}", self._job.output) from None
+
+    def _listen_until_the_moment(self) -> None:
         for heard in self._watch.listen():
             if heard and heard[0].message.kind == "died":
                 if heard[0].message.pid in self._moment.limits:
@@ -98,8 +102,9 @@ class Crash:
         limit = self._moment.limits.get(pid)
         if limit and not self._watch.is_safe_to_strike():
             limit = None
-        if self._start.guard:
-            self._start.guard.limit(pid, limit)
+        if limit or pid in self._limited:
+            self._job.limit(pid, limit)
+            self._limited.add(pid)
         waiting.answer(is_limited=limit is not None)
 
     def _decide(self, heard: Heard) -> Decision:
@@ -145,17 +150,17 @@ class Crash:
             )
 
     def _check_that_it_was_saving(self) -> None:
-        self._start.freeze()
+        self._job.freeze()
         is_seen = any(each.is_in_flight for each in self._history.saves)
         if not (is_seen or self._history.changed_files(self._watch.folder.listing())):
             raise SkippedError("the job writes a large file elsewhere between its steps")
 
     def _raise_for_its_end(self) -> None:
-        history, start = self._history, self._start
-        if start.exit_code:
+        history, job = self._history, self._job
+        if job.exit_code:
             where = f"after step {history.steps:,}" if history.steps else "before its first step"
             message = f"the job failed by itself {where}: {self._watch.last_error()}"
-            raise CommandError(message, start.output)
+            raise CommandError(message, job.output)
         if not history.steps:
             raise UsageError(f"the job ended, and no training step was seen. {_NO_PROBE}")
         self._watch.note_own_exit()
@@ -167,24 +172,37 @@ class Crash:
         saves = counted(len(history.completed), "save")
         raise SkippedError(f"the job ended before that moment, after {steps} and {saves}")
 
+    def _lose_a_host(self, fault: Fault, number: int) -> None:
+        pids = [pid for _, pid in sorted(self._history.pids.items())]
+        hosts = list(dict.fromkeys(map(self._job.host_of, pids)))
+        if number >= len(hosts):
+            raise UsageError(f"--crash-host {number}: the job has {counted(len(hosts), 'host')}")
+        fault.host = number
+        self._job.lost_hosts = hosts[number].__eq__
+        self._job.kill_host(hosts[number])
+        self._await_the_others(fault, None)
+
     def _strike_one_rank(self, fault: Fault, rank: int) -> None:
+        pid = self._history.pids[rank]
+        if self._plan.fault != "exception":
+            self._job.kill([pid])
+        self._await_the_others(fault, pid if self._plan.fault == "exception" else None)
+
+    def _await_the_others(self, fault: Fault, raising_pid: int | None) -> None:
         """Leave the other ranks to the job's launcher, and wait until it ends or restarts them."""
         struck_s, pids = time.monotonic(), dict(self._history.pids)
-        owes_error = self._plan.fault == "exception"
-        if not owes_error:
-            with self._start.between_writes():
-                send(self._start.processes(pids[rank]), signal.SIGKILL)
+        owes_error = raising_pid is not None
         with suppress(HungError):
             for waiting, _ in self._held_and_later():
                 message = waiting.message
                 if message.kind == "step" and message.pid not in pids.values():
                     break
-                raises = owes_error and message.pid == pids[rank]
+                raises = owes_error and message.pid == raising_pid
                 owes_error &= not raises
                 waiting.answer(raises=raises)
                 if time.monotonic() - struck_s > self._watch.timeout_s:
                     break
-            if self._start.exit_code is not None:
+            if self._job.exit_code is not None:
                 fault.detect_s = time.monotonic() - struck_s
 
     def _held_and_later(self) -> Iterator[Heard]:
@@ -192,17 +210,17 @@ class Crash:
         yield from filter(None, self._watch.listen())
 
     def _preempt(self) -> None:
-        """Send SIGTERM to the command and its ranks, and give them the notice to end in."""
-        history, start = self._history, self._start
+        """Send SIGTERM as the scheduler does, and give the job its notice to end in."""
+        history, job = self._history, self._job
         ranks, begun_saves = set(history.pids.values()), len(history.saves)
         self._saved_before_notice = history.completed
-        command = [each for each in start.processes()[:1] if each.pid not in ranks]
-        with start.between_writes():
-            self._deadline_s = time.monotonic() + self._plan.grace_s
-            send([*command, *(p for p in start.processes() if p.pid in ranks)], signal.SIGTERM)
+        to_all_processes = self._plan.scheduler == SLURM
+        self._deadline_s = time.monotonic() + self._plan.grace_s
+        job.give_notice(ranks, to_all_processes=to_all_processes)
         for waiting, _ in self._held:
             waiting.answer()
-        self._watch.outlasts_command = ranks
+        # A container ends with its first process.
+        self._watch.outlasts_command = ranks if to_all_processes else set()
         ended_well: set[int] = set()
         with suppress(HungError):
             for heard in self._watch.listen():

@@ -1,11 +1,9 @@
 """What a drilled job's processes say. `probe/drill.py` is the other end."""
 
-import socket
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from ckptbench.jobs.events import Event
@@ -25,6 +23,8 @@ class State(Struct, frozen=True, kw_only=True):
     optimizer_bytes: int
     sample: str = ""
     """Some thousands of the weights, as 32-bit floats in Base64."""
+    totals: dict[str, tuple[int, int, int, int]] = {}
+    """Two sums that add up over the ranks' shards, and two of what each rank holds whole."""
 
     @property
     def sums(self) -> tuple[str, str]:
@@ -68,13 +68,27 @@ class StepInputs(Struct, kw_only=True, omit_defaults=True):
     follows_a_save: bool = False
 
 
+class FileCall(Struct, kw_only=True):
+    """A system call that changes or syncs something in the trial's folder."""
+
+    kind: str
+    names: list[str]
+    """A rename or a link has two, with the new one last. A sync of everything has none."""
+    flags: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.names[-1] if self.names else ""
+
+
 class Message(Struct, kw_only=True, omit_defaults=True, tag=True):
-    kind: Literal["lifeline", "step", "stepped", "enter", "leave", "exit", "died"]
+    kind: Literal["lifeline", "step", "stepped", "enter", "leave", "exit", "died", "file"]
     """`step` comes before a step and `stepped` after it. `died` is an end with no `exit`."""
     rank: int = 0
     step: int = 0
     """The steps that this process has done."""
     states: list[State] = []
+    file: FileCall | None = None
     inputs: StepInputs | None = None
     events: list[Event] = []
     """All that a recording would hold of this process since its last message."""
@@ -90,6 +104,8 @@ class Message(Struct, kw_only=True, omit_defaults=True, tag=True):
     place: str | None = None
     source: str | None = None
     """Set for a copy, which writes to `place`."""
+    is_elsewhere: bool = False
+    """Its place lies neither in the trial's folder nor on its host's scratch disk."""
     is_outermost: bool = False
     in_background: bool = False
     has_failed: bool = False
@@ -126,11 +142,9 @@ class Waiting:
     """A message whose sender waits for the answer."""
 
     message: Message
-    connection: socket.socket | None
+    reply: Callable[[bool, bool], None] | None
 
     def answer(self, *, is_limited: bool = False, raises: bool = False) -> None:
-        connection, self.connection = self.connection, None
-        if connection:
-            with connection, suppress(OSError):
-                text = msgspec.json.encode({"is_limited": is_limited, "raises": raises})
-                connection.sendall(text + b"\n")
+        reply, self.reply = self.reply, None
+        if reply:
+            reply(is_limited, raises)

@@ -1,7 +1,10 @@
 """The moments at which a drill strikes. The checkpoint before shows where they will come."""
 
+import math
+import re
 import time
 from enum import Enum, auto
+from itertools import pairwise
 
 from ckptbench.commands.drill.job.faults import PlannedFault, SkippedError
 from ckptbench.commands.drill.job.messages import Limit, Message
@@ -10,7 +13,7 @@ from ckptbench.commands.drill.job.watch import Watch
 from ckptbench.units import counted
 
 _MOST_SAVES = 4
-_LONGEST_HOLD_S = 3.0
+_LONGEST_HOLD_S, _LONGEST_WAIT_S = 3.0, 60.0
 IN_FOREGROUND = "the job does not save in the background"
 
 
@@ -24,9 +27,11 @@ class Decision(Enum):
 class Moment:
     def __init__(self, plan: PlannedFault, watch: Watch) -> None:
         self._plan, self._history, self._folder = plan, watch.history, watch.folder
-        self._is_guarded = watch.start.guard is not None
+        self._is_guarded = watch.job.is_guarded
         self.limits: dict[int, Limit] = {}
         """By process."""
+        self.unreached: str | None = None
+        """Why a fault among checkpoints with numbers of two lengths was left out."""
 
     def decide(self, message: Message, checkpoint: TrialSave | None) -> Decision:
         """Decide what happens to the sender. `checkpoint` is the one to which its call belongs."""
@@ -69,6 +74,39 @@ class _BetweenSaves(Moment):
             return False
         gap = saves[-1].step - saves[-2].step
         return step >= saves[-1].step + min(self.steps_after_a_save, gap - 1)
+
+
+class _AtMoreDigits(_BetweenSaves):
+    """If that comes soon, only once the newest checkpoint's number has one more digit.
+
+    A job that compares its checkpoints' names as text then picks the wrong one.
+    """
+
+    def _is_due(self, step: int) -> bool:
+        if not super()._is_due(step):
+            return False
+        saves = self._history.completed
+        if len(saves) < 2 or any(a.name > b.name for a, b in pairwise(saves)):
+            return True
+        numbers = zip(*(re.findall(r"\d+", each.name) for each in saves[-2:]), strict=False)
+        rising = [(int(old), new) for old, new in numbers if int(new) > int(old)]
+        if not rising or rising[-1][1].startswith("0"):
+            return True
+        old, new = rising[-1]
+        wanted = math.ceil((10 ** len(new) - int(new)) / (int(new) - old))
+        if (
+            wanted <= _MOST_SAVES
+            and wanted * (saves[-1].ended_s - saves[-2].ended_s) <= _LONGEST_WAIT_S
+        ):
+            return False
+        self.unreached = (
+            f"its checkpoints' numbers gain a digit only after {counted(wanted, 'more save')}"
+        )
+        return True
+
+    def check_patience(self) -> None:
+        if len(self._history.completed) > 2 * _MOST_SAVES:
+            super().check_patience()
 
 
 class _AfterASave(_BetweenSaves):
@@ -194,3 +232,7 @@ MOMENTS: dict[str, type[Moment]] = {
     "delete": _Deleting,
     "after-save": _AfterASave,
 }
+
+
+def moment_for(plan: PlannedFault, watch: Watch) -> Moment:
+    return (_AtMoreDigits if plan.awaits_more_digits else MOMENTS[plan.when])(plan, watch)

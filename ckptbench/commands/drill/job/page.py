@@ -1,18 +1,24 @@
 """A drill of a job: whether it comes back, why not, and what to do."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 
 from ckptbench.analysis.schema import Case, Drill, Fault
+from ckptbench.commands.drill.job.crashpoints import page as crash_points
 from ckptbench.commands.drill.job.sameness import page as sameness
 from ckptbench.commands.fixcode import fix_code
 from ckptbench.probe.stacks import STACKS
-from ckptbench.report.document import Block, Heading, Line, Table
+from ckptbench.report.document import Block, Heading, Line, ShellLine, Table
 from ckptbench.report.figures import NONE, duration
 from ckptbench.report.formats.junit import TestCase
-from ckptbench.specs.drill import MOMENTS, POWER_CUT
-from ckptbench.units import counted
+from ckptbench.specs.drill import EVERY, GRACE_S, MOMENTS, POWER_CUT
+from ckptbench.units import counted, listed
 
 _NOUNS = {"kill": "kill", POWER_CUT: "power cut", "preempt": "preemption", "exception": "exception"}
+MORE_DIGITS = "more-digits"
+_MOMENTS = MOMENTS | {MORE_DIGITS: "that would show checkpoints being sorted as text"}
+CommandFor = Callable[[str], str]
+"""Gives the command that tries only one crash point."""
 _OUTCOMES = {
     "resumed": "resumes from an older checkpoint",
     "diverged": "resumes from an older checkpoint",
@@ -22,18 +28,31 @@ _OUTCOMES = {
 }
 
 
-def title(kind: str | None, when: str | None, rank: int | None = None) -> str:
-    whose = "" if rank is None else f" of rank {rank}"
-    return f"{_NOUNS.get(kind or '', kind)}{whose} {MOMENTS.get(when or '', '')}"
+def _with_the_option(point: str) -> str:
+    return f"ckptbench drill --crash-point {shlex.quote(point)} -- YOUR COMMAND"
+
+
+def title(kind: str | None, when: str | None) -> str:
+    return f"{_NOUNS.get(kind or '', 'crash')} {_MOMENTS.get(when or '', '')}"
+
+
+def _title_of(fault: Fault) -> str:
+    noun = _NOUNS.get(fault.kind or "", "crash")
+    if fault.where:
+        return f"{noun} {fault.where}"
+    whose = "" if fault.rank is None else f" of rank {fault.rank}"
+    noun = noun if fault.host is None else f"loss of host {fault.host}"
+    return f"{noun}{whose} {_MOMENTS.get(fault.when or '', '')}"
 
 
 def why(alike: Sequence[Fault]) -> str:
     """Give the sentence for faults that have one outcome and one cause."""
-    first = alike[0]
-    faults = title(first.kind, first.when, first.rank)
+    first, faults = alike[0], _title_of(alike[0])
     if len(alike) > 1:
         faults += f", and after {counted(len(alike) - 1, 'other fault')}"
     article = "an" if faults.startswith("e") else "a"
+    if not first.is_loss:
+        return f"After {article} {faults}, the job {sameness.DIVERGES}. {first.why}"
     return f"After {article} {faults}, the job {_OUTCOMES[first.outcome or 'resumed']}: {first.why}"
 
 
@@ -48,7 +67,7 @@ def failure(faults: Sequence[Fault]) -> str:
 def tests(case: Case) -> Iterator[TestCase]:
     assert case.drill
     for fault in case.faults:
-        name, said = title(fault.kind, fault.when, fault.rank), "\n".join(sameness.as_text([fault]))
+        name, said = _title_of(fault), "\n".join(sameness.as_text([fault]))
         if fault.has_failed:
             yield TestCase(
                 case.id, name, f"{failure([fault])}\n{said}", "failure", fault.outcome or ""
@@ -56,23 +75,30 @@ def tests(case: Case) -> Iterator[TestCase]:
         else:
             yield TestCase(case.id, name, f"{fault.outcome}\n{said}")
     for each in case.drill.skipped:
-        yield TestCase(case.id, title(each.kind, each.when), each.why, "skipped", "skipped")
+        yield TestCase(
+            case.id, each.crash_point or title(each.kind, each.when), each.why, "skipped", "skipped"
+        )
 
 
-def page(case: Case) -> Iterator[Block]:
-    yield from opening(case)
+def page(case: Case, command_for: CommandFor = _with_the_option) -> Iterator[Block]:
+    yield from opening(case, command_for)
     yield from details(case)
     yield from fix_code(case)
 
 
-def opening(case: Case) -> Iterator[Block]:
+def opening(case: Case, command_for: CommandFor) -> Iterator[Block]:
     drill = case.drill
     assert drill
     stack = STACKS.get(case.config.engine)
     facts = [stack.title] if stack else []
-    job = f"Your job ({', '.join([*facts, counted(case.config.ranks, 'rank')])})"
+    facts.append(
+        counted(case.config.ranks, "rank") + f" on {drill.hosts:,} hosts" * (drill.hosts > 1)
+    )
+    job = f"Your job ({', '.join(facts)})"
     losses = [fault for fault in drill.faults if fault.is_loss]
-    tried = counted(len(drill.faults), "fault")
+    has_points = all(fault.when == EVERY for fault in drill.faults)
+    tried = counted(len(drill.faults), "crash point" if has_points else "fault")
+    tried += " that there was time for" * any(each.crash_point for each in drill.skipped)
     if losses:
         yield Heading(f"{job} loses a completed checkpoint in {len(losses)} of {tried}.", "bad")
     elif any(fault.has_failed for fault in drill.faults):
@@ -81,13 +107,27 @@ def opening(case: Case) -> Iterator[Block]:
         yield Heading(f"The drill ended after only {tried}, from which your job came back.", "wary")
     else:
         yield Heading(f"{job} loses no completed checkpoint in {tried}{_most_lost(drill)}.")
-    yield from _causes(losses)
-    yield from sameness.lines(drill.faults, has_headline=not losses)
+    of_points = [fault for fault in drill.faults if fault.crash_point and fault.has_failed]
+    yield from _causes([fault for fault in losses if not fault.crash_point])
+    for alike in crash_points.by_cause(of_points):
+        yield Line(why(alike))
+        if alike[0].cure:
+            yield Line(f"To fix that, {alike[0].cure}.", "good")
+        yield ShellLine(f"  To try only that: {command_for(alike[0].crash_point or '')}", "quiet")
+    others = [fault for fault in drill.faults if not (fault.crash_point and fault.has_failed)]
+    yield from sameness.lines(others, has_headline=not losses, has_failures=bool(of_points))
     if drill.ended_early and any(fault.has_failed for fault in drill.faults):
         yield Line(f"The other faults were not tried: {drill.ended_early}", "wary")
     for fault in drill.faults:
         if fault.saved_in_time is not None:
-            yield _notice(fault, case.config.grace_s)
+            yield _notice(fault, case.config.grace_s or GRACE_S)
+        if fault.left_behind:
+            fix = f" To fix that, {fault.cure}." if fault.cure else ""
+            yield Line(
+                f"After a restart it no longer deletes {listed(fault.left_behind, 3)}, so older "
+                f"checkpoints pile up with each restart.{fix}",
+                "wary",
+            )
         if fault.was_lucky:
             fix = f" To be safe, {fault.cure}." if fault.cure else ""
             yield Line(
@@ -101,11 +141,14 @@ def details(case: Case) -> Iterator[Block]:
     drill = case.drill
     assert drill
     headers = ("fault", "outcome", "at step", "steps lost", "start-up", "load")
-    yield Table(headers, [_row(fault) for fault in drill.faults], left=2)
+    if all(fault.when == EVERY for fault in drill.faults):
+        yield from crash_points.details(drill.faults, drill.skipped)
+    else:
+        yield Table(headers, [_row(fault) for fault in drill.faults], left=2)
     yield from sameness.tables(drill.faults)
     errors = (fault.error for fault in drill.faults if fault.error not in (fault.why or ""))
     yield from (Line(f"Its last error: {error}", "quiet") for error in dict.fromkeys(errors))
-    for each in drill.skipped:
+    for each in (each for each in drill.skipped if not each.crash_point):
         yield Line(f"The {title(each.kind, each.when)} was skipped, as {each.why}.", "quiet")
     if drill.is_unguarded:
         yield Line(
@@ -113,10 +156,10 @@ def details(case: Case) -> Iterator[Block]:
             "middle of a write, and files that the job's subprocesses write were not checked.",
             "wary",
         )
-    if any(fault.kind == POWER_CUT for fault in drill.faults):
+    if any(fault.kind == POWER_CUT and not fault.crash_point for fault in drill.faults):
         yield Line(
             "The power cut is one possible outcome: it took the data that the kernel had not "
-            "written, and left every rename and deletion.",
+            "written, and left every rename and deletion. --when every tries the others.",
             "quiet",
         )
 
@@ -141,7 +184,8 @@ def _notice(fault: Fault, grace_s: float | None) -> Line:
     if not fault.saved_in_time:
         return Line(
             f"It completed no save within {notice}. Have it save at its next step after a SIGTERM, "
-            "or ask for a longer notice.",
+            "or ask for a longer notice. "
+            "Slurm signals every process, so DataLoader workers must ignore it.",
             "wary",
         )
     spare = "" if fault.margin_s is None else f", with {duration(fault.margin_s)} to spare"
@@ -150,7 +194,7 @@ def _notice(fault: Fault, grace_s: float | None) -> Line:
 
 def _row(fault: Fault) -> Sequence[str | Line]:
     return (
-        title(fault.kind, fault.when, fault.rank),
+        _title_of(fault),
         Line(fault.outcome or NONE, "bad" if fault.has_failed else ""),
         f"{fault.step:,}",
         NONE if fault.steps_lost is None else f"{fault.steps_lost:,}",

@@ -15,7 +15,7 @@ from ckptbench.probe import pagecache
 _LARGEST_FOLIO_BYTES = 2 * 2**20
 
 
-def check_knowable(folder: TrialFolder) -> None:
+def check_is_local(folder: TrialFolder) -> None:
     if folder.is_bucket:
         raise SkippedError("a bucket does not tell what has reached its devices")
     mount = pagecache.mount_of(folder.place)
@@ -23,6 +23,10 @@ def check_knowable(folder: TrialFolder) -> None:
         raise SkippedError(f"{mount.filesystem} is memory, so a power cut takes all of it")
     if not mount.is_of_one_host:
         raise SkippedError(f"this host cannot see what a mount of {mount.filesystem} has stored")
+
+
+def check_knowable(folder: TrialFolder) -> None:
+    check_is_local(folder)
     descriptor = os.open(folder.place, os.O_RDONLY)
     try:
         if pagecache.dirty_bytes(descriptor) is None:

@@ -1,16 +1,19 @@
 """Judge a restart, by setting its state beside those that the job had before the fault."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import Outcome
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.messages import State
+from ckptbench.commands.drill.job.resizing import whole_states, without_moments
 from ckptbench.commands.drill.job.restart import Restart
 from ckptbench.commands.drill.job.trialsave import TrialSave
 
 Earlier = Sequence[tuple[int, State]]
+Past = Mapping[tuple[int, int], Earlier]
 
 
 class Verdict(NamedTuple):
@@ -22,15 +25,46 @@ class Verdict(NamedTuple):
     lacks_optimizer: bool = False
     rank: int = 0
     """The first with a wrong state."""
+    is_compared: bool = True
+    """On another number of ranks, some kinds of shards cannot be joined."""
 
 
-def judge(before: History, restart: Restart) -> Verdict:
+def judge_whole_tensors(before: History, restart: Restart) -> Verdict:
+    """Judge a restart whose ranks hold other shards than those before."""
+    earlier = whole_states({key: [state for _, state in own] for key, own in before.states.items()})
+    later = whole_states(restart.states)
+    if not (earlier and later):
+        read = [
+            each
+            for each in before.completed
+            if any(f"{name}/".startswith(f"{each.name}/") for name in restart.loaded)
+        ]
+        return (
+            Verdict("resumed", read[-1].step, is_compared=False)
+            if read
+            else Verdict("started-over", 0)
+        )
+    if not all(own[-1].optimizer for each in (earlier, later) for own in each.values()):
+        earlier, later = (
+            {s: without_moments(own) for s, own in each.items()} for each in (earlier, later)
+        )
+    first = min(rank for rank, _ in before.states)
+    steps = {slot: [step for step, _ in before.states[first, slot]] for slot in earlier}
+    past = {(0, slot): list(zip(steps[slot], own, strict=False)) for slot, own in earlier.items()}
+    return judge(before, replace(restart, states={(0, s): own for s, own in later.items()}), past)
+
+
+def judge(before: History, restart: Restart, past: Past | None = None) -> Verdict:
+    """`past` takes the place of the history's own states."""
     if restart.error:
         return Verdict("cannot-start")
     saved_at = {each.step for each in before.saves}
     by_key = {
         key: _judge_one(
-            _earlier_of(before, key, states[0]), states, saved_at, has_applied=restart.has_applied
+            _earlier_of(past or before.states, key, states[0]),
+            states,
+            saved_at,
+            has_applied=restart.has_applied,
         )
         for key, states in sorted(restart.states.items())
     }
@@ -51,16 +85,16 @@ def judge(before: History, restart: Restart) -> Verdict:
     return verdicts[0]
 
 
-def is_a_loss(verdict: Verdict, before: History) -> bool:
+def is_a_loss(verdict: Verdict, before: History, owed: Sequence[TrialSave]) -> bool:
     """Tell whether the job came back with less than the newest checkpoint that it had completed."""
     if verdict.outcome in ("cannot-start", "wrong-state"):
         return True
-    if not before.owed:
+    if not owed:
         return False
     used = checkpoint_of(verdict.step, before)
     if not verdict.step:
         return True
-    return used is not None and used.step < before.owed[-1].step
+    return used is not None and used.step < owed[-1].step
 
 
 def checkpoint_of(step: int | None, before: History) -> TrialSave | None:
@@ -77,10 +111,10 @@ def _checkpoint_read(before: History, restart: Restart) -> str | None:
     return None
 
 
-def _earlier_of(before: History, key: tuple[int, int], state: State) -> Earlier:
+def _earlier_of(past: Past, key: tuple[int, int], state: State) -> Earlier:
     """Find an optimizer's past. After a resume, a rank's optimizers may step in another order."""
-    own = before.states.get(key, [])
-    of_its_rank = [each for (rank, _), each in before.states.items() if rank == key[0]]
+    own = past.get(key, [])
+    of_its_rank = [each for (rank, _), each in past.items() if rank == key[0]]
     for earlier in (own, *of_its_rank):
         if any(each.sums == state.sums for _, each in earlier):
             return earlier

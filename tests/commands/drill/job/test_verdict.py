@@ -64,4 +64,4 @@ def test_a_background_save_is_not_owed_while_the_next_save_still_waits_for_it():
     stored = gzip.decompress(Path(__file__).with_name("background-history.json.gz").read_bytes())
     scene = msgspec.json.decode(stored, type=TrialEvidence).judged()
     assert [each.step for each in scene.before.saves] == [4, 8, 12]
-    assert scene.verdict.step == 4 and not is_a_loss(scene.verdict, scene.before)
+    assert scene.verdict.step == 4 and not is_a_loss(scene.verdict, scene.before, scene.owed)

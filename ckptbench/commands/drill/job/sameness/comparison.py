@@ -9,7 +9,7 @@ from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.sameness import state
 from ckptbench.commands.drill.job.sameness.batches import compare_batches
 from ckptbench.commands.drill.job.sameness.findings import Findings, Found
-from ckptbench.commands.drill.job.sameness.turns import Lineup, Turn, line_up
+from ckptbench.commands.drill.job.sameness.turns import Lineup, Turn, line_up, turns_of
 from ckptbench.probe.stacks.advice import Problem
 from ckptbench.specs.drill import DIFFERENCE_KINDS, DifferenceKind
 
@@ -21,6 +21,8 @@ class Comparison:
     unchecked: list[DifferenceKind] = field(default_factory=list)
     closeness: state.Closeness = field(default_factory=state.Closeness)
     steps: list[ComparedStep] = field(default_factory=list)
+    ranks: int | None = None
+    """Those of a restart with other shards."""
 
 
 def compare(before: History, after: History, step: int, *, is_reproducible: bool) -> Comparison:
@@ -59,6 +61,25 @@ def compare(before: History, after: History, step: int, *, is_reproducible: bool
             min((e.steps for e in closenesses), default=0), max(deviations, default=None)
         ),
         _side_by_side(lined_up[0]) if lined_up else [],
+    )
+
+
+def compare_across_sizes(before: History, after: History, step: int) -> Comparison:
+    """On another number of ranks, only what all ranks share can be the same."""
+    reference, resumed = turns_of(before, min(before.pids)), turns_of(after, min(after.pids))
+    starts = [at for at, turn in enumerate(reference) if turn.steps_done == step]
+    first = next((at for at in starts if reference[at].inputs.follows_a_save), None)
+    if first is None or not resumed:
+        return Comparison(unchecked=list(DIFFERENCE_KINDS))
+    lineup, findings = Lineup(0, reference, first, resumed, step), Findings()
+    state.compare_hyperparameters(lineup, findings)
+    state.compare_scale(lineup, findings)
+    unchecked = findings.unchecked | {"data", "random-state", "buffers", "other-modules", "weights"}
+    return Comparison(
+        [(0, each) for each in findings.found],
+        [kind for kind in DIFFERENCE_KINDS if kind in unchecked],
+        steps=_side_by_side(lineup),
+        ranks=len(after.pids),
     )
 
 

@@ -25,14 +25,21 @@ def differences_in(faults: Sequence[Fault]) -> list[RunDifference]:
     return sorted(firsts, key=lambda each: (each.is_allowed, DIFFERENCE_KINDS.index(each.kind)))
 
 
-def lines(faults: Sequence[Fault], *, has_headline: bool) -> Iterator[Line]:
+def lines(
+    faults: Sequence[Fault], *, has_headline: bool, has_failures: bool = False
+) -> Iterator[Line]:
     """With `has_headline`, a divergence has been announced already."""
     resumed = [fault for fault in faults if fault.outcome in ("resumed", "diverged")]
     differences = differences_in(resumed)
     if not has_headline and any(not each.is_allowed for each in differences):
         yield Line("Where it resumes, it is not the same run.", "bad")
     elif resumed and not differences:
-        yield Line(_proof(resumed))
+        proof = _proof(resumed)
+        yield Line(
+            f"Otherwise {proof[0].lower()}{proof[1:]}"
+            if has_failures or not has_headline
+            else proof
+        )
     fixes = {""}
     for each in differences:
         rank = f" That is on rank {each.rank}." if each.rank and "ranks" not in each.what else ""
@@ -71,6 +78,12 @@ def as_text(faults: Sequence[Fault]) -> Iterator[str]:
 
 def _proof(resumed: Sequence[Fault]) -> str:
     steps = max(fault.matched_steps for fault in resumed)
+    if not all(fault.is_state_compared for fault in resumed):
+        return (
+            "It loads its checkpoint and trains, but its shards could not be joined to check that."
+        )
+    if ranks := next(filter(None, (fault.resized_to for fault in resumed)), None):
+        return f"On {counted(ranks, 'rank')} it has its checkpoint's whole weights."
     if not steps:
         return "It has its checkpoint's state, but no whole step after that could be compared."
     deviations = [fault.weights_within for fault in resumed if fault.weights_within is not None]
@@ -87,6 +100,9 @@ def _unchecked(resumed: Sequence[Fault]) -> list[str]:
 
 def _coverage(resumed: Sequence[Fault], differences: Sequence[RunDifference]) -> str:
     unchecked = _unchecked(resumed)
+    if any(fault.resized_to for fault in resumed):
+        kinds = ", ".join(unchecked).replace("weights", "the weights after the next steps")
+        return f"These cannot be compared across sizes: {kinds}."
     if "weights" in unchecked:
         why = (
             "the differences above change them too" if differences else "no step followed the save"

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import PurePath
 
-from ckptbench.commands.drill.job.folder import TrialFolder
+from ckptbench.commands.drill.job.folder import FolderView
 from ckptbench.commands.drill.job.history import LEAST_SHARE_OF_WEIGHTS
-from ckptbench.commands.drill.job.syscalls import Syscall
+from ckptbench.commands.drill.job.hosts.scratch import Scratch
+from ckptbench.commands.drill.job.hosts.syscalls import Syscall
 from ckptbench.units import MIB
 
 _CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp")
@@ -33,9 +34,8 @@ class Write:
 class Outside:
     """Judges one start's system calls before they run."""
 
-    def __init__(self, folder: TrialFolder, scratch: str, created: set[str]) -> None:
-        """`created` holds the files that the job has made in this drill, and not the user."""
-        self._folder, self._scratch, self._created = folder, scratch, created
+    def __init__(self, folder: FolderView, scratch: Scratch) -> None:
+        self._folder, self._scratch, self._created = folder, scratch, scratch.created_outside
         self._linked: dict[tuple[int, int], str] = {}
         """By device and inode, the user's files to which the job has made a hard link."""
         self.writes: dict[str, Write] = {}
@@ -43,7 +43,7 @@ class Outside:
         self.is_training = False
 
     def is_the_drills(self, path: str) -> bool:
-        return self._folder.name_of(path) is not None or f"{path}/".startswith(f"{self._scratch}/")
+        return self._folder.name_of(path) is not None or self._scratch.holds(path)
 
     def holds(self, path: str) -> bool:
         is_kept_in_memory = path.startswith("/dev/shm/") and _is_named_as_checkpoint(path)
@@ -61,6 +61,8 @@ class Outside:
 
     def note(self, call: Syscall) -> None:
         """Take in a call that will run."""
+        if call.kind in ("mkdir", "symlink", "sync"):
+            return
         source, path = call.paths[0], call.paths[-1]
         if call.kind == "open":
             path = os.path.realpath(path)
@@ -118,7 +120,7 @@ class Outside:
         return os.path.basename(path) in map(os.path.basename, names)
 
 
-def linked_outside(folder: TrialFolder) -> str | None:
+def linked_outside(folder: FolderView) -> str | None:
     """Find a file in the folder through which a save would reach one outside it."""
     listing = folder.listing()
     for parent, _, names in os.walk(folder.place):

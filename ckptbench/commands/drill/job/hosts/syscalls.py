@@ -1,4 +1,4 @@
-"""Pause each system call by which a job changes a file, with seccomp's user notifications.
+"""Pause each system call by which a job changes or syncs a file, with seccomp's user notifications.
 
 The filter holds for every process of the job, in any language. It needs libseccomp and Linux 5.5.
 """
@@ -17,12 +17,12 @@ _NOTIFICATION, _RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _LEAST_KERNEL = (5, 5)
 _AT_FDCWD, _PATH_MAX = -100, 4096
 
-Kind = Literal["open", "rename", "link", "unlink"]
+Kind = Literal["open", "rename", "link", "unlink", "mkdir", "symlink", "sync"]
 
 
 class _Signature(NamedTuple):
     kind: Kind
-    paths: tuple[tuple[int | None, int], ...]
+    paths: tuple[tuple[int | None, int | None], ...]
     """For each path, the positions of its folder's descriptor and of its name."""
     flags: int | None = None
     """The position of an `open`'s flags. With none, the call truncates."""
@@ -43,6 +43,15 @@ _SIGNATURES = {
     "linkat": _Signature("link", _TWO_AT),
     "unlink": _Signature("unlink", _PLAIN),
     "unlinkat": _Signature("unlink", _AT),
+    "rmdir": _Signature("unlink", _PLAIN),
+    "mkdir": _Signature("mkdir", _PLAIN),
+    "mkdirat": _Signature("mkdir", _AT),
+    "symlink": _Signature("symlink", ((None, 1),)),
+    "symlinkat": _Signature("symlink", ((1, 2),)),
+    "fsync": _Signature("sync", ((0, None),)),
+    "fdatasync": _Signature("sync", ((0, None),)),
+    "syncfs": _Signature("sync", ()),
+    "sync": _Signature("sync", ()),
 }
 
 
@@ -112,6 +121,9 @@ def _decoded(call: Syscall, name: str, arguments: list[int]) -> Syscall:
         if name == "openat2":  # Its flags lie in a struct.
             [flags] = struct.unpack("=Q", os.pread(memory.fileno(), 8, flags))
         for folder, position in signature.paths:
+            if position is None:
+                paths.append(os.path.realpath(f"/proc/{call.thread}/fd/{arguments[0]}"))
+                continue
             text = os.pread(memory.fileno(), _PATH_MAX, arguments[position]).partition(b"\0")[0]
             descriptor = _AT_FDCWD if folder is None else ctypes.c_int(arguments[folder]).value
             paths.append(_absolute(call.thread, descriptor, os.fsdecode(text)))

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptbench.commands.drill.job.hosts.outside import Outside, size_of
+from ckptbench.commands.drill.job.hosts.syscalls import Listener, Syscall
 from ckptbench.commands.drill.job.messages import Limit
-from ckptbench.commands.drill.job.outside import Outside, size_of
-from ckptbench.commands.drill.job.syscalls import Listener, Syscall
 
 _POLL_S = 0.01
 _OPENING_S = 0.05
@@ -31,6 +31,8 @@ class Guard:
         self.victim: str | None = None
         """The user's file that the job was about to harm. That call waits until the job ends."""
         self.failure: Exception | None = None
+        self.is_held: Callable[[Syscall], bool] = lambda _: False
+        """It is asked on the guard's thread. A call that it takes waits for `release`."""
         self._lock = threading.RLock()
         self._limits: dict[int, Limit] = {}
         self._used_offsets: set[int] = set()
@@ -86,6 +88,9 @@ class Guard:
                 if not limit.from_next_open:
                     self._impose(pid)
 
+    def release(self, call: Syscall) -> None:
+        self._listener.let_through(call)
+
     def _serve(self) -> None:
         waiting = select.poll()
         waiting.register(self._listener.descriptor, select.POLLIN)
@@ -108,10 +113,11 @@ class Guard:
             self.outside.note(call)
         if call.kind == "open" and (self._limits or self._used_offsets):
             self._adjust_limits(call)
-        self._listener.let_through(call)
+        if not self.is_held(call):
+            self._listener.let_through(call)
 
     def _adjust_limits(self, call: Syscall) -> None:
-        pid, path = _process_of(call.thread), os.path.realpath(call.paths[0])
+        pid, path = process_of(call.thread), os.path.realpath(call.paths[0])
         if not self.outside.is_the_drills(path):
             for each in (pid, *self._limits):
                 self._lift(each)
@@ -134,7 +140,7 @@ class Guard:
                 resource.prlimit(pid, resource.RLIMIT_FSIZE, (hard, hard))
 
 
-def _process_of(thread: int) -> int:
+def process_of(thread: int) -> int:
     with suppress(OSError):
         return int(Path(f"/proc/{thread}/status").read_bytes().partition(b"Tgid:")[2].split()[0])
     return thread

@@ -15,7 +15,7 @@ from contextlib import suppress
 import psutil
 
 from ckptbench import host
-from ckptbench.commands.drill.job.syscalls import install_filter
+from ckptbench.commands.drill.job.hosts.syscalls import install_filter
 
 _NOT_STARTED = 127
 
@@ -25,7 +25,7 @@ def main(command: list[str]) -> None:
     _hand_over_the_filter()
     try:
         # In a group of its own, since a script's `kill 0` must not end the subreaper.
-        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, close_fds=False)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}")
         os.write(0, b"%d\n" % _NOT_STARTED)
