@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     alarms,
     closing,
+    crashpoints,
     diagnosis,
     disk,
     drills,
@@ -67,6 +68,9 @@ COMPARISONS = {
     "drill-habits": drills.known_habits,
     "drill-stacks": drills.real_stacks,
     "drill-time": drills.time_taken,
+    "drill-compare": drills.cost_of_comparing,
+    "drill-every": crashpoints.beside_ckpt_chaos,
+    "drill-every-safe": drills.safe_at_every_point,
     "replicas": replicas.counted_traffic,
     "replicas-hosts": replicas.on_two_hosts,
     "replicas-bare": replicas.bare_scripts,

@@ -6,10 +6,13 @@ import subprocess
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import COMMAND, Row, Setup, output_of, timed
 from benchmarks.record import ENV, JOBS, ONE_RANK, TWO_RANKS
+from benchmarks.release import RELEASE, sources
+from tests.support.command import ROOT
 
 RESUMED, OVER, CANNOT, WRONG = "resumed", "started-over", "cannot-start", "wrong-state"
 BY_CHANCE = f"{RESUMED} {CANNOT}"
@@ -31,11 +34,17 @@ _DCP = ("fsdp", "--resume-newest", "--background", "thread")
 STACKS = {
     "Trainer": (
         (ONE_RANK, "trainer", "--keep", 1),
-        _SAFE | dict.fromkeys((*_IN_A_SAVE, "after-save"), CANNOT),
+        _SAFE | dict.fromkeys((*_IN_A_SAVE, "last-file", "after-save"), CANNOT),
     ),
     "Lightning": ((ONE_RANK, "lightning", "--last", "copy"), _SAFE | {"after-save": BY_CHANCE}),
-    "DeepSpeed": ((TWO_RANKS, "deepspeed"), _KEEPS_ALL | {"after-save": f"{CANNOT} {OVER}"}),
-    "DCP": ((TWO_RANKS, *_DCP), _KEEPS_ALL | dict.fromkeys((*_IN_A_SAVE, "background"), CANNOT)),
+    "DeepSpeed": (
+        (TWO_RANKS, "deepspeed"),
+        _KEEPS_ALL | {"last-file": RESUMED, "after-save": f"{CANNOT} {OVER}"},
+    ),
+    "DCP": (
+        (TWO_RANKS, *_DCP),
+        _KEEPS_ALL | dict.fromkeys((*_IN_A_SAVE, "last-file", "background"), CANNOT),
+    ),
 }
 
 
@@ -52,10 +61,10 @@ def is_as_known(result: dict[str, Any], known: dict[str, str]) -> bool:
     return found.keys() == known.keys() and all(found[w] in known[w].split() for w in known)
 
 
-def _drill(setup: Setup, command: tuple[object, ...]) -> dict[str, Any]:
+def drill(setup: Setup, command: tuple[object, ...], *options: object, cwd: Path = ROOT) -> Any:
     target = setup.folder / "target"
-    words = (*COMMAND, "drill", "--json", "--no-save", "--target", target, "--", *command)
-    done = subprocess.run(list(map(str, words)), env=ENV, capture_output=True, text=True)
+    words = (*COMMAND, "drill", "--json", "--no-save", "--target", target, *options, "--", *command)
+    done = subprocess.run(list(map(str, words)), cwd=cwd, env=ENV, capture_output=True, text=True)
     if done.returncode not in (0, 4):
         raise RuntimeError(done.stderr)
     shutil.rmtree(target)
@@ -63,7 +72,7 @@ def _drill(setup: Setup, command: tuple[object, ...]) -> dict[str, Any]:
 
 
 def _right(setup: Setup, name: str, command: tuple[object, ...], known: dict[str, str]) -> Row:
-    right = sum(is_as_known(_drill(setup, command), known) for _ in range(setup.rounds))
+    right = sum(is_as_known(drill(setup, command), known) for _ in range(setup.rounds))
     work = f"{name}: drills with all {len(known)} outcomes right"
     return Row(work, "all drills", right, setup.rounds, least=1)
 
@@ -88,7 +97,7 @@ def time_taken(setup: Setup) -> Iterator[Row]:
 
     def drilled() -> dict[str, float]:
         start_s = time.monotonic()
-        faults[:] = _drill(setup, command)["cases"][0]["drill"]["faults"]
+        faults[:] = drill(setup, command)["cases"][0]["drill"]["faults"]
         return {"s": time.monotonic() - start_s}
 
     def start(steps: int) -> None:
@@ -105,3 +114,22 @@ def time_taken(setup: Setup) -> Iterator[Row]:
 
     medians = setup.in_turns({"drill": drilled, "the job": plain}, rounds=3)
     yield medians.row("the default list", "s", ["the job"], ours="drill", most=1.3)
+
+
+def cost_of_comparing(setup: Setup) -> Iterator[Row]:
+    """A drill of 100 M parameters, beside that of release 2.0, which compared no steps."""
+    command = command_of(ONE_RANK, "habits", "--width", 5000)
+
+    def seconds(source: Path) -> dict[str, float]:
+        return {"s": timed(partial(drill, setup, command, "--when", "step", cwd=source))}
+
+    turns = {name: partial(seconds, source) for name, source in sources(setup).items()}
+    yield setup.in_turns(turns, rounds=3).row("a kill between saves", "s", [RELEASE], most=1.1)
+
+
+def safe_at_every_point(setup: Setup) -> Iterator[Row]:
+    """`--when every` on a safe job, once for each round."""
+    command = command_of(ONE_RANK, "habits")
+    cases = (drill(setup, command, "--when", "every")["cases"][0] for _ in range(setup.rounds))
+    passed = sum(case["status"] == "ok" for case in cases)
+    yield Row("drills that a safe job passes", "all drills", passed, setup.rounds, least=1)

@@ -80,6 +80,7 @@ class Checks:
         drill = ("--steps", 6, "--save-every", 2, "--crash-at", 5, "--strategy", "async")
         yield from self._check("drill", "drill", *self._work, *drill, "--ranks", 2)[0]
         yield from self._recordings()
+        yield from self._job_drills()
         yield from self._replicas()
         yield from self._benchmark()
 
@@ -98,6 +99,22 @@ class Checks:
                 seen, own = len(cases[0]["saves"]), len(own_times_s(timer, "save"))
                 if seen != own or "partly-recorded" in str(cases[0]["warnings"]):
                     lines = [Line(name, "FAILED", f"{seen} of its {own} saves were seen in full")]
+            yield from lines
+
+    def _job_drills(self) -> Iterator[Line]:
+        """A sound job must come back as the same run, and one that forgets a generator must not."""
+        one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        script = (sys.executable, JOBS / "resuming_job.py", "{folder}", "--device", self._device)
+        for name, words, known in (("sound", (), []), ("random", ("random",), ["random-state"])):
+            options = ("--target", self._target / f"drill-{name}", "--when", "step")
+            job, check = (*script, *words), f"drill-{name}"
+            lines, cases = self._check(
+                check, "drill", *options, job=job, CUDA_VISIBLE_DEVICES=one_gpu
+            )
+            if cases and cases[0]["status"] == "ok":
+                found = [each["kind"] for each in cases[0]["drill"]["faults"][0]["differences"]]
+                verdict = "ok" if found == known else "FAILED"
+                lines = [Line(check, verdict, f"it differs in {', '.join(found) or 'nothing'}")]
             yield from lines
 
     def _replicas(self) -> Iterator[Line]:

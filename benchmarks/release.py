@@ -20,7 +20,7 @@ from tests.support import servers
 from tests.support.command import ROOT
 from tests.support.link import behind_link
 
-_RELEASE, _COMMIT = "release 2.0", "e51dd10"
+RELEASE, _COMMIT = "release 2.0", "e51dd10"
 _CAPPED = ("--workload", "gb", "--size-per-rank", "256MiB")
 _DOWNLOAD = """
 import contextlib, json, sys, time
@@ -44,12 +44,12 @@ print(json.dumps({"MB/s": 4e-6 * int(size) / seconds, "MB a CPU second": 4e-6 * 
 """
 
 
-def _sources(setup: Setup) -> dict[str, Path]:
+def sources(setup: Setup) -> dict[str, Path]:
     archive = subprocess.check_output(["git", "archive", _COMMIT], cwd=ROOT)
     (folder := setup.folder / "release").mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder / "ckptbench"], check=True)
-    return {OURS: ROOT, _RELEASE: folder}
+    return {OURS: ROOT, RELEASE: folder}
 
 
 def _rates(source: Path, work: tuple[object, ...], target: Target) -> Figures:
@@ -58,18 +58,18 @@ def _rates(source: Path, work: tuple[object, ...], target: Target) -> Figures:
 
 def _rows(setup: Setup, name: str, turns: dict[str, Callable[[], Figures]]) -> Iterator[Row]:
     medians = setup.in_turns(turns)
-    return (medians.row(name, figure, [_RELEASE], least=0.95) for figure in RATES)
+    return (medians.row(name, figure, [RELEASE], least=0.95) for figure in RATES)
 
 
 def near_store(setup: Setup) -> Iterator[Row]:
     """`gb`, `mb` and `kb` on MinIO in memory, over HTTP and HTTPS, beside release 2.0."""
     need("minio")
-    sources = _sources(setup)
+    trees = sources(setup)
     for workload, sizes in SIZES.items():
         for scheme in ("HTTP", "HTTPS"):
             turn = partial(on_a_new_server, scheme, sum(sizes))
             work = ("--workload", workload)
-            turns = {n: partial(turn, partial(_rates, each, work)) for n, each in sources.items()}
+            turns = {n: partial(turn, partial(_rates, each, work)) for n, each in trees.items()}
             yield from _rows(setup, f"`{workload}`, {scheme}", turns)
 
 
@@ -102,7 +102,7 @@ def _closing() -> Iterator[Target]:
 def other_stores(setup: Setup) -> Iterator[Row]:
     """A distant store, two endpoints, closing connections and GCS, beside release 2.0."""
     need("minio")
-    sources = _sources(setup)
+    trees = sources(setup)
     (few := setup.folder / "few.toml").write_text('[[files]]\ncount = 200\nsize = "4KiB"\n')
 
     def turn(
@@ -118,14 +118,12 @@ def other_stores(setup: Setup) -> Iterator[Row]:
         ("200 small files, GCS", servers.gcs, "--workload", few),
         ("`mb`, GCS", servers.gcs, "--workload", "mb"),
     ):
-        yield from _rows(
-            setup, name, {n: partial(turn, each, *case) for n, each in sources.items()}
-        )
+        yield from _rows(setup, name, {n: partial(turn, each, *case) for n, each in trees.items()})
 
 
 def download_cap(setup: Setup) -> Iterator[Row]:
     """One process's downloads from nginx in memory, with and without turns, beside release 2.0."""
-    sources, size_bytes = _sources(setup), 512 * MIB
+    trees, size_bytes = sources(setup), 512 * MIB
 
     def download(source: Path, *words: object) -> Figures:
         return dict(json.loads(output_of(sys.executable, "-c", _DOWNLOAD, *words, cwd=source)))
@@ -134,10 +132,10 @@ def download_cap(setup: Setup) -> Iterator[Row]:
         for url in urls:
             turns = {
                 name: partial(download, source, url, authority, size_bytes, "yes")
-                for name, source in sources.items()
+                for name, source in trees.items()
             }
             turns["no turns"] = partial(download, ROOT, url, authority, size_bytes, "no")
             medians = setup.in_turns(turns)
             for figure in ("MB/s", "MB a CPU second"):
-                for peer in (_RELEASE, "no turns"):
+                for peer in (RELEASE, "no turns"):
                     yield medians.row(url.partition(":")[0].upper(), figure, [peer])

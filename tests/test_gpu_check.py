@@ -69,6 +69,7 @@ def test_the_whole_list_passes_on_a_cpu(tmp_path):
     for check in ("megatron: async-process", "own_engine: async", "reshard-dcp", "drill", "train"):
         assert f"\n{check}" in table
     assert "\nrecord-trainer: sync" in table and "\nrecord-lightning: sync" in table
+    assert "\ndrill-sound" in table and "\ndrill-random" in table
     assert "\nreplicas-dcp: share" in table and "\nreplicas-safetensors-tp: mmap" in table
 
 

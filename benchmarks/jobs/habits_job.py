@@ -17,6 +17,10 @@ parser.add_argument("--habit", choices=HABITS, default="safe")
 parser.add_argument("--pickle", action="store_true", help="save by a route that no probe knows")
 parser.add_argument("--thread", action="store_true", help="save in a thread of its own")
 parser.add_argument("--on-notice", action="store_true", help="save and end after a SIGTERM")
+parser.add_argument("--loader-worker", choices=("plain", "ignores-sigterm"))
+parser.add_argument("--by-name", action="store_true", help="sort the checkpoints as text")
+parser.add_argument("--remembers", action="store_true", help="delete only what this start saved")
+parser.add_argument("--no-folder-sync", action="store_true")
 parser.add_argument("--mirror", help="also copy each checkpoint to this file")
 parser.add_argument("--export", help="also write the weights alone to this file")
 parser.add_argument("--export-at", type=int)
@@ -27,7 +31,12 @@ options = parser.parse_args()
 folder, habit = Path(options.folder), options.habit
 
 
+saved_here = []
+
+
 def checkpoints():
+    if options.by_name:
+        return sorted(folder.glob("step-*.pt"))
     return sorted(folder.glob("step-*.pt"), key=lambda path: int(path.stem.split("-")[1]))
 
 
@@ -48,12 +57,15 @@ def save(state):
         older.pop().unlink()
     write(state, folder / "partial")
     os.replace(folder / "partial", path)
-    if habit != "never-syncs":
+    if habit != "never-syncs" and not options.no_folder_sync:
         descriptor = os.open(folder, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
     for each in older:
-        each.unlink()
+        if each in saved_here or not (options.remembers or options.by_name):
+            each.unlink()
+    if options.remembers:
+        saved_here.append(path)
     if state["step"] == options.best_at:
         shutil.copyfile(path, folder / "best.pt")
     if options.mirror:
@@ -73,8 +85,19 @@ if checkpoints() and habit != "never-resumes":
 notice = threading.Event()
 if options.on_notice:
     signal.signal(signal.SIGTERM, lambda *_: notice.set())
+if options.loader_worker:
+
+    def ignore_sigterm(_):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    begin = ignore_sigterm if options.loader_worker == "ignores-sigterm" else None
+    batches = iter(
+        torch.utils.data.DataLoader(range(step, 10_000), num_workers=1, worker_init_fn=begin)
+    )
 while step < options.steps:
     step += 1
+    if options.loader_worker:
+        next(batches)
     time.sleep(3600 if step == options.hang_at else options.step_s)
     assert step != options.fail_at, "the loss is not a number"
     torch.manual_seed(step)

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer on a small Llama. It resumes if it can."""
 
+import hashlib
 import os
 import time
 
@@ -13,6 +14,8 @@ parser.add_argument("--keep", type=int, help="save_total_limit")
 parser.add_argument("--sync", action="store_true", help="sync each checkpoint in on_save")
 parser.add_argument("--evaluation-s", type=float, default=0.0)
 parser.add_argument("--export", action="store_true", help="end with save_model")
+parser.add_argument("--dropout", type=float, default=0.0)
+parser.add_argument("--digest", action="store_true", help="end with a digest in final.txt")
 options = parser.parse_args()
 
 
@@ -56,6 +59,7 @@ shape = transformers.LlamaConfig(
     intermediate_size=options.width,
     num_hidden_layers=options.layers,
     num_attention_heads=4,
+    attention_dropout=options.dropout,
 )
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (4096, 4))]
 settings = transformers.TrainingArguments(
@@ -82,3 +86,7 @@ newest = get_last_checkpoint(options.folder) if os.path.isdir(options.folder) el
 trainer.train(resume_from_checkpoint=newest)
 if options.export:
     trainer.save_model(f"{options.folder}/final")
+if options.digest and trainer.is_world_process_zero():
+    weights = b"".join(each.detach().numpy().tobytes() for each in trainer.model.parameters())
+    with open(f"{options.folder}/final.txt", "w") as file:
+        file.write(hashlib.sha256(weights).hexdigest())

@@ -8,48 +8,18 @@ import pytest
 
 from ckptbench.errors import UsageError
 from ckptbench.launch.allocation import find_membership, first_host
-from tests.support.command import ONCE, ROOT, TINY, wait_until
+from tests.support.command import ONCE, ROOT, TINY
 from tests.support.hosts import BIN
-from tests.support.needs import program
 
-CONFIG = """\
-ClusterName=test
-SlurmctldHost=alpha
-AuthType=auth/none
-CredType=cred/none
-SlurmUser=root
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SlurmdParameters=config_overrides
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/ctld.pid
-SlurmdPidFile={folder}/%n.pid
-SlurmctldLogFile={folder}/ctld.log
-SlurmdLogFile={folder}/%n.log
-NodeName=alpha,beta CPUs=2
-PartitionName=all Nodes=ALL Default=YES State=UP
-"""
 SCRIPT = ROOT / "docs/examples/slurm.sbatch"
 STEP = {"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_JOB_ID": "7"}
 STEP |= {"SLURM_STEP_NODELIST": "gpu[07-09,12],login"}
 
 
-def test_srun_runs_a_drill_and_the_manuals_script_and_fails_as_one(cli, hosts, unshared, tmp_path):
-    program("slurmctld")
-    config = tmp_path / "slurm.conf"
-    config.write_text(CONFIG.format(folder=tmp_path))
-    hosts[0].sh(f"slurmctld -f {config}")
-    for host in hosts:
-        host.sh(f"slurmd -f {config}")
-    wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 3)
-
+def test_srun_runs_a_drill_and_the_manuals_script_and_fails_as_one(cli, hosts, unshared, slurm):
     def srun(*arguments, code=0):
         under = (*hosts[1].under(cli.folder), "srun", "--nodes=2", "--ntasks=2")
-        return cli(
-            *arguments, *TINY, "--json", under=under, env={"SLURM_CONF": str(config)}, code=code
-        )
+        return cli(*arguments, *TINY, "--json", under=under, env=slurm, code=code)
 
     drill = srun("drill", "--steps", 4, "--save-every", 2, "--crash-at", 3).json["cases"][0][
         "drill"
@@ -57,7 +27,7 @@ def test_srun_runs_a_drill_and_the_manuals_script_and_fails_as_one(cli, hosts, u
     assert (drill["final_step"], drill["restarts"]) == (4, 1)
     small = ("--ntasks-per-node=1", "--cpus-per-task=1", "--gpus-per-node=0", "--mem=1")
     script = (*hosts[1].under(cli.folder), "sbatch", "--wait", *small, SCRIPT)
-    env = os.environ | {"SLURM_CONF": str(config), "PATH": f"{BIN}:{os.environ['PATH']}"}
+    env = os.environ | slurm | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     subprocess.run(list(map(str, (*script, *TINY, *ONCE))), env=env, check=True)
     result = json.loads(next(cli.folder.glob("ckptbench-*.json")).read_text())
     assert result["environment"]["launcher"] == "slurm"

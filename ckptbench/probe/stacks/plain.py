@@ -76,7 +76,8 @@ SAVE_TOGETHER = Fix(
 )
 RESUME = Fix(
     (Problem.NO_RESUME, Problem.SORTS_AS_TEXT),
-    "make the same command load its newest checkpoint whenever there is one",
+    "make the same command load its newest checkpoint whenever there is one, "
+    "comparing steps as numbers",
     snippets.resume_from_newest("step-*"),
 )
 RESUME_FROM_LATEST = Fix(

@@ -1,9 +1,11 @@
 """Say why a job lost a checkpoint, and which problem of its code that shows."""
 
 import posixpath
+from functools import partial
 from typing import NamedTuple
 
-from ckptbench.analysis.schema import CheckedCheckpoint
+from ckptbench.analysis.schema import CheckedCheckpoint, Flaw
+from ckptbench.commands.drill.job.faults import PLACEHOLDER
 from ckptbench.commands.drill.job.folder import Listing
 from ckptbench.commands.drill.job.history import History
 from ckptbench.commands.drill.job.restart import Restart
@@ -121,15 +123,24 @@ def _what_is_whole(scene: Scene, whole: list[TrialSave]) -> str:
 
 def _damaged_pick(scene: Scene) -> str | None:
     """Name what the job tried to load, with its damage, as in `step-10, which has no model.pt`."""
+    error = scene.restart.error or ""
     for name in scene.restart.loaded:
         if damaged := _damaged_at(scene, name):
-            flaw = damaged.flaws[0]
+            flaw = min(damaged.flaws, key=partial(_unlikeliness, error))
             if flaw.kind == "missing":
                 return f"{damaged.name or name}, which has no {flaw.file}"
             is_itself = flaw.file in ("", posixpath.basename(damaged.name))
             subject = "which" if is_itself else f"whose {flaw.file}"
             return f"{damaged.name or name}, {subject} {flaw.what}"
+    for folder, _, file in (name.partition("/") for name in scene.lacking):
+        if file and f"{PLACEHOLDER}/{folder}" in error:  # It failed before it loaded anything.
+            return f"{folder}, whose save had not ended"
     return None
+
+
+def _unlikeliness(error: str, flaw: Flaw) -> tuple[bool, bool]:
+    """Blame the file that the error names. A stack often does without a file that is missing."""
+    return not (flaw.file and flaw.file in error), flaw.kind == "missing"
 
 
 def _damaged_at(scene: Scene, name: str) -> CheckedCheckpoint | None:

@@ -99,14 +99,15 @@ def opening(case: Case, command_for: CommandFor) -> Iterator[Block]:
     has_points = all(fault.when == EVERY for fault in drill.faults)
     tried = counted(len(drill.faults), "crash point" if has_points else "fault")
     tried += " that there was time for" * any(each.crash_point for each in drill.skipped)
+    at = "at" if has_points else "in"
     if losses:
-        yield Heading(f"{job} loses a completed checkpoint in {len(losses)} of {tried}.", "bad")
+        yield Heading(f"{job} loses a completed checkpoint {at} {len(losses)} of {tried}.", "bad")
     elif any(fault.has_failed for fault in drill.faults):
         yield Heading(f"{job} {sameness.DIVERGES}.", "bad")
     elif case.status != "ok":
         yield Heading(f"The drill ended after only {tried}, from which your job came back.", "wary")
     else:
-        yield Heading(f"{job} loses no completed checkpoint in {tried}{_most_lost(drill)}.")
+        yield Heading(f"{job} loses no completed checkpoint {at} {tried}{_most_lost(drill)}.")
     of_points = [fault for fault in drill.faults if fault.crash_point and fault.has_failed]
     yield from _causes([fault for fault in losses if not fault.crash_point])
     for alike in crash_points.by_cause(of_points):
@@ -146,7 +147,9 @@ def details(case: Case) -> Iterator[Block]:
     else:
         yield Table(headers, [_row(fault) for fault in drill.faults], left=2)
     yield from sameness.tables(drill.faults)
-    errors = (fault.error for fault in drill.faults if fault.error not in (fault.why or ""))
+    told = [fault for fault in drill.faults if not fault.crash_point]
+    told += [alike[0] for alike in crash_points.by_cause(drill.faults) if alike[0].crash_point]
+    errors = (fault.error for fault in told if fault.error not in (fault.why or ""))
     yield from (Line(f"Its last error: {error}", "quiet") for error in dict.fromkeys(errors))
     for each in (each for each in drill.skipped if not each.crash_point):
         yield Line(f"The {title(each.kind, each.when)} was skipped, as {each.why}.", "quiet")
@@ -166,7 +169,7 @@ def details(case: Case) -> Iterator[Block]:
 
 def _most_lost(drill: Drill) -> str:
     most = max((fault.steps_lost or 0 for fault in drill.faults), default=0)
-    return f", and trains at most {counted(most, 'step')} again"
+    return f", and trains at most {counted(most, 'step')} again" if most else ""
 
 
 def _causes(losses: Sequence[Fault]) -> Iterator[Line]:
@@ -185,7 +188,8 @@ def _notice(fault: Fault, grace_s: float | None) -> Line:
         return Line(
             f"It completed no save within {notice}. Have it save at its next step after a SIGTERM, "
             "or ask for a longer notice. "
-            "Slurm signals every process, so DataLoader workers must ignore it.",
+            "Slurm signals every process, so give each DataLoader a `worker_init_fn` that calls "
+            "`signal.signal(signal.SIGTERM, signal.SIG_IGN)`.",
             "wary",
         )
     spare = "" if fault.margin_s is None else f", with {duration(fault.margin_s)} to spare"

@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 from ckptbench.commands.drill.job.causes import Scene
-from ckptbench.commands.drill.job.trialsave import TrialSave
 from ckptbench.commands.drill.job.watch import HungError, Watch
 
 _MOST_SAVES = 5
@@ -11,7 +10,8 @@ _MOST_SAVES = 5
 
 def left_behind(watch: Watch, scene: Scene) -> list[str]:
     """Let the job train until it deletes a newer checkpoint, and name the older ones left."""
-    kept = [each for each in scene.before.completed if each.is_whole_in(scene.left)]
+    sound = (each for each in scene.checked if each.state in ("whole", "not-checked"))
+    kept = [each.name for each in sound if each.name and not each.is_export]
     with suppress(HungError):
         for waiting, _ in filter(None, watch.listen()):
             is_settled = waiting.message.kind == "step" and all(
@@ -23,11 +23,11 @@ def left_behind(watch: Watch, scene: Scene) -> list[str]:
     return []
 
 
-def _judged(watch: Watch, kept: list[TrialSave]) -> list[str] | None:
+def _judged(watch: Watch, kept: list[str]) -> list[str] | None:
     """A job may rightly keep an old checkpoint as its best. It then holds no more than before."""
     listing, own = watch.folder.listing(), watch.history.completed
-    older = [each for each in kept if not each.has_lost_a_file_in(listing)]
+    older = [name for name in kept if any(f"{file}/".startswith(f"{name}/") for file in listing)]
     newer = [each for each in own if not each.has_lost_a_file_in(listing)]
     if older and len(newer) < len(own):
-        return [each.name for each in older] if len(older) + len(newer) > len(kept) else []
+        return older if len(older) + len(newer) > len(kept) else []
     return None if older and len(own) < _MOST_SAVES else []

@@ -101,3 +101,34 @@ def test_an_export_before_the_first_checkpoint_is_not_owed(cli):
 def test_a_checkpoint_counts_beside_one_with_a_copy_of_twice_the_size(cli):
     _, [fault] = drilled(cli, "habits", "--best-at", 4, options=("--when", "step"))
     assert fault["completed_step"] == fault["resumed_from_step"] == 8
+
+
+def test_the_default_list_finds_a_newest_checkpoint_that_is_chosen_as_text(cli):
+    done, [fault] = drilled(cli, "habits", "--by-name", options=("--time-limit", "1s"), code=4)
+    assert (fault["completed_step"], fault["resumed_from_step"]) == (12, 8)
+    assert "picks step-8.pt, which sorts after step-12.pt as text" in done.stdout
+    assert "was skipped, as --time-limit had passed" in done.stdout
+
+
+def test_checkpoints_that_a_restart_forgets_to_delete_are_named(cli):
+    job = ("habits", "--remembers", "--steps", 40)
+    done, [fault] = drilled(cli, *job, options=("--when", "delete"))
+    assert fault["left_behind"] == ["step-8.pt"] and "by listing the folder" in done.stdout
+    _, [fault] = drilled(cli, "habits", "--steps", 40, options=("--when", "delete"))
+    assert not fault["left_behind"]
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "worker", "saves"),
+    [
+        ("slurm", "plain", False),
+        ("slurm", "ignores-sigterm", True),
+        thorough("kubernetes", "plain", True),
+    ],
+)
+def test_a_notice_reaches_the_processes_that_the_scheduler_signals(cli, scheduler, worker, saves):
+    job = ("habits", "--on-notice", "--loader-worker", worker, "--step-s", 0.3)
+    options = ("--grace", "20s", "--crash-at", 5, "--scheduler", scheduler)
+    done, [fault] = drilled(cli, *job, options=options)
+    assert (fault["saved_in_time"], fault["resumed_from_step"]) == (saves, 6 if saves else 4)
+    assert saves or "worker_init_fn" in done.stdout

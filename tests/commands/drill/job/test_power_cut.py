@@ -37,9 +37,9 @@ def mounted(image):
         subprocess.run(["umount", folder], check=True)
 
 
-def survives_a_real_cut(image, habit):
+def survives_a_real_cut(image, *options):
     with mounted(image) as folder:
-        words = (JOBS / "habits_job.py", folder, "--habit", habit, "--hang-at", "9")
+        words = (JOBS / "habits_job.py", folder, *options, "--hang-at", "9")
         job = subprocess.Popen([sys.executable, *words])
         try:
             wait_until(lambda: [path.name for path in folder.glob("step-*")] == ["step-8.pt"])
@@ -62,8 +62,21 @@ def test_its_verdict_is_that_of_a_real_cut(cli, image, habit, is_safe):
         how = {"options": ("--fault", "power-cut"), "target": folder, "code": 0 if is_safe else 4}
         done, [fault] = drilled(cli, "habits", "--habit", habit, **how)
     assert "one possible outcome" in done.stdout
-    assert survives_a_real_cut(image, habit) == (not fault["is_loss"]) == is_safe
+    assert survives_a_real_cut(image, "--habit", habit) == (not fault["is_loss"]) == is_safe
     assert is_safe or "is empty, as that had not reached the device" in fault["why"]
+
+
+def test_a_name_whose_folder_was_never_synced_is_lost_as_in_a_real_cut(cli, image):
+    options = ("--when", "every", "--fault", "power-cut")
+    with mounted(image) as folder:
+        _, faults = drilled(
+            cli, "habits", "--no-folder-sync", options=options, target=folder, code=4
+        )
+    [lost] = [fault for fault in faults if fault["is_loss"]]
+    assert (lost["crash_point"], lost["resumed_from_step"]) == ("forgotten-end", 4)
+    assert not survives_a_real_cut(image, "--no-folder-sync")
+    with mounted(image) as folder:
+        assert torch.load(folder / "step-4.pt")["step"] == 4
 
 
 def test_it_is_skipped_where_it_cannot_be_known(cli):

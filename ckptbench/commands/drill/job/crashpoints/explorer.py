@@ -14,7 +14,7 @@ from ckptbench.analysis.schema import Fault, SkippedFault
 from ckptbench.commands.drill.job import powercut
 from ckptbench.commands.drill.job.crash import Crash
 from ckptbench.commands.drill.job.crashpoints.capture import Capture, Cycle
-from ckptbench.commands.drill.job.crashpoints.merging import Tried, twin_of
+from ckptbench.commands.drill.job.crashpoints.merging import Tried, is_moot, twin_of
 from ckptbench.commands.drill.job.crashpoints.points import (
     CrashPoint,
     Priority,
@@ -133,6 +133,8 @@ class Explorer:
         assert cycle.end
         tried: list[Tried] = []
         for number, point in enumerate(points):
+            if is_moot(point, tried):
+                continue
             if twin := twin_of(point, tried, cycle.end):
                 yield self._as_its_twin(point, twin, cycle)
             elif tried and time.monotonic() + self._usual_s > self._deadline_s:

@@ -18,13 +18,17 @@ class Tried(NamedTuple):
     """The files that the restart has read."""
 
 
+def is_moot(point: CrashPoint, tried: Sequence[Tried]) -> bool:
+    """If the loss of all unsynced files fails, the loss of one cannot call for another fix."""
+    all_failed = any(each.point.name == ALL_UNSYNCED and each.fault.has_failed for each in tried)
+    return all_failed and point.priority is Priority.ONE_UNSYNCED
+
+
 def twin_of(point: CrashPoint, tried: Sequence[Tried], end: FolderState) -> Tried | None:
     state = point.state
     for each in tried:
         if each.point.state.nodes == state.nodes:
             return each
-    if point.priority is Priority.ONE_UNSYNCED:  # It needs the same fix as the loss of them all.
-        return next((e for e in tried if e.point.name == ALL_UNSYNCED and e.fault.has_failed), None)
     smaller = [each for each in tried if each.point.state.is_part_of(state)]
     return _between_passes(state, smaller, tried) or _lacking_the_same(state, smaller, tried, end)
 

@@ -16,12 +16,16 @@ def by_cause(faults: Sequence[Fault]) -> list[list[Fault]]:
     return list(groups.values())
 
 
+def _words(fault: Fault) -> str:
+    return f"{(fault.kind or '').replace('-', ' ')} {fault.where}"
+
+
 def details(faults: Sequence[Fault], skipped: Sequence[SkippedFault]) -> Iterator[Block]:
     rows = []
     for fault in (each for each in faults if not each.same_as):
         twins = sum(each.same_as == fault.crash_point for each in faults)
         outcome = Line(fault.outcome or "", "bad" if fault.has_failed else "")
-        rows.append((fault.crash_point or "", f"{fault.kind} {fault.where}", outcome, f"{twins:,}"))
+        rows.append((fault.crash_point or "", _words(fault), outcome, f"{twins:,}"))
     yield Table(("crash point", "fault", "outcome", "others like it"), rows, left=3)
     yield Line(
         f"{counted(len(rows), 'restart')} covered {counted(len(faults), 'crash point')}. "

@@ -57,7 +57,15 @@ def _marks(lineup: Lineup) -> list[Mark]:
     places = sorted(range(-count, 0), key=lambda place: -first.before.inputs.batches[place][0])
     has_indices = first.before.inputs.drawn and first.after.inputs.drawn
     inputs: list[Mark] = [partial(_input_at, place) for place in places]
-    return [_indices, *inputs] if has_indices else inputs
+    if not has_indices or (inputs and _proves_the_same(lineup, inputs[0])):
+        return inputs
+    return [_indices, *inputs]
+
+
+def _proves_the_same(lineup: Lineup, mark: Mark) -> bool:
+    """A job that resumes on a slice of its dataset has the same batches under other indices."""
+    varies = len({*map(mark, _own_turns(lineup))}) > 1
+    return varies and all(mark(pair.before) == mark(pair.after) for pair in lineup.pairs)
 
 
 def _own_turns(lineup: Lineup) -> list[Turn]:
