@@ -121,3 +121,9 @@ def test_a_killed_drill_leaves_no_process_on_any_host(cli, hosts, launcher, requ
     ]
     os.kill(coordinator.pid, signal.SIGKILL)
     wait_until(lambda: not any(map(ranks_on, hosts)))
+    if launcher == "slurm":
+        queue, env = (
+            (*hosts[0].enter, "squeue", "-h"),
+            os.environ | request.getfixturevalue("slurm"),
+        )
+        wait_until(lambda: not subprocess.check_output(queue, env=env))

@@ -16,6 +16,8 @@ class Job:
         self._own, self.began_s = own, own.began_s
         self._peers: list[Peer] = []
         self._with_the_command: list[Peer] = []
+        self._failed: list[int] = []
+        """The number of the `Start` of each process that has ended with an error."""
         self._settings = {"set_training": False, "hold_file_calls": False}
         self.lost_hosts: Callable[[str], bool] = lambda _: True
         """Tells which hosts lose their local disks when this start ends."""
@@ -47,7 +49,10 @@ class Job:
         self._own.watch(source, on_readable)
 
     def next(self, timeout_s: float) -> Waiting | None:
-        return self._own.next(timeout_s)
+        waiting = self._own.next(timeout_s)
+        if waiting and waiting.message.kind == "exit" and waiting.message.error:
+            self._failed.append(waiting.message.pid >> PID_BITS)
+        return waiting
 
     @property
     def exit_code(self) -> int | None:
@@ -57,7 +62,9 @@ class Job:
 
     @property
     def error(self) -> str | None:
-        with_one = [each for each in self._statuses if each.error]
+        """Give that of the host which failed first, since the others then lose their peer."""
+        in_order = [*(self._statuses[number] for number in self._failed), *self._statuses]
+        with_one = [each for each in in_order if each.error]
         return min(with_one, key=lambda each: not each.is_error_at_work).error if with_one else None
 
     @property

@@ -18,6 +18,7 @@ from ckptbench import host
 from ckptbench.commands.drill.job.hosts.syscalls import install_filter
 
 _NOT_STARTED = 127
+_SRUN_S = 60.0
 
 
 def main(command: list[str]) -> None:
@@ -34,11 +35,26 @@ def main(command: list[str]) -> None:
     reaper.start()
     with suppress(OSError):
         os.read(0, 1)  # It returns when the drill is done with the job, or is killed itself.
+    _end_srun()
     while reaper.is_alive():
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.005)
+
+
+def _end_srun() -> None:
+    """Let srun give its allocation back. If it were killed, that would hold the nodes for ever."""
+    sruns = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if process.name() == "srun":
+                process.terminate()
+                process.resume()
+                sruns.append(process)
+    deadline_s = time.monotonic() + _SRUN_S
+    while time.monotonic() < deadline_s and not all(host.is_ending(each.pid) for each in sruns):
+        time.sleep(0.02)
 
 
 def _hand_over_the_filter() -> None:
