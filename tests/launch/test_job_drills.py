@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -116,10 +115,8 @@ def test_a_killed_drill_leaves_no_process_on_any_host(cli, hosts, launcher, requ
     else:
         first, _ = around_torchrun(cli, hosts, *never)
     wait_until(lambda: list(cli.folder.glob("target/*/*/step-4/.metadata")))
-    [coordinator, *_] = [
-        p for p in first.family() if "drill" in p.cmdline() and p.name() != "nsenter"
-    ]
-    os.kill(coordinator.pid, signal.SIGKILL)
+    subreapers = [each for each in first.family() if "hosts.subreaper" in " ".join(each.cmdline())]
+    min(subreapers, key=lambda each: each.create_time()).parent().kill()
     wait_until(lambda: not any(map(ranks_on, hosts)))
     if launcher == "slurm":
         queue, env = (
