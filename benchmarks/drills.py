@@ -30,6 +30,8 @@ HABITS = {
     "never-resumes": dict.fromkeys(_SAFE, OVER),
 }
 """For each habit of `habits_job.py`, the outcome of each moment of the default list."""
+ANY_DATA = ("--allow", "data,random-state")
+"""Lightning begins its epoch's data again, and these drills are about what a crash destroys."""
 _DCP = ("fsdp", "--resume-newest", "--background", "thread")
 STACKS = {
     "Trainer": (
@@ -71,8 +73,10 @@ def drill(setup: Setup, command: tuple[object, ...], *options: object, cwd: Path
     return dict(json.loads(done.stdout))
 
 
-def _right(setup: Setup, name: str, command: tuple[object, ...], known: dict[str, str]) -> Row:
-    right = sum(is_as_known(drill(setup, command), known) for _ in range(setup.rounds))
+def _right(
+    setup: Setup, name: str, command: tuple[object, ...], known: dict[str, str], *options: str
+) -> Row:
+    right = sum(is_as_known(drill(setup, command, *options), known) for _ in range(setup.rounds))
     work = f"{name}: drills with all {len(known)} outcomes right"
     return Row(work, "all drills", right, setup.rounds, least=1)
 
@@ -86,7 +90,7 @@ def known_habits(setup: Setup) -> Iterator[Row]:
 def real_stacks(setup: Setup) -> Iterator[Row]:
     """The default list on Trainer, Lightning, DeepSpeed and DCP, once for each round."""
     for name, (job, known) in STACKS.items():
-        yield _right(setup, name, command_of(*job), known)
+        yield _right(setup, name, command_of(*job), known, *ANY_DATA)
 
 
 def time_taken(setup: Setup) -> Iterator[Row]:

@@ -38,7 +38,7 @@ def note_lacking(inspection: Inspection, name: str, others: Sequence[Sibling]) -
             continue
         if role in own and not own[role][1]:
             inspection.note(own[role][0], Damage("empty", "is empty"))
-        elif role not in own:
+        elif role not in own and ("\0" not in role or _step_of(name) is not None):
             file = role.replace("\0", str(_step_of(name)))
             if not inspection.is_decided_by_a_list(file):
                 inspection.note(file, Damage("missing", f"is missing, which {others[0].name} has"))

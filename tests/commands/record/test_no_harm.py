@@ -179,7 +179,7 @@ def test_a_spool_that_fills_up_or_is_full_never_stops_the_job(cli):
     name = loop(cli, SAVES, steps=300, every=2, step_s=0)
     (cli.folder / name).write_text((cli.folder / name).read_text().replace("1024", "16"))
     command = ("record", "-o", "job.json", "--spool", "spool", "--", sys.executable, name)
-    with tmpfs(cli.folder / "spool", "200k") as spool:
+    with tmpfs(cli.folder / "spool", "300k") as spool:
         done = cli(*command)
         [case] = json.loads((cli.folder / "job.json").read_text())["cases"]
         assert "filled up" in done.stderr and 0 < len(case["saves"]) < 150

@@ -96,10 +96,14 @@ class TrialSave:
 
     @property
     def as_sibling(self) -> Sibling:
+        """A copy beside a numbered file, such as `last.ckpt`, is a checkpoint of its own."""
         sizes = {
             name.removeprefix(f"{self.own_folder}/"): f.size_bytes for name, f in self.parts.items()
         }
-        return Sibling(self.name, sizes)
+        numbered = {name: size for name, size in sizes.items() if _DIGITS.search(name)}
+        if self.own_folder or not numbered:
+            return Sibling(self.name, sizes)
+        return Sibling(min(numbered), numbered)
 
     def is_whole_in(self, listing: Listing) -> bool:
         return set(self.parts.values()) <= set(listing.values())

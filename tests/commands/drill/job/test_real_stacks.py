@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.drills import STACKS, is_as_known
+from benchmarks.drills import ANY_DATA, STACKS, is_as_known
 from tests.support import servers
 from tests.support.jobs import drilled
 from tests.support.needs import thorough
@@ -26,7 +26,7 @@ def test_trainer_picks_a_torn_checkpoint(cli):
 def test_each_stack_has_the_outcomes_that_the_manual_gives(cli, name):
     (launcher, *job), known = STACKS[name]
     code = None if name == "Lightning" else 4
-    done, _ = drilled(cli, *job, launcher=launcher, code=code)
+    done, _ = drilled(cli, *job, launcher=launcher, options=ANY_DATA, code=code)
     assert is_as_known(json.loads((cli.folder / "drill.json").read_text()), known), done.stdout
 
 
@@ -50,7 +50,7 @@ def test_the_error_of_a_rank_is_named_and_not_that_of_its_writer_process(cli):
 
 def test_a_job_on_s3_is_drilled_and_its_power_cut_is_skipped(cli, s3):
     job = ("lightning", "--last", "copy", "--width", 128)
-    how = {"target": s3.place, "options": (*servers.reach(s3), "--when", "mid-save")}
+    how = {"target": s3.place, "options": (*servers.reach(s3), *ANY_DATA, "--when", "mid-save")}
     _, [fault] = drilled(cli, *job, "--resume-last-file", **how)
     assert (fault["outcome"], fault["resumed_from_step"]) == ("resumed", 4)
     how["options"] = (*servers.reach(s3), "--fault", "power-cut")

@@ -15,7 +15,7 @@ from tests.support.jobs import JOBS, drilled
     ("words", "cause"),
     [
         (("--", "touch", "ran"), "has no {folder}"),
-        (("--", "torchrun", "--nnodes=2", "{folder}"), "runs on one host"),
+        (("--", "torchrun", "--nnodes=2", "{folder}"), "Start a drill on each"),
         (("--engine", "dcp", "--", "touch", "ran", "{folder}"), "--engine sets up"),
         (("--fault", "hang", "--", "touch", "ran", "{folder}"), "--fault hang"),
         (("--fault", "power-cut"), "give its command after --"),
