@@ -79,6 +79,13 @@ servers:
 		echo "MinIO is missing, and micromamba did not install it: S3 tests fall back to moto."; \
 		test "$$CI" != true || { echo "With CI=true that is a failure."; exit 1; }; }
 
+# Debian's promtool checks the alert rules. Installing its package would start a server.
+.tools/bin/promtool: | servers
+	mkdir -p .tools/prometheus .tools/bin
+	cd .tools/prometheus && apt-get download -qq prometheus && dpkg --extract *.deb .
+	mv .tools/prometheus/usr/bin/promtool $@
+	rm -r .tools/prometheus
+
 # Debian's kernel, for the guest that the NFS test boots. It is unpacked here, and not installed.
 guest: .tools/kernel/ready
 

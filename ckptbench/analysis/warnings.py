@@ -407,5 +407,9 @@ PARTLY_RECORDED = _declare(
     "partly-recorded", severity="alarm", flatters=True, text="The recording is not whole: {}."
 )
 # A recording's findings, which `commands/record/findings.py` looks for and words.
-for _code in ("deleted-too-early", "written-twice", "one-writer", "waits-for-previous"):
+for _code in (
+    *("deleted-too-early", "incomplete-checkpoint", "near-timeout", "memory-grows"),
+    *("written-twice", "one-writer", "waits-for-previous", "saves-slow-down", "oversized"),
+    *("frozen-saved", "slow-resume"),
+):
     _declare(_code)

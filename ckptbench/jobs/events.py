@@ -42,6 +42,10 @@ class Identity(_Event, kw_only=True, tag="identity"):
     rank: _Rank
     world_size: _Rank | None
     born: Offset
+    started: Offset | None = None
+    """When the kernel started the process. It is `born` once it imports torch."""
+    timeout_s: Seconds | None = None
+    """That of its default process group."""
     first_step_end: Offset | None
     parameters: Count
     state_bytes: Count = 0
@@ -89,6 +93,8 @@ class CallEvent(_Event, tag="call"):
     copy_of: str | None = None
     resident_bytes: _Count | None = None
     peak_bytes: _Count | None = None
+    gpu_bytes: tuple[_Count, _Count] | None = None
+    """What tensors held of its GPU at its start, and that GPU's size."""
     read_bytes: _Count = 0
     fetched_bytes: _Count = 0
 
@@ -129,6 +135,8 @@ class TensorEntry(Struct, array_like=True):
 class Layout(_Event, tag="layout"):
     number: _Count
     tensors: list[TensorEntry]
+    unused_bytes: Count = 0
+    frozen_bytes: Count = 0
 
 
 class StepEnds(_Event, tag="steps"):
@@ -145,6 +153,13 @@ class Evaluation(_Event, tag="evaluation"):
     end: Offset
     is_only_a_mode: bool = False
     """The model was in evaluation mode, which a job often leaves on while it saves."""
+
+
+class ModelRead(_Event, tag="model-read"):
+    """A call of `from_pretrained` before the first step."""
+
+    start: Offset
+    end: Offset
 
 
 class SlowWrite(_Event, tag="write"):
@@ -176,6 +191,7 @@ Event = (
     | StepEnds
     | DummySteps
     | Evaluation
+    | ModelRead
     | SlowWrite
     | ProbeFault
     | Closing
@@ -196,6 +212,7 @@ class ProcessLog:
     layouts: dict[int, Layout] = field(default_factory=dict)
     step_ends: "array[float]" = field(default_factory=lambda: array("d"))
     evaluations: list[Evaluation] = field(default_factory=list)
+    model_reads: list[ModelRead] = field(default_factory=list)
     writes: list[SlowWrite] = field(default_factory=list)
     faults: set[str] = field(default_factory=set)
     has_ended: bool = False
@@ -230,6 +247,8 @@ class ProcessLog:
                 del self.step_ends[:], self.writes[:], self.evaluations[:]
             case Evaluation():
                 self.evaluations.append(event)
+            case ModelRead():
+                self.model_reads.append(event)
             case SlowWrite():
                 self.writes.append(event)
             case ProbeFault():

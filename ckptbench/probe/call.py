@@ -30,6 +30,8 @@ class Role(str, Enum):
     TRAIN_MODE = "train-mode"
     BUILD = "build"
     """It builds an optimizer."""
+    READ_MODEL = "read-model"
+    """It builds a model from pretrained weights."""
     SCALED_STEP = "scaled-step"
     """It steps an optimizer, unless the gradients have overflowed."""
     BEGIN_CAPTURE = "begin-capture"
@@ -47,7 +49,7 @@ class Role(str, Enum):
 
 TRAINING_ROLES = (
     *(Role.STEP, Role.ZERO_GRAD, Role.EVALUATE, Role.EVAL_MODE, Role.BUILD, Role.SCALED_STEP),
-    *(Role.BEGIN_CAPTURE, Role.END_CAPTURE, Role.REPLAY),
+    *(Role.BEGIN_CAPTURE, Role.END_CAPTURE, Role.REPLAY, Role.READ_MODEL),
 )
 
 
@@ -107,6 +109,8 @@ class Notes:
         self.signatures: dict[int, int] = {}
         """The size of each state that it saved, by a number that equal states share."""
         self.duplicate_bytes = 0
+        self.trained_bytes = 0
+        """The weights that its process trains, and their optimizer's state."""
         self.changes: list[tuple[float, str, str | None]] = []
         """When it renamed a path to another, or deleted it."""
         self.data_end: float | None = None

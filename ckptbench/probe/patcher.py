@@ -68,8 +68,8 @@ class Patcher:
         self._found.add(call.name)
         if original in self._wrappers:  # It is inherited from a class that was wrapped before.
             return
-        if isinstance(original, staticmethod):
-            setattr(owner, name, staticmethod(self._wrapped(original.__func__, call)))
+        if isinstance(original, (staticmethod, classmethod)):
+            setattr(owner, name, type(original)(self._wrapped(original.__func__, call)))
         else:
             wrapper: Any = self._wrapped(original, call)
             wrapper.__signature__ = inspect.signature(original)  # For `getfullargspec`.

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .handlers import reraise_if_from_a_handler
@@ -60,6 +61,30 @@ def start_ticks(pid: int) -> str | None:
     """Read when a process started, which tells it from a later one. `None` if it has ended."""
     fields = stat_fields(pid)
     return fields[19] if fields and fields[0] != "Z" else None
+
+
+def started_at() -> float | None:
+    """Give this process's start on the monotonic clock, to within a tick of the kernel's."""
+    ticks = int(start_ticks(os.getpid()) or 0)  # gVisor shows none.
+    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - age_s if ticks and age_s >= 0 else None
+
+
+def gpu_bytes() -> tuple[int, int] | None:
+    """Give what tensors hold of this process's GPU, and its size. It waits for no GPU."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not (cuda and cuda.is_initialized() and (used := cuda.memory_allocated())):
+        return None
+    return used, cuda.get_device_properties(cuda.current_device()).total_memory
+
+
+def group_timeout_s(module: Any) -> float | None:
+    """torch has no public call for it."""
+    with suppress(AttributeError, RuntimeError, ValueError):
+        group = module.group.WORLD
+        backends = map(group._get_backend, group._device_types)
+        return float(min(each.options._timeout for each in backends).total_seconds())
+    return None
 
 
 def is_in_backward() -> bool:

@@ -19,7 +19,8 @@ def saved_file(frame: Frame, _result: Any) -> None:
     size_bytes = size_of(given.get(1, "f"), frame.place)
     if frame.place is None:
         frame.phase = SERIALISING
-        notes.in_memory = size_bytes, layout_of_state(state, notes.place or "", size_bytes)
+        layout = layout_of_state(state, notes.place or "", size_bytes, notes.trained_bytes)
+        notes.in_memory = size_bytes, layout
     else:
         note_file(notes, frame.place, size_bytes, state)
         traits.note_s3fs(frame)
@@ -27,7 +28,7 @@ def saved_file(frame: Frame, _result: Any) -> None:
 
 def note_file(notes: Notes, place: str, size_bytes: int, state: Any) -> None:
     # If this fails, no save may have a size, or those with none would count as too small.
-    layout = layout_of_state(state, place, size_bytes)
+    layout = layout_of_state(state, place, size_bytes, notes.trained_bytes)
     notes.files[place] = size_bytes
     if layout is not None:
         notes.layouts[place] = layout

@@ -68,6 +68,7 @@ class Steps:
         self._has_started_again = False
         self._usual_s = float("inf")
         self._sample: _Sample | None = None
+        self._reading_since = 0.0
 
     @property
     def may_all_be_dummies(self) -> bool:
@@ -103,6 +104,8 @@ class Steps:
         elif role is Role.REPLAY:
             for optimizer in self._optimizers_of(given.args[0]):
                 self._before_unhooked_step(optimizer)
+        elif role is Role.READ_MODEL:
+            self._reading_since = time.monotonic()
         elif role is Role.EVALUATE:
             self.evaluations.enter()
         elif role is Role.EVAL_MODE and self.count:
@@ -122,6 +125,9 @@ class Steps:
         elif role is Role.REPLAY:
             for optimizer in self._optimizers_of(given.args[0]):
                 self._count_step_of(optimizer)
+        elif role is Role.READ_MODEL and not self.count and not process.is_data_worker():
+            times = {"start": self._reading_since, "end": time.monotonic()}
+            self._emit({"kind": "model-read", **times})
         elif role is Role.EVALUATE:
             self.evaluations.leave()
 

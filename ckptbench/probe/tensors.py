@@ -10,6 +10,8 @@ from collections import OrderedDict
 from itertools import count, islice
 from typing import Any, Callable, Iterable, Iterator
 
+from . import waste
+
 MOST_TENSORS = 30_000
 UNNAMED = "(a tensor)"
 _MOST_LAYOUTS = 256
@@ -32,7 +34,7 @@ def forget() -> None:
     new_layouts.clear()
 
 
-def layout_of_state(state: Any, file: str, size_bytes: int) -> int | None:
+def layout_of_state(state: Any, file: str, size_bytes: int, trained_bytes: int) -> int | None:
     """Number the list of a state's tensors. Only the first state of its kind is walked in full."""
     first = next(_tensors_in(state, "", 0), None)
     if first is None:
@@ -42,7 +44,12 @@ def layout_of_state(state: Any, file: str, size_bytes: int) -> int | None:
     def describe() -> Iterator[tuple[Any, ...]]:
         return ((name, each.dtype, each.shape) for name, each in _tensors_in(state, "", 0))
 
-    return _layout(kind, describe)
+    def measure() -> dict[str, int]:
+        own = [each for _, each in islice(_tensors_in(state, "", 0), MOST_TENSORS + 1)]
+        holds_more = size_bytes > 1.5 * trained_bytes > 0
+        return waste.measured(own) if holds_more and len(own) <= MOST_TENSORS else {}
+
+    return _layout(kind, describe, measure)
 
 
 def layout_of_plan(plan: Any) -> int | None:
@@ -57,11 +64,16 @@ def layout_of_plan(plan: Any) -> int | None:
     return _layout(len(plan.items), describe)
 
 
-def _layout(kind: object, describe: Callable[[], Iterable[tuple[Any, ...]]]) -> int | None:
+def _layout(
+    kind: object,
+    describe: Callable[[], Iterable[tuple[Any, ...]]],
+    measure: Callable[[], dict[str, int]] = dict,
+) -> int | None:
     if kind not in _layouts and len(_layouts) < _MOST_LAYOUTS:
         _layouts[kind] = len(_layouts)
         tensors = list(islice(describe(), MOST_TENSORS))
-        new_layouts.append({"kind": "layout", "number": _layouts[kind], "tensors": tensors})
+        event = {"kind": "layout", "number": _layouts[kind], "tensors": tensors}
+        new_layouts.append({**event, **measure()})
     return _layouts.get(kind)
 
 

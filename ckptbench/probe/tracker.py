@@ -46,6 +46,8 @@ class Tracker:
         self._numbers = count(1)
         self._loads = 0
         self._born = time.monotonic()
+        self._started: float | None = None
+        self._timeout_s: float | None = None
         self._identity: Event = {}
         self._rank = process.launched_rank() or 0
         self._world_size: int | None = None
@@ -165,6 +167,7 @@ class Tracker:
 
     def _begin(self, call: Call, place: str | None) -> Notes:
         notes, steps = Notes(next(self._numbers)), self.steps
+        notes.trained_bytes = steps.state_bytes
         notes.event = {
             "kind": "call",
             "number": notes.number,
@@ -184,6 +187,7 @@ class Tracker:
             notes.event["peak_bytes"] = process.peak_resident_bytes()
             if call.role in _SAVES:
                 steps.saves_in_progress += 1
+                self.guarded("the GPU's memory", _note_gpu, notes)
                 self._introduce()
             if not notes.event["in_background"]:
                 steps.flush()
@@ -251,6 +255,8 @@ class Tracker:
         group = process.distributed()
         if group:
             self._rank, self._world_size = group.get_rank(), group.get_world_size()
+            self._timeout_s = process.group_timeout_s(group)
+        self._started = self._started or process.started_at()
         packages = {name for stack in STACKS.values() for name in stack.packages}
         versions = {name: process.version_of(name) for name in sorted(packages)}
         identity = {
@@ -258,6 +264,8 @@ class Tracker:
             "rank": self._rank,
             "world_size": self._world_size,
             "born": self._born,
+            "started": self._started,
+            "timeout_s": self._timeout_s,
             "first_step_end": self.steps.first_end,
             "parameters": self.steps.parameters,
             "state_bytes": self.steps.state_bytes,
@@ -298,6 +306,10 @@ def _with_timed_result(tracker: Tracker, kind: Any) -> type:
                 tracker.leave(frame, None)
 
     return type(kind.__name__, (kind,), {"result": result, "checkpoint_place": None})
+
+
+def _note_gpu(notes: Notes) -> None:
+    notes.event["gpu_bytes"] = process.gpu_bytes()
 
 
 def facts_of(notes: Notes) -> Event:

@@ -1,4 +1,4 @@
-"""The calls of torch that tell how a job trains, besides its optimizer's hooks."""
+"""The calls that tell how a job trains, besides its optimizer's hooks."""
 
 from __future__ import annotations
 
@@ -12,4 +12,5 @@ TRAINING_CALLS = (
     Call("torch.cuda.graphs", "CUDAGraph.capture_begin", Role.BEGIN_CAPTURE),
     Call("torch.cuda.graphs", "CUDAGraph.capture_end", Role.END_CAPTURE),
     Call("torch.cuda.graphs", "CUDAGraph.replay", Role.REPLAY),
+    Call("transformers.modeling_utils", "PreTrainedModel.from_pretrained", Role.READ_MODEL),
 )

@@ -140,6 +140,12 @@ def _load_time(name: str, **facts: Any) -> Metric:
     return Metric(name, "s", partial(_of_loads, name), "load", "load", **facts)
 
 
+def _restarts(case: Case) -> list[float]:
+    if case.job:
+        return [start.restart.total_s for start in case.job.starts if start.restart]
+    return _of_faults("restart_s", case)
+
+
 def _wall_over_useful(case: Case) -> list[float]:
     return [1 / case.drill.goodput] if case.drill and case.drill.goodput else []
 
@@ -295,7 +301,13 @@ _DECLARED = (
         exported=("goodput_ratio", "A drill's useful step time over its wall time."),
     ),
     Metric("detect_s", "s", partial(_of_faults, "detect_s"), floor=_POLL_FLOOR_S),
-    Metric("restart_s", "s", partial(_of_faults, "restart_s"), floor=_POLL_FLOOR_S),
+    Metric(
+        "restart_s",
+        "s",
+        _restarts,
+        floor=_POLL_FLOOR_S,
+        exported=("restart_seconds", "A recorded job's whole restart, or a drill's start-up."),
+    ),
     Metric("steps_lost", "count", partial(_of_faults, "steps_lost"), floor=0.5),
     _peak("peak_host_bytes", "Peak host memory of a rank."),
     _peak("peak_device_bytes", "Peak device memory of a rank."),

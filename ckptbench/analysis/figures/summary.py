@@ -29,6 +29,7 @@ def summarize(case: Case) -> Summary:
     return Summary(
         **spreads,
         drop=drop,
+        restart_s=median_or_none(METRICS["restart_s"].raw_samples(case)) if case.job else None,
         steady_save_mb_s=drop.after_mb_s if drop and saves else save_mb_s,
         make_share=_data_share(case, saves),
         check_share=_data_share(case, loads),

@@ -44,8 +44,10 @@ from ckptbench.analysis.schema.figures import (
 )
 from ckptbench.analysis.schema.job import (
     Content,
+    JobStart,
     RecordedJob,
     RecordedSave,
+    Restart,
     SavedTensor,
     SchedulerJob,
     StepPoint,
@@ -106,6 +108,7 @@ __all__ = [
     "Host",
     "HostSummary",
     "JobDiagnosis",
+    "JobStart",
     "Latency",
     "Leftovers",
     "Limit",
@@ -123,6 +126,7 @@ __all__ = [
     "RecordedJob",
     "RecordedSave",
     "Requests",
+    "Restart",
     "Result",
     "RunDifference",
     "Rung",

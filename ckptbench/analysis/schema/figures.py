@@ -118,6 +118,8 @@ class Summary(Struct, kw_only=True):
     busy_step_s: Spread | None = None
     lost_s: Spread | None = None
     sync_s: Spread | None = None
+    restart_s: float | None = None
+    """Of a recorded job that resumed: from its process's start to the end of its first step."""
     read_amplification: float | None = None
     """The bytes read over the bytes needed."""
     save_mb_s: float | None = None

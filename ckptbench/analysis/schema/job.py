@@ -64,6 +64,29 @@ class SchedulerJob(Struct, kw_only=True):
     restarts: Count
 
 
+class Restart(Struct, kw_only=True):
+    """From the start of a rank's process to the end of its first step. The parts add up to it."""
+
+    total_s: Seconds
+    startup_s: Seconds
+    base_s: Seconds
+    """Reading other weights than the checkpoint's."""
+    load_s: Seconds
+    first_step_s: Seconds
+    """All that follows the load: finding the place in the data, compiling, and the step itself."""
+
+
+class JobStart(Struct, kw_only=True):
+    running_s: Seconds
+    """From the start of its first rank's process to its last step or save."""
+    until_first_step_s: Seconds
+    steps: Count
+    unsaved_steps: Count
+    """Those after its last checkpoint."""
+    restart: Restart | None = None
+    """It is set if this start resumed."""
+
+
 class RecordedJob(Struct, kw_only=True):
     scheduler: SchedulerJob | None = None
     alive_at: Moment | None = None
@@ -75,6 +98,7 @@ class RecordedJob(Struct, kw_only=True):
     steps: Count = 0
     attempts: Count = 0
     """How often it started to train. A launcher may restart it."""
+    starts: list[JobStart] = []
     step_s: Seconds | None = None
     """The median step with no save beside it."""
     step_noise_s: Seconds = 0.0

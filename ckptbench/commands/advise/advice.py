@@ -21,6 +21,7 @@ from ckptbench.commands.advise.quotes import Quote, quotes
 from ckptbench.commands.advise.today import (
     Today,
     is_of_its_size,
+    start_outside_the_load_s,
     the_recording,
     today,
     with_gpus_per_host,
@@ -88,6 +89,8 @@ class Advice(Struct, kw_only=True):
     currency: str = ""
     mtbf_s: float
     restart_time_s: float
+    job_start_s: float = 0.0
+    """The part of that which the recorded job took itself."""
     choices: list[Choice]
     """Ranked by the worse bound. They are ceilings only if no framework was measured."""
     ceilings: list[Choice] = []
@@ -113,6 +116,8 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
             causes = "; replay the recording on each store with `ckptbench run --workload FILE`"
         raise UsageError(f"no case has both saves and loads to reckon with{causes}")
     cluster = with_gpus_per_host(cluster, [*filter(None, [recording]), *usable])
+    job_start_s = start_outside_the_load_s(recording) if recording else 0.0
+    cluster = structs.replace(cluster, restart_time_s=cluster.restart_time_s + job_start_s)
     if recording and not cluster.checkpoint_size_bytes:
         cluster = structs.replace(cluster, checkpoint_size_bytes=recording.case.payload_bytes)
     of_stores = quotes(cluster, list(dict.fromkeys(stores_of(usable))))
@@ -137,7 +142,7 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
         advice.today = today(recording, cluster)
     elif recording:
         left_out["your job today"] = "its checkpoint is not of the size in --checkpoint-size"
-    advice.left_out = left_out
+    advice.left_out, advice.job_start_s = left_out, job_start_s
     return advice
 
 

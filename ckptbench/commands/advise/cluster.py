@@ -87,7 +87,12 @@ class Cluster(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     restart_time_s: Annotated[
-        float, Option(DURATION, "From a failure until the load begins. Default: 10min.")
+        float,
+        Option(
+            DURATION,
+            "From a failure until the load begins. A recorded restart's own time is added. "
+            "Default: 10min.",
+        ),
     ] = 600.0
     checkpoint_size_bytes: Annotated[
         int | None,

@@ -192,12 +192,15 @@ def assumed(advice: Advice) -> Iterator[str]:
             "A range spans two bounds: the rate grows with every host, or the measured rate is "
             "already the store's limit."
         )
+    origin = "--restart-time"
+    if advice.job_start_s:
+        origin += f", and the {duration(advice.job_start_s)} that your job took to start"
     gpu_hours = advice.mtbf_s * advice.gpus / 3600
     source = ", MLCommons' figure" if round(gpu_hours) == GPU_HOURS_PER_FAILURE else ""
     yield (
         f"The job fails once in {duration(advice.mtbf_s)}, which is once in "
         f"{format_rate(gpu_hours)} GPU-hours{source} (--mtbf). A restart takes "
-        f"{duration(advice.restart_time_s)} before its load (--restart-time)."
+        f"{duration(advice.restart_time_s)} besides its load ({origin})."
     )
     price = ""
     if advice.gpu_price:

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.commands.advise.cluster import Cluster, Forecast, forecast
 from ckptbench.commands.record.page import usual_loss_s
+from ckptbench.commands.record.restarts import usual_restart
 from ckptbench.errors import UsageError
 
 
@@ -32,6 +33,12 @@ def the_recording(runs: Sequence[CaseRun]) -> CaseRun | None:
 def is_of_its_size(run: CaseRun, cluster: Cluster) -> bool:
     """Tell whether the recording's own times can stand beside the forecasts."""
     return math.isclose(run.case.payload_bytes, cluster.checkpoint_size_bytes or 0, rel_tol=0.2)
+
+
+def start_outside_the_load_s(run: CaseRun) -> float:
+    """A restart takes this long on any store, once the scheduler has started the job."""
+    restart = usual_restart(run.case.job) if run.case.job else None
+    return restart.total_s - restart.load_s if restart else 0.0
 
 
 def today(run: CaseRun, cluster: Cluster) -> Today:

@@ -14,6 +14,7 @@ from ckptbench.commands.record.contents import contents_of
 from ckptbench.commands.record.deletions import EarlyRemoval, early_removals
 from ckptbench.commands.record.figures import Origin, measured_resume, measured_save
 from ckptbench.commands.record.findings import Evidence, findings
+from ckptbench.commands.record.restarts import start_of
 from ckptbench.jobs.attempts import Attempt
 from ckptbench.jobs.resumes import resume_calls
 from ckptbench.jobs.saves import SaveCalls
@@ -86,6 +87,7 @@ def _add_samples(
     removals: list[EarlyRemoval] = []
     usual_gaps_s: list[float] = []
     places = [act.call.place or "" for each in written for act in each.calls.saves]
+    places += (place for each in written[:1] for place in each.places)
     assert case.started_at
     for attempt in attempts:
         since_start_s = max(attempt.wall_start - case.started_at.timestamp(), 0.0)
@@ -100,9 +102,11 @@ def _add_samples(
                 saves[-1].step = saves[-1].step or len(saves)
         if calls := resume_calls(attempt, places):
             case.loads.append(measured_resume(calls, origin))
+        own_checkpoints = [each for each in own if each in checkpoints]
+        job.starts += filter(None, [start_of(attempt, own_checkpoints, calls)])
         usual_gaps_s += times.usual_gaps_s
         doubt_s = _LEAST_DOUBT_S + (median_or_none(times.usual_gaps_s) or 0)
-        removals += early_removals(attempt, [each for each in own if each in checkpoints], doubt_s)
+        removals += early_removals(attempt, own_checkpoints, doubt_s)
         job.timeline += timeline(attempt, origin.moment, max(_MOST_POINTS // len(attempts), 1))
     job.step_s = median_or_none(max(gap_s, 0.0) for gap_s in usual_gaps_s)
     if len(usual_gaps_s) > 1:

@@ -67,6 +67,7 @@ def _continued_case(old: Case, new: Case, since_s: float) -> Case:
         alive_at=new.job.alive_at,
         steps=old.job.steps + new.job.steps,
         attempts=old.job.attempts + new.job.attempts,
+        starts=[*old.job.starts, *new.job.starts],
         unfinished_saves=old.job.unfinished_saves + new.job.unfinished_saves,
         other_saves=old.job.other_saves + new.job.other_saves,
         timeline=[*old.job.timeline, *timeline],

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import Case, CaseWarning, Save
+from ckptbench.commands.record import costs
 from ckptbench.commands.record.deletions import EarlyRemoval
 from ckptbench.jobs.advice import fix_sentence, observed_setup
-from ckptbench.jobs.written import MOST_UNSEEN_SHARE, Written
+from ckptbench.jobs.written import MOST_UNSEEN_SHARE, File, Written
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.places import is_url
 from ckptbench.probe.stacks.advice import Problem
@@ -18,6 +19,8 @@ from ckptbench.units import format_duration, format_size, listed
 
 ONE_WRITERS_SHARE = 0.9
 _LEAST_DUPLICATE_SHARE = 0.05
+_CLOCKS_DOUBT_S = 0.25
+"""Two hosts' times are lined up only by the ends of their steps."""
 _LEAST_WAIT_S, _LEAST_WAIT_SHARE = 0.01, 0.1
 
 
@@ -51,6 +54,9 @@ class Evidence(NamedTuple):
 def findings(evidence: Evidence) -> Iterator[CaseWarning]:
     for code, check in _CHECKS.items():
         if message := check(evidence):
+            yield CaseWarning(code=code, message=printable(message))
+    for code, cost in _COSTS.items():
+        if message := cost(evidence.case, evidence.written):
             yield CaseWarning(code=code, message=printable(message))
 
 
@@ -124,6 +130,37 @@ def _deleted_too_early(evidence: Evidence) -> str | None:
     )
 
 
+def _published_early(evidence: Evidence) -> str | None:
+    early = [(each, found) for each in evidence.written if (found := _late_file(each))]
+    if not early:
+        return None
+    written, (folder, file) = early[0]
+    return (
+        f"In {_how_often(len(early), evidence.case)}, a folder got its final name while another "
+        f"rank was still writing. At step {evidence.step_of(written):,}, "
+        f"{os.path.basename(folder)} lacked rank {file.act.rank.number}'s "
+        f"{os.path.basename(file.path)}, so a crash just then "
+        "would have left a checkpoint that only looks complete. To fix that, call "
+        "`torch.distributed.barrier()` on every rank before the rename."
+    )
+
+
+def _late_file(written: Written) -> tuple[str, File] | None:
+    """Find a rename of a folder that came before another rank had finished its file in there."""
+    renames = [(act, *change) for act in written.calls.acts for change in act.call.changes]
+    for act, at, old, new in renames:
+        if not new or old in act.call.files:
+            continue
+        for file in written.files_of_known_writers:
+            same_clock = file.act.rank.description.clock == act.rank.description.clock
+            end = (file.act.call.data_end or file.act.call.end) + file.act.shift_s
+            is_late = end > at + act.shift_s + (0 if same_clock else _CLOCKS_DOUBT_S)
+            is_inside = file.path.startswith((f"{old}/", f"{new}/"))
+            if is_inside and is_late and file.act.rank is not act.rank:
+                return new, file
+    return None
+
+
 def _written_twice(evidence: Evidence) -> str | None:
     pairs = [
         (save, written)
@@ -191,7 +228,16 @@ def _waits_for_previous(evidence: Evidence) -> str | None:
 _CHECKS: dict[str, Callable[[Evidence], str | None]] = {
     "engine-unsynced": _unsynced,
     "deleted-too-early": _deleted_too_early,
+    "incomplete-checkpoint": _published_early,
     "written-twice": _written_twice,
     "one-writer": _one_writer,
     "waits-for-previous": _waits_for_previous,
+}
+_COSTS: dict[str, Callable[[Case, Sequence[Written]], str | None]] = {
+    "near-timeout": costs.near_timeout,
+    "memory-grows": costs.memory_grows,
+    "saves-slow-down": costs.saves_slow_down,
+    "oversized": costs.oversized,
+    "frozen-saved": costs.frozen_saved,
+    "slow-resume": costs.slow_resume,
 }

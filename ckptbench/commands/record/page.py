@@ -7,6 +7,7 @@ from ckptbench.analysis.figures.summary import median_or_none
 from ckptbench.analysis.schema import Case, RecordedJob, RecordedSave, Save
 from ckptbench.commands.record.figures import BACKGROUND, PREVIOUS
 from ckptbench.commands.record.findings import ONE_WRITERS_SHARE, busiest_writer
+from ckptbench.commands.record.restarts import losses_of, usual_restart
 from ckptbench.probe import call
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.stacks import STACKS
@@ -42,6 +43,7 @@ def opening(case: Case) -> Iterator[Block]:
     assert case.job
     yield Heading(answer(case))
     if case.saves:
+        yield from _goodput(case, case.job)
         yield from (Line(text, "wary") for text in _qualifications(case, case.job))
         yield Line(_setting(case, case.job), "quiet")
 
@@ -131,7 +133,28 @@ def _resume(case: Case) -> str | None:
     fetched = sum(part.device_read_bytes or 0 for load in case.loads for part in load.ranks)
     is_on_disk = case.storage.filesystem in ("ext4", "xfs", "btrfs")
     cached = ", from the page cache" if is_on_disk and fetched < read_bytes / 100 else ""
-    return f"A resume took {duration(resumes.median)}{cached}."
+    if not (case.job and (restart := usual_restart(case.job))):
+        return f"A resume took {duration(resumes.median)}{cached}."
+    base = f"{duration(restart.base_s)} to read other weights, " * (restart.base_s > _LEAST_SHOWN_S)
+    return (
+        f"A restart took {duration(restart.total_s)}: {duration(restart.startup_s)} to start up, "
+        f"{base}{duration(restart.load_s)} to load the checkpoint{cached}, and "
+        f"{duration(restart.first_step_s)} from then to the end of its first step."
+    )
+
+
+def _goodput(case: Case, job: RecordedJob) -> Iterator[Line]:
+    if not (losses := losses_of(job, sum(_losses_s(case.saves)))):
+        return
+    best_s = losses.best_interval_s(usual_loss_s(case))
+    now = f", where it now saves every {duration(job.between_s)}" if job.between_s else ""
+    yield Line(
+        f"Over its {job.attempts:,} starts, {losses.goodput:.0%} of {duration(losses.running_s)} "
+        f"went into steps that were kept. It lost {duration(losses.saves_s)} to saves, "
+        f"{duration(losses.restarts_s)} to starting, and {duration(losses.redone_s)} to steps that "
+        f"it did again. At {counted(losses.interruptions, 'interruption')} in that time, it would "
+        f"lose least by saving every {duration(best_s)}{now}."
+    )
 
 
 def _recorded(case: Case) -> list[RecordedSave]:

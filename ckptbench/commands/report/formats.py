@@ -67,9 +67,12 @@ def formats_of(command: str) -> list[Format[Sequence[Result]]]:
 
 
 def save_partial(exports: Iterable[Export[Sequence[Result]]], result: Result) -> None:
-    """Write a run that is still going to those of its exports that are JSON files."""
-    partial = cut_short(result) if result.command != "record" else result
-    for export in (each for each in exports if each.format.name == "json"):
-        if export.path.is_file() or not export.path.exists():
-            with suppress(UsageError):
+    """Write a run that is still going to its JSON files, and a recording to its metrics too."""
+    is_recording = result.command == "record"
+    partial = result if is_recording else cut_short(result)
+    for export in (each for each in exports if each.path.is_file() or not each.path.exists()):
+        with suppress(UsageError):
+            if export.format.name == "json":
                 write_text(export.path, to_json(partial, indent=None))
+            elif export.format.name == "prom" and is_recording:
+                export.write([partial])

@@ -8,6 +8,7 @@ from .lightning import LIGHTNING
 from .megatron import MEGATRON
 from .plain import PRETRAINED, SAFETENSORS, TORCH
 from .ray import RAY
+from .torch_checkpointing import TORCH_CHECKPOINTING
 from .torchsnapshot import TORCHSNAPSHOT
 from .trainer import TRAINER
 
@@ -22,6 +23,7 @@ _DECLARED = (
     MEGATRON,
     DCP,
     TORCHSNAPSHOT,
+    TORCH_CHECKPOINTING,
     PRETRAINED,
     SAFETENSORS,
     TORCH,

@@ -7,7 +7,7 @@ from typing import get_args
 
 from ckptbench.analysis.caseruns import CaseRun, case_runs
 from ckptbench.analysis.figures.metrics import METRICS
-from ckptbench.analysis.schema import Case, Result, Verification
+from ckptbench.analysis.schema import Case, RecordedJob, Result, Verification
 from ckptbench.analysis.schema.verification import CheckpointState
 from ckptbench.report.document import printable
 from ckptbench.units import MB
@@ -21,6 +21,14 @@ _HELP = dict(metric.exported for metric in METRICS.values() if metric.exported) 
     "running": "1 while a recorded job is running.",
     "last_run_timestamp_seconds": "When the run started.",
     "payload_bytes": "One checkpoint, over all ranks.",
+    "checkpoint_last_durable_timestamp_seconds": (
+        "When a recorded job's newest durable checkpoint became durable, or 0 if none was seen to."
+    ),
+    "saves": "The checkpoints that a recorded job has saved.",
+    "saved_bytes": "Their bytes together.",
+    "stalled_seconds": "Their stalls together.",
+    "unfinished_saves": "Its saves that failed, were cut off, or are in progress.",
+    "restarts": "How often it was started again.",
     "retries": "Requests that were retried.",
     "request_latency_seconds": "Percentiles of the successful requests.",
     "checkpoints": "The checkpoints that verify found in each state.",
@@ -52,6 +60,7 @@ def _samples(run: CaseRun) -> Iterator[tuple[str, Labels, float]]:
     yield "success", {}, int(is_running or not run.fault)
     if case.job:
         yield "running", {}, int(is_running)
+        yield from _of_a_job(case, case.job)
     yield "last_run_timestamp_seconds", {}, run.started.timestamp()
     if case.verification:
         yield from _of_a_verification(case.verification)
@@ -71,6 +80,20 @@ def _samples(run: CaseRun) -> Iterator[tuple[str, Labels, float]]:
         request = {"phase": entry.phase, "op": entry.op, "size": entry.size_class}
         for rank, seconds in (("50", entry.p50_s), ("95", entry.p95_s), ("99", entry.p99_s)):
             yield "request_latency_seconds", request | {"percentile": rank}, seconds
+
+
+def _of_a_job(case: Case, job: RecordedJob) -> Iterator[tuple[str, Labels, float]]:
+    durable = (
+        save.started_at.timestamp() + save.save_s
+        for save in case.saves
+        if save.started_at and save.save_s is not None
+    )
+    yield "checkpoint_last_durable_timestamp_seconds", {}, max(durable, default=0)
+    yield "saves", {}, len(case.saves)
+    yield "saved_bytes", {}, sum(save.stored_bytes or 0 for save in case.saves)
+    yield "stalled_seconds", {}, sum(save.stall_s for save in case.saves)
+    yield "unfinished_saves", {}, job.unfinished_saves
+    yield "restarts", {}, max(job.attempts - 1, 0)
 
 
 def _of_a_verification(verification: Verification) -> Iterator[tuple[str, Labels, float]]:

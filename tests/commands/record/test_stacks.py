@@ -47,7 +47,7 @@ def test_trainer_with_its_faults_and_then_mended_and_resumed(cli):
 
     mended = ("--keep", 2, "--sync", "--steps", 25, "--evaluation-s", 1)
     done, case = run(cli, PYTHON, "trainer", *mended)
-    assert codes(case) == set() and "A resume took" in done.stderr
+    assert codes(case) == set() and "A restart took" in done.stderr
     assert [save["step"] for save in case["saves"]] == [16, 20, 24, 25]
     assert case["files"] == len(list((cli.folder / "out/checkpoint-24").iterdir()))
     for save in case["saves"][:3]:
