@@ -42,7 +42,8 @@ def beside_ckpt_chaos(setup: Setup) -> Iterator[Row]:
         command = list(map(str, (*words, "--junit", report, "--", *job)))
         subprocess.run(command, env=ENV, capture_output=True)
         seconds, cases = time.monotonic() - start_s, list(ElementTree.parse(report).getroot())
-        failures[_PEER] |= {_file_in(each.attrib["name"]) for each in cases if len(each)}
+        events = (work / "reference/events.log.rank0").read_text().splitlines()
+        failures[_PEER] |= {_next_file(each.attrib["name"], events) for each in cases if len(each)}
         shutil.rmtree(work)
         return {_RATE: 60 * _PEERS_POINTS / seconds}
 
@@ -51,6 +52,13 @@ def beside_ckpt_chaos(setup: Setup) -> Iterator[Row]:
     own, theirs = failures["ours"], failures[_PEER]
     yield Row("files with a failure", _PEER, len(own), len(theirs), least=1)
     yield Row("of its failures, those that we find too", _PEER, len(own & theirs), len(theirs), 1)
+
+
+def _next_file(label: str, events: list[str]) -> str:
+    """The peer also kills before a `mkdir` of a folder that exists, which changes no state."""
+    number = re.match(r"#(\d+)", label)
+    names = (event.split("\t")[2] for event in events[int(number[1]) - 1 :]) if number else ()
+    return next(filter(None, map(_file_in, names)), label)
 
 
 def _file_in(text: str) -> str:

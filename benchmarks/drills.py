@@ -66,7 +66,8 @@ def is_as_known(result: dict[str, Any], known: dict[str, str]) -> bool:
 def drill(setup: Setup, command: tuple[object, ...], *options: object, cwd: Path = ROOT) -> Any:
     target = setup.folder / "target"
     words = (*COMMAND, "drill", "--json", "--no-save", "--target", target, *options, "--", *command)
-    done = subprocess.run(list(map(str, words)), cwd=cwd, env=ENV, capture_output=True, text=True)
+    env = ENV | {"PYTHONPATH": str(cwd)}
+    done = subprocess.run(list(map(str, words)), cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode not in (0, 4):
         raise RuntimeError(done.stderr)
     shutil.rmtree(target)

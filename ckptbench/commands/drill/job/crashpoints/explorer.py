@@ -66,7 +66,7 @@ class Explorer:
                 copy.rename(Path(self._folder.place, copy.suffix[1:].replace("_", ".")))
 
     def _explore(self, *, lags_first_rank: bool) -> Generator[Fault, None, bool]:
-        """Returns whether the other ranks do so much that they must get ahead of rank 0 too."""
+        """Returns whether another rank changes anything, and so must get ahead of rank 0 too."""
         place = Path(self._folder.place)
         with closing(Stash(place, place.with_name(f"{place.name}.kept"))) as stash:
             history, capture, cycle = self._capture(stash, lags_first_rank)
@@ -74,8 +74,7 @@ class Explorer:
             yield from self._try_each(points, history, cycle, stash)
             stash.clear()
         others = [each.call.kind for each in cycle.operations if each.rank == capture.lagging_rank]
-        does_much = len([kind for kind in others if kind not in ("sync", "mkdir")]) > 1
-        return does_much and self._plan.when == EVERY and not self._plan.point
+        return bool(set(others) - {"sync"}) and self._plan.when == EVERY and not self._plan.point
 
     def _capture(self, stash: Stash, lags_first_rank: bool) -> tuple[History, Capture, Cycle]:
         most_cycles = _MOST_CYCLES if self._plan.when == EVERY else 1
