@@ -52,7 +52,7 @@ def drill(cli, job, habits):
     return case["config"]["engine"], case["drill"]["faults"][0]
 
 
-@pytest.mark.parametrize("name", [name if name == "Lightning" else thorough(name) for name in JOBS])
+@pytest.mark.parametrize("name", [name if name == "Trainer" else thorough(name) for name in JOBS])
 def test_a_stack_gets_the_true_verdict_and_its_fixes_make_it_exact(cli, name):
     script, habits, kinds = JOBS[name]
     job, habits = written(cli.folder, f"continuing_{script}"), habits.split()

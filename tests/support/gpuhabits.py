@@ -66,6 +66,7 @@ while step < 14:
         step_unseen()
         optimizers[0].zero_grad()
     elif habit == "unseen-steps" and step > 3:
+        time.sleep(float(os.environ.get("UNSEEN_STEP_S", 0)))
         step_unseen()
     else:
         overflows = habit == "overflows" and step in (1, 5, 8)

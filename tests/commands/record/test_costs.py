@@ -38,7 +38,7 @@ def run(cli, habit, *options, **how):
 
 
 @pytest.mark.parametrize(
-    "habit", [thorough(h) if h in ("impatient", "slower") else h for h in SAID]
+    "habit", [thorough(h) if h in ("impatient", "slower", "history") else h for h in SAID]
 )
 def test_a_costly_habit_gets_its_finding_and_no_other(cli, habit):
     _, case = run(cli, habit)

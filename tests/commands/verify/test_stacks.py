@@ -39,13 +39,17 @@ def changed(path, data):
     os.utime(path, times)
 
 
+QUICK = ("trainer", "lightning", "dcp", "torchsnapshot", "sharded_model", "safetensors")
+QUICK += ("torch_save", "torch_save_without_crcs")
+
+
 def is_owned_up_to(checked, file, change, name):
     if change == "deleted":
         return checked.may_lack_files and name in WITHOUT_A_LIST
     return change == "flipped" and file in checked.unprotected_files
 
 
-@pytest.mark.parametrize("name", [thorough(name) if "ray" in name else name for name in JOBS])
+@pytest.mark.parametrize("name", [name if name in QUICK else thorough(name) for name in JOBS])
 def test_whatever_breaks_a_resume_is_reported(stack_job, tmp_path, age, name):
     assert stack_job(name, tmp_path), stack_job.log.read_text()[-3000:]
     age(tmp_path)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import JOBS, TWO_RANKS, drilled
-from tests.support.needs import thorough
 
 EVERY = ("--when", "every")
 KILLS = (*EVERY, "--fault", "kill")
@@ -50,12 +49,14 @@ def test_a_time_limit_says_what_it_left_out(cli):
     assert "--time-limit left out 4 crash points" in done.stdout
 
 
+@pytest.mark.thorough
 def test_an_unknown_crash_point_lists_the_real_ones(cli):
     done, _ = drilled(cli, "habits", options=("--crash-point", "before-9.9"), code=2)
     assert "no crash point before-9.9" in done.errors[0] and "half-0.1" in done.errors[0]
 
 
-@pytest.mark.parametrize("when", ["last-file", thorough("every")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("when", ["last-file", "every"])
 def test_a_checkpoint_that_lacks_one_ranks_file_is_found(cli, when):
     """Trainer takes a checkpoint with no `rng_state_1.pth`, and goes on with other dropout."""
     job = ("trainer", "--width", 64)
@@ -77,6 +78,7 @@ def test_a_sound_fsdp_job_goes_from_two_ranks_to_one(cli):
     assert fault["is_state_compared"] and "data" in done.stdout
 
 
+@pytest.mark.thorough
 def test_a_newer_release_of_the_job_that_loads_less_is_found(cli):
     newer = (sys.executable, JOBS / "habits_job.py", "{folder}", "--habit", "forgets-optimizer")
     options = ("--when", "step", "--resume-command", shlex.join(map(str, newer)))

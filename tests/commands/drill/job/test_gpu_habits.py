@@ -26,7 +26,8 @@ def test_the_job_resumes_from_its_true_step(cli, habit):
     ("habit", "words"), [("unseen-steps", "seen after step 3."), ("compiled-optimizer", "seen.")]
 )
 def test_steps_that_cannot_be_seen_are_refused(cli, habit, words):
-    [error] = drill(cli, habit, code=2).errors
+    # On a busy machine the drill's own pauses make the steps that it sees long.
+    [error] = drill(cli, habit, env={"UNSEEN_STEP_S": "0.5"}, code=2).errors
     assert f"no optimizer step was {words}" in error and "captured graph" in error
 
 

@@ -18,7 +18,7 @@ DECLARED = {
     for node in ast.parse(JOB.read_text()).body
     if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in ("MISTAKES", "HABITS")
 }
-QUICK = ("schedule", "repeats", "reshuffles", "buffers", "average", "transposed", "late")
+QUICK = ("schedule", "repeats", "buffers", "transposed")
 EXACTLY = ("--when", "step", "--allow", "nothing")
 
 
