@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.advice.running import ENV
-from tests.support.needs import thorough
 
 JOBS = {
     "trainer": """
@@ -56,7 +55,8 @@ given = parser.parse_args()
 """
 
 
-@pytest.mark.parametrize("stack", ["dcp", thorough("trainer")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("stack", ["dcp", "trainer"])
 def test_the_printed_line_makes_a_job_pass_its_kills(cli, stack):
     (cli.folder / "job.py").write_text(OPTIONS + JOBS[stack])
     command = f"{shlex.quote(sys.executable)} job.py {{folder}}"

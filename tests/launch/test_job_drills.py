@@ -94,9 +94,8 @@ def test_a_drill_around_srun_reaches_each_host(cli, hosts, slurm, options, outco
     assert not any(map(ranks_on, hosts))
 
 
-@pytest.mark.parametrize(
-    ("options", "code"), [(("--crash-host", 1), 4), thorough(("--when", "step"), 0)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("options", "code"), [(("--crash-host", 1), 4), (("--when", "step"), 0)])
 def test_a_lost_host_loses_its_local_disk(cli, hosts, options, code):
     (cli.folder / "staging_job.py").write_text(STAGING_JOB)
     job = ("staging_job.py", "{folder}", "{local}")

@@ -35,7 +35,7 @@ def test_each_habit_gets_its_outcomes_in_the_default_list(cli, habit):
         ("in-place", "mid-save", "cannot-start", "overwriting step-0.pt", "a new name"),
         ("deletes-first", "delete", "started-over", "it deleted step-4.pt before", "only after"),
         ("forgets-optimizer", "step", "wrong-state", "step 8, but a fresh optimizer", "optimizer"),
-        ("never-resumes", "step", "started-over", "step-8.pt is whole", "load its newest"),
+        thorough("never-resumes", "step", "started-over", "step-8.pt is whole", "load its newest"),
     ],
 )
 def test_a_loss_is_explained_and_kept_as_evidence(cli, habit, when, outcome, why, cure):
@@ -122,7 +122,7 @@ def test_checkpoints_that_a_restart_forgets_to_delete_are_named(cli):
     ("scheduler", "worker", "saves"),
     [
         ("slurm", "plain", False),
-        ("slurm", "ignores-sigterm", True),
+        thorough("slurm", "ignores-sigterm", True),
         thorough("kubernetes", "plain", True),
     ],
 )

@@ -66,6 +66,7 @@ def test_its_verdict_is_that_of_a_real_cut(cli, image, habit, is_safe):
     assert is_safe or "is empty, as that had not reached the device" in fault["why"]
 
 
+@pytest.mark.thorough
 def test_a_name_whose_folder_was_never_synced_is_lost_as_in_a_real_cut(cli, image):
     options = ("--when", "every", "--fault", "power-cut")
     with mounted(image) as folder:
