@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Struct
 
+from ckptbench.analysis.figures.interval import best_interval_s
 from ckptbench.errors import UsageError
 from ckptbench.options.option import Option
 from ckptbench.options.values import DURATION, NUMBER, SIZE, Kind, positive, text, whole
@@ -136,7 +137,7 @@ def forecast(
 ) -> Forecast:
     """With no interval given, reckon with Young's, which is never shorter than a save."""
     mtbf_s = cluster.mean_time_between_failures_s
-    interval_s = interval_s or max(math.sqrt(2 * cost_s * mtbf_s), save_s)
+    interval_s = interval_s or max(best_interval_s(cost_s, mtbf_s), save_s)
     kept = goodput(mtbf_s, interval_s, cost_s, save_s, cluster.restart_time_s + load_s)
     lost_gpus = (1 - kept) * cluster.gpus
     return Forecast(

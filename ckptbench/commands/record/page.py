@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
+from ckptbench.analysis.figures.interval import best_interval_s
 from ckptbench.analysis.figures.summary import median_or_none
 from ckptbench.analysis.schema import Case, RecordedJob, RecordedSave, Save
 from ckptbench.commands.record.figures import BACKGROUND, PREVIOUS
@@ -146,7 +147,7 @@ def _resume(case: Case) -> str | None:
 def _goodput(case: Case, job: RecordedJob) -> Iterator[Line]:
     if not (losses := losses_of(job, sum(_losses_s(case.saves)))):
         return
-    best_s = losses.best_interval_s(usual_loss_s(case))
+    best_s = best_interval_s(usual_loss_s(case), losses.between_interruptions_s)
     now = f", where it now saves every {duration(job.between_s)}" if job.between_s else ""
     yield Line(
         f"Over its {job.attempts:,} starts, {losses.goodput:.0%} of {duration(losses.running_s)} "

@@ -1,6 +1,5 @@
 """A job's starts: what each restart took, and how much of all their time went into kept steps."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -30,10 +29,6 @@ class Losses(NamedTuple):
     @property
     def between_interruptions_s(self) -> float:
         return self.running_s / self.interruptions
-
-    def best_interval_s(self, cost_s: float) -> float:
-        """This is Young's rule."""
-        return math.sqrt(2 * cost_s * self.between_interruptions_s)
 
 
 def start_of(
