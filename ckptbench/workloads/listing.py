@@ -23,7 +23,7 @@ class FileStatus(NamedTuple):
 
 
 class Entry:
-    """A file or a folder, or a link to one."""
+    """A file or a folder, or a link to one. If a running job deletes it, it reads as empty."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.name
@@ -32,20 +32,29 @@ class Entry:
     @cached_property
     def children(self) -> dict[str, "Entry"]:
         """What is in a folder, without hidden folders and links that lead nowhere."""
-        paths = sorted(self.path.iterdir()) if self.is_folder else []
         return {
             path.name: Entry(path)
-            for path in paths
+            for path in self._paths
             if path.is_file() or (path.is_dir() and not path.name.startswith("."))
         }
 
     @cached_property
-    def status(self) -> FileStatus:
+    def _paths(self) -> list[Path]:
         try:
-            status = self.path.stat()
-        except FileNotFoundError:  # A running job has deleted it since the listing.
-            return FileStatus(0)
-        return FileStatus(status.st_size, status.st_mtime)
+            return sorted(self.path.iterdir()) if self.is_folder else []
+        except FileNotFoundError:
+            return []
+
+    @cached_property
+    def _stat(self) -> os.stat_result | None:
+        try:
+            return self.path.stat()
+        except FileNotFoundError:
+            return None
+
+    @cached_property
+    def status(self) -> FileStatus:
+        return FileStatus(self._stat.st_size, self._stat.st_mtime) if self._stat else FileStatus(0)
 
     @property
     def own_bytes(self) -> int:
@@ -58,15 +67,15 @@ class Entry:
     @property
     def identity(self) -> Hashable:
         """All names of one file share it."""
-        status = self.path.stat()
         # Some mounts make inode numbers up, so only a hard link's is trusted.
-        is_linked = status.st_nlink > 1
-        return (status.st_dev, status.st_ino) if is_linked else os.path.realpath(self.path)
+        if self._stat and self._stat.st_nlink > 1:
+            return self._stat.st_dev, self._stat.st_ino
+        return os.path.realpath(self.path)
 
     @property
     def broken_links(self) -> dict[str, str]:
         """The symbolic links in a folder that lead nowhere, each with its target."""
-        paths = (path for path in self.path.iterdir() if path.name not in self.children)
+        paths = (path for path in self._paths if path.name not in self.children)
         return {p.name: os.readlink(p) for p in paths if p.is_symlink() and not p.exists()}
 
     def text(self) -> str:

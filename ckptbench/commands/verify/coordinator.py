@@ -92,7 +92,7 @@ def _search(place: Place, wanted: Wanted, fleet: Fleet | None, observer: Observe
     due_bytes = sum(each.size_bytes for each in due)
     if due and not store.file_system:
         observer.notice(_traffic(wanted, due_bytes, sum(len(each.files) for each in due)))
-    check = search.check_until_one_is_whole if wanted.latest else search.check_all
+    check = partial(search.check, only_newest=wanted.latest)
     with observer.working():
         tell = _progress_teller(observer, read_bytes, 0 if wanted.quick else due_bytes)
         unless_stalled(store, check, on_wait=tell)

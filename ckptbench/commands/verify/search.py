@@ -13,25 +13,39 @@ from ckptbench.integrity.pointers import is_a_registry, mark_unregistered, point
 from ckptbench.units import listed
 from ckptbench.workloads.inventory import Candidate, Run
 
+_MOST_PASSES = 3
+
 
 class Search:
     def __init__(self, place: Place, checker: Checker, notice: Notice) -> None:
         self._place, self._checker, self._writers = place, checker, Writers(place, notice)
-        self._runs = [run for run in place.runs if run.checkpoints]
+        self._begin_with(place.runs)
+
+    def _begin_with(self, runs: Sequence[Run]) -> None:
+        self._runs = [run for run in runs if run.checkpoints]
         self._rows: dict[Candidate, CheckedCheckpoint] = {}
         for run in self._runs:
-            checker.put_in_order(run)
+            self._checker.put_in_order(run)
             mark_unregistered(run)
 
     @property
     def candidates(self) -> list[Candidate]:
         return [each for run in self._runs for each in run.checkpoints]
 
-    def check_all(self) -> None:
+    def check(self, *, only_newest: bool) -> None:
+        """If a running job replaced all its whole checkpoints meanwhile, check its new ones."""
+        for left in reversed(range(_MOST_PASSES)):
+            (self._check_until_one_is_whole if only_newest else self._check_all)()
+            was_deleted = any(each not in self._rows for each in self.candidates)
+            if not left or not was_deleted or any(map(self._newest_whole, self._runs)):
+                return
+            self._begin_with(self._place.look())
+
+    def _check_all(self) -> None:
         self._check([(run, each) for run in self._runs for each in run.checkpoints])
         self._look_again()
 
-    def check_until_one_is_whole(self) -> None:
+    def _check_until_one_is_whole(self) -> None:
         if len(self._runs) > 1:
             names = [self._checker.url_of(run.path) for run in self._runs]
             raise UsageError(f"--latest needs the folder of one run, and found {listed(names, 3)}")

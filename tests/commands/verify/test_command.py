@@ -16,8 +16,10 @@ import torch.distributed.checkpoint as dcp
 from prometheus_client.parser import text_string_to_metric_families
 
 import ckptbench
+from ckptbench.integrity.checker import Checker
 from ckptbench.specs.storesettings import TransferSettings
 from ckptbench.transfer.store import open_store
+from ckptbench.workloads.listing import Entry
 from tests.support import needs, servers
 from tests.support.command import ONCE, TINY
 from tests.support.jobs import TWO_RANKS
@@ -173,6 +175,28 @@ def test_a_job_that_saves_and_deletes_meanwhile_raises_no_alarm(tmp_path):
         is_over.set()
         job.join()
     assert [error for error in errors if error and "damaged" in error] == []
+
+
+def test_a_folder_that_is_deleted_while_it_is_listed_reads_as_empty(tmp_path):
+    save(tmp_path / "step-1/model.pt")
+    listed, unlisted = Entry(tmp_path / "step-1"), Entry(tmp_path / "step-1")
+    assert list(listed.children) == ["model.pt"]
+    shutil.rmtree(tmp_path / "step-1")
+    assert (listed.size_bytes, listed.broken_links, unlisted.children) == (0, {}, {})
+
+
+def test_a_job_that_replaces_its_only_checkpoint_meanwhile_still_has_one(tmp_path, monkeypatch):
+    save(tmp_path / "step-1/model.pt")
+    check = Checker.check
+
+    def replace_it_first(checker, wanted):
+        if (tmp_path / "step-1").exists():
+            save(tmp_path / "step-2/model.pt")
+            shutil.rmtree(tmp_path / "step-1")
+        return check(checker, wanted)
+
+    monkeypatch.setattr(Checker, "check", replace_it_first)
+    assert states(tmp_path) == {"step-2": "whole"}
 
 
 def test_unknown_formats_are_not_called_whole(cli, tmp_path, age):
