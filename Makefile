@@ -72,8 +72,8 @@ schema: .venv/installed
 	touch $@
 
 servers:
-	@if ! { command -v minio && command -v garage; } >/dev/null && command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server garage; \
+	@if ! { command -v minio && command -v garage && command -v s5cmd; } >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server garage s5cmd; \
 	fi; \
 	command -v minio >/dev/null || { \
 		echo "MinIO is missing, and micromamba did not install it: S3 tests fall back to moto."; \

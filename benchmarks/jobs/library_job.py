@@ -17,7 +17,7 @@ class WithTorchsnapshot:
         self.library, self.is_sync = Snapshot, is_sync
 
     def save(self, path):
-        self.close()
+        self.wait()
         if self.is_sync:
             self.library.take(path, self.state)
         else:
@@ -26,10 +26,12 @@ class WithTorchsnapshot:
     def load(self, path):
         self.library(path).restore(self.state)
 
-    def close(self):
+    def wait(self):
         if self.pending:
             self.pending.wait()
         self.pending = None
+
+    close = wait
 
 
 class WithTorchCheckpointing:
@@ -50,13 +52,17 @@ class WithTorchCheckpointing:
         self.state, self.manager = {"model": model, "optimizer": optimizer}, config.build()
 
     def save(self, path):
-        self.manager.save(path, {name: each.state_dict() for name, each in self.state.items()})
+        state = {name: each.state_dict() for name, each in self.state.items()}
+        self.pending = self.manager.save(path, state)
         with self.manager.lock():  # It waits until the tensors are copied.
             pass
 
     def load(self, path):
         for name, state in self.manager.load(path, dict.fromkeys(self.state)).items():
             self.state[name].load_state_dict(state)
+
+    def wait(self):
+        self.pending.result()
 
     def close(self):
         self.manager.close()
@@ -67,6 +73,7 @@ def main():
     parser = common.parser()
     parser.add_argument("library", choices=libraries)
     parser.add_argument("--sync", action="store_true")
+    parser.add_argument("--commit", action="store_true", help="call the code that record prints")
     options = parser.parse_args()
     model = common.layers(options)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -83,7 +90,13 @@ def main():
         optimizer.zero_grad()
         if step % options.every == 0:
             with common.timed(options, "save", step):
-                saver.save(f"{options.folder}/step-{step}")
+                path = f"{options.folder}/step-{step}"
+                if options.commit:
+                    saver.save(partial(path))  # noqa: F821
+                    saver.wait()
+                    commit(path)  # noqa: F821
+                else:
+                    saver.save(path)
     saver.close()
 
 

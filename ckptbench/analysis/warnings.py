@@ -410,6 +410,6 @@ PARTLY_RECORDED = _declare(
 for _code in (
     *("deleted-too-early", "incomplete-checkpoint", "near-timeout", "memory-grows"),
     *("written-twice", "one-writer", "waits-for-previous", "saves-slow-down", "oversized"),
-    *("frozen-saved", "slow-resume"),
+    *("frozen-saved", "slow-resume", "upload-failed", "upload-unseen"),
 ):
     _declare(_code)

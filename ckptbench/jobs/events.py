@@ -57,6 +57,31 @@ class Identity(_Event, kw_only=True, tag="identity"):
 class Begin(_Event, tag="begin"):
     number: _Count
     step: _Count
+    at: Offset | None = None
+    """It is set for a save that training waits for."""
+
+
+class Gone(_Event, tag="gone"):
+    """The process has ended in the middle of a call."""
+
+    at: Offset
+
+
+class Command(Struct):
+    """One that copies a checkpoint. `probe.copiers.Copy` explains the fields."""
+
+    number: _Count
+    start: Offset
+    program: str
+    source: str
+    destination: str
+    has_verdict: bool
+
+
+class CommandEnd(_Event, tag="command-end"):
+    number: _Count
+    at: Offset
+    exit_code: Annotated[int, Meta(ge=-255, le=255)]
 
 
 class CallEvent(_Event, tag="call"):
@@ -85,6 +110,9 @@ class CallEvent(_Event, tag="call"):
     duplicate_bytes: _Count
     synced_bytes: Count
     changes: list[tuple[Offset, str, str | None]]
+    markers: tuple[tuple[Offset, str], ...] = ()
+    commands: tuple[Command, ...] = ()
+    sent: tuple[str, ...] = ()
     completes: str | None = None
     traits: dict[str, str] = {}
     is_open: bool = False
@@ -185,6 +213,8 @@ Event = (
     Description
     | Identity
     | Begin
+    | Gone
+    | CommandEnd
     | CallEvent
     | Look
     | Layout
@@ -208,6 +238,8 @@ class ProcessLog:
     calls: list[CallEvent] = field(default_factory=list)
     open_calls: dict[int, CallEvent] = field(default_factory=dict)
     unfinished: dict[int, Begin] = field(default_factory=dict)
+    gone_at: float | None = None
+    command_ends: dict[int, CommandEnd] = field(default_factory=dict)
     looks: dict[int, list[Look]] = field(default_factory=dict)
     layouts: dict[int, Layout] = field(default_factory=dict)
     step_ends: "array[float]" = field(default_factory=lambda: array("d"))
@@ -237,6 +269,10 @@ class ProcessLog:
                 self.calls.append(event)
                 if event.is_open:
                     self.open_calls[event.number] = event
+            case Gone():
+                self.gone_at = event.at
+            case CommandEnd():
+                self.command_ends[event.number] = event
             case Look():
                 self.looks.setdefault(event.call, []).append(event)
             case Layout():

@@ -35,6 +35,8 @@ def _precedes_training(act: Act) -> bool:
 
 def _loads_of_a_checkpoint(acts: Sequence[Act], saved_places: Sequence[str]) -> list[Act]:
     loads = [act for act in acts if act.call.role is Role.LOAD]
+    if fetches := [act for act in loads if STACKS[act.call.stack].only_moves_files]:
+        return [act for act in loads if any(_follows(act, fetch) for fetch in fetches)]
     if by_frameworks := [act for act in loads if not STACKS[act.call.stack].is_plain]:
         return by_frameworks
     # A plain load may as well be of data or of pretrained weights.
@@ -51,6 +53,10 @@ def _loads_of_a_checkpoint(acts: Sequence[Act], saved_places: Sequence[str]) -> 
     if named or not restores_optimizer:
         return named
     return alike or loads
+
+
+def _follows(act: Act, earlier: Act) -> bool:
+    return act.rank is earlier.rank and act.start >= earlier.start
 
 
 def _folder_pattern(place: str) -> str:

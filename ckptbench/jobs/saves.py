@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ckptbench.jobs.attempts import Act, Attempt, Rank
-from ckptbench.jobs.events import SlowWrite
+from ckptbench.jobs.events import Command, CommandEnd, SlowWrite
 from ckptbench.probe.call import COPYING, DELETING, Role
 from ckptbench.probe.stacks import STACKS
 
@@ -35,6 +35,8 @@ class SaveCalls:
     completions: list[Act] = field(default_factory=list)
     """The waits that also committed it, whichever checkpoint they delayed."""
     slow_writes: list[tuple[Rank, SlowWrite]] = field(default_factory=list)
+    commands: list[tuple[Command, CommandEnd | None]] = field(default_factory=list)
+    """Those that the job started to copy it to another place."""
     is_cut_off: bool = False
     is_past_last_step: bool = False
     """The job has trained on since the last step that was seen."""
@@ -55,6 +57,18 @@ class SaveCalls:
     @property
     def is_inferred(self) -> bool:
         return bool(self.slow_writes)
+
+    @property
+    def has_unknown_route(self) -> bool:
+        """Nothing then shows that what was written is a model's state."""
+        return self.is_inferred or all(map(_only_opens, self.saves))
+
+    def final_path(self, path: str) -> str:
+        """Follow one of its paths through its own renames."""
+        for _, old, new in (change for act in self.acts for change in act.call.changes):
+            if new and f"{path}/".startswith(f"{old}/"):
+                path = new + path.removeprefix(old)
+        return path
 
     @property
     def is_in_background(self) -> bool:
@@ -102,6 +116,10 @@ class SaveCalls:
         return awaited
 
 
+def _only_opens(act: Act) -> bool:
+    return not STACKS[act.call.stack].calls
+
+
 def _only_deletes(act: Act) -> bool:
     return DELETING in act.call.phases and not act.call.data_end
 
@@ -123,6 +141,10 @@ def saves_of(attempt: Attempt) -> list[SaveCalls]:
     _add_background(attempt, found, pending)
     _add_waits(attempt, keys, found, pending)
     _add_slow_writes(attempt, found)
+    for checkpoint in found.values():
+        if not checkpoint.has_unknown_route:  # The job may write anything else in that step.
+            for acts in (checkpoint.foreground, checkpoint.background):
+                acts[:] = (act for act in acts if not (act.call.saves and _only_opens(act)))
     if attempt.has_stepped and any(number for _, number in found):
         for checkpoint in found.values():
             checkpoint.is_past_last_step = checkpoint.step >= len(attempt.step_ends)

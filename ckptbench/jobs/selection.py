@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ckptbench.jobs.attempts import Attempt
+from ckptbench.jobs.commands import follow_commands
 from ckptbench.jobs.saves import SaveCalls, saves_of
 from ckptbench.jobs.written import Written
 from ckptbench.probe.call import Role
@@ -49,6 +50,7 @@ def select(attempts: Sequence[Attempt]) -> Selection:
     unfinished = others = 0
     for attempt in attempts:
         saves = saves_of(attempt)
+        follow_commands(attempt, saves)
         if trains and not attempt.has_stepped:  # A script before or after the training.
             others += len(saves)
             continue
@@ -65,20 +67,21 @@ def select(attempts: Sequence[Attempt]) -> Selection:
     checkpoints, exports = (
         [w for w in states if kinds[w] is k] for k in (Kind.CHECKPOINT, Kind.EXPORT)
     )
-    others += sum(kinds.get(w, Kind.OTHER) is Kind.OTHER and not w.calls.is_inferred for w in whole)
+    known = (each for each in whole if not each.calls.has_unknown_route)
+    others += sum(kinds.get(each, Kind.OTHER) is Kind.OTHER for each in known)
     return Selection(checkpoints, [*exports, *last_exports], unfinished, others)
 
 
 def _kinds(saves: Sequence[Written], state_bytes: int) -> dict[Written, Kind]:
     sizes = {each: each.stored_bytes - each.copied_bytes for each in saves}
-    known = [size for each, size in sizes.items() if not each.calls.is_inferred]
+    known = [size for each, size in sizes.items() if not each.calls.has_unknown_route]
     largest_bytes = max(known, default=0) or max(sizes.values(), default=0)
     kinds = {}
     for each, size_bytes in sizes.items():
         kind = kind_of(size_bytes, largest_bytes, state_bytes)
-        if each.calls.is_inferred and kind is Kind.EXPORT:  # A slow step may write anything.
+        if each.calls.has_unknown_route and kind is Kind.EXPORT:  # It may be anything.
             kind = Kind.OTHER
-        elif known and not any(known) and not each.calls.is_inferred:  # No size is known.
+        elif known and not any(known) and not each.calls.has_unknown_route:  # No size is known.
             kind = Kind.CHECKPOINT
         kinds[each] = kind
     return kinds

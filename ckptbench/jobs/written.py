@@ -53,15 +53,7 @@ class Written:
         """Where its first rank's saves went, under the names that they had in the end."""
         acts = [act for act in self.writers if act.call.place] or self.calls.saves
         places = [act.call.place for act in acts if act.call.place and act.rank is acts[0].rank]
-        for act in self.calls.acts:
-            for _, old, new in act.call.changes:
-                places = [
-                    new + each.removeprefix(old)
-                    if new and f"{each}/".startswith(f"{old}/")
-                    else each
-                    for each in places
-                ]
-        return places
+        return list(map(self.calls.final_path, places))
 
     @cached_property
     def files(self) -> list[File]:
@@ -246,6 +238,7 @@ def _was_sent_on(writer: Act, acts: list[Act]) -> bool:
     later = [act.call for act in acts if act.rank is writer.rank and act.start > writer.start]
     gone = {path for call in later for _, path, new_path in call.changes if new_path is None}
     gone |= {call.copy_of for call in later if call.copy_of and is_url(call.place or "")}
+    gone |= {path for act in acts if act is not writer for path in act.call.sent}
     return gone >= writer.call.files.keys()
 
 

@@ -45,6 +45,8 @@ class Role(str, Enum):
     NEXT_BATCH = "next-batch"
     CAPTURE = "capture"
     """It collects a state, which may be written only later."""
+    CONNECT = "connect"
+    """It connects to a cluster, whose processes will not inherit the probe."""
 
 
 TRAINING_ROLES = (
@@ -81,6 +83,10 @@ class Call(NamedTuple):
     """With no place it works in memory, and by itself is no save or load."""
     after: Callable[[Frame, Any], None] | None = None
     """Notes what its arguments and its result tell."""
+    when: Callable[[Given], bool] | None = None
+    """It counts only if this holds for its arguments."""
+    prepare: Callable[[Given, str], None] | None = None
+    """With the role `CONNECT`: hands the path of the probe to the cluster."""
     copies: bool = False
     """It counts only if its place is a file that the job has saved."""
     is_essential: bool = False
@@ -113,6 +119,14 @@ class Notes:
         """The weights that its process trains, and their optimizer's state."""
         self.changes: list[tuple[float, str, str | None]] = []
         """When it renamed a path to another, or deleted it."""
+        self.markers: list[tuple[float, str]] = []
+        """When it made a file that tells a resume of a checkpoint, such as `latest`."""
+        self.commands: list[dict[str, Any]] = []
+        """The commands that it started to copy a checkpoint."""
+        self.originals: dict[str, str] = {}
+        """For each of its files that is a copy, the file that it copied."""
+        self.sent: list[str] = []
+        """The files that it has sent on to their final place."""
         self.data_end: float | None = None
         """When it last wrote or synced data."""
         self.synced_bytes = 0
@@ -126,6 +140,18 @@ class Notes:
         self.future: Any = None
         self.has_loaded = False
         self.event: dict[str, Any] = {}
+
+    def facts(self) -> dict[str, Any]:
+        names = (
+            *("place", "phases", "files", "layouts", "duplicate_bytes", "changes", "markers"),
+            *("commands", "sent", "data_end", "synced_bytes", "synced", "job_step", "is_pending"),
+            "traits",
+        )
+        return {
+            **{name: getattr(self, name) for name in names},
+            "stacks": sorted(self.stacks),
+            "signature": next(iter(self.signatures), None),
+        }
 
 
 class Frame:

@@ -19,7 +19,7 @@ from .places import argument, is_url, place_of
 from .spoolfile import Event
 from .stacks import STACKS
 from .steps import Steps
-from .tracker import Tracker, facts_of
+from .tracker import Tracker
 from .traits import field
 
 MOST_WARM_UP_STEPS = 64
@@ -41,7 +41,7 @@ class DrillTracker(Tracker):
 
     def _start(self, inherited_steps: int) -> None:
         super()._start(inherited_steps)
-        self.steps = _ToldSteps(self._put, self._introduce, inherited_steps, self)
+        self.steps = _ToldSteps(self.put, self._introduce, inherited_steps, self)
         self.inputs = Inputs(self.guarded)
         self._events: list[Event] = []
         self._trained: list[weakref.ref[Any]] = []
@@ -74,7 +74,7 @@ class DrillTracker(Tracker):
                 self.inputs.note_load()
             if self._is_outermost(frame):
                 begun = {"start": frame.start, "end": frame.start, "has_failed": False}
-                self._put({**frame.notes.event, **facts_of(frame.notes), **begun, "is_open": True})
+                self.put({**frame.notes.event, **frame.notes.facts(), **begun, "is_open": True})
             self._tell("enter", states=states, **self._described(frame))
             if self._line.owes_error:
                 super().leave(frame, None, has_failed=True)
@@ -152,7 +152,7 @@ class DrillTracker(Tracker):
             "in_background": not self._is_trainer,
         }
 
-    def _put(self, event: Event) -> None:
+    def put(self, event: Event) -> None:
         """Events travel with the next message. The drill looks at memory and files by itself."""
         if event["kind"] not in ("begin", "sample", "write"):
             self._events.append(event)

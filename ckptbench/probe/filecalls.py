@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 from . import compiling
 from .call import DELETING, OTHER, SYNCING, Call, Frame, Given, Role
-from .places import path_of_descriptor, place_of
+from .places import is_marker, path_of_descriptor, place_of
 from .tracker import Tracker
 
 
@@ -32,6 +32,8 @@ def wrap_file_calls(tracker: Tracker) -> None:
         if frame.place and new_path:
             frame.notes.changes.append((frame.start, frame.place, new_path))
             tracker.saved.add(new_path)
+            if is_marker(new_path):
+                frame.notes.markers.append((frame.start, new_path))
 
     def deleted(frame: Frame, _result: Any) -> None:
         if frame.place:
@@ -39,8 +41,8 @@ def wrap_file_calls(tracker: Tracker) -> None:
 
     def of_a_checkpoint(find: Callable[[Given], str | None]) -> Callable[[Given], str | None]:
         def place(given: Given) -> str | None:
-            path = find(given) if tracker.saved or tracker.is_inside else None
-            return path if path and (tracker.is_inside or tracker.saved.is_near(path)) else None
+            path = find(given) if tracker.saved or tracker.opened or tracker.is_inside else None
+            return path if path and (tracker.is_inside or tracker.is_near_a_save(path)) else None
 
         return place
 
@@ -53,8 +55,8 @@ def wrap_file_calls(tracker: Tracker) -> None:
         (("remove", "unlink"), DELETING, victim, deleted),
     ):
         for name in names:
-            _replace(tracker, Call("os", name, Role.BESIDE, phase, place, True, after))
-    _replace(tracker, Call("os", "sync", Role.BESIDE, SYNCING, after=_synced_all))
+            wrap_builtin(tracker, Call("os", name, Role.BESIDE, phase, place, True, after))
+    wrap_builtin(tracker, Call("os", "sync", Role.BESIDE, SYNCING, after=_synced_all))
 
 
 def _synced_all(frame: Frame, _result: Any) -> None:
@@ -74,9 +76,9 @@ def _path(given: Given, index: int, name: str, folder_name: str) -> str | None:
     return os.path.join(path_of_descriptor(folder) or "", os.fsdecode(path))
 
 
-def _replace(tracker: Tracker, call: Call) -> None:
+def wrap_builtin(tracker: Tracker, call: Call) -> None:
     original = getattr(os, call.attribute)
-    wrapper = _Builtin(tracker, original, call)
+    wrapper = BuiltinWrapper(tracker, original, call)
     setattr(os, call.attribute, wrapper)
     script = vars(sys.modules["__main__"])
     if script.get(call.attribute) is original:  # It has `from os import fsync` above torch.
@@ -85,13 +87,13 @@ def _replace(tracker: Tracker, call: Call) -> None:
         os.supports_dir_fd.add(wrapper)
 
 
-class _Builtin:
+class BuiltinWrapper:
     """Like a built-in function, it is pickled by its name, and does not bind as a method."""
 
     def __init__(self, tracker: Tracker, original: Callable[..., Any], call: Call) -> None:
         self._tracker, self._original, self._call = tracker, original, call
         functools.update_wrapper(self, original)
-        self.__module__ = "os"
+        self.__module__ = call.module
 
     def __reduce__(self) -> str:
         return self._call.attribute

@@ -113,7 +113,7 @@ class Files:
         }
 
     def _unsynced(self, watch: Watch, name: str) -> int | None:
-        path = self._renamed(name, watch.start)
+        path = self.renamed(name, watch.start)
         try:
             status = os.stat(path)
             is_replaced = watch.inodes.setdefault(name, status.st_ino) != status.st_ino
@@ -128,7 +128,7 @@ class Files:
         version = [status.st_dev, status.st_ino, status.st_size]
         return any(at >= since and synced == version for at, *synced in self._synced)
 
-    def _renamed(self, path: str, since: float) -> str:
+    def renamed(self, path: str, since: float) -> str:
         for at, old, new in list(self._renames):
             if at >= since and (path == old or path.startswith(f"{old}/")):
                 path = new + path[len(old) :]
@@ -138,10 +138,10 @@ class Files:
         """Find what was written beside the files that we saw, by the storage's own clock."""
         found = {}
         with suppress(OSError):
-            newest = max(os.stat(self._renamed(n, watch.start)).st_mtime for n in watch.sizes)
+            newest = max(os.stat(self.renamed(n, watch.start)).st_mtime for n in watch.sizes)
             earliest = newest - (watch.end - watch.start) - _CLOCK_TICK_S
-            known = {self._renamed(name, watch.start) for name in watch.sizes}
-            for entry in os.scandir(self._renamed(watch.folder or "", watch.start)):
+            known = {self.renamed(name, watch.start) for name in watch.sizes}
+            for entry in os.scandir(self.renamed(watch.folder or "", watch.start)):
                 if entry.path not in known and entry.is_file(follow_symlinks=False):
                     status = entry.stat()
                     if status.st_mtime >= earliest:

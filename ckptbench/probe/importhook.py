@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 STARTED_MARK = "python-started"
 """A file in the spool, which tells that some Python has loaded the probe."""
-_FIRST_MODULES = ("torch", "safetensors", "fsspec.spec")
+_FIRST_MODULES = ("torch", "safetensors", "fsspec.spec", "ray._private.worker")
 
 
 def install(archive: str) -> None:
@@ -60,6 +60,7 @@ class _Finder:
 
             start_again_under_an_agent(os.path.dirname(self._archive))
             self._patcher = Patcher(self._archive)
+            self._patcher.patch_what_is_imported()
         except Exception as error:
             sys.stderr.write(f"ckptbench: this process is not recorded: {error!r}\n")
 

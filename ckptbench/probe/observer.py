@@ -18,11 +18,13 @@ from typing import Iterator, Union
 
 from . import process, spoolfile
 from .call import Role
+from .commands import Commands
 from .files import Files
+from .ownfiles import OwnFiles
 from .sender import CHUNK_BYTES
 from .spoolfile import Event
 
-_IDLE_PAUSE_S, _SAMPLING_PAUSE_S = 0.25, 0.02
+_IDLE_PAUSE_S, _SAMPLING_PAUSE_S, _FOLLOWING_PAUSE_S = 0.25, 0.02, 0.005
 _MOST_UNWRITTEN = 20_000
 _CREDENTIALS = struct.Struct("3i")
 
@@ -88,7 +90,8 @@ class _Follower(threading.Thread):
         self._stem, self._pid, self._start_ticks = stem, pid, process.start_ticks(pid)
         self._queue: SimpleQueue[_Item] = SimpleQueue()
         self._partial_line = b""
-        self._files = Files()
+        self._files, self._commands = Files(), Commands()
+        self._own_files = OwnFiles(pid, self._files.renamed)
         self._peaks: dict[int, int] = {}
         """For each call in progress, the most memory that the process was seen to hold."""
         self._is_cut = False
@@ -116,6 +119,9 @@ class _Follower(threading.Thread):
                 ended_at = None
             elif ended_at is None:
                 ended_at = time.monotonic()
+                if self._peaks and not self._is_cut:
+                    with suppress(OSError):
+                        spoolfile.append(self._stem, [{"kind": "gone", "at": ended_at}])
 
     def _cut(self) -> None:
         if not self._is_cut:
@@ -123,7 +129,9 @@ class _Follower(threading.Thread):
             spoolfile.mark_as_cut(self._stem)
 
     def _take(self) -> list[_Item]:
-        pause_s = _SAMPLING_PAUSE_S if self._peaks else _IDLE_PAUSE_S
+        pause_s = _SAMPLING_PAUSE_S if self._peaks or self._commands.is_busy else _IDLE_PAUSE_S
+        if self._own_files.is_busy:
+            pause_s = _FOLLOWING_PAUSE_S
         if not self._is_cut:
             pause_s = max(min(pause_s, self._files.next_due - time.monotonic()), 0.001)
         items = []
@@ -136,10 +144,14 @@ class _Follower(threading.Thread):
     def _turn(self, data: bytes) -> None:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         events = [json.loads(line) for line in lines]
-        kinds = {event["kind"] for event in events}
         # The look comes before the write, which may be slow, since the page cache will not wait.
         completed = list(self._completed(events))
-        looks = list(self._files.looks(after_call=bool(kinds & {"call", "closing"})))
+        completed += self._completed(list(self._own_files.saves()))
+        for command_end, as_a_call in self._commands.ended():
+            self._files.watch(as_a_call, lists_folder=False)
+            completed.append(command_end)
+        kinds = {event["kind"] for event in completed}
+        looks = list(self._files.looks(after_call=bool(kinds & {"call", "command-end", "closing"})))
         end = [{"kind": "end"}] if "closing" in kinds else []
         spoolfile.append(self._stem, [*completed, *looks, *end])
         if end:
@@ -157,7 +169,11 @@ class _Follower(threading.Thread):
                 self._peaks[event["number"]] = 0
             elif kind == "call":
                 self._complete_call(event)
-            if kind != "sample":
+            elif kind == "opened":
+                self._own_files.opened(event)
+            elif kind == "reaped":
+                self._commands.reaped(event)
+            if kind not in ("sample", "opened", "reaped"):
                 yield event
 
     def _complete_call(self, event: Event) -> None:
@@ -168,6 +184,8 @@ class _Follower(threading.Thread):
             # The kernel's mark is exact, but tells only of a peak above all earlier ones.
             event["peak_bytes"] = peak if peak > event["peak_bytes"] else sampled
         self._files.note_changes(event["changes"], event.pop("synced"))
+        self._own_files.forget(event)
+        self._commands.started(event)
         lists_folder = event.pop("lists_folder")
         if event["role"] != Role.LOAD and not event["has_failed"]:
             self._files.watch(event, lists_folder=lists_folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import inspect
 import os
 import shutil
@@ -13,10 +14,12 @@ from typing import Any, Callable
 
 from . import compiling
 from .call import TRAINING_ROLES, Call, Given, Role
+from .copycalls import CopyCalls
 from .drill import DrillTracker
 from .drillline import ADDRESS_FILE
-from .filecalls import wrap_file_calls
+from .filecalls import wrap_builtin, wrap_file_calls
 from .inputs import INPUT_CALLS
+from .opencalls import marker_calls, wrap_open
 from .stacks import STACKS
 from .tracker import Tracker
 from .training import TRAINING_CALLS
@@ -28,6 +31,7 @@ class Patcher:
     def __init__(self, archive: str) -> None:
         is_drill = os.path.exists(os.path.join(os.path.dirname(archive), ADDRESS_FILE))
         self._tracker = DrillTracker(archive) if is_drill else Tracker(archive)
+        self._archive, self._is_drill = archive, is_drill
         os.register_at_fork(after_in_child=self._tracker.start_afresh)
         atexit.register(self._tracker.close)
         self._found: set[str] = set()
@@ -39,6 +43,11 @@ class Patcher:
         for call in (*TRAINING_CALLS, *(INPUT_CALLS if is_drill else ())):
             self._calls.setdefault(call.module, []).append(call)
 
+    def patch_what_is_imported(self) -> None:
+        for name in filter(sys.modules.__contains__, list(self._calls)):
+            if not getattr(sys.modules[name].__spec__, "_initializing", False):
+                self.patch(sys.modules[name])
+
     def watches(self, module_name: str) -> bool:
         return module_name == "torch" or module_name in self._calls
 
@@ -46,6 +55,8 @@ class Patcher:
         if module.__name__ == "torch":
             self._tracker.guarded("syncs and deletions", wrap_file_calls, self._tracker)
             self._tracker.guarded("copies", self._patch_call, shutil, self._tracker.file_copy)
+            if not self._is_drill:  # A drill sees the job's system calls.
+                self._tracker.guarded("other routes", self._follow_other_routes)
             self._tracker.guarded("steps", self._hook_optimizers)
             self._tracker.guarded("compiled code", compiling.attach)
         calls = self._calls.get(module.__name__, [])
@@ -54,6 +65,15 @@ class Patcher:
         essential = [call for call in calls if call.is_essential]
         if essential and self._found.isdisjoint(call.name for call in essential):
             self._tracker.note_missing(essential[0])
+
+    def _follow_other_routes(self) -> None:
+        tracker, copies = self._tracker, CopyCalls(self._tracker)
+        wrap_open(tracker)
+        for call in (*copies.of_subprocess(), copies.of_system(), *marker_calls(tracker)):
+            if call.module == "os":
+                wrap_builtin(tracker, call)
+            else:
+                self._patch_call(importlib.import_module(call.module), call)
 
     def _hook_optimizers(self) -> None:
         self._tracker.hook_optimizers(sys.modules["torch.optim.optimizer"])
@@ -79,6 +99,9 @@ class Patcher:
     def _wrapped(self, original: Function, call: Call) -> Function:
         if call.role is Role.TRAIN_MODE:
             return _around_train_mode(self._tracker, original)
+        if call.role is Role.CONNECT:
+            # A drill must be able to end each of the job's processes.
+            return original if self._is_drill else self._before_connecting(original, call)
         if call in INPUT_CALLS:
             assert isinstance(self._tracker, DrillTracker)
             return _around_input(self._tracker, original, call.role)
@@ -100,6 +123,15 @@ class Patcher:
                 raise
             tracker.leave(frame, result)
             return result
+
+        return recorded
+
+    def _before_connecting(self, original: Function, call: Call) -> Function:
+        @functools.wraps(original)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            assert call.prepare
+            self._tracker.guarded(call.name, call.prepare, Given(args, kwargs), self._archive)
+            return original(*args, **kwargs)
 
         return recorded
 

@@ -6,11 +6,13 @@ import io
 import os
 import re
 from collections import OrderedDict
-from typing import Any, Callable
+from contextlib import suppress
+from typing import Any, Callable, Iterator
 
 from .call import Given
 
 _MOST_PLACES = 1024
+_MARKER = re.compile(r"[._]*(latest|done|success|complete|commit|ready)[a-z_]*(\.txt)?", re.I)
 _USER = re.compile(r"^[^/]*:.*@|^[^/?]*@", re.S)
 """A password may hold any character, so it ends only at the last `@`."""
 
@@ -37,6 +39,18 @@ class SavedPlaces:
     def is_near(self, path: str) -> bool:
         """Tell whether a path is that of a save, or lies in one or beside one."""
         return path in self._known or os.path.dirname(path) in self._known
+
+
+def is_marker(path: str) -> bool:
+    return bool(_MARKER.fullmatch(os.path.basename(path)))
+
+
+def files_below(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the files in a folder and below it, or the one file that is at this path."""
+    walked = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for each in [path] if os.path.isfile(path) else walked:
+        with suppress(FileNotFoundError):
+            yield each, os.stat(each)
 
 
 def is_url(place: str) -> bool:

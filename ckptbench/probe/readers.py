@@ -8,7 +8,7 @@ from typing import Any
 
 from . import traits
 from .call import SERIALISING, Frame, Notes, Role
-from .places import is_url, place_of
+from .places import files_below, is_url, place_of
 from .tensors import layout_of_state, signature_of
 
 
@@ -82,7 +82,27 @@ def uploaded_file(frame: Frame, _result: Any) -> None:
         _note_copy(frame, place_of(file_system.unstrip_protocol(path)))
 
 
+def uploaded_by_boto3(frame: Frame, _result: Any) -> None:
+    _note_copy(frame, f"s3://{frame.given.get(2, 'bucket')}/{frame.given.get(3, 'key')}")
+
+
+def uploaded_to_gcs(frame: Frame, _result: Any) -> None:
+    blob = frame.given.args[0]
+    _note_copy(frame, f"gs://{blob.bucket.name}/{blob.name}")
+
+
 def _note_copy(frame: Frame, copy: str | None) -> None:
     if copy and frame.place and frame.notes.event["role"] == Role.BESIDE:
         frame.notes.place, frame.notes.event["copy_of"] = copy, frame.place
         frame.notes.files[copy] = size_of(None, frame.place)
+        frame.notes.originals[copy] = frame.place
+
+
+def note_upload(notes: Notes, source: str, place: str) -> None:
+    """Note that a folder was sent to its final place, which then stands for the checkpoint."""
+    notes.place = place
+    notes.event.pop("copy_of", None)
+    for path, status in files_below(source):
+        notes.files.pop(path, None)
+        notes.files[place + path[len(source) :]] = status.st_size
+        notes.sent.append(notes.originals.get(path, path))

@@ -77,6 +77,11 @@ class Steps:
             return not self.count
         return self.count <= self.most_dummy_steps
 
+    @property
+    def least_save_bytes(self) -> float:
+        """What a step must write by an unknown route for that to count as a save."""
+        return max(_LEAST_WRITE_BYTES, _LEAST_SHARE_OF_MODEL * self.parameter_bytes)
+
     def start_again(self) -> None:
         """Take back the steps so far, which came before a resume."""
         self._has_started_again = True
@@ -225,6 +230,6 @@ class Steps:
         size_bytes = max(after.io.stored - before.io.stored, after.serialised - before.serialised)
         if not process.distributed():  # Collectives count as writes too.
             size_bytes = max(size_bytes, after.io.written - before.io.written)
-        if size_bytes >= max(_LEAST_WRITE_BYTES, _LEAST_SHARE_OF_MODEL * self.parameter_bytes):
+        if size_bytes >= self.least_save_bytes:
             times = {"start": start, "end": after.at}
             self._emit({"kind": "write", "step": self.count - 1, "size_bytes": size_bytes, **times})

@@ -52,7 +52,7 @@ def layout_of_state(state: Any, file: str, size_bytes: int, trained_bytes: int) 
     return _layout(kind, describe, measure)
 
 
-def layout_of_plan(plan: Any) -> int | None:
+def layout_of_plan(plan: Any, trained_bytes: int) -> int | None:
     """Number the list of what a rank writes under DCP, with the part of each that is its own."""
 
     def describe() -> Iterator[tuple[Any, ...]]:
@@ -61,13 +61,17 @@ def layout_of_plan(plan: Any) -> int | None:
             if data:
                 yield item.index.fqn, data.properties.dtype, data.size, data.chunk.sizes
 
-    return _layout(len(plan.items), describe)
+    def measure() -> dict[str, int]:
+        items = [item.tensor_data for item in plan.items if item.tensor_data]
+        return waste.measured_in_plan(items, trained_bytes)
+
+    return _layout(len(plan.items), describe, measure)
 
 
 def _layout(
     kind: object,
     describe: Callable[[], Iterable[tuple[Any, ...]]],
-    measure: Callable[[], dict[str, int]] = dict,
+    measure: Callable[[], dict[str, int]],
 ) -> int | None:
     if kind not in _layouts and len(_layouts) < _MOST_LAYOUTS:
         _layouts[kind] = len(_layouts)

@@ -40,8 +40,10 @@ class Tracker:
 
     def _start(self, inherited_steps: int) -> None:
         self._sender = Sender(self._archive)
-        self.steps = Steps(self._put, self._introduce, inherited_steps)
+        self.steps = Steps(self.put, self._introduce, inherited_steps)
         self.saved = SavedPlaces()
+        self.opened = SavedPlaces()
+        """The files that the job wrote through `open`, before it made any known save."""
         self._thread = _Thread()
         self._numbers = count(1)
         self._loads = 0
@@ -69,6 +71,12 @@ class Tracker:
     @property
     def is_inside(self) -> bool:
         return bool(self._thread.frames)
+
+    def is_near_a_save(self, path: str) -> bool:
+        return self.saved.is_near(path) or self.opened.is_near(path)
+
+    def next_number(self) -> int:
+        return next(self._numbers)
 
     def guarded(self, what: str, action: Callable[..., None], *arguments: Any) -> None:
         """Do a part of the probe's work. One that has failed is reported, and not tried again."""
@@ -106,7 +114,7 @@ class Tracker:
             return self._enter(call, given, frames)
         except Exception as error:
             reraise_if_from_a_handler(error)
-            if not isinstance(error, (OSError, TypeError)) or call.module != "os":
+            if not isinstance(error, (OSError, TypeError)) or call.stack:
                 self._faults[call.name] = f"{call.name} could not be recorded: {_described(error)}"
             return None
 
@@ -137,6 +145,8 @@ class Tracker:
     def _enter(self, call: Call, given: Given, frames: list[Frame]) -> Frame | None:
         if not frames and (self._sender.has_failed or process.is_data_worker()):
             return None
+        if call.when and not call.when(given):
+            return None
         place = call.place(given) if call.place else None
         if call.copies and not (place and place in self.saved):
             return None
@@ -166,7 +176,7 @@ class Tracker:
         return place in self.saved or (os.path.exists(place) and os.path.getsize(place) > 0)
 
     def _begin(self, call: Call, place: str | None) -> Notes:
-        notes, steps = Notes(next(self._numbers)), self.steps
+        notes, steps = Notes(self.next_number()), self.steps
         notes.trained_bytes = steps.state_bytes
         notes.event = {
             "kind": "call",
@@ -182,7 +192,7 @@ class Tracker:
         if call.role in _LOADS:
             self._loads += 1
             notes.event["io"] = process.io_counts()
-        elif call.role in _SAVES or (call.role is Role.BESIDE and call.module != "os"):
+        elif call.role in _SAVES or (call.role is Role.BESIDE and call.stack):
             notes.event["resident_bytes"] = process.resident_bytes()
             notes.event["peak_bytes"] = process.peak_resident_bytes()
             if call.role in _SAVES:
@@ -192,7 +202,8 @@ class Tracker:
             if not notes.event["in_background"]:
                 steps.flush()
             kind = "begin" if call.role in _SAVES else "sample"
-            self._put({"kind": kind, "number": notes.number, "step": notes.event["step"]})
+            at = None if notes.event["in_background"] else time.monotonic()
+            self.put({"kind": kind, "number": notes.number, "step": notes.event["step"], "at": at})
         return notes
 
     def _report(self, frame: Frame, end: float, has_failed: bool) -> None:
@@ -213,15 +224,15 @@ class Tracker:
         else:
             self._settle_files(notes)
         event["lists_folder"] = self._stands_for_all
-        event.update(facts_of(notes), start=frame.start, end=end, has_failed=has_failed)
+        event.update(notes.facts(), start=frame.start, end=end, has_failed=has_failed)
         notes.event = {}
         event["cpu_s"] = time.process_time() - event["cpu_s"]
         if notes.future is not None:
             self._time_waits(notes.future, notes.place)
             notes.future = None
         while tensors.new_layouts:
-            self._put(tensors.new_layouts.pop(0))
-        self._put(event)
+            self.put(tensors.new_layouts.pop(0))
+        self.put(event)
         if role in _LOADS and not has_failed:
             self._drop_steps_before_a_resume(frame.call)
 
@@ -274,14 +285,14 @@ class Tracker:
         }
         if identity != self._identity:
             self._identity = identity
-            self._put(identity)
+            self.put(identity)
 
     @property
     def _stands_for_all(self) -> bool:
         """The ranks of a process group step together, and share their checkpoint's folder."""
         return self._rank == 0 or self._world_size is None
 
-    def _put(self, event: Event) -> None:
+    def put(self, event: Event) -> None:
         if event["kind"] != "steps" or self._stands_for_all:
             self._sender.put(event)
             self._tell_faults()
@@ -310,19 +321,6 @@ def _with_timed_result(tracker: Tracker, kind: Any) -> type:
 
 def _note_gpu(notes: Notes) -> None:
     notes.event["gpu_bytes"] = process.gpu_bytes()
-
-
-def facts_of(notes: Notes) -> Event:
-    names = (
-        *("place", "phases", "files", "layouts", "duplicate_bytes", "changes"),
-        *("data_end", "synced_bytes", "synced", "job_step", "is_pending", "traits"),
-    )
-    facts = {name: getattr(notes, name) for name in names}
-    return {
-        **facts,
-        "stacks": sorted(notes.stacks),
-        "signature": next(iter(notes.signatures), None),
-    }
 
 
 def _described(error: Exception) -> str:

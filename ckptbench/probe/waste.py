@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections import Counter
 from typing import Any, Sequence
 
 from .handlers import reraise_if_from_a_handler
@@ -18,6 +19,30 @@ def measured(tensors: Sequence[Any]) -> dict[str, int]:
     except RuntimeError as error:  # A lazy device's tensors have no address.
         reraise_if_from_a_handler(error)
         return {}
+
+
+def measured_in_plan(items: Sequence[Any], trained_bytes: int) -> dict[str, int]:
+    """DCP's plan holds no tensors, so its items are matched to the parameters by their shapes."""
+    torch: Any = sys.modules["torch"]
+    element_bytes = [torch._utils._element_size(item.properties.dtype) for item in items]
+    whole_bytes = sum(item.size.numel() * each for item, each in zip(items, element_bytes))
+    if not whole_bytes > 1.5 * trained_bytes > 0:
+        return {}
+    frozen: Counter[object] = Counter()
+    trained = 0
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.Tensor) and isinstance(each, torch.nn.Parameter):
+            frozen[each.dtype, each.shape] += not each.requires_grad
+            trained += each.numel() * each.element_size() * each.requires_grad
+    own_bytes = frozen_bytes = 0
+    for item, each in zip(items, element_bytes):
+        if frozen[item.properties.dtype, item.size] > 0:
+            frozen[item.properties.dtype, item.size] -= 1
+            own_bytes += item.chunk.sizes.numel() * each
+            frozen_bytes += item.size.numel() * each
+    return (
+        {"frozen_bytes": own_bytes} if frozen_bytes > _LEAST_FROZEN_OVER_TRAINED * trained else {}
+    )
 
 
 def _unused_bytes(tensors: Sequence[Any]) -> int:

@@ -115,8 +115,11 @@ def _habits(case: _Case, versions: dict[str, str]) -> Habits:
     note = ""
     if not stacks:
         note = "no known call made its saves, so torch.save stands in for them"
-    elif stacks[0] != engine:
-        note = f"its {stacks[0]} saves through {engine}, which stands in for it"
+    elif stacks[0] in STACKS and engine not in (stacks[0], STACKS[stacks[0]].engine):
+        own = STACKS[stacks[0]]
+        note = f"{writer.title} stands in for {own.title}"
+        if own.only_moves_files:
+            note += ", and writes straight to the storage, with no upload"
     return Habits(
         engine,
         tuple(settings.items()),

@@ -130,11 +130,13 @@ OLD_NAME = {
     if job.script == "lightning" and job.habits not in ("deepspeed", "fsdp")
 }
 FAULTY |= OLD_NAME
+APART = {"ray-train", "torchtitan", "torchsnapshot", "torch-checkpointing"}
+"""`test_libraries.py` and `test_ray_train.py` try the advice for these."""
 
 
 def test_every_fix_has_a_job_and_can_be_applied():
     tried = {fix.sentence for job in FAULTY.values() for fix in job.fixes}
-    for fix in (fix for advice in map(catalog.advice_of, STACKS) for fix in advice.fixes):
+    for fix in (fix for name in STACKS.keys() - APART for fix in catalog.advice_of(name).fixes):
         if set(fix.problems) <= set(DIVERGENCE):  # test_same_run.py has those.
             continue
         assert fix.sentence in tried

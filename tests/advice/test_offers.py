@@ -13,6 +13,7 @@ from ckptbench.planning.config import Config
 from ckptbench.probe.stacks import STACKS
 from ckptbench.probe.stacks.advice import TUNING, Setup, lines_of
 from tests.advice.running import IN_FULL, assert_passes_the_drill, run, written
+from tests.advice.test_fixes import APART
 from tests.support.needs import thorough
 
 MOMENTS = ("mid-save", "delete", "before-commit", "after-save")
@@ -72,7 +73,9 @@ def combinations(start, versions=VERSIONS):
 
 
 def test_every_offer_has_a_job():
-    for stack, advice in ((name, each.advice) for name, each in STACKS.items()):
+    for stack, advice in (
+        (name, each.advice) for name, each in STACKS.items() if name not in APART
+    ):
         starts = [s for s in STARTS.values() if catalog.advice_of(s.stack).fixes is advice.fixes]
         tried = " ".join(names for start in starts for names in combinations(start))
         tried = f"{tried} 16 writer threads larger blocks"  # They differ only in a number.

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.schema import Diagnosis, JobDiagnosis, Trialled
 from ckptbench.commands.fixcode import indented
+from ckptbench.probe.stacks import STACKS
 from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import NONE, duration, times
-from ckptbench.specs.engines import engine_title
 from ckptbench.units import counted, listed
 
 
 def answer(diagnosis: Diagnosis, job: JobDiagnosis) -> Iterator[Block]:
-    title = engine_title(job.engine)
+    title = STACKS[job.engine].title if job.engine in STACKS else job.engine
     if not job.today:
         yield Heading("The time limit ended before the job was measured. Raise --time-limit.")
         return

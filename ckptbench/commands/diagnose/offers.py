@@ -8,6 +8,7 @@ from importlib import metadata
 from ckptbench.analysis.schema import Tunables
 from ckptbench.jobs.advice import advice_of
 from ckptbench.planning.config import Config
+from ckptbench.probe.stacks import STACKS
 from ckptbench.probe.stacks.advice import HUGE, TUNING, Offer, Setup
 from ckptbench.probe.stacks.s3fs import SMALL_BLOCK_BYTES
 from ckptbench.workloads.kinds import Habits
@@ -25,7 +26,8 @@ def setup_of(config: Config, habits: Habits | None, size_bytes: int) -> Setup:
                 versions[package] = metadata.version(package)
         return Setup(config.engine, frozenset((*advice.usual_traits, *huge)), versions)
     # Lines for the library that writes the bytes cannot be pasted into a stack that is built on it.
-    stack = habits.stack if habits.stack == config.engine else ""
+    own = STACKS.get(habits.stack)
+    stack = own.name if own and config.engine in (own.name, own.engine) else ""
     return Setup(stack, frozenset((*habits.traits, *huge)), dict(habits.versions))
 
 

@@ -69,7 +69,7 @@ def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set
         case.payload_bytes = usual.stored_bytes - usual.copied_bytes
         case.files, job.contents = len(usual.distinct_files), contents_of(usual)
     missing = _missing_ranks(main) if main else []
-    case.warnings += findings(Evidence(case, written, removals, has_all_ranks=not missing))
+    case.warnings += findings(Evidence(case, attempts, written, removals, not missing))
     case.warnings += warning_kind("not-durable").found_in(case)
     for fault in [*sorted(faults), *_unseen_ranks(missing)]:
         add_warning(case, PARTLY_RECORDED, printable(fault))

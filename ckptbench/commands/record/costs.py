@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from ckptbench.analysis.schema import Case
 from ckptbench.commands.record.restarts import usual_restart
-from ckptbench.jobs.events import CallEvent, Layout
+from ckptbench.jobs.attempts import Attempt, Rank
+from ckptbench.jobs.events import CallEvent, Layout, ProcessLog
 from ckptbench.jobs.written import Written
 from ckptbench.units import MIB, counted, format_duration, format_size
 
@@ -32,14 +33,15 @@ def memory_grows(case: Case, written: Sequence[Written]) -> str | None:
         gpus = [call.gpu_bytes for call in calls if call.gpu_bytes]
         if growth := _steady_growth([used for used, _ in gpus], least_bytes):
             return _leak(case, f"rank {rank}'s GPU", growth, gpus[-1][1] - gpus[-1][0])
-    for host in attempt.ranks if attempt else ():
-        assert attempt
-        ranks = [r.number for r in attempt.ranks if r.description.host == host.description.host]
-        columns = zip(*(firsts[rank] for rank in ranks if rank in firsts), strict=False)
+    hosts: dict[str, list[Rank]] = {}
+    for each_rank in attempt.ranks if attempt else ():
+        hosts.setdefault(each_rank.description.host, []).append(each_rank)
+    for host, ranks in hosts.items():
+        columns = zip(*(firsts[r.number] for r in ranks if r.number in firsts), strict=False)
         used = [sum(call.resident_bytes or 0 for call in calls) for calls in columns]
-        if host.number == ranks[0] and (growth := _steady_growth(used, least_bytes)):
-            free_bytes = host.description.memory_bytes - used[-1]
-            return _leak(case, f"the host {host.description.host}", growth, free_bytes)
+        if growth := _steady_growth(used, least_bytes):
+            free_bytes = ranks[0].description.memory_bytes - used[-1]
+            return _leak(case, f"the host {host}", growth, free_bytes)
     return None
 
 
@@ -91,18 +93,34 @@ def frozen_saved(case: Case, written: Sequence[Written]) -> str | None:
     return None
 
 
-def near_timeout(case: Case, written: Sequence[Written]) -> str | None:
-    ranks = [rank for each in written[-1:] for rank in each.calls.attempt.ranks]
+def near_timeout(case: Case, attempts: Sequence[Attempt]) -> str | None:
+    ranks = [rank for attempt in attempts if attempt.world_size > 1 for rank in attempt.ranks]
     timeout_s = min(filter(None, (rank.identity.timeout_s for rank in ranks)), default=None)
-    longest = max(case.saves, key=lambda save: save.stall_s, default=None)
-    if not (timeout_s and longest and case.config.ranks > 1 and longest.stall_s > timeout_s / 2):
+    waits = [(save.stall_s, f"The save of step {save.step:,} took") for save in case.saves]
+    waits += (
+        (wait_s, f"The save of step {step:,} was cut off after")
+        for rank in ranks
+        for step, wait_s in _cut_off(rank.log)
+    )
+    longest_s, what = max(waits, default=(0.0, ""))
+    if not (timeout_s and longest_s > timeout_s / 2):
         return None
     return (
-        f"The save of step {longest.step:,} took {format_duration(longest.stall_s)}, and a rank "
+        f"{what} {format_duration(longest_s)}, and a rank "
         f"that waits for it gives up after {format_duration(timeout_s)}, which ends the job. To "
         f"fix that, give `init_process_group` a `timeout` of at least "
-        f"{format_duration(4 * longest.stall_s)}. The price is that a real hang is found later."
+        f"{format_duration(4 * longest_s)}. The price is that a real hang is found later."
     )
+
+
+def _cut_off(log: ProcessLog) -> Iterator[tuple[int, float]]:
+    """Yield the step and the time of each save that training waited for in vain."""
+    for call in log.calls:
+        if call.saves and call.has_failed and not call.in_background:
+            yield call.step, call.end - call.start
+    for begun in log.unfinished.values():
+        if begun.at is not None and log.gone_at is not None:
+            yield begun.step, log.gone_at - begun.at
 
 
 def slow_resume(case: Case, _: Sequence[Written]) -> str | None:
@@ -150,5 +168,10 @@ def _leak(case: Case, where: str, growth_bytes: float, free_bytes: int) -> str:
 def _files_with_layouts(written: Sequence[Written]) -> Iterator[tuple[str, int, Layout]]:
     for act in (act for each in written[-1:] for act in each.writers):
         for path, number in act.call.layouts.items():
-            if (layout := act.log.layouts.get(number)) and path in act.call.files:
+            if not (layout := act.log.layouts.get(number)):
+                continue
+            if path in act.call.files:
                 yield os.path.basename(path), act.call.files[path], layout
+            else:
+                part = f"rank {act.rank.number}'s part of {os.path.basename(path)}"
+                yield part, sum(act.call.files.values()), layout

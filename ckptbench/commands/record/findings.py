@@ -1,5 +1,6 @@
 """What is wrong with a job's saves: each finding with its evidence, a fix and its price."""
 
+import math
 import os
 import shlex
 import statistics
@@ -7,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import Case, CaseWarning, Save
-from ckptbench.commands.record import costs
+from ckptbench.commands.record import costs, uploads
 from ckptbench.commands.record.deletions import EarlyRemoval
 from ckptbench.jobs.advice import fix_sentence, observed_setup
+from ckptbench.jobs.attempts import Act, Attempt
 from ckptbench.jobs.written import MOST_UNSEEN_SHARE, File, Written
 from ckptbench.probe.files import negligible_bytes
 from ckptbench.probe.places import is_url
@@ -26,6 +28,7 @@ _LEAST_WAIT_S, _LEAST_WAIT_SHARE = 0.01, 0.1
 
 class Evidence(NamedTuple):
     case: Case
+    attempts: Sequence[Attempt]
     written: Sequence[Written]
     """One for each of the case's saves."""
     removals: Sequence[EarlyRemoval]
@@ -133,7 +136,7 @@ def _deleted_too_early(evidence: Evidence) -> str | None:
 def _published_early(evidence: Evidence) -> str | None:
     early = [(each, found) for each in evidence.written if (found := _late_file(each))]
     if not early:
-        return None
+        return _marked_early(evidence)
     written, (folder, file) = early[0]
     return (
         f"In {_how_often(len(early), evidence.case)}, a folder got its final name while another "
@@ -145,6 +148,20 @@ def _published_early(evidence: Evidence) -> str | None:
     )
 
 
+def _marked_early(evidence: Evidence) -> str | None:
+    early = [(each, found) for each in evidence.written if (found := _file_after_marker(each))]
+    if not early:
+        return None
+    written, (marker, file) = early[0]
+    return (
+        f"In {_how_often(len(early), evidence.case)}, the job wrote {os.path.basename(marker)} "
+        f"while another rank was still saving. At step {evidence.step_of(written):,}, the "
+        f"checkpoint lacked rank {file.act.rank.number}'s {os.path.basename(file.path)}, so a "
+        "crash just then would have left one that only looks complete. To fix that, call "
+        "`torch.distributed.barrier()` on every rank before that file is written."
+    )
+
+
 def _late_file(written: Written) -> tuple[str, File] | None:
     """Find a rename of a folder that came before another rank had finished its file in there."""
     renames = [(act, *change) for act in written.calls.acts for change in act.call.changes]
@@ -152,13 +169,30 @@ def _late_file(written: Written) -> tuple[str, File] | None:
         if not new or old in act.call.files:
             continue
         for file in written.files_of_known_writers:
-            same_clock = file.act.rank.description.clock == act.rank.description.clock
-            end = (file.act.call.data_end or file.act.call.end) + file.act.shift_s
-            is_late = end > at + act.shift_s + (0 if same_clock else _CLOCKS_DOUBT_S)
-            is_inside = file.path.startswith((f"{old}/", f"{new}/"))
-            if is_inside and is_late and file.act.rank is not act.rank:
+            if file.path.startswith((f"{old}/", f"{new}/")) and _is_later(file, act, at):
                 return new, file
     return None
+
+
+def _file_after_marker(written: Written) -> tuple[str, File] | None:
+    """A marker before a rank's own save, or beside a background save, is that of the one before."""
+    calls = written.calls
+    for act in () if calls.is_in_background else calls.foreground:
+        own = (save.end for save in calls.saves if save.rank is act.rank)
+        if act.call.markers and not act.call.saves and max(own, default=math.inf) <= act.start:
+            at, marker = act.call.markers[0]
+            files = written.files_of_known_writers
+            if late := next((file for file in files if _is_later(file, act, at)), None):
+                return marker, late
+    return None
+
+
+def _is_later(file: File, act: Act, at: float) -> bool:
+    """Tell whether another rank finished its file after a moment of this call."""
+    same_clock = file.act.rank.description.clock == act.rank.description.clock
+    end = (file.act.call.data_end or file.act.call.end) + file.act.shift_s
+    is_late = end > at + act.shift_s + (0 if same_clock else _CLOCKS_DOUBT_S)
+    return is_late and file.act.rank is not act.rank
 
 
 def _written_twice(evidence: Evidence) -> str | None:
@@ -229,12 +263,14 @@ _CHECKS: dict[str, Callable[[Evidence], str | None]] = {
     "engine-unsynced": _unsynced,
     "deleted-too-early": _deleted_too_early,
     "incomplete-checkpoint": _published_early,
+    "near-timeout": lambda each: costs.near_timeout(each.case, each.attempts),
     "written-twice": _written_twice,
     "one-writer": _one_writer,
     "waits-for-previous": _waits_for_previous,
 }
 _COSTS: dict[str, Callable[[Case, Sequence[Written]], str | None]] = {
-    "near-timeout": costs.near_timeout,
+    "upload-failed": uploads.failed,
+    "upload-unseen": uploads.unseen,
     "memory-grows": costs.memory_grows,
     "saves-slow-down": costs.saves_slow_down,
     "oversized": costs.oversized,

@@ -167,7 +167,8 @@ def _qualifications(case: Case, job: RecordedJob) -> Iterator[str]:
     if inferred := sum(each.is_inferred for each in recorded):
         yield (
             f"No known call made {inferred:,} of the {counted(len(recorded), 'save')} (marked *). "
-            "Each is a slow step that wrote many bytes, so its time and its size are estimates."
+            "Each is a slow step that wrote many bytes, so its time and its size are estimates, "
+            "and whether it is durable was not seen."
         )
     if any(each.background_phases and not each.phases for each in recorded):
         yield (

@@ -6,10 +6,11 @@ from .declaration import Stack
 from .deepspeed import DEEPSPEED
 from .lightning import LIGHTNING
 from .megatron import MEGATRON
-from .plain import PRETRAINED, SAFETENSORS, TORCH
+from .plain import OWN_FILES, PRETRAINED, SAFETENSORS, TORCH
 from .ray import RAY
 from .torch_checkpointing import TORCH_CHECKPOINTING
 from .torchsnapshot import TORCHSNAPSHOT
+from .torchtitan import TORCHTITAN
 from .trainer import TRAINER
 
 __all__ = ["STACKS", "TORCH", "WRITERS", "Stack"]
@@ -21,12 +22,14 @@ _DECLARED = (
     ACCELERATE,
     DEEPSPEED,
     MEGATRON,
+    TORCHTITAN,
     DCP,
     TORCHSNAPSHOT,
     TORCH_CHECKPOINTING,
     PRETRAINED,
     SAFETENSORS,
     TORCH,
+    OWN_FILES,
 )
 STACKS = {stack.name: stack for stack in _DECLARED}
 """A stack comes before those that it is built on."""

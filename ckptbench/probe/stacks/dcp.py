@@ -98,7 +98,7 @@ def dcp_started(frame: Frame, response: Any) -> None:
 
 
 def dcp_planned(frame: Frame, _result: Any) -> None:
-    layout = layout_of_plan(frame.given.get(1, "plan"))
+    layout = layout_of_plan(frame.given.get(1, "plan"), frame.notes.trained_bytes)
     if layout is not None and frame.place:
         frame.notes.layouts[frame.place] = layout
 

@@ -34,11 +34,15 @@ class Stack(NamedTuple):
     """It matches all files of a folder that it writes inside another stack's checkpoint."""
     weights_ending: str | None = None
     """That of its own files of the weights. Two such stacks in one save write them twice."""
+    engine: str | None = None
+    """If it has no engine of its own, that of the stack whose save it makes."""
     replay_settings: Callable[[Observed], Mapping[str, str | float | bool]] = lambda _: {}
     """The options with which its engine saves as a recorded job did."""
 
     is_plain: bool = False
     """It only writes and reads files, so the job's own code makes a checkpoint of them."""
+    only_moves_files: bool = False
+    """It uploads and downloads the files that the job's other calls write and read."""
     is_sharded: bool = False
     """Its ranks write the shards of one set of tensors, and it syncs them."""
     syncs_unseen: bool = False

@@ -35,6 +35,10 @@ def _megatron_calls(package: str = "megatron.core.dist_checkpointing") -> Iterat
         yield Call(module, "AsyncCallsQueue.schedule_async_request", Role.BESIDE, COPYING)
         yield Call(module, "AsyncCallsQueue.maybe_finalize_async_calls", Role.WAIT, WRITING)
         yield Call(module, "AsyncRequest.execute_sync", Role.WAIT, WRITING)
+    # With --async-save, Megatron-LM's formats `torch_dcp` and `fsdp_dtensor` begin here.
+    for module in (f"{package}.strategies.state_dict_saver", f"{resiliency}.state_dict_saver"):
+        plan = "save_state_dict_async_plan"
+        yield Call(module, plan, Role.SAVE, COPYING, dcp.of_dcp, after=megatron_saved)
     for module in (f"{package}.strategies.filesystem_async", f"{resiliency}.filesystem_async"):
         writer, place = "FileSystemWriterAsync", dcp.of_dcp_writer
         prepare, retrieve = f"{writer}.prepare_write_data", f"{writer}.retrieve_write_results"

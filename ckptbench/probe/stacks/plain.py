@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator
+from typing import Any, Callable, Iterator
 
 from .. import places, readers
-from ..call import COPYING, WAITING, WRITING, Call, Role
+from ..call import COPYING, WAITING, WRITING, Call, Frame, Role
 from ..places import argument
 from . import s3fs, snippets
 from .advice import (
@@ -39,6 +39,11 @@ def _file_calls(module: str, save: str, load: str, file: str) -> Iterator[Call]:
         is_essential=True,
     )
     yield Call(module, load, Role.LOAD, place=read, needs_place=True, after=readers.loaded_file)
+
+
+def _upload(module: str, method: str, after: Callable[[Frame, Any], None]) -> Call:
+    source = argument(1, "filename")
+    return Call(module, method, Role.BESIDE, WRITING, source, after=after, copies=True)
 
 
 _SAVE_DURABLY = """
@@ -88,6 +93,17 @@ RESUME_FROM_LATEST = Fix(
 LIST_TO_DELETE = Fix(
     (Problem.FORGETS_OLDER,),
     "find the checkpoints to delete by listing the folder, and not in a list that the job keeps",
+)
+SAVE_OPTIMIZER = Fix(
+    (Problem.NO_OPTIMIZER,),
+    "save `optimizer.state_dict()` too, and give it to `optimizer.load_state_dict`",
+)
+PUBLISH_WHEN_DONE = Fix(
+    UNSAFE_SAVE,
+    "save to `partial(path)`, have every rank call `commit(path)` once that save has finished, and "
+    "delete older checkpoints only after that",
+    snippets.COMMIT,
+    Needs(has=(IN_BACKGROUND,), lacks=(IN_BUCKET,)),
 )
 LOAD_ALL = Fix(
     (Problem.WRONG_STATE,),
@@ -142,10 +158,7 @@ ADVICE = Advice(
         ),
         RESUME,
         LIST_TO_DELETE,
-        Fix(
-            (Problem.NO_OPTIMIZER,),
-            "save `optimizer.state_dict()` too, and give it to `optimizer.load_state_dict`",
-        ),
+        SAVE_OPTIMIZER,
         LOAD_ALL,
         *SAME_RUN,
         Fix(
@@ -181,6 +194,14 @@ ADVICE = Advice(
 OF_OWN_CODE = Advice(fixes=ADVICE.fixes)
 """For a job that saves by any other route."""
 
+OF_A_LIBRARY = Advice(
+    fixes=(SAVE_TOGETHER, PUBLISH_WHEN_DONE, RESUME, LIST_TO_DELETE, LOAD_ALL, *SAME_RUN)
+)
+"""For a library that writes a folder, and leaves all else to the job."""
+
+OWN_FILES = Stack("own-files", "plain file writes", (), (), OF_OWN_CODE, is_plain=True)
+"""The files that a job writes through `open`, as `pickle.dump` and `numpy.save` do."""
+
 
 def _load_by(method: str, backend: str) -> Offer:
     return Offer(
@@ -213,6 +234,8 @@ TORCH = Stack(
             after=readers.uploaded_file,
             copies=True,
         ),
+        _upload("boto3.s3.transfer", "S3Transfer.upload_file", readers.uploaded_by_boto3),
+        _upload("google.cloud.storage.blob", "Blob.upload_from_filename", readers.uploaded_to_gcs),
         Call(
             "fsspec.spec",
             "AbstractBufferedFile.close",

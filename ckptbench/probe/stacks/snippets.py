@@ -96,6 +96,22 @@ def durable_together(path):
 '''
 DURABLE_TOGETHER: Code = (*SYNC_TOGETHER, _PUBLISH, _DURABLE_TOGETHER)
 
+_COMMIT = '''
+import torch.distributed as dist
+from pathlib import Path
+
+def partial(path):
+    return str(Path(path).with_name(f".{Path(path).name}.partial"))
+
+def commit(path):
+    """Sync what all ranks have saved to `partial(path)`, and then rename it to `path`."""
+    sync_together(Path(partial(path)))
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        publish(Path(partial(path)), Path(path))
+    wait_for_all_ranks()
+'''
+COMMIT: Code = (*SYNC_TOGETHER, _PUBLISH, _COMMIT)
+
 NEWEST = '''
 import fsspec
 import re

@@ -7,8 +7,8 @@ from typing import Any
 from .. import readers
 from ..call import COPYING, WRITING, Call, Frame, Role
 from ..places import argument, place_of
-from .advice import Advice
 from .declaration import Stack
+from .plain import OF_A_LIBRARY
 
 _MANAGER = "torch_checkpointing.checkpoint_manager"
 _WRITER = "torch_checkpointing.checkpoint_writer"
@@ -49,6 +49,7 @@ TORCH_CHECKPOINTING = Stack(
         Call(
             _MANAGER, "CheckpointManager.load", Role.LOAD, place=_CHECKPOINT, after=readers.loaded
         ),
+        Call("torch_checkpointing.lock", "RWLock._acquire_read", Role.WAIT, COPYING),
         Call(_WRITER, "CheckpointWriter.write", Role.SAVE, WRITING, _PATH),
         Call(_WRITER, "CheckpointWriter._write_keys", Role.PART, WRITING, after=_wrote_keys),
         Call(
@@ -60,6 +61,6 @@ TORCH_CHECKPOINTING = Stack(
             after=_wrote_file,
         ),
     ),
-    Advice(),
+    OF_A_LIBRARY,
     loads_in_place=True,
 )

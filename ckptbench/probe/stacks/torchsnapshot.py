@@ -7,9 +7,9 @@ from typing import Any, Iterator
 from .. import readers
 from ..call import COPYING, WAITING, WRITING, Call, Frame, Role
 from ..places import argument, place_of
-from .advice import Advice
 from .declaration import Stack
 from .layouts import Layout
+from .plain import OF_A_LIBRARY
 
 SNAPSHOT_METADATA = ".snapshot_metadata"
 """It commits a snapshot, and lists all of its data."""
@@ -54,7 +54,7 @@ TORCHSNAPSHOT = Stack(
     "torchsnapshot",
     ("torchsnapshot",),
     tuple(_calls()),
-    Advice(),
+    OF_A_LIBRARY,
     layout=Layout(
         lambda folder: folder.has(_OWN_FILES),
         lambda _: (SNAPSHOT_METADATA,),

@@ -250,7 +250,8 @@ def test_a_save_by_another_route_is_a_marked_slow_step(cli):
     body = """
     def save(step):
         time.sleep(0.3)
-        model.weight.detach().numpy().tofile(f"out/{step}.bin")
+        file = os.open(f"out/{step}.bin", os.O_CREAT | os.O_WRONLY)
+        os.write(file, model.weight.detach().numpy())
     def before_step(step):
         time.sleep(0.3 if step == 7 else 0)
     """

@@ -1,0 +1,86 @@
+"""Notice the commands, such as `aws s3 cp` or `rsync`, with which a job sends a checkpoint on."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+from .places import is_url, place_of
+
+_LOCAL = ("cp", "mv", "rsync", "scp", "rclone")
+_REMOTE = ("aws", "s5cmd", "s3cmd", "mc", "gsutil", "gcloud", "azcopy", "hdfs")
+_SHELLS = ("sh", "bash")
+_REDIRECTION = re.compile(r"\s\d?>[>&]?\s*[^\s;&|]+")
+_WITH_A_HOST = re.compile(r"[^/]+:")
+
+
+class Copy(NamedTuple):
+    program: str
+    source: str
+    destination: str
+    """What `source` is called there."""
+    has_verdict: bool
+    """The exit code 0 shows that the copy succeeded, which a shell's `&`, `;` or `|` hides."""
+
+
+def copy_in(command: Any, folder: Any, is_saved: Callable[[str], bool]) -> Copy | None:
+    """Read the arguments of `subprocess.Popen`. `folder` is the one in which it runs."""
+    is_text = isinstance(command, (str, bytes, os.PathLike))
+    if not isinstance(command, (list, tuple)) and not is_text:  # An iterator must stay unread.
+        return None
+    words = [os.fsdecode(each) for each in ([command] if is_text else command)]
+    if len(words) > 2 and os.path.basename(words[0]) in _SHELLS and words[1] == "-c":
+        words = words[2:3]
+    commands, has_verdict = _split(words[0]) if len(words) == 1 else ([words], True)
+    found = (copy for each in commands for copy in _copies(each, folder or "", is_saved))
+    return next((copy._replace(has_verdict=has_verdict) for copy in found), None)
+
+
+def _split(script: str) -> tuple[list[list[str]], bool]:
+    lexer = shlex.shlex(_REDIRECTION.sub("", script), posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split = True
+    try:
+        words = list(lexer)
+    except ValueError:
+        return [], False
+    commands: list[list[str]] = [[]]
+    for word in words:
+        if word.strip(";&|"):
+            commands[-1].append(word)
+        else:
+            commands.append([])
+    has_verdict = all(word.strip(";&|") or word == "&&" for word in words)
+    return commands, has_verdict and "\n" not in script.strip()
+
+
+def _copies(words: Sequence[str], folder: Any, is_saved: Callable[[str], bool]) -> Iterator[Copy]:
+    """The program may follow others, such as `nohup` or `timeout 60`."""
+    names = [os.path.basename(word) for word in words]
+    start = next((n for n, name in enumerate(names) if name in (*_LOCAL, *_REMOTE)), len(words))
+    pairs = zip(words[start:], words[start + 1 :])
+    operands = [word for before, word in pairs if word[:1] != "-" and "endpoint" not in before]
+    for index, word in enumerate(operands[:-1]):
+        source = place_of(os.path.join(folder, re.sub(r"/(\*|\.)?$", "", word)))
+        if source and not is_url(word) and is_saved(source):
+            later = operands[index + 1 :]
+            target = next(filter(is_url, later), later[-1])
+            yield Copy(names[start], source, _destination(names[start], word, target, folder), True)
+
+
+def _destination(program: str, source: str, target: str, folder: Any) -> str:
+    is_a_file = os.path.isfile(os.path.join(folder, source))
+    if is_url(target) or program in _REMOTE or _WITH_A_HOST.match(target):
+        is_inside = is_a_file and target.endswith("/")
+        target = target if is_url(target) else f"{program}://{target}"
+    else:
+        target = os.path.join(folder, target)
+        sends_contents = source.endswith(("/*", "/.", *(("/",) if program == "rsync" else ())))
+        if program == "rclone":
+            is_inside = is_a_file
+        else:
+            is_a_folder = os.path.isdir(target) or (program == "rsync" and not is_a_file)
+            is_inside = is_a_folder and not sends_contents
+    place = place_of(target) or target
+    return f"{place}/{os.path.basename(source.rstrip('/'))}" if is_inside else place
