@@ -407,9 +407,23 @@ PARTLY_RECORDED = _declare(
     "partly-recorded", severity="alarm", flatters=True, text="The recording is not whole: {}."
 )
 # A recording's findings, which `commands/record/findings.py` looks for and words.
-for _code in (
-    *("deleted-too-early", "incomplete-checkpoint", "near-timeout", "memory-grows"),
-    *("written-twice", "one-writer", "waits-for-previous", "saves-slow-down", "oversized"),
-    *("frozen-saved", "slow-resume", "upload-failed", "upload-unseen"),
-):
+FINDINGS_OF_JOBS = {
+    "not-durable": "safety",
+    "upload-failed": "safety",
+    "deleted-too-early": "safety",
+    "incomplete-checkpoint": "safety",
+    "engine-unsynced": "safety",
+    "upload-unseen": "safety",
+    "near-timeout": "safety",
+    "memory-grows": "safety",
+    "waits-for-previous": "time",
+    "slow-resume": "time",
+    "saves-slow-down": "time",
+    "one-writer": "time",
+    "frozen-saved": "bytes",
+    "oversized": "bytes",
+    "written-twice": "bytes",
+}
+"""What a recording can find, and what each finding concerns. The most urgent comes first."""
+for _code in [code for code in FINDINGS_OF_JOBS if code not in WARNINGS]:
     _declare(_code)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ckptbench.analysis.resultfile import MAX_RESULT_BYTES, NotAResultError, decode_results
 from ckptbench.analysis.schema import Result
+from ckptbench.commands.record.joining import joined
 from ckptbench.commands.record.result import results_in
 from ckptbench.errors import MissingError, Notice, UsageError
 from ckptbench.planning.request import Request
@@ -108,7 +109,7 @@ def read_results(places: Sequence[str], request: Request, notice: Notice) -> lis
         if not (found := archive.read()):
             raise UsageError(f"{archive.name} holds no result")
         results += found
-    return _each_once(results, notice)
+    return joined(_each_once(results, notice), notice)
 
 
 def _each_once(results: Iterable[Result], notice: Notice) -> list[Result]:

@@ -2,9 +2,10 @@
 
 import json
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 from msgspec import Meta, Struct
@@ -188,6 +189,7 @@ class ModelRead(_Event, tag="model-read"):
 
     start: Offset
     end: Offset
+    size_bytes: Count = 0
 
 
 class SlowWrite(_Event, tag="write"):
@@ -303,6 +305,14 @@ class EventReader:
         self.refusal: str | None = None
         """The first line that no probe can have written, and why."""
 
+    @classmethod
+    def of_files(cls, files: Mapping[str, BinaryIO]) -> "EventReader":
+        """Read the events of some processes, by their names, from no spool."""
+        reader = cls(Path())
+        for name, file in files.items():
+            reader._read_on(file, name, reader._logs.setdefault(name, ProcessLog(name)))
+        return reader
+
     @property
     def logs(self) -> list[ProcessLog]:
         return list(self._logs.values())
@@ -316,25 +326,25 @@ class EventReader:
             log = self._logs.setdefault(path.stem, ProcessLog(path.stem))
             if path.suffix == CUT_ENDING:
                 log.faults.add("the spool filled up or failed, so the recording ends early")
-            has_news |= self._read_on(path, log)
+            with path.open("rb") as file:
+                has_news |= self._read_on(file, str(path), log)
         return has_news
 
-    def _read_on(self, path: Path, log: ProcessLog) -> bool:
+    def _read_on(self, file: BinaryIO, name: str, log: ProcessLog) -> bool:
         has_news = False
-        with path.open("rb") as file:
-            file.seek(log.read_bytes)
-            while line := file.readline(_MOST_LINE_BYTES):
-                where = f"line {log.read_lines + 1:,} of {path}"
-                if len(line) == _MOST_LINE_BYTES:
-                    self._refuse(log, f"{where} is longer than {format_size(_MOST_LINE_BYTES)}")
-                # NFS may show zeros in place of what another host has yet to send.
-                if not line.endswith(b"\n") or b"\0" in line:
-                    break
-                log.read_bytes += len(line)
-                log.read_lines += 1
-                if event := self._decoded(line, log, where):
-                    log.add(event)
-                    has_news |= not isinstance(event, StepEnds)
+        file.seek(log.read_bytes)
+        while line := file.readline(_MOST_LINE_BYTES):
+            where = f"line {log.read_lines + 1:,} of {name}"
+            if len(line) == _MOST_LINE_BYTES:
+                self._refuse(log, f"{where} is longer than {format_size(_MOST_LINE_BYTES)}")
+            # NFS may show zeros in place of what another host has yet to send.
+            if not line.endswith(b"\n") or b"\0" in line:
+                break
+            log.read_bytes += len(line)
+            log.read_lines += 1
+            if event := self._decoded(line, log, where):
+                log.add(event)
+                has_news |= not isinstance(event, StepEnds)
         return has_news
 
     def _decoded(self, line: bytes, log: ProcessLog, where: str) -> Event | None:

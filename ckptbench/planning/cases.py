@@ -24,7 +24,7 @@ from ckptbench.planning.enginecode import EngineChoice, EngineCode, choose_engin
 from ckptbench.planning.ignored import ignored_options
 from ckptbench.planning.methods import for_engine
 from ckptbench.planning.repeat import Options, schedule_options, setting_options
-from ckptbench.planning.replay import replay_notices, replays, subset_of_a_large_job
+from ckptbench.planning.replay import base_models, replay_notices, replays, subset_of_a_large_job
 from ckptbench.planning.request import Request
 from ckptbench.planning.targets import Target, resolve_targets
 from ckptbench.planning.tuning import default_concurrency, part_size_bytes
@@ -144,6 +144,8 @@ class Planner:
             typed: load_workload(typed, as_model=as_model, read_as=given.get("read_as"))
             for typed in given["workload"]
         }
+        if not (drill or one_case or request.settings.keys() & {"engine", "stream"}):
+            self._workloads |= base_models(self._workloads)
         self._notices = list(
             ignored_options(request, self._targets, self._workloads.values(), drill)
         )

@@ -34,6 +34,7 @@ def for_engine(config: Config, work: Work) -> Config:
         config,
         direct=config.direct and engine.is_ceiling,
         sync_in_stall=config.sync_in_stall and not engine.syncs,
+        gather=config.gather and engine.division == "one writer" and config.ranks > 1,
     )
 
 

@@ -10,6 +10,7 @@ from ckptbench.specs.method import Method
 from ckptbench.units import GIB, MIB
 from ckptbench.workloads.image import PAGE_BYTES, FileImage, image_of, round_up
 from ckptbench.workloads.shards import Work
+from ckptbench.workloads.stackwork import OF_THE_OPTIMIZER
 
 # An interpreter that shares torch's pages with its siblings, and a CUDA context's host side.
 _PROCESS_BYTES = {"cpu": 64 * MIB, "cuda": GIB}
@@ -57,7 +58,12 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
         if has_worker:
             host += _SPAWNED_BYTES
     device = state + processes * _CONTEXT_BYTES
-    if config.engine_spec.wants_nccl and config.ranks > 1:
+    if config.engine_spec.division != "as planned" and config.has_loads:
+        # A stack's resume gives its optimizer new tensors, while the old ones are still there.
+        device += max(rank.optimizer_bytes for rank in ranks)
+    if config.gather and saves:
+        device += max(rank.largest_tensor_bytes for rank in ranks)
+    if config.wants_nccl and config.ranks > 1:
         device += _NCCL_BYTES
     if saves and config.compute == "train":
         device += _TRAINING_BYTES
@@ -120,6 +126,15 @@ class _Rank(NamedTuple):
     def written(self) -> "_Rank":
         own = [(file, count) for file, count in self.files if file.plan.writer == self.rank]
         return self._replace(files=own)
+
+    @property
+    def optimizer_bytes(self) -> int:
+        shards = ((shard, count) for file, count in self.files for shard, _ in file.shards)
+        return sum(s.size_bytes * n for s, n in shards if s.name.startswith(OF_THE_OPTIMIZER))
+
+    @property
+    def largest_tensor_bytes(self) -> int:
+        return max(shard.size_bytes for file, _ in self.files for shard, _ in file.shards)
 
     @property
     def size_bytes(self) -> int:

@@ -8,6 +8,7 @@ from ckptbench.specs.engines import ENGINES, NATIVE, engine_title, is_option_of_
 from ckptbench.specs.strategies import ASYNC, SYNC, strategy_spec
 from ckptbench.units import format_duration
 from ckptbench.workloads.kinds import Habits, Model, RecordedFiles, Workload
+from ckptbench.workloads.recording import OF_THE_BASE, base_model_of
 
 MOST_INTERVAL_S = 60.0
 """A job's longer pace is not waited for."""
@@ -25,6 +26,7 @@ def replays(
         yield defaults | dict(chosen), {}
         return
     own = replaying_engine(habits)
+    with_ceiling = with_ceiling and not workload.name.endswith(OF_THE_BASE)
     engines = chosen.get("engine") or ((own, NATIVE.name) if with_ceiling else (own,))
     for engine in engines:
         decided: Given = {"engine": engine}
@@ -36,6 +38,12 @@ def replays(
             decided["strategy"] = SYNC.name
         swept = {f: (value,) if SETTINGS[f].sweep else value for f, value in decided.items()}
         yield defaults | swept | dict(chosen) | {"engine": (engine,)}, decided
+
+
+def base_models(workloads: Mapping[str, Workload]) -> dict[str, Workload]:
+    """A job whose restart is slowed by reading a base model has that read replayed too."""
+    slowed = {typed: w for typed, w in workloads.items() if w.habits and w.habits.base_bytes}
+    return {typed + OF_THE_BASE: base_model_of(each) for typed, each in slowed.items()}
 
 
 def replaying_engine(habits: Habits) -> str:

@@ -144,12 +144,13 @@ def _around_training(tracker: Tracker, original: Function, call: Call) -> Functi
     def recorded(*args: Any, **kwargs: Any) -> Any:
         if compiling.is_tracing() or tracker.is_inside:
             return original(*args, **kwargs)
-        given = Given(args, kwargs)
+        given, result = Given(args, kwargs), None
         tracker.guarded(name, tracker.steps.enter, call.role, given)
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
         finally:
-            tracker.guarded(name, tracker.steps.leave, call.role, given)
+            tracker.guarded(name, tracker.steps.leave, call.role, given, result)
+        return result
 
     return recorded
 

@@ -19,6 +19,7 @@ _ZEROINGS_TO_STAND_IN = 3
 _SLOW_FACTOR, _SLOW_MARGIN_S = 1.1, 0.005
 _LEAST_WRITE_BYTES = 2**20
 _LEAST_SHARE_OF_MODEL = 0.25
+_FSDP_MARKS = ("_fsdp_flattened", "_is_flat_param")
 
 
 class _Sample(NamedTuple):
@@ -48,6 +49,7 @@ class Steps:
         """The one that runs the training loop."""
         self.parameters = self.parameter_bytes = self.state_bytes = 0
         self.device = "cpu"
+        self.is_sharded = False
         self.save_count = 0
         """The wrapped saves that have ended."""
         self.saves_in_progress = 0
@@ -116,7 +118,7 @@ class Steps:
         elif role is Role.EVAL_MODE and self.count:
             self.evaluations.note_eval_mode(given.args[0])
 
-    def leave(self, role: Role, given: Given) -> None:
+    def leave(self, role: Role, given: Given, result: Any) -> None:
         if role is Role.STEP:
             self.is_in_own_step = False
             self._end_step()
@@ -132,7 +134,9 @@ class Steps:
                 self._count_step_of(optimizer)
         elif role is Role.READ_MODEL and not self.count and not process.is_data_worker():
             times = {"start": self._reading_since, "end": time.monotonic()}
-            self._emit({"kind": "model-read", **times})
+            weights = result.parameters() if hasattr(result, "parameters") else ()
+            size_bytes = sum(each.numel() * each.element_size() for each in weights)
+            self._emit({"kind": "model-read", "size_bytes": size_bytes, **times})
         elif role is Role.EVALUATE:
             self.evaluations.leave()
 
@@ -193,6 +197,8 @@ class Steps:
                 self.parameter_bytes += getattr(each, "_local_tensor", each).nbytes
                 state = optimizer.state.get(each) or {}
                 self.state_bytes += sum(getattr(t, "nbytes", 0) for t in (each, *state.values()))
+                is_a_part = getattr(each, "_local_tensor", each).numel() < each.numel()
+                self.is_sharded |= is_a_part or any(hasattr(each, mark) for mark in _FSDP_MARKS)
                 if each.device.type != "cpu":
                     self.device = each.device.type
 

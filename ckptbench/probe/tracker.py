@@ -19,6 +19,7 @@ from .stacks import STACKS
 from .stacks.dcp import FUTURE_WAIT
 from .stacks.plain import FILE_COPY
 from .steps import Steps
+from .traits import SHARDED
 
 _LEAST_WAIT_S = 0.001
 _MOST_LOADS = 1000
@@ -197,6 +198,7 @@ class Tracker:
             notes.event["peak_bytes"] = process.peak_resident_bytes()
             if call.role in _SAVES:
                 steps.saves_in_progress += 1
+                notes.traits.update({SHARDED: "yes"} if steps.is_sharded else {})
                 self.guarded("the GPU's memory", _note_gpu, notes)
                 self._introduce()
             if not notes.event["in_background"]:

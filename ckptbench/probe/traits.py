@@ -11,6 +11,8 @@ from typing import Any
 from .call import Frame
 
 S3FS_CACHE, S3FS_BLOCKS = "s3fs.cache", "s3fs.blocks"
+SHARDED = "sharded"
+"""Each rank holds only a part of the parameters, as under FSDP."""
 OWN_WRITER = "dcp.own_writer"
 """The job gives its stack a writer of its own, which may not go through fsspec."""
 

@@ -34,7 +34,7 @@ class Bench:
         forks = assignment.needs_writer_process
         self.writer = WriterProcess(assignment.location, role, self.rank) if forks else None
         device = open_gpu(link, assignment.config.device)
-        gpu_id = device.uuid if device and assignment.config.engine_spec.wants_nccl else None
+        gpu_id = device.uuid if device and assignment.config.wants_nccl else None
         with link.starting("meeting the other ranks"):
             self.group = RankGroup.join(link.listen_fd)
             if assignment.config.calls_torch_distributed:

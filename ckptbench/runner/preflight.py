@@ -90,7 +90,7 @@ def most_open_files(config: Config) -> int:
     meeting = (_GROUPS + writers) * config.ranks
     meshes = 0
     if config.calls_torch_distributed:  # A framework may add a group of its own, and NCCL.
-        meshes = (3 if config.engine_spec.wants_nccl else 1) * config.ranks
+        meshes = (3 if config.wants_nccl else 1) * config.ranks
     requests = config.concurrency * config.client_spec.descriptors_per_request
     return meeting + meshes + requests + _OWN_FILES
 

@@ -63,6 +63,15 @@ class Method:
             negatable=True,
         ),
     ] = False
+    gather: Annotated[
+        bool,
+        _Training(
+            FLAG,
+            "Let Trainer or Lightning first gather the state from all ranks, as under FSDP.",
+            effect="defines",
+            negatable=True,
+        ),
+    ] = False
     staging_dir: Annotated[
         str | None,
         _Training(text("FOLDER"), "Where `staged` writes first. Default: the temp folder."),
@@ -80,6 +89,10 @@ class Method:
     def delegates(self) -> bool:
         """Whether the engine's framework may carry the strategy out by itself."""
         return self.strategy_spec in self.engine_spec.own_strategies
+
+    @property
+    def wants_nccl(self) -> bool:
+        return self.engine_spec.wants_nccl or self.gather
 
     @property
     def syncs(self) -> bool:

@@ -21,7 +21,7 @@ from ckptbench.workloads.folders import one_file, read_folder
 from ckptbench.workloads.kinds import Mlperf, Model, Origin, Synthetic, Workload
 from ckptbench.workloads.llama import Llama
 from ckptbench.workloads.mlperf import MlperfWork, is_mlperf_preset
-from ckptbench.workloads.recording import is_result, read_recording
+from ckptbench.workloads.recording import OF_THE_BASE, base_model_of, is_result, read_recording
 from ckptbench.workloads.synthetic import parse_groups
 from ckptbench.workloads.tables import read_table
 from ckptbench.workloads.tensors import arrange
@@ -44,6 +44,8 @@ def load_workload(typed: str, *, as_model: bool = False, read_as: str | None = N
     """Load a preset or a path. A preset wins over a file of its name; `./name` is the file."""
     preset = preset_files().get(typed.lower().replace("_", "-"))
     path = preset or Path(os.path.expanduser(typed))
+    if typed.endswith(OF_THE_BASE) and not os.path.exists(path):
+        return base_model_of(load_workload(typed.removesuffix(OF_THE_BASE)))
     if not os.path.exists(path):
         if "/" in typed or path.suffix.lower() in (".toml", ".json", ".yaml", SAFETENSORS):
             raise UsageError(f"the workload {typed} does not exist; nothing is downloaded")

@@ -43,6 +43,10 @@ class Habits(NamedTuple):
     """The one that the job itself calls. Only a recording tells that, and what follows."""
     traits: tuple[str, ...] = ()
     versions: tuple[tuple[str, str], ...] = ()
+    base_bytes: int = 0
+    """The base model that each rank reads in a restart, if that takes a notable part of it."""
+    findings: tuple[tuple[str, str], ...] = ()
+    """The code and the message of each of its recording's warnings."""
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,20 @@ from msgspec import Struct
 from ckptbench.errors import UsageError
 from ckptbench.probe.stacks import STACKS, TORCH, WRITERS
 from ckptbench.probe.stacks.declaration import Observed
-from ckptbench.units import counted
+from ckptbench.probe.stacks.plain import SAFETENSORS
+from ckptbench.probe.traits import SHARDED
+from ckptbench.units import MIB, counted
 from ckptbench.workloads.dtypes import DTYPES
 from ckptbench.workloads.kinds import Habits, Model, Origin, RecordedFiles, Workload
+from ckptbench.workloads.shape import Shape
 from ckptbench.workloads.shards import MAX_RANKS, Shard
 from ckptbench.workloads.stackwork import OF_THE_OPTIMIZER, StackFile
 from ckptbench.workloads.tensors import Named, arrange, scaled_shape
 
+OF_THE_BASE = "#base"
+"""After a recording's path, it names the base model that the job reads."""
 _SLACK = 0.03
+_LEAST_BASE_SHARE, _LEAST_BASE_S, _BASE_TENSOR_BYTES = 0.1, 1.0, 64 * MIB
 _OPTIMIZERS = re.compile(r"optim|exp_avg", re.I)
 
 
@@ -31,11 +37,17 @@ class _Content(Struct):
     tensors: list[tuple[str, str, tuple[int, ...], bool]]
 
 
+class _Start(Struct):
+    base_bytes: int = 0
+    restart: dict[str, float] | None = None
+
+
 class _Job(Struct):
     stacks: list[str]
     contents: list[_Content]
     between_s: float | None = None
     traits: dict[str, str] = {}
+    starts: list[_Start] = []
 
 
 class _Environment(Struct):
@@ -61,6 +73,7 @@ class _Config(Struct):
 
 class _Warning(Struct):
     code: str
+    message: str = ""
 
 
 class _Case(Struct):
@@ -112,8 +125,11 @@ def _habits(case: _Case, versions: dict[str, str]) -> Habits:
     syncing_s = [save.recorded.get("phases", {}).get("syncing", 0) for save in case.saves]
     if not writer.is_sharded and statistics.median(syncing_s) and "engine-unsynced" not in codes:
         settings["sync_in_stall"] = True
+    gathers = SHARDED in traits and len(list(filter(None, files))) == 1
     note = ""
-    if not stacks:
+    if gathers and "gather" not in settings:
+        note = "the job gathers its sharded state for each save, which the replay leaves out"
+    elif not stacks:
         note = "no known call made its saves, so torch.save stands in for them"
     elif stacks[0] in STACKS and engine not in (stacks[0], STACKS[stacks[0]].engine):
         own = STACKS[stacks[0]]
@@ -128,6 +144,32 @@ def _habits(case: _Case, versions: dict[str, str]) -> Habits:
         stack=stacks[0] if stacks else "",
         traits=traits,
         versions=tuple(versions.items()),
+        base_bytes=max(
+            (each.base_bytes for each in case.job.starts if _is_slowed(each)), default=0
+        ),
+        findings=tuple((warning.code, warning.message) for warning in case.warnings),
+    )
+
+
+def _is_slowed(start: _Start) -> bool:
+    times = start.restart or {}
+    return times.get("base_s", 0) > max(_LEAST_BASE_SHARE * times.get("total_s", 0), _LEAST_BASE_S)
+
+
+def base_model_of(recording: Workload) -> Workload:
+    """Give the other weights that a recorded job reads in a restart: one file, for every rank."""
+    if not (recording.habits and (size_bytes := recording.habits.base_bytes)):
+        raise UsageError("it is no recording of a restart that spends time on a base model")
+    count = math.ceil(size_bytes / _BASE_TENSOR_BYTES)
+    tensors = (Shard.whole(f"base-{n}", "uint8", (size_bytes // count,)) for n in range(count))
+    ranks = recording.default_ranks(Shape(ranks=1))
+    return RecordedFiles(
+        recording.name + OF_THE_BASE,
+        "",
+        (StackFile("base", tuple(tensors), 0),),
+        ranks,
+        origin=Origin("the base model that the job reads in each restart", size_bytes),
+        habits=Habits(SAFETENSORS.name, (("strategy", "sync"),)),
     )
 
 

@@ -25,6 +25,7 @@ _ADAPTIVE = (
     "client",
     "direct",
     "sync_in_stall",
+    "gather",
     *ENGINE_OF_OPTION,
     *(name for name, option in SETTINGS.items() if option.effect == "tunes" and name not in _MAIN),
 )
@@ -164,6 +165,7 @@ def _concerns(name: str, config: Config) -> bool:
         "direct": on_folder and config.engine_spec.is_ceiling,
         "file_order": on_folder,
         "sync_in_stall": not config.engine_spec.syncs,
+        "gather": config.engine_spec.division == "one writer",
         "fsspec_cache": config.client_spec.is_for_frameworks,
         "staging_dir": config.strategy_spec.stages,
     }

@@ -9,7 +9,7 @@ from ckptbench.planning.config import DRILL_FIELDS
 
 _PACE = {"compute", "step_time_s"}
 _ONLY_SAVES = {
-    *("strategy", "sync_in_stall", "fsync", "interval_s", "save_last"),
+    *("strategy", "sync_in_stall", "fsync", "interval_s", "save_last", "gather"),
     *("dcp_plan_cache", "dcp_stager", *_PACE, *DRILL_FIELDS),
 }
 _ONLY_LOADS = {"safetensors_load", "fsspec_cache", "between"}
@@ -19,6 +19,7 @@ _OF_THE_TARGET = {
 }
 _OF_THE_WRITER = {
     *("concurrency", "part_size_bytes", "direct", "fsync", "file_order", "sync_in_stall"),
+    "gather",
     *("data", "dcp_threads", "staging_dir"),
 }
 

@@ -112,6 +112,8 @@ class JobDiagnosis(Struct, kw_only=True):
     """Each is set only if it was confirmed."""
     ceiling: Trialled | None = None
     changes: list[Change] = []
+    findings: dict[str, str] = {}
+    """The messages of the recording's warnings, by their codes."""
 
 
 class Diagnosis(Struct, kw_only=True):

@@ -83,6 +83,8 @@ class JobStart(Struct, kw_only=True):
     steps: Count
     unsaved_steps: Count
     """Those after its last checkpoint."""
+    base_bytes: Count = 0
+    """The other weights that a rank read in a restart."""
     restart: Restart | None = None
     """It is set if this start resumed."""
 
@@ -112,3 +114,5 @@ class RecordedJob(Struct, kw_only=True):
     why_no_save: str | None = None
     timeline: list[StepPoint] = []
     contents: list[Content] = []
+    events: dict[str, bytes] = {}
+    """If some ranks are missing: each process's events, packed by zlib, for `report` to join."""

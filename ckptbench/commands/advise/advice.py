@@ -28,6 +28,7 @@ from ckptbench.commands.advise.today import (
 )
 from ckptbench.errors import UsageError
 from ckptbench.planning.config import SETTINGS
+from ckptbench.workloads.recording import OF_THE_BASE
 
 # A winner must still win with rates this much lower, as two runs differ so much by chance.
 _NOISE = 1.10
@@ -109,7 +110,9 @@ class Advice(Struct, kw_only=True):
 
 def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     recording = the_recording(runs)
-    usable, left_out = usable_runs([run for run in runs if run is not recording])
+    # A base model need not lie with the checkpoints, so the job's own time for it counts.
+    others = (run for run in runs if not run.case.config.workload.endswith(OF_THE_BASE))
+    usable, left_out = usable_runs([run for run in others if run is not recording])
     if not usable:
         causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
         if recording and not left_out:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from ckptbench.analysis.schema import Diagnosis, JobDiagnosis, Trialled
+from ckptbench.commands import actions
 from ckptbench.commands.fixcode import indented
 from ckptbench.probe.stacks import STACKS
 from ckptbench.report.document import Block, Heading, Line, Table
-from ckptbench.report.figures import NONE, duration, times
+from ckptbench.report.figures import NONE, duration
 from ckptbench.units import counted, listed
 
 
@@ -16,20 +17,20 @@ def answer(diagnosis: Diagnosis, job: JobDiagnosis) -> Iterator[Block]:
         yield Heading("The time limit ended before the job was measured. Raise --time-limit.")
         return
     kept = [change for change in job.changes if change.is_kept]
-    if not (job.changed and (job.stall_gain or job.load_gain)):
+    evidence = actions.Evidence(job.engine, diagnosis=diagnosis)
+    listed_actions = actions.ranked(evidence)
+    has_gained = job.changed and (job.stall_gain or job.load_gain)
+    if len(listed_actions) > bool(has_gained):
+        yield from actions.headline(listed_actions, job.engine)
+        yield from actions.numbered(listed_actions, job.engine)
+        yield from () if has_gained else [Line(_no_change(job, title))]
+        yield from _beside_the_ceiling(job.today, job.ceiling, "Today the job")
+    elif not (job.changed and has_gained):
         yield Heading(_no_change(job, title))
-        yield from _beside_the_ceiling(job.today, job.ceiling, "It")
+        yield from _beside_the_ceiling(job.today, job.ceiling, "The job")
     else:
-        claims = []
-        for noun, gain, name in (
-            ("its stall", job.stall_gain, "stall_s"),
-            ("a resume", job.load_gain, "load_s"),
-        ):
-            if gain:
-                before, after = (duration(getattr(each, name)) for each in (job.today, job.changed))
-                claims.append(f"{noun} falls from {before} to {after} ({times(gain.value)})")
         names = listed([change.name for change in kept], separator=" and ")
-        yield Heading(f"Give your {title} job {names}: {', and '.join(claims)}.")
+        yield Heading(f"Give your {title} job {names}: {actions.gains(job)}.")
         for change in kept:
             yield Line(f"For {change.name}:", "good")
             yield from indented(change.lines)
@@ -38,16 +39,17 @@ def answer(diagnosis: Diagnosis, job: JobDiagnosis) -> Iterator[Block]:
         yield from _beside_the_ceiling(job.changed, job.ceiling, "The job then")
     if not diagnosis.is_search_whole:
         yield Line("Some changes did not fit the time. A longer --time-limit may find more.")
+    yield Line("A diagnosis tests speed. `ckptbench drill` tests that the job recovers.", "quiet")
 
 
 def _no_change(job: JobDiagnosis, title: str) -> str:
     tried = [change for change in job.changes if change.times]
     if tried:
         changes = counted(len(tried), "change")
-        return f"Keep your job as it is: of {changes} for {title}, none proved faster here."
+        return f"Of {changes} for {title}, none proved faster here."
     if job.changes:
-        return f"Keep your job as it is: no change for {title} could be tried."
-    return "Keep your job as it is: ckptbench knows no safe change for the way that it saves."
+        return f"No change for {title} could be tried."
+    return "ckptbench knows no setting that makes this way of saving faster."
 
 
 def _beside_the_ceiling(own: Trialled, ceiling: Trialled | None, who: str) -> Iterator[Line]:

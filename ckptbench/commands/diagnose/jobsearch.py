@@ -60,7 +60,8 @@ class _JobSearch:
         self._changes: dict[str, Change] = {}
         self._gains_s: dict[str, float] = {}
         """What each change gained when it was added."""
-        self._found = JobDiagnosis(engine=self._setup.stack or self._job.engine)
+        self._found = JobDiagnosis(engine=(self._habits and self._habits.stack) or self._job.engine)
+        self._found.findings = dict(self._habits.findings) if self._habits else {}
         save, load = (Finding(doubt=_NOT_SOUGHT, evidence=Evidence()) for _ in range(2))
         self.diagnosis = Diagnosis(
             save=save,

@@ -250,5 +250,6 @@ def _unseen_ranks(missing: Sequence[int]) -> Iterator[str]:
         noun = "rank" if len(missing) == 1 else "ranks"
         yield (
             f"nothing came from {noun} {listed(missing)}, so the sizes may be too small. Give "
-            "every host the same --spool, on a shared file system"
+            "every host the same --spool on a shared file system, or give the results of all hosts "
+            "to `ckptbench report`"
         )

@@ -46,6 +46,7 @@ def start_of(
         until_first_step_s=max(identity.first_step_end - started, 0.0),
         steps=len(ends),
         unsaved_steps=max(len(ends) - saved_steps, 0),
+        base_bytes=_base_bytes(attempt, resume) if resume else 0,
         restart=_restart(attempt, started, identity.first_step_end, resume) if resume else None,
     )
 
@@ -90,6 +91,14 @@ def _restart(
         load_s=loading_s,
         first_step_s=max(after_load_s, 0.0),
     )
+
+
+def _base_bytes(attempt: Attempt, resume: Sequence[Sequence[Act]]) -> int:
+    """`from_pretrained` may itself call `torch.load`."""
+    own, reads = resume[0], attempt.lead.log.model_reads
+    others = (a for a in attempt.acts if a.rank is own[0].rank and a.call.role is Role.LOAD)
+    apart = (a for a in others if a not in own and not any(r.start < a.end < r.end for r in reads))
+    return sum(r.size_bytes for r in reads) + sum(sum(a.call.files.values()) for a in apart)
 
 
 def _covered_s(spans: Iterable[Span], start: float, end: float) -> float:

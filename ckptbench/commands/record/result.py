@@ -1,5 +1,6 @@
 """Make a result of a session's events, at any time during the job or after it."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from ckptbench.errors import UsageError
 from ckptbench.jobs.attempts import Attempt, attempts_of
 from ckptbench.jobs.events import EventReader, ProcessLog
 from ckptbench.probe.importhook import STARTED_MARK
+from ckptbench.probe.spoolfile import EVENTS_ENDING
 from ckptbench.report.document import printable
-from ckptbench.units import counted
+from ckptbench.units import MIB, counted
 from ckptbench.version import __version__
 
 _KILLED_EXIT_CODE = 137
+_MOST_EVENT_BYTES = 512 * MIB
 
 
 class JobEvents(NamedTuple):
@@ -101,7 +104,7 @@ def result_of(session: Session, job: JobEvents) -> Result:
         started_at=header.started_at,
         duration_s=max((recorder.elapsed_s for recorder in job.recorders), default=0.0),
         labels=header.labels,
-        environment=_environment(attempts),
+        environment=environment_of(attempts),
         cases=[case],
     )
     codes = [recorder.exit_code for recorder in job.recorders]
@@ -117,7 +120,16 @@ def result_of(session: Session, job: JobEvents) -> Result:
         case.job.alive_at = session.alive_at()
     case.status, case.exit_code, case.error = result.status, result.exit_code, result.error
     earlier = recording_in(session.earlier_path)
+    if not earlier and 0 < len(case.ranks) < case.config.ranks:
+        case.job.events = _packed_events(session, job.logs)
     return continued(earlier, result) if earlier else result
+
+
+def _packed_events(session: Session, logs: Sequence[ProcessLog]) -> dict[str, bytes]:
+    if sum(log.read_bytes for log in logs) > _MOST_EVENT_BYTES:
+        return {}
+    paths = (session.folder / f"{log.name}{EVENTS_ENDING}" for log in logs)
+    return {path.stem: zlib.compress(path.read_bytes()) for path in paths if path.exists()}
 
 
 def _why_no_save(case: Case, session: Session, *, has_events: bool) -> str:
@@ -142,7 +154,7 @@ def _why_no_save(case: Case, session: Session, *, has_events: bool) -> str:
     )
 
 
-def _environment(attempts: Sequence[Attempt]) -> Environment:
+def environment_of(attempts: Sequence[Attempt]) -> Environment:
     ranks = [rank for attempt in attempts for rank in attempt.ranks]
     versions = {"ckptbench": __version__}
     hosts = {}

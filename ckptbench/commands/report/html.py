@@ -13,6 +13,7 @@ from ckptbench.analysis.comparison.compare import compare
 from ckptbench.analysis.comparison.identity import definition, frozen, surroundings
 from ckptbench.analysis.schema import Diagnosis, Result
 from ckptbench.analysis.warnings import warning_kind
+from ckptbench.commands import actions
 from ckptbench.commands.diagnose import charts as diagnosischarts
 from ckptbench.commands.diagnose import page as diagnosis
 from ckptbench.commands.fixcode import fix_code
@@ -62,6 +63,9 @@ def to_html(results: Sequence[Result]) -> str:
         sections = [*_evidence(diagnosed.diagnosis), *folded]
     if recordings := {name: run for name, run in latest.items() if run.case.job}:
         sections = [*_recording_sections(recordings), *sections]
+    if evidence := actions.evidence_in(results):
+        first = [*actions.page(evidence), *_origins(results, ())]
+        sections = [*_sections_of_a_job(results, recordings)]
     return render(
         "page.html.jinja",
         title="Checkpoint storage report",
@@ -102,6 +106,18 @@ def _recording_sections(recordings: dict[str, CaseRun]) -> Iterator[Section]:
         title = "Checkpoints" if len(recordings) == 1 else f"Checkpoints of {name}"
         blocks = [*recording.details(run.case), *fix_code(run.case)] if run.case.saves else []
         yield Section(title, blocks=blocks, is_open=len(recordings) == 1)
+
+
+def _sections_of_a_job(
+    results: Sequence[Result], recordings: dict[str, CaseRun]
+) -> Iterator[Section]:
+    for run in recordings.values():
+        yield Section("The recording", blocks=[*recording.opening(run.case)], is_open=True)
+    yield from (each._replace(is_open=False) for each in _recording_sections(recordings))
+    for result in (each for each in results if each.command != "record"):
+        title = "The diagnosis" if result.diagnosis else f"The {result.command}"
+        yield Section(title, blocks=[*result_page.measured(result)])
+    yield Section("Environment", blocks=[*_environment(results)])
 
 
 def _evidence(found: Diagnosis) -> Iterator[Section]:

@@ -10,6 +10,7 @@ from ckptbench.analysis.figures.bottleneck import NEAR_CEILING
 from ckptbench.analysis.figures.endpoints import endpoint_rates
 from ckptbench.analysis.figures.metrics import HEADLINES, METRICS, Metric
 from ckptbench.analysis.schema import Case, Drill, HostSummary, Leftovers, Result, Spread
+from ckptbench.commands import actions
 from ckptbench.commands.diagnose import page as diagnosis
 from ckptbench.commands.fixcode import fix_code
 from ckptbench.commands.report.views import view_of
@@ -62,6 +63,11 @@ def _with_heading(case: Case) -> Iterator[Block]:
 
 def saved(results: Sequence[Result], *, in_detail: bool = True) -> Iterator[Block]:
     """Show saved results, with their problems, their origin and their warnings."""
+    if evidence := actions.evidence_in(results):
+        yield from actions.page(evidence)
+        if not in_detail:
+            yield Line("--details also shows each result by itself.", "quiet")
+            return
     for result in results:
         yield from (Line(problem, "bad") for problem in phrases.problems(result))
         yield from measured(result, in_detail=in_detail)

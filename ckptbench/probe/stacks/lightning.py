@@ -7,7 +7,7 @@ from typing import Any, Iterator
 from .. import readers
 from ..call import COPYING, DELETING, WRITING, Call, Frame, Role
 from ..places import argument
-from ..traits import field, kind_of, note, note_s3fs
+from ..traits import SHARDED, field, kind_of, note, note_s3fs
 from . import deepspeed, plain, s3fs, snippets
 from .advice import (
     IN_BUCKET,
@@ -373,6 +373,8 @@ def _replay_settings(job: Observed) -> dict[str, str | float | bool]:
         settings["lightning_snapshot"] = "host"
     if job.writes_twice:
         settings["save_last"] = True
+    if SHARDED in job.traits:
+        settings["gather"] = True
     return settings
 
 

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from .. import readers
 from ..call import DELETING, Call, Frame, Role
 from ..places import argument
-from ..traits import field, note
+from ..traits import SHARDED, field, note
 from . import deepspeed, plain, snippets
 from .advice import (
     UNSAFE_SAVE,
@@ -210,4 +210,5 @@ TRAINER = Stack(
     file_patterns=(r"^trainer_state\.json$", r"^optimizer\.pt$"),
     layout=Layout(_wrote, _needs, counted=_RANDOM),
     weights_ending=".safetensors",
+    replay_settings=lambda job: {"gather": True} if SHARDED in job.traits else {},
 )

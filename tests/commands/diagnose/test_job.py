@@ -89,7 +89,7 @@ def test_a_background_save_gains_only_what_the_jobs_pace_allows(tmp_path):
 
 def test_trainer_is_offered_nothing_that_changes_how_it_trains(tmp_path):
     job, lines = diagnosed(told(trainer(tmp_path), transformers="4.57.1"), lambda _: (1, 4, 3))
-    assert not job.changes and lines[0].startswith("Keep your job as it is")
+    assert not job.changes and lines[0].startswith("ckptbench knows no setting")
 
 
 THREADS = {"4 writer threads", "16 writer threads"}

@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ckptbench.errors import CkptbenchError, MissingError, StorageError, lost_peer
 from ckptbench.rank.engines.base import Role, StepFolder, parsing
 from ckptbench.rank.engines.ownio import OwnIoEngine
 from ckptbench.rank.engines.statedicts import StateDict
+from ckptbench.rank.engines.torchgroup import among_peers
 from ckptbench.rank.engines.translation import on_one_line, translating
 from ckptbench.rank.state.arena import Arena
 from ckptbench.rank.state.state import State
@@ -73,6 +75,7 @@ class StackEngine(OwnIoEngine):
     def __init__(self, role: Role) -> None:
         super().__init__(role)
         self._is_set_up = False
+        self._tensors: list[torch.Tensor] = []
 
     @abstractmethod
     def set_up(self, weights: StateDict, moments: StateDict, device: torch.device) -> None:
@@ -81,6 +84,17 @@ class StackEngine(OwnIoEngine):
     @abstractmethod
     def resume(self, folder: StepFolder) -> None:
         """Have the library load its checkpoint from the folder."""
+
+    def gather(self) -> None:
+        """Under `--gather`, all-gather each tensor from the ranks' parts, as FSDP does."""
+        ranks, rank = self.config.ranks, self.role.rank
+        with among_peers():
+            for tensor in self._tensors if self.config.gather else ():
+                whole = tensor.reshape(-1).view(torch.uint8)
+                if part_bytes := len(whole) // ranks:
+                    gathered = torch.empty_like(whole[: part_bytes * ranks])
+                    own = whole[rank * part_bytes : (rank + 1) * part_bytes]
+                    dist.all_gather(list(gathered.chunk(ranks)), own)
 
     def prepare_write(self, source: Arena, store: OpenStore) -> None:
         self._set_up_once(source)
@@ -113,6 +127,7 @@ class StackEngine(OwnIoEngine):
         tensors = tensors_of(self.layout.files, arena)
         moments = {n: t for n, t in tensors.items() if n.startswith(OF_THE_OPTIMIZER)}
         weights = {name: tensor for name, tensor in tensors.items() if name not in moments}
+        self._tensors = list(tensors.values())
         self.set_up(weights, moments, arena.device)
         self.moments.hold_own()
         self._is_set_up = True

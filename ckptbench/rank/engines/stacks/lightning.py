@@ -53,6 +53,7 @@ class LightningEngine(StackEngine):
         return printed["BackgroundIO"]()
 
     def save(self, source: Arena, folder: StepFolder, step: int) -> None:
+        self.gather()
         if self.role.rank != 0:
             return
         names = (_CHECKPOINT, _LAST) if self.config.save_last else (_CHECKPOINT,)

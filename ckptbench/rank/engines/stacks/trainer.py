@@ -35,6 +35,7 @@ class TrainerEngine(StackEngine):
         hold_as_weights(model, weights)  # Only now, since Trainer copies a model to its device.
 
     def save(self, source: Arena, folder: StepFolder, step: int) -> None:
+        self.gather()
         self._trainer.args.output_dir = folder.location
         with self.library_errors(folder, "write"):
             self._trainer._save_checkpoint(self._trainer.model, trial=None)
