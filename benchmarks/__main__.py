@@ -61,6 +61,7 @@ COMPARISONS = {
     "memory": memory.peaks,
     "record": record.accuracy,
     "record-cost": record.overhead,
+    "record-scale": record.many_saves,
     "replay-disk": replay.on_a_slow_disk,
     "replay-s3": replay.on_two_stores,
     "replay-gain": replay.promised_gains,

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shlex
 import shutil
 import statistics
+import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -30,6 +32,14 @@ _STACKS = {
     "DCP": ("torch", TWO_RANKS, ("fsdp",), "step-24"),
     "DCP's thread": ("torch", TWO_RANKS, ("fsdp", "--background", "thread"), "step-24"),
     "DCP's process": ("torch", TWO_RANKS, ("fsdp", "--background", "process"), "step-24"),
+    "torchtitan": ("torchtitan", TWO_RANKS, ("titan",), "checkpoint/step-24"),
+    "torchsnapshot": ("torchsnapshot", ONE_RANK, ("library", "torchsnapshot"), "step-24"),
+    "torch_checkpointing": (
+        "torch_checkpointing",
+        ONE_RANK,
+        ("library", "torch-checkpointing"),
+        "step-24",
+    ),
     "DeepSpeed": ("deepspeed", TWO_RANKS, ("deepspeed",), "global_step24"),
     "Megatron": ("megatron", TWO_RANKS, ("megatron",), "step-24"),
     "Megatron, async": ("megatron", TWO_RANKS, ("megatron", "--background"), "step-24"),
@@ -92,6 +102,23 @@ def _known_sleeps(setup: Setup) -> Iterator[Row]:
     for figure, seconds in known.items():
         found_s = statistics.median((save | save["recorded"])[figure] for save in saves)
         yield Row(f"`{figure}`", "a known sleep", found_s, seconds, least=0.9, most=1.1)
+
+
+def many_saves(setup: Setup) -> Iterator[Row]:
+    """The time and the memory with which `report` reads a spool of 50,000 saves, and of 5,000."""
+
+    def cost(saves: int) -> tuple[float, float]:
+        (folder, _), spool = _fresh(setup), setup.folder / f"spool-{saves}"
+        job = shlex.join((*ONE_RANK, str(JOBS / "manysaves_job.py"), str(folder), str(saves)))
+        # A recorder that is killed leaves its spool.
+        recorder = (*COMMAND, "record", "--spool", spool, "--", "sh", "-c", f"{job}; kill -9 $PPID")
+        subprocess.run(list(map(str, recorder)), env=ENV, cwd=setup.folder, check=False)
+        report = (*COMMAND, "report", spool, "-o", setup.folder / f"{saves}.json")
+        _, _, usage = os.wait4(subprocess.Popen(list(map(str, report))).pid, 0)
+        return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+    for unit, many, few in zip(("CPU s", "MiB"), cost(50_000), cost(5_000), strict=True):
+        yield Row(f"50,000 saves, {unit}", "5,000 saves", many, few, most=11)
 
 
 def overhead(setup: Setup) -> Iterator[Row]:

@@ -3,9 +3,12 @@
 import math
 import re
 import statistics
+from bisect import bisect_right
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import itemgetter
 
 from ckptbench.jobs.attempts import Act, Attempt, Rank
 from ckptbench.jobs.events import Command, CommandEnd, SlowWrite
@@ -19,6 +22,7 @@ _DIGITS = re.compile(r"\d+")
 
 _Key = tuple[int, int]
 """The steps that were seen, and the number of the checkpoint among those with no step between."""
+_Where = tuple[Rank, str | None]
 
 
 @dataclass(eq=False)
@@ -226,34 +230,32 @@ def _repeats(act: Act, earlier: list[Act]) -> bool:
 
 
 class _Pending:
-    """The calls that left work to the background, by their rank."""
+    """The calls that left work to the background, by their rank and their place."""
 
     def __init__(self, checkpoints: list[SaveCalls]) -> None:
-        self._all: dict[Rank, list[tuple[Act, SaveCalls]]] = {}
+        self._unclaimed: dict[_Where, deque[tuple[float, SaveCalls]]] = defaultdict(deque)
+        self._all: dict[_Where, list[tuple[float, SaveCalls]]] = defaultdict(list)
+        """Under the place `None`, it has all those of a rank."""
         for checkpoint in checkpoints:
-            for act in checkpoint.foreground:
-                if act.call.is_pending:
-                    self._all.setdefault(act.rank, []).append((act, checkpoint))
-        self._unclaimed = {rank: list(own) for rank, own in self._all.items()}
+            for act in (act for act in checkpoint.foreground if act.call.is_pending):
+                self._unclaimed[act.rank, act.call.place].append((act.start, checkpoint))
+                for place in {act.call.place, None}:
+                    self._all[act.rank, place].append((act.start, checkpoint))
 
     def claim(self, act: Act, place: str | None) -> SaveCalls | None:
         """Find the oldest that this call has now written."""
-        own = self._unclaimed.get(act.rank, [])
-        for index, (opener, checkpoint) in enumerate(own):
-            if opener.call.place == place and opener.start <= act.start:
-                del own[index]
-                return checkpoint
-        return None
+        own = self._unclaimed.get((act.rank, place))
+        return own.popleft()[1] if own and own[0][0] <= act.start else None
 
     def newest_before(self, act: Act) -> SaveCalls | None:
-        for opener, checkpoint in reversed(self._all.get(act.rank, [])):
-            if opener.start <= act.start and act.call.place in (None, opener.call.place):
-                return checkpoint
-        return None
+        own = self._all.get((act.rank, act.call.place), [])
+        index = bisect_right(own, act.start, key=itemgetter(0))
+        return own[index - 1][1] if index else None
 
 
 def _add_background(attempt: Attempt, found: dict[_Key, SaveCalls], pending: _Pending) -> None:
     latest: dict[Rank, tuple[Act, SaveCalls]] = {}
+    begun = sorted(((each.start, each) for each in found.values()), key=itemgetter(0))
     for act in attempt.acts:
         if not act.in_background or not (act.call.saves or act.call.role is Role.BESIDE):
             continue
@@ -264,7 +266,7 @@ def _add_background(attempt: Attempt, found: dict[_Key, SaveCalls], pending: _Pe
             if _goes_on(previous, act) and not _repeats(act, own):
                 checkpoint = its_checkpoint
         if not checkpoint and act.call.saves:
-            checkpoint = _left_to_a_thread(act, found)
+            checkpoint = _left_to_a_thread(act, begun)
         if not checkpoint and act.call.saves:  # The job has started a thread of its own.
             step = act.call.step or attempt.step_at(act.start)
             is_counted = attempt.has_stepped and not _repeats_past_last_step(act, found)
@@ -282,10 +284,10 @@ def _goes_on(previous: Act, act: Act) -> bool:
     return is_alike or act.start - previous.end < _MOST_PAUSE_S
 
 
-def _left_to_a_thread(act: Act, found: dict[_Key, SaveCalls]) -> SaveCalls | None:
+def _left_to_a_thread(act: Act, begun: list[tuple[float, SaveCalls]]) -> SaveCalls | None:
     """Find the newest save before this call, if its own calls have written nothing."""
-    earlier = [each for each in found.values() if each.foreground and each.start <= act.start]
-    newest = max(earlier, key=lambda each: each.start, default=None)
+    index = bisect_right(begun, act.start, key=itemgetter(0))
+    newest = begun[index - 1][1] if index else None
     is_empty = newest and not any(a.call.files or a.in_background for a in newest.acts)
     return newest if is_empty else None
 

@@ -8,6 +8,7 @@ import statistics
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ckptbench.analysis.schema import StepPoint
@@ -32,6 +33,7 @@ class StepTimes:
     def __init__(self, attempt: Attempt, checkpoints: Sequence[SaveCalls]) -> None:
         self._attempt, self._ends = attempt, attempt.step_ends
         self._checkpoints = list(checkpoints)
+        self._indexes = {checkpoint: index for index, checkpoint in enumerate(checkpoints)}
         self._evaluations = list(_evaluations_without_saves(attempt))
         self._evaluation_ends = [end for _, end in self._evaluations]
         self._is_on_cpu = attempt.lead.identity.device == "cpu"
@@ -57,13 +59,13 @@ class StepTimes:
         """A rank that waits in a save while the first rank evaluates does not wait for the save."""
         return max(act.end - act.start - self.evaluation_s(act.start, act.end), 0.0)
 
-    @property
+    @cached_property
     def usual_gaps_s(self) -> list[float]:
         return [gap_s for gaps in self._usual_before for gap_s in gaps]
 
     def inferred_stall_s(self, checkpoint: SaveCalls) -> float:
         """A save by an unknown route has no calls, and is all by which its step was slow."""
-        usual_s = self._usual_s(self._checkpoints.index(checkpoint)) or 0.0
+        usual_s = self._usual_s(self._indexes[checkpoint]) or 0.0
         return max(self._gap_s(checkpoint.step) - usual_s, 0.0)
 
     def costs(self) -> list[Cost]:
@@ -83,8 +85,12 @@ class StepTimes:
 
     def _usual_s(self, index: int) -> float | None:
         nearby = self._usual_before[max(index - _NEIGHBOURS, 0) : index + _NEIGHBOURS + 1]
-        usual = [gap_s for gaps in nearby for gap_s in gaps] or self.usual_gaps_s
-        return statistics.median_low(usual) if usual else None
+        usual = [gap_s for gaps in nearby for gap_s in gaps]
+        return statistics.median_low(usual) if usual else self._usual_of_all_s
+
+    @cached_property
+    def _usual_of_all_s(self) -> float | None:
+        return statistics.median_low(self.usual_gaps_s) if self.usual_gaps_s else None
 
     def _noise(self) -> Noise:
         deviations_s = []

@@ -46,6 +46,8 @@ def drill(cli, job, habits, when=None, s3=None, code=0):
     options = ("--target", s3.place, *servers.reach(s3)) if s3 else ("--target", "target")
     if when:
         options += ("--when", when, *(("--fault", "power-cut") if when == "after-save" else ()))
+    if "LightningModule" in job.read_text():  # It trains on its step's number, and on no batch.
+        options += ("--allow", "data,random-state")
     command = (sys.executable, job, "{folder}", 24, *habits)
     done = cli("drill", "-v", "-o", "drill.json", *options, "--", *command, env=ENV, code=code)
     return done, json.loads((cli.folder / "drill.json").read_text())["cases"][0]["drill"]["faults"]

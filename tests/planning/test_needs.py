@@ -53,3 +53,8 @@ def test_a_million_files_are_sized_without_laying_each_out(monkeypatch):
     laid_out = [lay_out(work(count).files_of(0), 0).size_bytes for count in (1, 1001)]
     monkeypatch.delattr(SyntheticWork, "files_of")
     assert state_bytes(1_000_000) - state_bytes(1) == (laid_out[1] - laid_out[0]) // 1000 * 999_999
+
+
+def test_a_stacks_resume_holds_the_optimizers_state_twice_on_the_gpu():
+    """8.03 billion parameters take 2 bytes for each weight, and 12 for its optimizer."""
+    assert gib_of("trainer", "sync")[1] == pytest.approx(8.03 * (2 + 2 * 12) / 1.0737, rel=0.02)

@@ -1,6 +1,7 @@
 """What `run` plans for a recording, and for a checkpoint that a known stack wrote."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from ckptbench.errors import UsageError
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.specs import engines, stores
+from tests.support.needs import thorough
 
 MIB = 2**20
 WEIGHTS = [["lm_head.weight", "bfloat16", [1024, 1024], False]]
@@ -144,3 +146,34 @@ def test_a_framework_takes_fsspec_or_names_the_extra_and_the_client(monkeypatch)
     with pytest.raises(UsageError, match=r"ckptbench\[s3fs\].*--client boto3"):
         planned("gb", engine="dcp", **options)
     assert planned("gb", engine="dcp", client="boto3", **options).cases
+
+
+def with_job(path, **fields):
+    document = json.loads(Path(path).read_text())
+    document["cases"][0]["job"] |= fields
+    Path(path).write_text(json.dumps(document))
+    return path
+
+
+def test_a_gather_of_sharded_state_is_replayed(tmp_path):
+    own, ceiling = planned(with_job(trainer(tmp_path), traits={"sharded": "yes"})).cases
+    assert (own.config.gather, ceiling.config.gather) == (True, False)
+    assert not planned(trainer(tmp_path)).cases[0].config.gather
+
+
+@pytest.mark.parametrize("engine", ["trainer", thorough("lightning")])
+def test_a_gather_leaves_the_state_as_it_was(cli, tmp_path, engine):
+    how = ("--engine", engine, "--gather", "--strategy", "sync", "--iterations", 1, "--json")
+    [case] = cli("run", "--workload", trainer(tmp_path), *how).json["cases"]
+    assert case["config"]["gather"] and [load["verified"] for load in case["loads"]] == [True]
+
+
+@pytest.mark.parametrize(("base_s", "is_replayed"), [(4.6, True), (0.2, False)])
+def test_a_base_model_that_slows_a_restart_is_read_by_every_rank(tmp_path, base_s, is_replayed):
+    start = {"base_bytes": 200 * MIB, "restart": {"total_s": 10, "base_s": base_s}}
+    path = with_job(trainer(tmp_path), starts=[start])
+    _, _, *others = planned(path).cases
+    assert len(others) == is_replayed
+    for base in others:
+        assert (written_mib(base), base.work.loaded_bytes()) == ([200, 0], 400 * MIB)
+        assert planned(base.chosen["workload"]).cases[0].digest == base.digest

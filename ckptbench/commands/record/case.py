@@ -123,10 +123,9 @@ def _set_pace(job: RecordedJob, checkpoints: Sequence[SaveCalls], saves: Sequenc
             times_s.append(later.stall_start - earlier.stall_start - (save.lost_s or save.stall_s))
             steps.append(later.step - earlier.step)
     if times_s:
-        job.between_steps = statistics.mode(steps) or None
-        usual_s = [
-            each for each, n in zip(times_s, steps, strict=True) if n == statistics.mode(steps)
-        ]
+        usual_steps = statistics.mode(steps)
+        job.between_steps = usual_steps or None
+        usual_s = [each for each, n in zip(times_s, steps, strict=True) if n == usual_steps]
         job.between_s = max(statistics.fmean(usual_s), 0.0)
     elif job.step_s and saves:
         job.between_s = max(

@@ -1,13 +1,18 @@
 """Find the checkpoints that were deleted or overwritten while no newer one was durable."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from ckptbench.jobs.attempts import Act, Attempt
 from ckptbench.jobs.written import LEAST_SHARE, Written
 from ckptbench.probe.places import is_url
 from ckptbench.probe.stacks import STACKS
+
+_MOST_SAVES_BACK = 64
+"""A folder's rename is followed only for so many of the newest checkpoints."""
 
 
 class Removal(NamedTuple):
@@ -28,14 +33,14 @@ def early_removals(
 ) -> Iterator[EarlyRemoval]:
     """`doubt_s` is how far two hosts' times may be off."""
     removals = _Files(attempt, checkpoints).removals
+    starts = [each.calls.start for each in checkpoints]
     for index, older in enumerate(checkpoints[:-1]):
         if not (removal := _end_of(older, removals)):
             continue
         clock = removal.act.rank.description.clock
-        begun = [each for each in checkpoints[index + 1 :] if each.calls.start <= removal.at]
-        newer = begun or checkpoints[index + 1 : index + 2]
-        if all(each.is_unsafe_at(removal.at, clock, doubt_s) for each in newer):
-            yield EarlyRemoval(older, newer[-1], removal)
+        newer = range(index + 1, max(bisect_right(starts, removal.at), index + 2))
+        if all(checkpoints[n].is_unsafe_at(removal.at, clock, doubt_s) for n in newer):
+            yield EarlyRemoval(older, checkpoints[newer[-1]], removal)
 
 
 def _end_of(written: Written, removals: dict[Act, Removal]) -> Removal | None:
@@ -56,6 +61,7 @@ class _Files:
         """For each call that wrote, the first loss of one of its large files."""
         self._writers: dict[str, Act] = {}
         self._checkpoint_of = {act: each for each in checkpoints for act in each.calls.acts}
+        self._most_files = _MOST_SAVES_BACK * max((len(c.files) for c in checkpoints), default=0)
         for act in attempt.acts:
             self._write(act)
             for at, path, new_path in act.call.changes:
@@ -79,7 +85,10 @@ class _Files:
 
     def _rename(self, old: str, new: str, at: float, act: Act) -> None:
         self._lose(new, Removal(at, act, new, is_overwrite=True))
-        for path in [p for p in self._writers if p == old or p.startswith(f"{old}/")]:
+        recent = (
+            [old] if old in self._writers else islice(reversed(self._writers), self._most_files)
+        )
+        for path in [p for p in recent if p == old or p.startswith(f"{old}/")]:
             self._writers[new + path.removeprefix(old)] = self._writers.pop(path)
 
     def _lose(self, path: str, removal: Removal) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from ckptbench.analysis.caseruns import case_runs
-from ckptbench.analysis.schema import RecordedJob
+from ckptbench.analysis.schema import JobStart, RecordedJob, Restart
 from ckptbench.commands.advise.advice import advise
 from ckptbench.commands.advise.cluster import Cluster
 from ckptbench.commands.advise.decision import to_decision_page
@@ -100,3 +100,13 @@ def test_a_ceiling_never_costs_more_than_a_framework_on_its_store(framework):
     [choice], [ceiling] = given.choices, given.ceilings
     assert ceiling.worst.loss <= choice.worst.loss and ceiling.best.loss <= choice.best.loss
     assert ceiling.worst.save_s == pytest.approx(min(10, choice.worst.save_s))
+
+
+def test_a_restart_counts_whole_and_a_replayed_base_model_is_no_choice():
+    job = recording()
+    restart = Restart(total_s=100, startup_s=10, base_s=25, load_s=50, first_step_s=15)
+    times = {"running_s": 900, "until_first_step_s": 100, "steps": 9, "unsaved_steps": 0}
+    job.cases[0].job.starts = [JobStart(restart=restart, **times)]
+    base = on("a", 1, "safetensors", workload="job#base")
+    given = advice(job, on("a", 40, "dcp"), base, restart_time_s=60)
+    assert (given.restart_time_s, given.job_start_s, given.left_out) == (110, 50, {})

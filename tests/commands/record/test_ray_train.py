@@ -58,9 +58,13 @@ def test_a_running_cluster_is_reached_and_the_printed_fix_syncs(cli, quiet, on_d
         address = f"127.0.0.1:{(port := free.getsockname()[1])}"
     sizes = ("--num-cpus=2", f"--object-store-memory={100 * 2**20}", "--include-dashboard=false")
     start = [f"{BIN}/ray", "start", "--head", f"--port={port}", "--block", *sizes]
+    start.append("--node-ip-address=127.0.0.1")
     log, out = cli.folder / "ray.log", cli.folder / "out"
     env = os.environ | quiet | {"PYTHONUNBUFFERED": "1"}
-    with log.open("w") as file, subprocess.Popen(start, env=env, stdout=file) as cluster:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(start, env=env, stdout=file, stderr=file) as cluster,
+    ):
         try:
             wait_until(lambda: "Ray runtime started" in log.read_text(), 120)
             done, case = recorded(cli, *JOB, out, "--address", address, "--steps", 9, env=quiet)
