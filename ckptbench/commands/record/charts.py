@@ -10,7 +10,9 @@ def steps(name: str, case: Case) -> Chart | None:
         return None
     points = case.job.timeline
     saves = [(save, save.recorded) for save in case.saves if save.recorded]
-    height_s = max([*(point.longest_s for point in points), *(s.stall_s for s, _ in saves)])
+    height_s = max(
+        [*(point.longest_s for point in points), *(s.stall_s for s, _ in saves)], default=0
+    )
     curves: list[Data] = [
         {
             "type": "bar",

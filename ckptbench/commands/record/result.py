@@ -144,8 +144,8 @@ def _why_no_save(case: Case, session: Session, *, has_events: bool) -> str:
     if has_events or (session.folder / STARTED_MARK).exists():
         return (
             "Python started, but no optimizer stepped. The job may have ended early. Or it trains "
-            "in processes that lack our PYTHONPATH or the spool: on other hosts, in a container, "
-            "or on a Ray cluster that was already running. Start `ckptbench record` there."
+            "in processes that lack our PYTHONPATH or the spool: on other hosts or in a container. "
+            "Start `ckptbench record` there."
         )
     return (
         "No Python loaded the probe. The command may replace PYTHONPATH, start Python with -E, -I "

@@ -12,6 +12,7 @@ import pytest
 from benchmarks.record import own_times_s
 from tests.advice.running import printed_code, reaching
 from tests.commands.record.test_libraries import with_advice
+from tests.launch.test_ray import QUIET
 from tests.support.command import wait_until
 from tests.support.hosts import BIN
 from tests.support.jobs import JOBS, bytes_in, codes, message, recorded
@@ -25,7 +26,7 @@ JOB = (sys.executable, JOBS / "ray_job.py")
 def quiet():
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield QUIET_RAY | {"HOME": home, "RAY_TMPDIR": home}
+        yield QUIET_RAY | QUIET | {"HOME": home, "RAY_TMPDIR": home}
 
 
 def test_two_workers_that_upload_one_key_count_once_and_a_resume_is_seen(cli, s3, quiet):
