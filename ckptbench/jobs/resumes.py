@@ -24,6 +24,13 @@ def resume_calls(attempt: Attempt, saved_places: Sequence[str]) -> list[list[Act
     return ranks
 
 
+def unseen_resume(attempt: Attempt) -> list[list[Act]]:
+    """A job that restores its optimizer has resumed, even if it loaded by an unknown route."""
+    applied = [a for a in attempt.acts if a.call.role is Role.APPLY and _precedes_training(a)]
+    own = [act for act in applied if act.rank is attempt.lead]
+    return [own] if any("Optimizer" in act.call.name for act in own) else []
+
+
 def load_s(acts: Sequence[Act]) -> float:
     return sum(act.end - act.start for act in acts)
 

@@ -16,7 +16,7 @@ from ckptbench.commands.record.figures import Origin, measured_resume, measured_
 from ckptbench.commands.record.findings import Evidence, findings
 from ckptbench.commands.record.restarts import start_of
 from ckptbench.jobs.attempts import Attempt
-from ckptbench.jobs.resumes import resume_calls
+from ckptbench.jobs.resumes import resume_calls, unseen_resume
 from ckptbench.jobs.saves import SaveCalls
 from ckptbench.jobs.selection import Selection, select
 from ckptbench.jobs.steptimes import StepTimes, timeline
@@ -103,7 +103,8 @@ def _add_samples(
         if calls := resume_calls(attempt, places):
             case.loads.append(measured_resume(calls, origin))
         own_checkpoints = [each for each in own if each in checkpoints]
-        job.starts += filter(None, [start_of(attempt, own_checkpoints, calls)])
+        unseen = unseen_resume(attempt) if not calls and _has_unknown_route(written) else []
+        job.starts += filter(None, [start_of(attempt, own_checkpoints, calls or unseen)])
         usual_gaps_s += times.usual_gaps_s
         doubt_s = _LEAST_DOUBT_S + (median_or_none(times.usual_gaps_s) or 0)
         removals += early_removals(attempt, own_checkpoints, doubt_s)
@@ -114,6 +115,10 @@ def _add_samples(
         job.step_noise_s = max(high - low, 0.0)
     _set_pace(job, [each.calls for each in written], case.saves)
     return removals
+
+
+def _has_unknown_route(written: Sequence[Written]) -> bool:
+    return any(each.calls.has_unknown_route for each in written[:1])
 
 
 def _set_pace(job: RecordedJob, checkpoints: Sequence[SaveCalls], saves: Sequence[Save]) -> None:

@@ -129,7 +129,9 @@ def _writers(case: Case) -> str | None:
 
 def _resume(case: Case) -> str | None:
     if not (resumes := case.summary.load_s):
-        return None
+        if not (case.job and (restart := usual_restart(case.job))):
+            return None
+        return f"A restart took {duration(restart.total_s)}, with a load that was not seen."
     read_bytes = sum(load.read_bytes or 0 for load in case.loads)
     fetched = sum(part.device_read_bytes or 0 for load in case.loads for part in load.ranks)
     is_on_disk = case.storage.filesystem in ("ext4", "xfs", "btrfs")
@@ -259,7 +261,10 @@ def _checkpoint_row(save: Save) -> Sequence[str]:
 def _notes_on_durability(case: Case) -> Iterator[Line]:
     unseen = [save for save in case.saves if save.save_s is None]
     if any(save.unsynced_bytes is not None for save in unseen):
-        yield Line("A save with no time until durable was never seen to be durable.", "quiet")
+        yield Line(
+            "A dash means that the files were not seen to leave the page cache.",
+            "quiet",
+        )
     elif unseen and case.storage.filesystem:
         text = f"On this {case.storage.filesystem}, only a sync shows when a save is durable."
         yield Line(text, "quiet")

@@ -167,3 +167,10 @@ def test_commands_are_read_as_their_programs_read_them(tmp_path, command, expect
     saved = {str(tmp_path / "F"), str(tmp_path / "F/a.pt")}
     copy = copy_in(command, tmp_path, saved.__contains__)
     assert (copy and (copy.program, copy.destination, copy.has_verdict)) == expected
+
+
+def test_a_restart_that_loads_by_an_unknown_route_is_timed_as_a_whole(cli):
+    body = PICKLED.format(syncs=False) + "optimizer.load_state_dict(optimizer.state_dict())"
+    done, case = recorded_loop(cli, body, steps=5, step_s=0.05)
+    assert case["summary"]["restart_s"] and not case["loads"]
+    assert "with a load that was not seen" in " ".join(done.stderr.split())

@@ -37,9 +37,9 @@ def compare_batches(lineup: Lineup, findings: Findings, *, is_reproducible: bool
                 "some samples and skips others."
             )
             return findings.add("data", step, what, Problem.LOSES_DATA_PLACE)
-    elif not findings.has("random-state"):
-        if is_reproducible:
-            return findings.add("data", step, _skipped_far(step), Problem.LOSES_DATA_PLACE)
+    elif is_reproducible and not findings.has("random-state"):
+        return findings.add("data", step, _skipped_far(step), Problem.LOSES_DATA_PLACE)
+    else:  # Other random numbers may explain the batches, or hide a lost place in the data.
         findings.unchecked.add("data")
     what = f"From step {step:,} it draws other random batches."
     return findings.add("random-state", step, what, Problem.LOSES_RANDOM_STATE)
