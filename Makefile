@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 # Only what is used gets compiled, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-megatron test-torch lint benchmark gpu-check schema servers guest
+.PHONY: demo test test-all test-megatron test-torch lint benchmark gpu-check schema servers conda-servers guest
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
@@ -71,7 +71,17 @@ schema: .venv/installed
 	$(PIP) --no-deps torchtitan
 	touch $@
 
-servers:
+servers: .tools/bin/azurite-blob
+
+# Microsoft's emulator of Azure Blob Storage. Its tests skip where there is no npm.
+.tools/bin/azurite-blob: | conda-servers
+	mkdir -p .tools/bin
+	if command -v npm >/dev/null; then \
+		npm install --silent --no-audit --no-fund --prefix .tools/azurite azurite@3.35.0 && \
+		ln -sf ../azurite/node_modules/.bin/azurite-blob $@; \
+	fi
+
+conda-servers:
 	@if ! { command -v minio && command -v garage && command -v s5cmd; } >/dev/null && command -v micromamba >/dev/null; then \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" -c conda-forge minio-server garage s5cmd; \
 	fi; \

@@ -9,7 +9,11 @@ SECRET_NAME = re.compile(r"secret|passw|token|credential|signature|key|sas|auth|
 # These name a key that a store encrypts with, or count something. They open nothing.
 _HARMLESS_NAME = re.compile(r"\w*kms_?key_?(id|name)|max_pool_connections", re.I)
 
-SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
+SECRET_VARIABLES = (
+    *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID", "AZURE_CLIENT_SECRET"),
+    *("AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_SAS_TOKEN"),
+    *("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY"),
+)
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s@]*|[^/\s:]*:[^\s@]*)@(?:[^/\s@]*@)*")
 _QUERY = re.compile(r"(://[^\s?'\"]*\?)[^\s'\"]+")
 _ESCAPED = r"(?:\\{1,4}(?:x\w\w|u\w{4}|U\w{8}|[^\\])|%(?:25)?\w\w|&#?\w+;){1,4}?|[+ ]"

@@ -12,8 +12,9 @@ from hypothesis import settings
 from tests.support.command import Ckptbench
 from tests.support.warm import remember_boto_models
 
+OF_CLOUDS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMU")
 for name in list(os.environ):
-    if name.startswith(("AWS_", "GOOGLE_", "CKPTBENCH_", "SLURM_", "GITHUB_STEP", "STORAGE_EMU")):
+    if name.startswith((*OF_CLOUDS, "CKPTBENCH_", "SLURM_", "GITHUB_STEP")):
         del os.environ[name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of commands would each compile it all.
 os.environ.update(
@@ -23,6 +24,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
+    AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # The others ask a metadata address.
     NO_GCE_CHECK="true",
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -76,6 +78,19 @@ def gcs_server():
 
     with servers.gcs() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def azure_server():
+    from tests.support import servers
+
+    with servers.azure() as server:
+        yield server
+
+
+@pytest.fixture
+def azure(azure_server):
+    return azure_server.child(uuid.uuid4().hex)
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,8 @@ def _of(run: CaseRun, after_drops: bool) -> list[str]:
         UNOFFICIAL: is_mlperf_preset(config.workload),
         "on CPUs, so stalls are not a GPU's": has_stalls and config.device == "cpu",
         "with streamed data, so with no background save": config.stream and run.case.saves,
+        "through fsspec, one request at a time for each file, so those saves are no ceiling and "
+        "are not ranked against parallel ones": config.is_held_back and run.case.saves,
         drop: run.case.summary.drop,
         "with no load, so nothing is verified": not (config.has_loads or run.case.loads),
         "with loads of only some checkpoints": not config.has_loads and run.case.loads,

@@ -235,3 +235,19 @@ class HostFinding(Struct):
     host: int
     name: str
     problem: str | None
+
+
+class SearchOrder(Struct, frozen=True):
+    """Asks the ranks to find a case's concurrency."""
+
+    assignment: Assignment
+    most_connections: int
+
+
+class Choice(Struct, frozen=True):
+    """What they have found, by the names in `Config`."""
+
+    concurrency: int
+    part_size_bytes: int
+    load_concurrency: int
+    load_part_size_bytes: int

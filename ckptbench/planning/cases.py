@@ -17,6 +17,7 @@ import msgspec
 from ckptbench import host
 from ckptbench.errors import UsageError
 from ckptbench.options.option import option_name
+from ckptbench.planning.adapting import adapts
 from ckptbench.planning.clients import checked_client, usual_client
 from ckptbench.planning.config import DRILL_FIELDS, SETTINGS, Config
 from ckptbench.planning.division import divided_work
@@ -124,6 +125,7 @@ class Planner:
     def __init__(self, request: Request, *, drill: bool = False, one_case: bool = False) -> None:
         """With `one_case`, what the request leaves open has one value, and is no sweep."""
         self._targets, self._request = resolve_targets(request), request
+        self._may_adapt = not (drill or one_case)
         given: dict[str, Any] = {
             "strategy": (SYNC.name,) if one_case else DEFAULT_STRATEGIES,
             "workload": ("mixed",),
@@ -182,6 +184,8 @@ class Planner:
             except UsageError as error:
                 skipped[str(error)] = skipped.get(str(error), 0) + 1
                 continue
+            if self._may_adapt:
+                config = replace(config, adapts=adapts(config, self._request.settings))
             # A swept option that does not apply to a case would repeat it.
             if (key := (point["workload"], replace(config, seed=0))) not in seen:
                 seen.add(key)

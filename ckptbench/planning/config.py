@@ -13,6 +13,7 @@ from ckptbench.specs.drill import DrillOptions
 from ckptbench.specs.engines import DcpOptions, LightningOptions, SafetensorsOptions
 from ckptbench.specs.method import Method
 from ckptbench.specs.schedule import Pace, Sampling
+from ckptbench.specs.stores import FSSPEC
 from ckptbench.specs.storesettings import StoreSettings, TransferSettings
 from ckptbench.specs.ways import PREFETCH, SHARE
 from ckptbench.workloads.shape import Contents, Shape
@@ -37,6 +38,28 @@ class Config(
     keep_data: Annotated[
         bool, Option(FLAG, "Leave the checkpoints on the target.", group="Schedule", effect="none")
     ] = False
+    adapts: bool = False
+    """Its warm-up chooses the concurrency and the part size."""
+    load_concurrency: int | None = None
+    load_part_size_bytes: int | None = None
+    """What it has chosen for the loads. The usual fields then hold only for the saves."""
+
+    @property
+    def for_loads(self) -> Self:
+        return replace(
+            self,
+            concurrency=self.load_concurrency or self.concurrency,
+            part_size_bytes=self.load_part_size_bytes or self.part_size_bytes,
+        )
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether `native` must write each file serially, and so shows no ceiling."""
+        return self.engine_spec.is_ceiling and self.store_kind is FSSPEC
+
+    @property
+    def is_a_ceiling(self) -> bool:
+        return self.engine_spec.is_ceiling and not self.is_held_back
 
     @property
     def engine_entry(self) -> str:

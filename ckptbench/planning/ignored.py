@@ -27,11 +27,13 @@ def ignored_options(
             if given.get(name) is False:
                 yield f"--no-{name} applies only to folders, and is ignored"
     if only_folders and "endpoint_url" in given:
-        raise UsageError("--endpoint-url needs a bucket: add --target s3://BUCKET or gs://BUCKET")
+        raise UsageError(
+            "--endpoint-url needs a bucket: add --target s3://BUCKET, gs://BUCKET or az://CONTAINER"
+        )
     if only_folders and request.invocation.storage_option:
         yield "--storage-option does not apply to folders, and is ignored"
     if "client" in given and not any(has_choice_of_client(target.kind) for target in targets):
-        yield "--client applies only to the s3 and gcs backends, and is ignored"
+        yield "--client applies only to the s3, gcs and azure backends, and is ignored"
     if given.get("keep_data") and any(target.sandbox for target in targets):
         yield "--keep-data keeps nothing in a sandbox, which ends with the run"
     for field in given:

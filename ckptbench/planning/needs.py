@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from ckptbench.planning.adapting import at_its_largest, search_bytes
 from ckptbench.planning.config import Config
 from ckptbench.planning.tuning import STREAM_BYTES
 from ckptbench.specs.method import Method
@@ -33,6 +34,7 @@ class Needs(Struct, frozen=True, kw_only=True):
 
 
 def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
+    config = at_its_largest(config)
     checkpoints = config.warmup + config.iterations
     if config.keep_last:
         # Retention runs after a commit, so one more than is kept exists for a moment.
@@ -85,6 +87,8 @@ class Traffic(Struct, frozen=True, kw_only=True):
     read_bytes: int
     """Every replica reads its own copy."""
     deleted_bytes: int
+    search_bytes: int = 0
+    """The most that the warm-up also writes, reads and deletes to choose its concurrency."""
 
 
 def traffic_of(config: Config, work: Work, rounds: int) -> Traffic | None:
@@ -98,6 +102,7 @@ def traffic_of(config: Config, work: Work, rounds: int) -> Traffic | None:
         written_bytes=saves * work.payload_bytes(),
         read_bytes=loads * work.loaded_bytes(),
         deleted_bytes=(saves - kept) * work.payload_bytes(),
+        search_bytes=search_bytes(config, work),
     )
 
 

@@ -19,7 +19,7 @@ Options = dict[str, Value]
 LEFT_OUT = "..."
 """Stands for a secret, which the user fills in."""
 _REACH = ("backend", "endpoint-url", "storage-option")
-_CLOUDS = (".amazonaws.com", ".amazonaws.com.cn", ".googleapis.com")
+_CLOUDS = (".amazonaws.com", ".amazonaws.com.cn", ".googleapis.com", ".core.windows.net")
 _NEGATABLE = [option_name(field) for field, option in SETTINGS.items() if option.negatable]
 
 

@@ -68,8 +68,8 @@ class Invocation(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         _Storage(
             text("[NAME=]PLACE"),
-            "A folder, s3:// or gs:// URL; repeat it to compare stores. Default: "
-            "CKPTBENCH_TARGET, or the current folder, or for --backend s3 or gcs a throw-away "
+            "A folder, s3://, gs:// or az:// URL; repeat it to compare stores. Default: "
+            "CKPTBENCH_TARGET, or the current folder, or for a cloud's --backend a throw-away "
             "server.",
             repeat=True,
         ),

@@ -15,7 +15,7 @@ class StayingData:
 
     def __init__(self, plans: Sequence[CasePlan], rounds: int) -> None:
         traffic = (traffic_of(plan.config, plan.work, rounds) for plan in plans)
-        self.size_bytes = sum(each.deleted_bytes for each in traffic if each)
+        self.size_bytes = sum(each.deleted_bytes + each.search_bytes for each in traffic if each)
         self.duration_s = rounds * sum(plan.config.duration_s or 0 for plan in plans)
 
     def __bool__(self) -> bool:

@@ -13,6 +13,7 @@ from ckptbench.names import composed, is_name
 from ckptbench.planning.request import Request
 from ckptbench.redaction import is_secret, redact_url, remember
 from ckptbench.specs.stores import (
+    AZURE,
     FSSPEC,
     LOCAL,
     STORE_KINDS,
@@ -23,6 +24,9 @@ from ckptbench.specs.stores import (
 )
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*(?:::[\w+.-]+)*)://(.*)", re.S)
+_WITH_AN_ACCOUNT = re.compile(
+    r"\w+://(?P<container>[\w-]+)@(?P<account>\w+)\.(dfs|blob)\.core\.windows\.net(?P<path>/.*|)"
+)
 
 
 class Target(Struct, frozen=True, kw_only=True):
@@ -91,7 +95,7 @@ def resolve_targets(request: Request) -> list[Target]:
     }
     if len({url for _, url in stores}) < len(stores):
         raise UsageError(
-            "one address cannot serve both s3:// and gs://; give it to one of them, as in "
+            "one address cannot serve two kinds of store; give it to one of them, as in "
             "--storage-option s3:endpoint_url=URL"
         )
     return _with_unique_names(targets)
@@ -103,6 +107,9 @@ def locate(place: str, request: Request, backend: str | None = None, name: str =
     target = Target(name=name, backend=backend, place=place)
     if not target.kind.is_file_system:
         options = _options_of(target, request)
+        if target.kind is AZURE and (url := _WITH_AN_ACCOUNT.fullmatch(place)):
+            place = f"az://{url['container']}{url['path']}"
+            options["account_name"] = url["account"]
         endpoint = options.pop("endpoint_url", request.settings.get("endpoint_url"))
         target = structs.replace(target, options=options)
         several = [_checked(url) for url in target.endpoint_urls]
@@ -122,7 +129,7 @@ def _wanted_kinds(request: Request) -> list[StoreKind]:
 def _kinds_for(place: str, wanted: Sequence[StoreKind]) -> list[StoreKind]:
     """Pick those of the wanted kinds that reach a place, or with none wanted, the place's own."""
     url = _URL.fullmatch(place)
-    if not url and re.match(r"(s3|gs|gcs):", place, re.I):
+    if not url and re.match(r"(s3|gs|gcs|az|abfss?):", place, re.I):
         raise UsageError(f"'{redact_url(place)}' lacks a slash; write it like s3://bucket/prefix")
     if not url and re.match(r"[\w.@-]+:/", place) and not os.path.isdir(place):
         raise UsageError(

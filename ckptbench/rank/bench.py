@@ -10,6 +10,7 @@ from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.launch.assignment import Assignment, Sample
 from ckptbench.launch.link import Link
+from ckptbench.planning.adapting import most_bytes_in_flight
 from ckptbench.planning.targets import Target
 from ckptbench.rank.between import run_between
 from ckptbench.rank.collector import Collector, S, open_gpu
@@ -42,6 +43,10 @@ class Bench:
         with link.working("connecting"):
             self._make_own_folder()
             self.store = self.connect(assignment.location)
+            self.load_store = self.store
+            if (for_loads := self.config.for_loads) != self.config and self.config.has_loads:
+                self.load_store = open_store(assignment.location, for_loads, link.meter)
+                self.load_store.connect()
         self._collector = Collector(link, self.group, self.store, device)
         with link.working("allocating its state"):
             self.state = self._new_state(role, device)
@@ -126,8 +131,17 @@ class Bench:
         layouts = [role.layout, role.layout if same else self._next_role.layout]
         layout = layouts[0]
         largest = max((file.size_bytes for each in layouts for file in each.files), default=0)
-        request_bytes = min(largest, largest_part_bytes(self.store.part_bytes_for(largest)))
-        requests = sum(-(-file.size_bytes // self.store.part_bytes) for file in layout.files)
+        stores = self.store, self.load_store
+        part_bytes = max(store.part_bytes_for(largest) for store in stores)
+        request_bytes = min(largest, largest_part_bytes(part_bytes))
+        requests = max(
+            min(
+                store.workers.count, sum(-(-f.size_bytes // store.part_bytes) for f in layout.files)
+            )
+            for store in stores
+        )
+        if self.config.adapts:
+            requests = min(requests, most_bytes_in_flight(self.config) // max(part_bytes, 1))
         packed = self.config.engine_spec.is_ceiling  # No other engine does I/O through the buffers.
         return State(
             layout,
@@ -136,6 +150,6 @@ class Bench:
             room_bytes=max(each.size_bytes for each in layouts),
             device=device,
             buffer_bytes=request_bytes if packed else 0,
-            buffers=max(1, min(self.config.concurrency, requests)) if packed else 1,
+            buffers=max(1, requests) if packed else 1,
             on_progress=self.link.meter.tick,
         )

@@ -34,7 +34,7 @@ class Loader:
     def load(self, step: int, source: OpenStore | None = None) -> bool:
         """Load a step from the target, or from `source`. Returns whether all ranks got it right."""
         bench, link = self._bench, self._bench.link
-        folder = bench.folder(step)._replace(store=source or bench.store)
+        folder = bench.folder(step)._replace(store=source or bench.load_store)
         self._problems, names = {}, []
         with link.working(f"preparing to load step {step}"):
             bench.state.spoil()
@@ -44,7 +44,7 @@ class Loader:
         with link.working(f"evicting step {step}"):
             cached_bytes = folder.store.evict([folder.key_of(name) for name in names])
         with link.working("connecting"):
-            bench.store.reconnect()
+            bench.load_store.reconnect()
         link.expect(0 if bench.config.engine_spec.owns_io else bench.engine.loaded_bytes)
 
         clock, idle = LoadClock(bench.group, link.meter), IdleClock(bench.store)

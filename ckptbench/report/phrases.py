@@ -118,7 +118,14 @@ def _time_and_rate(times: Spread, mb_s: float | None) -> str:
 def setting(case: Case) -> str:
     config = case.config
     work = f"{format_size(case.payload_bytes)} in {counted(case.files, 'file')}"
-    return f"{work}, {counted(config.ranks, 'rank')} on {config.device}; {storage(case)}"
+    text = f"{work}, {counted(config.ranks, 'rank')} on {config.device}; {storage(case)}"
+    if not config.load_concurrency:
+        return text
+    save, load = (
+        f"{each.concurrency} × {format_size(each.part_size_bytes)}"
+        for each in (config, config.for_loads)
+    )
+    return f"{text}; the warm-up chose {save} in flight for saves, and {load} for loads"
 
 
 def storage(case: Case) -> str:

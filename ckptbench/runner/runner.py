@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from ckptbench.analysis.schema import Case, OneStream
 from ckptbench.analysis.warnings import GPU_UNUSABLE, NARROW_STRIPES, ONE_FILE, add_warning
 from ckptbench.checkpoints.marker import MARKER, RUN_PREFIX
 from ckptbench.errors import CkptbenchError, StorageError
-from ckptbench.launch.assignment import Assignment, OwnFolders, seating_of
+from ckptbench.launch.assignment import Assignment, Choice, OwnFolders, seating_of
 from ckptbench.launch.fleet import Fleet
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan
@@ -28,7 +29,7 @@ from ckptbench.planning.needs import Needs, needs_of, over_rounds
 from ckptbench.planning.request import Request
 from ckptbench.planning.retained_deletes import StayingData
 from ckptbench.planning.targets import Target
-from ckptbench.runner import preflight, sandbox
+from ckptbench.runner import adapting, preflight, sandbox
 from ckptbench.runner.calibration import calibrate
 from ckptbench.runner.failures import failing, new_result, noting_failures, record_failure
 from ckptbench.runner.filetrial import one_file_limit
@@ -67,6 +68,7 @@ class Runner:
         """By mount, what the admitted cases will leave there."""
         self._told_of_leftovers: set[RunFolder] = set()
         self._one_file_limits: dict[object, str | None] = {}
+        self._choices: dict[tuple[str, str], Choice] = {}
         self._streams: dict[str, OneStream | None] = {}
 
     def __enter__(self) -> Self:
@@ -149,6 +151,9 @@ class Runner:
         try:
             with self.running(plan, config.warmup + config.iterations + loads) as case:
                 location = folder.add_case(plan.folder, case)
+                if config.adapts:
+                    plan = self._adapted(plan, location)
+                    case.config = plan.config
                 assignment = self.assignment(plan, location, elapsed_s=case.elapsed_s)
                 if case.saves:
                     assignment = _going_on(assignment, case)
@@ -204,6 +209,13 @@ class Runner:
             between=self._request.invocation.between,
             **more,
         )
+
+    def _adapted(self, plan: CasePlan, location: Target) -> CasePlan:
+        """Cases that move the same files on one target share one search, as do their rounds."""
+        key = plan.target.name, plan.digest
+        if key not in self._choices:
+            self._choices[key] = adapting.search(self.assignment(plan, location), self.fleet)
+        return replace(plan, config=adapting.with_choice(plan.config, self._choices[key]))
 
     def _try_several_files(self, plan: CasePlan, case: Case, location: Target) -> None:
         """Warn if the target writes one file much more slowly than several.

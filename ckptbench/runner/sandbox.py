@@ -1,5 +1,6 @@
-"""Throw-away S3 and GCS servers on loopback, for a first try with no account."""
+"""Throw-away S3, GCS and Azure servers on loopback, for a first try with no account."""
 
+import base64
 import importlib.util
 import os
 import secrets
@@ -21,11 +22,12 @@ from ckptbench.backends.meter import Meter
 from ckptbench.errors import StorageError, UsageError
 from ckptbench.planning.targets import Target
 from ckptbench.specs.filesystems import IN_MEMORY
-from ckptbench.specs.stores import GCS, S3, StoreKind
+from ckptbench.specs.stores import AZURE, GCS, S3, StoreKind
 from ckptbench.specs.storesettings import TransferSettings
 
 LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 60
+_ACCOUNT = "sandbox"
 # Runs the server until its own input closes, as it does however its parent ends; then tidies up.
 _KEEPER = """
 folder=$1; shift; exec 3<&0
@@ -79,10 +81,17 @@ def _gcs_emulator(port: int, _: str, bucket: str) -> list[str]:
     return [*start, f"--host={LOOPBACK}", f"--port={port}", f"--default-bucket={bucket}"]
 
 
+def _azurite(port: int, folder: str, _: str) -> list[str]:
+    azurite = os.path.abspath(str(shutil.which("azurite-blob")))
+    places = ["--blobHost", LOOPBACK, "--blobPort", str(port), "--location", folder]
+    return [azurite, *places, "--silent", "--disableTelemetry", "--skipApiVersionCheck"]
+
+
 _SERVERS = (
     _Server("minio", S3, _minio),
     _Server("moto", S3, _moto, ("moto", "flask", "flask_cors")),
     _Server("gcp-storage-emulator", GCS, _gcs_emulator, ("gcp_storage_emulator",)),
+    _Server("azurite-blob", AZURE, _azurite),
 )
 
 
@@ -92,10 +101,16 @@ def server_for(kind: StoreKind) -> _Server:
     for server in servers:
         if server.is_installed:
             return server
-    programs = "".join(f"put {each.name} on the PATH, " for each in servers if not each.modules)
+    ways = "".join(
+        "install ckptbench's sandbox extra (pip install '.[sandbox]'), "
+        if each.modules
+        else f"put {each.name} on the PATH, "
+        for each in servers
+    )
+    hint = " (npm install --global azurite)" * (kind is AZURE)
     raise UsageError(
-        f"--backend {kind.name} with no --target needs a throw-away server: {programs}"
-        "install ckptbench's sandbox extra (pip install '.[sandbox]'), or give --target"
+        f"--backend {kind.name} with no --target needs a throw-away server{hint}: {ways}"
+        "or give --target"
     )
 
 
@@ -110,11 +125,14 @@ def scratch_folder() -> str:
 def serve(target: Target, scratch: str | None = None) -> Iterator[Target]:
     """Start a server with the target's bucket, and yield the target that reaches it."""
     server, port = server_for(target.kind), free_port()
-    options = {}
+    options, url = {}, f"http://{LOOPBACK}:{port}"
     if server.kind is S3:
         keys = {"access_key_id": secrets.token_hex(8), "secret_access_key": secrets.token_hex(16)}
         options = keys | {"region": "us-east-1", "addressing_style": "path"}
-    reachable = structs.replace(target, endpoint_url=f"http://{LOOPBACK}:{port}", options=options)
+    elif server.kind is AZURE:
+        key = base64.b64encode(secrets.token_bytes(32)).decode()
+        options, url = {"account_name": _ACCOUNT, "account_key": key}, f"{url}/{_ACCOUNT}"
+    reachable = structs.replace(target, endpoint_url=url, options=options)
     # A proxy from the environment could not reach our loopback.
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = f"{bypass},{LOOPBACK}" if bypass else LOOPBACK
@@ -133,6 +151,8 @@ def serve(target: Target, scratch: str | None = None) -> Iterator[Target]:
         _wait_for_port(keeper, server.name, port)
         if server.kind is S3:
             _create_bucket(reachable)
+        elif server.kind is AZURE:
+            _create_container(reachable)
         yield reachable
     finally:
         keeper.communicate()
@@ -148,6 +168,7 @@ def _environment(options: dict[str, str]) -> dict[str, str]:
     return inherited | {
         "MINIO_ROOT_USER": options.get("access_key_id", ""),
         "MINIO_ROOT_PASSWORD": options.get("secret_access_key", ""),
+        "AZURITE_ACCOUNTS": f"{_ACCOUNT}:{options.get('account_key', '')}",
         "MINIO_UPDATE": "off",
         "MINIO_CALLHOME_ENABLE": "off",
         "MINIO_BROWSER": "off",
@@ -173,3 +194,10 @@ def _create_bucket(target: Target) -> None:
 
     backend = S3Backend(target, TransferSettings(), Meter())
     backend.request("create", "", lambda: backend.call("create_bucket"))
+
+
+def _create_container(target: Target) -> None:
+    from ckptbench.backends.azure.backend import AzureBackend
+
+    backend = AzureBackend(target, TransferSettings(), Meter())
+    backend.request("create", "", backend.container.create_container)

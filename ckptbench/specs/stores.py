@@ -99,11 +99,18 @@ GCS = StoreKind(
     part_limits=PartLimits(256 * KIB, 5 * GIB, 256 * KIB),
     most_parts_in_a_save=8192,
 )
+AZURE = StoreKind(
+    "azure",
+    ("az", "abfs", "abfss"),
+    has_buckets=True,
+    part_limits=PartLimits(MIB, 4000 * MIB),
+    default_parts_mib=(8, 16, 32),
+)
 FSSPEC = StoreKind("fsspec")
 NOWHERE = StoreKind("no storage")
 """Only `--calibrate` uses it."""
 
-STORE_KINDS = {kind.name: kind for kind in (LOCAL, S3, GCS, FSSPEC)}
+STORE_KINDS = {kind.name: kind for kind in (LOCAL, S3, GCS, AZURE, FSSPEC)}
 
 GBPS_PER_CONNECTION = 0.4
 """AWS's connector takes a rate in place of connections, and opens one for each such step."""
@@ -114,6 +121,10 @@ _BOTO3_SPELLING = (
     "Config(max_pool_connections={concurrency})"
 )
 _GOOGLES_SPELLING = "Google's transfer_manager: max_workers={concurrency}, chunk_size={part}"
+_AZURES_SPELLING = (
+    "Azure's SDK: BlobClient(..., max_block_size={part}, max_chunk_get_size={part}), and "
+    "max_concurrency={concurrency} in upload_blob and download_blob"
+)
 _OBSTORE_SPELLING = "obstore: put(..., chunk_size={part}, max_concurrency={concurrency})"
 # Each has a host and a way of signing of its own, which boto3 works out for each request.
 _OF_LIBCURL = 6
@@ -140,6 +151,13 @@ CLIENTS = (
         spelling=_GOOGLES_SPELLING,
     ),
     Client(
+        "azure",
+        f"{_PACKAGE}.azure.backend:AzureBackend",
+        (AZURE,),
+        decrypts_in_python=True,
+        spelling=_AZURES_SPELLING,
+    ),
+    Client(
         "lean",
         f"{_PACKAGE}.lean.s3:LeanS3Backend",
         (S3,),
@@ -157,6 +175,15 @@ CLIENTS = (
         is_for_the_ceiling=True,
         is_light=True,
         spelling=_GOOGLES_SPELLING,
+    ),
+    Client(
+        "lean",
+        f"{_PACKAGE}.lean.azure:LeanAzureBackend",
+        (AZURE,),
+        descriptors_per_request=_OF_LIBCURL,
+        is_for_the_ceiling=True,
+        is_light=True,
+        spelling=_AZURES_SPELLING,
     ),
     Client(
         "obstore",
@@ -212,6 +239,16 @@ CLIENTS = (
         refuses=("ca_bundle", "kms_key_name"),
         is_for_frameworks=True,
         default_part_bytes=5 * MIB,
+    ),
+    Client(
+        "fsspec",
+        f"{_PACKAGE}.frameworks.azure:AdlfsBackend",
+        (AZURE,),
+        retries_itself=True,
+        extra=("adlfs", "adlfs"),
+        refuses=("ca_bundle",),
+        is_for_frameworks=True,
+        default_part_bytes=50 * MIB,
     ),
     Client("fsspec", f"{_PACKAGE}.fsspec:FsspecBackend", (FSSPEC,), retries_itself=True),
     Client("none", f"{_PACKAGE}.null:NullBackend", (NOWHERE,)),

@@ -28,7 +28,7 @@ class StoreSettings:
         str,
         _Storage(
             text("NAME"),
-            "local, s3, gcs or fsspec. Default: inferred from the place.",
+            "local, s3, gcs, azure or fsspec. Default: inferred from the place.",
             sweep=True,
             effect="defines",
         ),
@@ -45,7 +45,9 @@ class StoreSettings:
     ] = None
     endpoint_url: Annotated[
         str | None,
-        _Storage(text("URL"), "An S3-compatible store or a GCS emulator.", effect="none"),
+        _Storage(
+            text("URL"), "An S3-compatible store, an emulator, or an Azure account.", effect="none"
+        ),
     ] = None
     sandbox: bool = False
     client: Annotated[
@@ -117,7 +119,7 @@ class TransferSettings(StoreSettings):
         int,
         _Tuning(
             whole(1, 1024),
-            "Requests in flight a rank. Default: 16; 32 on a store.",
+            "Requests in flight a rank. Default: 16; on a bucket, what the warm-up finds.",
             sweep=True,
             of_reader=True,
         ),

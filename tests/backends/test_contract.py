@@ -16,10 +16,10 @@ PART = 5 * MIB
 
 
 CLIENTS = ["fsspec-local", "fsspec-s3", "obstore-s3", "obstore-gcs", "s3torchconnector-s3"]
-CLIENTS += ["lean-s3", "lean-garage", "lean-gcs"]
+CLIENTS += ["lean-s3", "lean-garage", "lean-gcs", "lean-azure"]
 
 
-@pytest.fixture(params=["local", "mounted", "s3", "garage", "gcs", *CLIENTS])
+@pytest.fixture(params=["local", "mounted", "s3", "garage", "gcs", "azure", *CLIENTS])
 def way(request):
     """A client, or none for the default, and a place."""
     client, _, place = request.param.rpartition("-")

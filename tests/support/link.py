@@ -93,7 +93,7 @@ def behind_link(target, listen=("127.0.0.1", 0), **shape):
 
     with socket.create_server(listen, backlog=512) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = f"http://{listen[0]}:{listener.getsockname()[1]}"
+        url = f"http://{listen[0]}:{listener.getsockname()[1]}{address.path}"
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         try:

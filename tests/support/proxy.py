@@ -108,7 +108,9 @@ def proxied(target, rule=lambda request: None, tls=None):
         if tls:
             proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
         url = f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_port}"
-        proxy.target = structs.replace(target, endpoint_url=url)
+        proxy.target = structs.replace(
+            target, endpoint_url=url + urlsplit(target.endpoint_url).path
+        )
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield proxy

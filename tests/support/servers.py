@@ -21,6 +21,11 @@ def gcs():
     return sandbox.serve(Target(name="gcs", backend="gcs", place="gs://tests"))
 
 
+def azure(scratch=None):
+    server("azurite-blob")
+    return sandbox.serve(Target(name="azure", backend="azure", place="az://tests"), scratch)
+
+
 def reach(target):
     """The flags that reach a target's server."""
     flags = ["--endpoint-url", target.endpoint_url] if target.endpoint_url else []

@@ -20,6 +20,7 @@ class CeilingShare(Struct, kw_only=True):
 
 def ceiling_shares(groups: Sequence[Sequence[CaseRun]]) -> list[CeilingShare]:
     frameworks, ceilings = split_off_the_ceiling(groups)
+    ceilings = [group for group in ceilings if group[0].case.config.is_a_ceiling]
     ordered = [*frameworks, *ceilings]
     stores = dict(zip(map(id, ordered), stores_of([group[0] for group in ordered]), strict=True))
 

@@ -109,8 +109,9 @@ def _conclude_among(groups: Sequence[Repeats], metrics: Sequence[Metric]) -> lis
     configs = [group[0].case.config for group in groups]
     for each in found:
         each.engines = list(dict.fromkeys(config.engine for config in configs))
-        if each.setting == "target" and configs[0].engine_spec.is_ceiling:
-            each.in_flight = max(config.concurrency for config in configs)
+        if each.setting == "target" and all(config.is_a_ceiling for config in configs):
+            is_of_loads = METRICS[each.metric].measures == "load"
+            each.in_flight = max((c.for_loads if is_of_loads else c).concurrency for c in configs)
         if each.setting == "target":
             phase = METRICS[each.metric].measures or "save"
             cases = (run.case for group in groups for run in group)
@@ -131,7 +132,7 @@ def best_case(groups: Sequence[Repeats], metric: Metric) -> Conclusion | None:
     stratum.cases = {
         n: [*group]
         for n, group in enumerate(groups)
-        if id(group) in contenders and _has(group, metric)
+        if id(group) in contenders and _has(group, metric) and not _is_unfair(group, groups, metric)
     }
     return _Question(CASE, metric, [stratum]).answer() if len(stratum.cases) > 1 else None
 
@@ -148,7 +149,7 @@ def _conclude_on(
         for where, members in sets:
             stratum = _Stratum(metric, where, lambda _, __: settings)
             for index in members:
-                if _has(groups[index], metric):
+                if _has(groups[index], metric) and not _is_unfair(groups[index], groups, metric):
                     stratum.cases.setdefault(values[index], []).extend(groups[index])
             if len(stratum.cases) > 1:
                 strata.append(stratum)
@@ -165,6 +166,12 @@ def _conclude_on(
 
 def _has(group: Repeats, metric: Metric) -> bool:
     return all(metric.cost(run.case) is not None for run in group)
+
+
+def _is_unfair(group: Repeats, groups: Sequence[Repeats], metric: Metric) -> bool:
+    """A storage that we write serially must not lose to one that we write in parallel."""
+    is_held_back = group[0].case.config.is_held_back and metric.measures != "load"
+    return is_held_back and any(each[0].case.config.is_a_ceiling for each in groups)
 
 
 def _value_of(point: Settings, settings: Sequence[str]) -> Setting:

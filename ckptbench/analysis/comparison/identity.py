@@ -17,6 +17,7 @@ Settings = dict[str, Setting]
 
 _REACH = re.compile(r"endpoint|region|profile|project|credentials|access_key|anon|ca_bundle")
 _DEFINING = [field for field, option in SETTINGS.items() if option.effect == "defines"]
+_ADAPTED = ("adapts", "load_concurrency", "load_part_size_bytes")
 _IMMATERIAL = ["sandbox", *(field for field, option in SETTINGS.items() if option.effect == "none")]
 
 
@@ -70,7 +71,9 @@ def _settings_beside_the_work(case: Case) -> Settings:
         size_bytes = int(float(f"{case.payload_bytes:.3g}"))
         own = {field: config[field] for field in ("engine", "strategy")}
         return own | {"payload_bytes": size_bytes, "files": case.files}
-    return {k: v for k, v in config.items() if k not in (*_DEFINING, *_IMMATERIAL)}
+    if case.config.adapts:  # What its warm-up chose follows from the storage.
+        config |= dict.fromkeys(("concurrency", "part_size_bytes"), "adaptive")
+    return {k: v for k, v in config.items() if k not in (*_DEFINING, *_IMMATERIAL, *_ADAPTED)}
 
 
 def surroundings(run: CaseRun) -> Settings:

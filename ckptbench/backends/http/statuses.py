@@ -14,7 +14,10 @@ from ckptbench.errors import (
     UnavailableError,
 )
 
-_BUSY_CODES = ("SlowDown", "ServiceUnavailable", "ThrottlingException", "KMS.ThrottlingException")
+_BUSY_CODES = (
+    *("SlowDown", "ServiceUnavailable", "ThrottlingException", "KMS.ThrottlingException"),
+    "ServerBusy",
+)
 _TRANSIENT_CODES = (
     "RequestTimeout",
     "InternalError",
@@ -22,13 +25,16 @@ _TRANSIENT_CODES = (
     "IncompleteBody",
     "ConditionalRequestConflict",
 )
-_BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken")
+_BAD_CREDENTIALS = (
+    *("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"),
+    "AuthenticationFailed",
+)
 # Not implemented, another version of HTTP, and full. Any other server error may pass.
 _LASTING = (501, 505, 507)
 
 
 def error_for(status: int, code: str, reason: str) -> StorageError:
-    """Make the error for an answer. `code` is that of an S3 error's body, or empty."""
+    """Make the error for an answer. `code` is that of an S3 or Azure error, or empty."""
     error: StorageError
     if code in _BAD_CREDENTIALS or status == 401:
         error = RejectedError(f"the store refused the credentials ({reason})")

@@ -1,4 +1,4 @@
-"""What the lean client does alike on S3 and GCS: it leaves all that is unusual to the SDK."""
+"""What the lean client does alike on all clouds: it leaves all that is unusual to the SDK."""
 
 import secrets
 from abc import abstractmethod

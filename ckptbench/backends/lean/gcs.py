@@ -1,12 +1,10 @@
 """GCS with the lean client. Parts go up as objects, which Google's client then composes."""
 
-import os
 from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 import pycurl
-import requests.utils
 from google.auth.transport import mtls
 
 from ckptbench.backends.base import Upload
@@ -31,15 +29,11 @@ class LeanGcsBackend(LeanBackend[GcsBackend]):
         self._root = urlsplit(self._url).path.rstrip("/")
         self._on_read = _query(userProject=options.get("user_project"))
         self._on_write = self._on_read + _query(kmsKeyName=options.get("kms_key_name"))
-        proxies = requests.utils.get_environ_proxies(self._url)
-        proxy = requests.utils.select_proxy(self._url, proxies)
         identity = {}
         if self.default.session.is_mtls:
             certificate, key = mtls.default_client_cert_source()()
             identity = {pycurl.SSLCERT_BLOB: certificate, pycurl.SSLKEY_BLOB: key}
-        variables = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
-        bundles = (options.get("ca_bundle"), *variables, requests.utils.DEFAULT_CA_BUNDLE_PATH)
-        self.pools.append(Pool(self, self._url, next(filter(None, bundles)), proxy, identity))
+        self.pools.append(Pool.like_requests(self, self._url, identity))
 
     def put(self, key: str, data: memoryview) -> None:
         if data:

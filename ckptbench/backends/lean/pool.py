@@ -60,6 +60,16 @@ class Pool:
         """Handles that have lost their connections. They keep their TLS sessions."""
         self._turns = itertools.count(random.randrange(2**16))
 
+    @classmethod
+    def like_requests(cls, backend: Backend, url: str, options: Options) -> "Pool":
+        """Take the authorities and the proxy that an SDK which is built on `requests` would."""
+        import requests.utils
+
+        variables = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+        own, usual = backend.target.options.get("ca_bundle"), requests.utils.DEFAULT_CA_BUNDLE_PATH
+        proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+        return cls(backend, url, next(filter(None, (own, *variables, usual))), proxy, options)
+
     def send(self, request: Request, *, is_new: bool = False) -> Answer:
         """Make one request. With `is_new` it opens a connection, which then joins the others."""
         connected = None if is_new else self._take()

@@ -297,7 +297,7 @@ def _choice(name: str, label: str, store: str, own: Projection, family: list[Cas
         store=store,
         method=f"{case.config.engine}, {case.config.strategy}",
         engine=case.config.engine,
-        ceiling=case.config.engine_spec.is_ceiling,
+        ceiling=case.config.is_a_ceiling,
         checkpoint_size_bytes=own.size_bytes,
         gpus_per_host=own.gpus_per_host,
         store_limit_mb_s=own.quote.write_limit and own.quote.write_limit / 1e6,

@@ -16,6 +16,8 @@ def usable_runs(runs: Sequence[CaseRun]) -> tuple[list[CaseRun], dict[str, str]]
             left_out[name] = cause
         elif has_durable and not _is_durable(run):
             left_out[name] = "its saves are not durable, so a failure would lose them"
+        elif run.case.config.is_held_back and not all(r.case.config.is_held_back for r in runs):
+            left_out[name] = "fsspec writes each of its files serially, which is no ceiling"
         else:
             usable.append(run)
     return usable, left_out

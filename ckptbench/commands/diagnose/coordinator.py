@@ -7,7 +7,7 @@ from ckptbench.commands.diagnose import request as planning
 from ckptbench.commands.diagnose.curve import FALL_FACTOR, Curve, RateFell
 from ckptbench.commands.diagnose.experiments import Experiments
 from ckptbench.commands.diagnose.jobsearch import diagnose_job
-from ckptbench.commands.diagnose.lab import PHASES, Clock, Lab, OutOfTime, mean_rate
+from ckptbench.commands.diagnose.lab import Clock, Lab, OutOfTime, mean_rate
 from ckptbench.commands.diagnose.ladder import Ladder
 from ckptbench.commands.diagnose.limits import (
     RATE_FELL,
@@ -21,6 +21,7 @@ from ckptbench.commands.diagnose.settings import in_framework, tunables_of
 from ckptbench.commands.diagnose.sizing import Sizing
 from ckptbench.launch.launcher import Launcher
 from ckptbench.planning.cases import Capacity, CasePlan, Planner
+from ckptbench.planning.climbing import PHASES
 from ckptbench.planning.request import Request
 from ckptbench.runner.launching import most_ranks
 from ckptbench.runner.observer import Observer

@@ -7,7 +7,6 @@ from ckptbench.analysis.comparison.rounds import in_turn
 from ckptbench.analysis.schema import CurvePoint, Evidence, Tunables
 from ckptbench.commands.diagnose.experiments import Traffic
 from ckptbench.commands.diagnose.lab import (
-    PHASES,
     Lab,
     OutOfTime,
     TrialFailed,
@@ -16,9 +15,10 @@ from ckptbench.commands.diagnose.lab import (
     ratio_of,
 )
 from ckptbench.errors import CkptbenchError, UsageError
+from ckptbench.planning.adapting import MOST_CONNECTIONS
+from ckptbench.planning.climbing import PHASES
 from ckptbench.units import KIB, MB, counted, format_speed
 
-MOST_CONNECTIONS = 256
 _STEP_DOWN = 8
 _LEAST_REQUEST_BYTES = 128 * KIB
 # A request trial_shares a client some milliseconds of CPU, which must not become a probe's limit.

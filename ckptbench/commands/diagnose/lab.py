@@ -13,12 +13,12 @@ from ckptbench.analysis.schema import Case, Ratio, Result
 from ckptbench.commands.diagnose.experiments import Experiments, is_plain
 from ckptbench.errors import CkptbenchError, DataError, UsageError
 from ckptbench.planning.cases import CasePlan
+from ckptbench.planning.climbing import PHASES
 from ckptbench.planning.retained_deletes import MOST_UNASKED_BYTES, StayingData
 from ckptbench.runner.observer import Observer, Progress
 from ckptbench.runner.runner import Runner
 from ckptbench.units import MIB, format_size
 
-PHASES = ("save", "load")
 # A diagnosis is about 50 trials, each with a save, a load and its set-up.
 _PHASES_IN_A_LIMIT = 120
 _SHORTEST_PHASE_S, _LONGEST_PHASE_S = 0.5, 5.0

@@ -1,16 +1,14 @@
 """Search for faster settings by hill climbing, and confirm the winners against the start."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import combinations
 
 from ckptbench.analysis.comparison.identity import frozen
 from ckptbench.analysis.schema import Finding, Ratio, Tunables
 from ckptbench.commands.diagnose.confirming import RESERVED_ROUNDS, confirming_rounds, is_confirmed
 from ckptbench.commands.diagnose.curve import Curve
 from ckptbench.commands.diagnose.lab import (
-    PHASES,
     Lab,
     OutOfTime,
     TrialFailed,
@@ -23,22 +21,14 @@ from ckptbench.commands.diagnose.offers import engine_options
 from ckptbench.commands.diagnose.settings import neighbours, spread_over
 from ckptbench.commands.diagnose.sizing import Sizing
 from ckptbench.errors import UsageError
+from ckptbench.planning.climbing import PHASES, Climb, Gains, Match
 from ckptbench.units import MB
 
-# A neighbour replaces the best settings if it is this many times as fast.
-_WINNING_GAIN = 1.07
-# A gain this large needs no second round.
-_CLEAR_GAIN = 1.5
-# Settings cost a phase nothing if they keep this share of its best rate.
-_NO_WORSE = 0.95
 # A smaller gain than this is not reported.
 _LEAST_GAIN = 1.1
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 6
 # An engine this many times slower than plain files may have a large fixed time.
 _COSTLY_ENGINE = 1.5
-
-_Gains = dict[str, float]
-"""A rival's rate over the best, by phase."""
 
 
 @dataclass
@@ -51,21 +41,27 @@ class _Contender:
     trials: list[TrialResult] = field(default_factory=list)
 
 
-class Search:
-    """Changes one setting at a time, and keeps the best settings for saves and for loads.
+class _Match(Match):
+    def __init__(self, contenders: list[_Contender], measure: Callable[[_Contender], None]) -> None:
+        """The first contender has the best settings."""
+        self._baseline, self._measure = contenders[0], measure
+        self._contenders = {frozen(each.settings): each for each in contenders}
 
-    The rivals of the best settings are the neighbours that are worth a trial.
-    """
+    def measure(self, settings: Tunables) -> None:
+        self._measure(self._contenders[frozen(settings)])
 
+    def gains(self, rival: Tunables) -> Gains:
+        return _gains(self._contenders[frozen(rival)], self._baseline)
+
+
+class Search(Climb):
     def __init__(
         self, lab: Lab, curve: Curve, sizing: Sizing, ladder: Ladder, start: Tunables
     ) -> None:
         self._lab, self._curve, self._sizing, self._ladder = lab, curve, sizing, ladder
         self._start, self._config = start, lab.experiments.start.config
-        self._best = dict.fromkeys(PHASES, start)
-        """The best settings of each phase."""
+        super().__init__(start)
         self._rates = {frozen(start): ladder.top[-1].payload_rate}
-        self._compared_pairs: set[frozenset[object]] = set()
         self.tried = {frozen(start)}
         self.is_whole = False
         """Whether the search ended by itself, and not for lack of time."""
@@ -75,16 +71,11 @@ class Search:
         """Move the best settings to faster neighbours, until there are none."""
         if "concurrency" in self._start and self._curve.knee() > self._curve.connections:
             self._start_at_the_knee(is_engine_bound=is_engine_bound)
-        has_moved = True
-        while has_moved:
-            has_moved = False
-            for setting in self._start:
-                while self._step(setting):
-                    has_moved = True
+        self.climb_along(list(self._start))
 
     def confirm(self, findings: dict[str, Finding]) -> None:
         """Measure the winners beside the start in fresh rounds, and enter the gains that hold."""
-        winners = [best for best in self._best_settings() if best != self._start]
+        winners = [best for best in self.distinct_best() if best != self._start]
         if not winners:
             self.is_whole = not self._has_skipped
             return
@@ -98,11 +89,6 @@ class Search:
         is_settled = self._is_settled(contenders) and all(each.trials for each in contenders)
         has_all_rounds = len(contenders[0].trials) == _MOST_ROUNDS
         self.is_whole = not self._has_skipped and (is_settled or has_all_rounds)
-
-    def _best_settings(self) -> list[Tunables]:
-        """List the best settings of each phase, once if both phases share them."""
-        save, load = (self._best[phase] for phase in PHASES)
-        return [save] if save == load else [save, load]
 
     def _rate_of(self, settings: Tunables) -> float:
         """Give the last known rate of some settings, or 0."""
@@ -119,37 +105,24 @@ class Search:
         if not is_engine_bound:
             rate *= curve.rate_at(curve.in_flight(at_knee)) / curve.rate_at(curve.connections)
         self._rates[frozen(at_knee)] = rate
-        self._best = dict.fromkeys(PHASES, at_knee)
+        self.best = dict.fromkeys(PHASES, at_knee)
 
-    def _step(self, setting: str) -> bool:
-        """Compare the best settings with their rivals in one field. Returns whether they moved."""
-        has_moved = False
-        for best in self._best_settings():
-            has_moved |= self._challenge(best, setting)
-        return has_moved
+    def neighbours(self, setting: str, best: Tunables) -> list[Tunables]:
+        return neighbours(setting, best, self._config)
 
-    def _challenge(self, best: Tunables, setting: str) -> bool:
-        """Compare some settings with their rivals in one of them. Returns whether one took over."""
-        phases = [phase for phase in PHASES if self._best[phase] == best]
-        nearby = neighbours(setting, best, self._config)
-        rivals = [each for each in nearby if self._is_rival(each, best)]
-        if not (phases and rivals):
-            return False
-        reserved_trials = RESERVED_ROUNDS * (1 + len(self._best_settings()))
-        if not self._lab.has_time_for(len(rivals) + 1 + reserved_trials):
-            self._has_skipped = True
-            return False
-        self._compared_pairs |= {_pair(*two) for two in combinations([best, *rivals], 2)}
-        gains = self._compare(best, rivals, phases)
-        successors = _successors(gains, phases)
-        for phase, index in successors.items():
-            self._best[phase] = rivals[index]
-        return bool(successors)
+    def has_time_for(self, trials: int) -> bool:
+        reserved_trials = RESERVED_ROUNDS * (1 + len(self.distinct_best()))
+        has_time = self._lab.has_time_for(trials + reserved_trials)
+        self._has_skipped |= not has_time
+        return has_time
 
-    def _is_rival(self, neighbour: Tunables, best: Tunables) -> bool:
-        """Tell whether a neighbour is new, behaves differently, and can be measured in time."""
-        if _pair(best, neighbour) in self._compared_pairs:
-            return False
+    def match(self, best: Tunables, rivals: Sequence[Tunables]) -> Match:
+        size_bytes = self._common_size([best, *rivals], best)
+        contenders = [_Contender("trial", each, size_bytes) for each in (best, *rivals)]
+        return _Match(contenders, lambda contender: self._measure(contender, self._rate_of(best)))
+
+    def is_worth_a_trial(self, neighbour: Tunables, best: Tunables) -> bool:
+        """Tell whether a neighbour behaves differently, and can be measured in time."""
         try:
             if self._behaviour(neighbour) == self._behaviour(best):
                 return False
@@ -170,22 +143,6 @@ class Search:
         config = self._lab.experiments.own("", settings, self._lab.most_bytes).config
         own = [getattr(config, name) for name in engine_options(config)]
         return config.client, self._curve.in_flight(settings), self._curve.traffic(settings), own
-
-    def _compare(
-        self, best: Tunables, rivals: list[Tunables], phases: Sequence[str]
-    ) -> list[_Gains]:
-        """Measure each rival's gains over the best. Only narrow winners get a second round."""
-        size_bytes = self._common_size([best, *rivals], best)
-        baseline = _Contender("trial", best, size_bytes)
-        others = [_Contender("trial", rival, size_bytes) for rival in rivals]
-        for contender in (baseline, *others):
-            self._measure(contender, self._rate_of(best))
-        leads = [max(_gains(other, baseline)[phase] for phase in phases) for other in others]
-        ahead = [other for other, lead in zip(others, leads, strict=True) if lead > _WINNING_GAIN]
-        if ahead and max(leads) < _CLEAR_GAIN:
-            for contender in (*ahead, baseline):
-                self._measure(contender, self._rate_of(best))
-        return [_gains(other, baseline) for other in others]
 
     def _common_size(self, compared: list[Tunables], best: Tunables) -> float:
         """Size one payload for all of the compared settings, at the best rate."""
@@ -239,7 +196,7 @@ class Search:
         for phase in PHASES:
             for winner in winners:
                 gain = ratio_of(winner.trials, start.trials, phase)
-                if gain and winner.settings == self._best[phase]:
+                if gain and winner.settings == self.best[phase]:
                     yield phase, winner, gain
 
     def _is_settled(self, contenders: list[_Contender]) -> bool:
@@ -265,27 +222,7 @@ class Search:
                 finding.mb_s = mean_rate(start.trials, phase) / MB
 
 
-def _pair(one: Tunables, other: Tunables) -> frozenset[object]:
-    return frozenset((frozen(one), frozen(other)))
-
-
-def _gains(contender: _Contender, baseline: _Contender) -> _Gains:
+def _gains(contender: _Contender, baseline: _Contender) -> Gains:
     """Divide a contender's rates by the baseline's. The gains are 0 if either has no trial."""
     ratios = {phase: ratio_of(contender.trials, baseline.trials, phase) for phase in PHASES}
     return {phase: ratio.value if ratio else 0.0 for phase, ratio in ratios.items()}
-
-
-def _successors(gains: list[_Gains], phases: Sequence[str]) -> dict[str, int]:
-    """Choose the rival, by its index, that takes over in each phase. A phase may get none."""
-    chosen: dict[str, int] = {}
-    by_phase = {phase: [rival[phase] for rival in gains] for phase in phases}
-    for phase in phases:
-        highest = max(by_phase[phase])
-        if phase in chosen or highest <= _WINNING_GAIN:
-            continue
-        index = chosen[phase] = by_phase[phase].index(highest)
-        # The other phase follows if that costs it nothing, since one search is cheaper than two.
-        for other in phases:
-            if gains[index][other] >= _NO_WORSE * max(1, *by_phase[other]):
-                chosen.setdefault(other, index)
-    return chosen

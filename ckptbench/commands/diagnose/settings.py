@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ckptbench.analysis.schema import Tunables
-from ckptbench.commands.diagnose.curve import MOST_CONNECTIONS
 from ckptbench.commands.diagnose.offers import engine_options, setup_of
 from ckptbench.jobs.advice import offers_for
+from ckptbench.planning.adapting import MOST_CONNECTIONS
 from ckptbench.planning.config import Config
 from ckptbench.probe.stacks.advice import TUNING, lines_of
 from ckptbench.specs.stores import GBPS_PER_CONNECTION, client_for, clients_of, has_choice_of_client

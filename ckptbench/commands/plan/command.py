@@ -57,7 +57,10 @@ def _traffic(case: CasePreview) -> str:
     if not (traffic := case.traffic):
         span = format_duration((case.config.duration_s or 0) * case.rounds)
         return f"as much as the storage takes in {span}"
-    return f"{format_size(traffic.written_bytes)} written, {format_size(traffic.read_bytes)} read"
+    text = f"{format_size(traffic.written_bytes)} written, {format_size(traffic.read_bytes)} read"
+    if traffic.search_bytes:
+        text += f", and up to {format_size(traffic.search_bytes)} of each to choose the concurrency"
+    return text
 
 
 COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))

@@ -10,7 +10,7 @@ from ckptbench.planning.methods import data_files
 from ckptbench.planning.needs import Needs, Traffic, needs_of, over_rounds, traffic_of
 from ckptbench.planning.request import Request
 from ckptbench.planning.retained_deletes import StayingData
-from ckptbench.specs.stores import GCS
+from ckptbench.specs.stores import S3
 
 
 class CasePreview(Struct, kw_only=True):
@@ -62,7 +62,7 @@ def _on_leftovers(plans: list[CasePlan], request: Request) -> Iterator[str]:
         if target.sandbox or not (target.kind.has_buckets and leftovers):
             continue
         cause = "soft delete, as a new bucket does"
-        if target.kind is not GCS:
+        if target.kind is S3:
             cause = "versioning and you may not delete versions"
         refuses = leftovers.needs_consent and not request.invocation.allow_leftovers
         outcome = ", and then refuses without --allow-leftovers" if refuses else ""

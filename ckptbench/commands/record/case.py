@@ -27,6 +27,7 @@ from ckptbench.probe.stacks import STACKS
 from ckptbench.redaction import redact_url
 from ckptbench.report.document import printable
 from ckptbench.specs.filesystems import durability_of
+from ckptbench.specs.stores import AZURE, GCS, S3
 from ckptbench.specs.strategies import ASYNC, ASYNC_PROCESS, SYNC
 from ckptbench.units import listed
 
@@ -35,7 +36,7 @@ _MOST_POINTS = 2000
 _KEPT_IN_FULL = 100
 """Only so many first and last saves keep each rank's part."""
 _LEAST_DOUBT_S = 0.05
-_BACKENDS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_BACKENDS = {scheme: kind.name for kind in (S3, GCS, AZURE) for scheme in kind.schemes}
 
 
 def recorded_case(attempts: Sequence[Attempt], started_at: datetime, faults: set[str]) -> Case:

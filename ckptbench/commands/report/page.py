@@ -122,7 +122,7 @@ def overview(runs: Sequence[CaseRun]) -> Iterator[Block]:
     has_frameworks = any(not run.case.config.engine_spec.is_ceiling for run in runs)
     rows = []
     for name, run in zip(labels_of(runs), runs, strict=True):
-        is_yardstick = has_frameworks and run.case.config.engine_spec.is_ceiling
+        is_yardstick = has_frameworks and run.case.config.is_a_ceiling
         row = [f"{name} (ceiling)" if is_yardstick else name, *_medians(run, shown)]
         if has_replicas:
             row.append(NONE if run.fault else rate(run.case.summary.read_mb_s))

@@ -112,6 +112,7 @@ def _plan(
     saved_with = manifest.config.without(Sampling, DrillOptions)
     given: dict[str, Any] = {field: getattr(Config(), field) for field in READER_FIELDS}
     given |= {"engine": engine.name, "iterations": 1, "warmup": 0}
+    given |= {"adapts": False, "load_concurrency": None, "load_part_size_bytes": None}
     if manifest.config.stream:
         given["device"] = "cpu"
     applied = ("engine", "from_step", "all_steps")

@@ -49,7 +49,7 @@ COMMAND = Command(
     "verify",
     verify,
     OPTIONS,
-    Argument("PLACE", "A folder, a file, or an s3:// or gs:// URL."),
+    Argument("PLACE", "A folder, a file, or an s3://, gs:// or az:// URL."),
     examples=(
         "/mnt/run-7",
         "--latest /mnt/run-7",
