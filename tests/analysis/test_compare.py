@@ -75,3 +75,9 @@ def test_a_repeated_sweep_that_got_slower_in_every_case_has_one_winner():
     )
     first, _ = sentences(compare(case_runs([before, after])).conclusions)
     assert first.startswith(f"Run: {before.run_id} saves fastest (3.00× ahead of {after.run_id})")
+
+
+def test_a_store_that_fsspec_writes_serially_loses_no_comparison_of_saves():
+    serial = timed(8.0, 1.0, id="b", target="other", backend="fsspec")
+    comparison = compare(case_runs([timed(1.0, 4.0, id="a", target="aws", backend="s3"), serial]))
+    assert {c.metric for c in comparison.conclusions if c.leader} == {"load_s"}

@@ -2,12 +2,13 @@
 
 import math
 import random
+from datetime import UTC, datetime, timedelta
 
 from ckptbench.analysis.schema import Case, Load, Save
 from ckptbench.commands.gate.judge import judge
 from ckptbench.commands.gate.rules import Rules
 from ckptbench.planning.config import Config
-from tests.support.results import make_result
+from tests.support.results import make_result, timed
 
 ITERATIONS = 10
 
@@ -37,3 +38,25 @@ def alarm_rate(slowdown, candidates, trials, history=10, seed=1):
         outcome = judge([noisy_run(rng, slowdown) for _ in range(candidates)], Rules(), [baseline])
         alarms += any(c.fails and (c.metric == "save_s" or not slowdown) for c in outcome.checks)
     return alarms / trials
+
+
+def drifting_series(rng, count):
+    """Unchanged runs whose level wanders by 7%. A plain t-test fails 13% of them."""
+    level, series = rng.gauss(0, 0.07), []
+    for _ in range(count):
+        level = 0.85 * level + rng.gauss(0, 0.07 * math.sqrt(1 - 0.85**2))
+        series.append(timed(*(math.exp(level + rng.gauss(0, 0.03)) for _ in range(3))))
+    return series
+
+
+def failures_in_a_row(series, history=10):
+    """Gate each run after the first ones. As under `--record`, only a pass joins the history."""
+    start = datetime(2026, 1, 1, tzinfo=UTC)
+    for day, result in enumerate(series):
+        result.started_at = (start + timedelta(day)).isoformat()
+    baseline, failures = series[:history], 0
+    for result in series[history:]:
+        verdict = judge([result], Rules(), [baseline]).verdict
+        failures += verdict == "regression"
+        baseline += [result] * (verdict not in ("regression", "inconclusive"))
+    return failures

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from ckptbench.analysis import student
 from ckptbench.analysis.comparison.totals import Totals
@@ -16,6 +17,10 @@ from ckptbench.commands.gate.verdicts import Against, Check, Verdict
 ALPHA = 0.05
 MIN_RUNS = 5
 MAX_RUNS = 20
+DRIFT = 0.03
+"""Storage may differ by this much from its history, however steady that was."""
+# With more, the tests' simulation would miss over one in ten slowdowns of 30%.
+_WANDERING, _BY_CHANCE = 3, 0.1
 _ROUNDING = 1 + 1e-9
 
 
@@ -42,19 +47,30 @@ class Trial:
 
     @cached_property
     def error(self) -> float:
-        """The standard error of the difference of mean logs, from the pooled variance."""
+        """The standard error of the difference of mean logs, with room for the storage's drift.
+
+        If each run resembles the one before, the history has yet to show how far they wander.
+        """
         squares = 0.0
         for costs in (self.before, self.after):
             center = math.log(statistics.geometric_mean(costs))
             squares += sum((math.log(cost) - center) ** 2 for cost in costs)
         weight = 1 / len(self.before) + 1 / len(self.after)
-        return max(math.sqrt(squares / self.freedom * weight), 1e-9)
+        wandering = 1 + _WANDERING * max(_autocorrelation(self.before) - _BY_CHANCE, 0)
+        return math.sqrt(squares / self.freedom * weight * wandering + DRIFT**2)
 
     @cached_property
     def p_value(self) -> float:
         """One-sided: the chance that noise alone makes it this much slower."""
         ratio = statistics.geometric_mean(self.after) / statistics.geometric_mean(self.before)
         return student.tail(math.log(ratio) / self.error, self.freedom)
+
+
+def _autocorrelation(costs: Sequence[float]) -> float:
+    center = math.log(statistics.geometric_mean(costs))
+    deviations = [math.log(cost) - center for cost in costs]
+    squares = sum(each**2 for each in deviations)
+    return sum(a * b for a, b in pairwise(deviations)) / squares if squares > 1e-12 else 0.0
 
 
 def judge_trials(trials: Sequence[Trial], rules: Rules) -> list[Check]:

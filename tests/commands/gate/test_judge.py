@@ -7,12 +7,13 @@ from scipy import stats
 from ckptbench.analysis import student
 from ckptbench.analysis.figures.latency import bucket_of
 from ckptbench.analysis.schema import CaseWarning, Requests
+from ckptbench.commands.gate import slowdown
 from ckptbench.commands.gate.budgets import BUDGET
 from ckptbench.commands.gate.judge import judge
 from ckptbench.commands.gate.rules import Rules
 from ckptbench.errors import UsageError
 from tests.support.needs import thorough
-from tests.support.noise import alarm_rate, noisy_run
+from tests.support.noise import alarm_rate, drifting_series, failures_in_a_row, noisy_run
 from tests.support.results import failed, make_case, make_result, on_hosts, timed
 
 STEADY = (0.99, 1.0, 1.01, 1.0, 0.98, 1.02)
@@ -29,11 +30,19 @@ def check(outcome, metric="save_s", against="history"):
 
 
 @pytest.mark.parametrize(
-    ("slowdown", "candidates", "least", "most"),
+    ("slower", "candidates", "least", "most"),
     [(0, 1, 0, 0.06), (0.3, 1, 0.9, 1), (0.2, 3, 0.9, 1)],
 )
-def test_in_noise_it_seldom_cries_wolf_and_finds_real_slowdowns(slowdown, candidates, least, most):
-    assert least <= alarm_rate(slowdown, candidates, trials=600 if slowdown else 2000) <= most
+def test_in_noise_it_seldom_cries_wolf_and_finds_real_slowdowns(slower, candidates, least, most):
+    assert least <= alarm_rate(slower, candidates, trials=600 if slower else 2000) <= most
+
+
+def test_storage_that_drifts_seldom_fails_and_a_slow_creep_still_does():
+    rng = random.Random(0)
+    alarms = [failures_in_a_row(drifting_series(rng, 30)) for _ in range(60)]
+    assert sum(alarms) <= 0.07 * 60 * 20
+    creeping = ([noisy_run(rng, 0.02 * max(n - 9, 0)) for n in range(30)] for _ in range(20))
+    assert all(map(failures_in_a_row, creeping))
 
 
 @pytest.mark.parametrize("freedom", [1, 2.5, 4, 19, 200, 5000])
@@ -43,7 +52,8 @@ def test_the_t_distribution_agrees_with_scipy(freedom):
     assert student.critical(0.002, freedom) == pytest.approx(stats.t.isf(0.002, freedom))
 
 
-def test_the_p_value_is_the_pooled_t_test_on_logs():
+def test_without_drift_the_p_value_is_the_pooled_t_test_on_logs(monkeypatch):
+    monkeypatch.setattr(slowdown, "DRIFT", 1e-9)
     outcome = judge([timed(1.4), timed(1.1)], Rules(), [[timed(each) for each in NOISY]])
     logs = [[math.log(x) for x in side] for side in ((1.4, 1.1), NOISY)]
     expected = stats.ttest_ind(*logs, alternative="greater").pvalue
