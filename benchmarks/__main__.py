@@ -7,7 +7,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    adaptive,
     alarms,
+    azurite,
     closing,
     crashpoints,
     diagnosis,
@@ -40,6 +42,9 @@ COMPARISONS = {
     "s3-far": s3.distant_store,
     "s3-mb": s3.medium_objects,
     "s3-kb": s3.small_objects,
+    "adaptive": adaptive.beside_fixed_settings,
+    "defaults": adaptive.beside_defaults,
+    "azure": azurite.beside_peers,
     "s3-cpu": s3.cpu_time,
     "s3-rest": closing.after_a_rest,
     "s3-closing": closing.after_100_requests,

@@ -16,7 +16,7 @@ import awscrt.io
 import awscrt.s3
 from awscrt.auth import AwsCredentialsProvider
 from awscrt.http import HttpHeaders, HttpRequest
-from obstore.store import GCSStore, S3Store
+from obstore.store import AzureStore, GCSStore, S3Store
 
 from benchmarks.harness import Figures, output_of, round_trip
 from ckptbench.planning.targets import Target
@@ -50,7 +50,17 @@ def obstore_threads(target: Target, objects: Objects, threads: int) -> Figures:
         lambda: _each(put, objects, threads),
         lambda: parts.extend(_each(get, ranges, threads)),
     )
-    return _checked(target, figures, b"".join(parts) == b"".join(objects.values()))
+    return checked(target, figures, b"".join(parts) == b"".join(objects.values()))
+
+
+def obstore_defaults(target: Target, objects: Objects) -> Figures:
+    store, [(key, data)], back = _obstore(target), objects.items(), []
+    figures = round_trip(
+        len(data),
+        lambda: store.put(f"{FOLDER}/{key}", data),
+        lambda: back.append(store.get(f"{FOLDER}/{key}").bytes()),
+    )
+    return checked(target, figures, bytes(back[0]) == data)
 
 
 def obstore_tasks(target: Target, objects: Objects, tasks: int) -> Figures:
@@ -75,7 +85,7 @@ def obstore_tasks(target: Target, objects: Objects, tasks: int) -> Figures:
 
     each(lambda key: store.list_with_delimiter_async(key), ["none"] * tasks)  # Connects.
     figures = round_trip(_size_of(objects), lambda: each(put), lambda: each(get))
-    return _checked(target, figures, {key: bytes(data) for key, data in back.items()} == objects)
+    return checked(target, figures, {key: bytes(data) for key, data in back.items()} == objects)
 
 
 def crt(target: Target, objects: Objects, part_mib: int) -> Figures:
@@ -116,7 +126,7 @@ def crt(target: Target, objects: Objects, part_mib: int) -> Figures:
         figures = round_trip(
             _size_of(objects), lambda: move("PUT", source), lambda: move("GET", back)
         )
-        return _checked(target, figures, _holds(back, objects))
+        return checked(target, figures, _holds(back, objects))
 
 
 def s5cmd(target: Target, objects: Objects, connections: int, part_mib: int = 32) -> Figures:
@@ -132,7 +142,7 @@ def s5cmd(target: Target, objects: Objects, connections: int, part_mib: int = 32
             lambda: output_of(*copy, f"{url}*", f"{back}/", env=env),
         )
         del figures["CPU s/GiB"]
-        return _checked(target, figures, _holds(back, objects))
+        return checked(target, figures, _holds(back, objects))
 
 
 def curl(target: Target, objects: Objects) -> Figures:
@@ -155,9 +165,12 @@ def curl(target: Target, objects: Objects) -> Figures:
     return {"save CPU s/GiB": up_s, "load CPU s/GiB": cpu_s("-w", "%{size_download}")}
 
 
-def _obstore(target: Target) -> S3Store | GCSStore:
+def _obstore(target: Target) -> S3Store | GCSStore | AzureStore:
     bucket, _ = target.bucket_and_prefix()
     options: Any = {"allow_http": True, "timeout": "600s"}
+    if target.backend == "azure":  # With a key, it asks no metadata address.
+        keys: Any = {name: target.options[name] for name in ("account_name", "account_key")}
+        return AzureStore(bucket, endpoint=target.endpoint_url, client_options=options, **keys)
     if target.backend == "gcs":
         # With no provider, an upload asks the metadata address for a token, signed or not.
         return GCSStore(
@@ -201,7 +214,7 @@ def _each(call: Callable[[Any], Any], items: Iterable[Any], threads: int) -> lis
         return list(pool.map(call, items))
 
 
-def _checked(target: Target, figures: Figures, right: bool) -> Figures:
+def checked(target: Target, figures: Figures, right: bool) -> Figures:
     assert right, "the peer's bytes came back wrong"
     with store_at(target) as store:
         store.delete(list(store.backend.listing("peer")))
