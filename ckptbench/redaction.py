@@ -19,6 +19,7 @@ _QUERY = re.compile(r"(://[^\s?'\"]*\?)[^\s'\"]+")
 _ESCAPED = r"(?:\\{1,4}(?:x\w\w|u\w{4}|U\w{8}|[^\\])|%(?:25)?\w\w|&#?\w+;){1,4}?|[+ ]"
 # HTTP libraries quote a header that they refuse, which may hold a secret that we never saw.
 _BAD_HEADER = re.compile(r"(header value:? )b?['\"].*", re.I)
+_SAS_SIGNATURE = re.compile(r"(?<=[?&]sig=)[^&\s'\"]+")
 # Shorter values would match ordinary words, and no service issues them.
 _MIN_SECRET_LENGTH = 6
 _secrets: set[str] = set()
@@ -48,7 +49,7 @@ def redact(text: str) -> str:
     for secret in sorted(map(str.strip, known), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_LENGTH:
             text = _any_spelling(secret).sub(MASK, text)
-    return redact_url(_BAD_HEADER.sub(rf"\1{MASK}", text))
+    return redact_url(_BAD_HEADER.sub(rf"\1{MASK}", _SAS_SIGNATURE.sub(MASK, text)))
 
 
 @functools.cache

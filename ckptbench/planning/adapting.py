@@ -11,7 +11,9 @@ from ckptbench.workloads.shards import Work
 FEWEST_CONNECTIONS, MOST_CONNECTIONS = 4, 256
 MOST_TRIALS, MOST_TRIAL_BYTES = 16, GIB
 """The bytes are those of one rank."""
-_LEAST_READ_BYTES, _MOST_BYTES_IN_FLIGHT = MIB, 2 * GIB
+_MOST_BYTES_IN_FLIGHT = 2 * GIB
+_LEAST_READ_BYTES, _LEAST_WRITE_BYTES = MIB, 4 * MIB
+"""The parts of an upload must also be joined, which no trial times."""
 
 
 def adapts(config: Config, chosen: Collection[str]) -> bool:
@@ -28,7 +30,7 @@ def part_bytes_for(config: Config, rank_bytes: int, connections: int, phase: str
     waves = math.ceil(rank_bytes / connections / usual_bytes) or 1
     size_bytes = math.ceil(rank_bytes / connections / waves / MIB) * MIB
     kind = config.store_kind
-    least_bytes = max(kind.part_limits.least_bytes, _LEAST_READ_BYTES)
+    least_bytes = max(kind.part_limits.least_bytes, _LEAST_WRITE_BYTES)
     if kind.most_parts_in_a_save:
         limit_mib = math.ceil(rank_bytes * config.ranks / kind.most_parts_in_a_save / MIB)
         least_bytes = max(least_bytes, min(limit_mib * MIB, config.part_size_bytes))

@@ -90,9 +90,10 @@ class Climb(ABC):
         match = self.match(best, rivals)
         for settings in (best, *rivals):
             match.measure(settings)
-        leads = [max(match.gains(rival)[phase] for phase in phases) for rival in rivals]
+        gains = list(map(match.gains, rivals))
+        leads = [max(each[phase] for phase in phases) for each in gains]
         ahead = [rival for rival, lead in zip(rivals, leads, strict=True) if lead > _WINNING_GAIN]
-        if ahead and max(leads) < _CLEAR_GAIN:
+        if any(leads[index] < _CLEAR_GAIN for index in _successors(gains, phases).values()):
             for settings in (*ahead, best):
                 match.measure(settings)
         return list(map(match.gains, rivals))

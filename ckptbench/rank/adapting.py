@@ -20,12 +20,12 @@ from ckptbench.planning.climbing import PHASES, Climb, Gains, Match, Settings
 from ckptbench.rank.engines.group import RankGroup
 from ckptbench.transfer.extents import cut_into_parts, largest_part_bytes
 from ckptbench.transfer.store import OpenStore, open_store
-from ckptbench.units import KIB
+from ckptbench.units import KIB, MIB
 
-_TRIAL_S, _MOST_SEARCH_S = 0.4, 60.0
-_FIRST_BYTES, _MOST_GROWTH = 128 * KIB, 16
+_TRIAL_S, _MOST_SEARCH_S, _MOST_SIZING_TRIALS = 0.4, 60.0, 3
+_FIRST_BYTES, _MOST_BYTES = 128 * KIB, 32 * MIB
 """A trial's requests begin so small, and grow while the trial is short."""
-_MOST_WAVES = 32
+_LEAST_GROWTH, _MOST_GROWTH, _MOST_WAVES = 4, 16, 32
 _GAIN_IN_DOUBT = 1.2
 """Such a gain gets a second round."""
 
@@ -52,8 +52,9 @@ class _Trials:
         self._link, self._group, self._store, self.config = link, group, store, case.config
         work = case.work
         self._sizes = [file.payload_bytes for file in work.written_by(link.seat.rank)]
-        self._heaviest = [file.payload_bytes for file in work.written_by(work.heaviest_ranks()[0])]
-        most_bytes = min(largest_part_bytes(self.config.part_size_bytes), max([1, *self._sizes]))
+        of_ranks = ([f.payload_bytes for f in work.written_by(n)] for n in work.heaviest_ranks())
+        self._heaviest = max(of_ranks, key=sum)
+        most_bytes = min(_MOST_BYTES, max([1, *self._sizes]))
         self._data = memoryview(random.randbytes(most_bytes))
         self._sink = memoryview(bytearray(most_bytes))
         self._connected = 0
@@ -74,7 +75,9 @@ class _Trials:
         parts = self._requests(self._sizes, connections, "save")
         stride = max(len(parts) / (waves * connections), 1)
         sample = [parts[int(n * stride)] for n in range(min(len(parts), waves * connections))]
-        most_bytes = min(request_bytes, adapting.MOST_TRIAL_BYTES // max(len(sample), 1))
+        most_bytes = min(
+            request_bytes, _MOST_BYTES, adapting.MOST_TRIAL_BYTES // max(len(sample), 1)
+        )
         files = {
             f".trial-{self.count}/{rank}/{number}": min(size_bytes, most_bytes)
             for number, size_bytes in enumerate(sample)
@@ -135,6 +138,9 @@ class _Search(Climb):
         self.climb_along(["concurrency"])
         save, load = (int(self.best[phase]["concurrency"]) for phase in PHASES)
         part_bytes = self._trials.part_bytes
+        if self._trials.config.device == "cuda":  # Both phases share one pool of pinned buffers.
+            count = max(save, load)
+            return Choice(count, part_bytes(count, "save"), count, part_bytes(count, "save"))
         return Choice(save, part_bytes(save, "save"), load, part_bytes(load, "load"))
 
     def neighbours(self, setting: str, best: Settings) -> list[Settings]:
@@ -163,18 +169,24 @@ class _Search(Climb):
         return self._trials.rates(connections, self._request_bytes, waves)[0]
 
     def _size_the_trials(self) -> None:
-        """Grow the requests towards their real size, and then their number."""
-        most_bytes = self._trials.part_bytes(self._start, "save")
-        for _ in range(2):
+        """Grow the requests towards their real size, and then their number.
+
+        They also grow while that hardly lengthens a trial, which then only measures latency.
+        """
+        most_bytes = min(self._trials.part_bytes(self._start, "save"), _MOST_BYTES)
+        earlier_s = math.inf
+        for _ in range(_MOST_SIZING_TRIALS):
             _, seconds = self._trials.rates(self._start, self._request_bytes, self._waves)
+            room = min(most_bytes, self._trials.largest_file_bytes) / self._request_bytes
             growth = min(_TRIAL_S / seconds, _MOST_GROWTH)
+            if room > 1 and seconds < 2 * earlier_s:
+                growth = max(growth, min(_LEAST_GROWTH, room))
             if growth < 1.5:
                 return
-            grown_bytes = min(int(self._request_bytes * growth), most_bytes)
-            if self._trials.largest_file_bytes > self._request_bytes:
-                growth *= self._request_bytes / grown_bytes
-            self._request_bytes = grown_bytes
-            self._waves = min(max(round(self._waves * growth), 1), _MOST_WAVES)
+            of_size = max(min(growth, room), 1)
+            self._request_bytes = math.ceil(self._request_bytes * of_size)
+            self._waves = min(round(self._waves * growth / of_size), _MOST_WAVES)
+            earlier_s = seconds
 
 
 class _Match(Match):

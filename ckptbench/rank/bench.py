@@ -10,7 +10,6 @@ from ckptbench.backends.meter import Tally
 from ckptbench.checkpoints.steps import Checkpoints, step_folder
 from ckptbench.launch.assignment import Assignment, Sample
 from ckptbench.launch.link import Link
-from ckptbench.planning.adapting import most_bytes_in_flight
 from ckptbench.planning.targets import Target
 from ckptbench.rank.between import run_between
 from ckptbench.rank.collector import Collector, S, open_gpu
@@ -140,8 +139,6 @@ class Bench:
             )
             for store in stores
         )
-        if self.config.adapts:
-            requests = min(requests, most_bytes_in_flight(self.config) // max(part_bytes, 1))
         packed = self.config.engine_spec.is_ceiling  # No other engine does I/O through the buffers.
         return State(
             layout,

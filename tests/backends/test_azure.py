@@ -16,6 +16,7 @@ from ckptbench.backends.azure import account
 from ckptbench.errors import RejectedError, UsageError
 from ckptbench.planning.request import parse_request, run_options
 from ckptbench.planning.targets import Target, locate
+from ckptbench.redaction import redact
 from ckptbench.units import MIB
 from tests.backends.test_contract import read, write
 from tests.support import servers
@@ -92,6 +93,11 @@ def test_a_sas_serves_and_a_wrong_key_is_named_without_being_shown(azure, client
     assert "sig=" not in str(raised.value)
 
 
+def test_an_error_that_quotes_a_request_shows_no_signature():
+    said = redact("Max retries exceeded with url: /data/file?sv=2026&sp=r&sig=abc%2Bdef (Caused")
+    assert said.endswith("&sig=*** (Caused")
+
+
 def test_lean_sends_an_identitys_token_and_renews_it(azure, monkeypatch):
     tokens = (SimpleNamespace(token=f"t{n}", expires_on=time.time() + 3600) for n in range(9))
     identity, seen = SimpleNamespace(get_token=lambda *_: next(tokens)), []
@@ -105,7 +111,7 @@ def test_lean_sends_an_identitys_token_and_renews_it(azure, monkeypatch):
             proxy.target.endpoint_url, identity=identity
         )
         write(store, {"a": b"1", "b": b"2"})
-        monkeypatch.setattr(time, "time", lambda now=time.time: now() + 3000)
+        monkeypatch.setattr(time, "time", lambda now=time.time: now() + 3400)
         write(store, {"c": b"3"})
     assert seen == ["Bearer t0", "Bearer t0", "Bearer t1"]
 

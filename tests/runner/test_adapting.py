@@ -29,6 +29,7 @@ def chosen(save_rate, load_rate=None, most=256):
         count=0,
         spent_s=0,
         most_connections=most,
+        largest_file_bytes=0,
         rates=rates,
         in_flight=lambda connections, _: connections,
         part_bytes=lambda connections, phase: adapting.part_bytes_for(

@@ -1,6 +1,8 @@
 """Find the storage account and its credentials, and open a container with Azure's SDK."""
 
 import os
+import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,6 +33,7 @@ _VARIABLES = {
 }
 _CREDENTIALS = {"connection_string", "account_key", "sas_token", "client_secret", "anon"}
 _BLOCK_BYTES = 256 * KIB
+RENEW_BEFORE_S = 240
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,22 @@ class Account:
         if self.key:
             return {"account_name": self.name, "account_key": self.key}
         return self.sas_token or self.identity
+
+
+class _SharedTokens:
+    """Has one thread fetch a token for all. With `az login`, each fetch starts a process."""
+
+    def __init__(self, credential: Any) -> None:
+        self._credential, self._lock = credential, threading.Lock()
+        self._tokens: dict[object, Any] = {}
+
+    def get_token(self, *scopes: str, **how: Any) -> Any:
+        key = scopes, how.get("tenant_id"), how.get("claims")
+        with self._lock:
+            token = self._tokens.get(key)
+            if not token or token.expires_on - time.time() < RENEW_BEFORE_S:
+                token = self._tokens[key] = self._credential.get_token(*scopes, **how)
+            return token
 
 
 def account_of(target: Target) -> Account:
@@ -70,7 +89,7 @@ def account_of(target: Target) -> Account:
         return Account(url, name or _name_in(url), key, sas_token and sas_token.lstrip("?"))
     if urlsplit(url).scheme != "https":
         raise UsageError(f"{redact(url)} is plain HTTP, which takes only an account key or a SAS")
-    return Account(url, name or _name_in(url), identity=_identity(given))
+    return Account(url, name or _name_in(url), identity=_SharedTokens(_identity(given)))
 
 
 def container_of(backend: Backend, account: Account) -> ContainerClient:
@@ -94,6 +113,13 @@ def container_of(backend: Backend, account: Account) -> ContainerClient:
     return ContainerClient(
         account.url, name, account.credential, transport=transport, retry_total=0, **whole
     )
+
+
+def forget_variables() -> None:
+    """adlfs would prefer a credential in the environment to the one that was chosen."""
+    for name in _VARIABLES.keys() & _CREDENTIALS:
+        for variable in _VARIABLES[name]:
+            os.environ.pop(variable, None)
 
 
 def _with_variables(options: dict[str, str]) -> dict[str, str]:

@@ -74,11 +74,18 @@ class AzureBackend(Backend):
         self.delete([key])
 
     def get(self, key: str, offset: int, into: memoryview) -> None:
+        answers = 0
+
         def check(answer: Any) -> None:
+            nonlocal answers
+            if (answers := answers + 1) > 1:  # The SDK repeats a read whose body broke off.
+                self.meter.record_retry("get", len(into))
             if answer.http_response.status_code < 300:
                 check_range(answer.http_response.headers.get("Content-Range"), offset, len(into))
 
         def receive() -> None:
+            nonlocal answers
+            answers = 0
             how = {"raw_response_hook": check, "decompress": False}
             data = self.blob(key).download_blob(offset, len(into), **how).readall()
             if len(data) < len(into):
@@ -147,7 +154,14 @@ class AzureBackend(Backend):
 
         token = None
         while True:
-            page, token = self.request("list", start.rstrip("/"), partial(fetch, token))
+            try:
+                page, token = self.request("list", start.rstrip("/"), partial(fetch, token))
+            except RejectedError as error:
+                # A hierarchical namespace refuses a prefix that leads through a file.
+                path = (self.prefix + start).rstrip("/")
+                if error.status in (400, 409) and path and self._is_a_file(path):
+                    return
+                raise
             yield from page
             if not token:
                 return
@@ -155,7 +169,8 @@ class AzureBackend(Backend):
     def classify(self, error: Exception) -> StorageError | None:
         if is_caused_by(error, ssl.SSLCertVerificationError):
             return RejectedError(f"{error}; name a private CA in --storage-option ca_bundle=FILE")
-        status, reason = getattr(error, "status_code", None), " ".join(str(error).split())[:300]
+        status = getattr(error, "status_code", None)
+        reason = " ".join(redact(str(error)).split())[:300]
         if isinstance(error, azure_errors.HttpResponseError) and status and status >= 300:
             code = getattr(error, "error_code", None) or ""
             return self.error_of(status, getattr(code, "value", code))
@@ -178,6 +193,9 @@ class AzureBackend(Backend):
             about = self.request("head", "", self.container.get_account_information)
             return bool(about.get("is_hns_enabled"))
         return False
+
+    def _is_a_file(self, path: str) -> bool:
+        return bool(self.request("head", "", self.container.get_blob_client(path).exists))
 
     def _key_of(self, blob: Any) -> str:
         return str(blob.name).removeprefix(self.prefix)

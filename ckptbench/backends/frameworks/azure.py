@@ -1,9 +1,11 @@
 """Azure through adlfs."""
 
+import os
 from typing import Any
 
 import fsspec
 
+from ckptbench.backends.azure.account import forget_variables
 from ckptbench.backends.azure.backend import AzureBackend
 from ckptbench.backends.frameworks.streams import FsspecStreams
 
@@ -18,7 +20,11 @@ class AdlfsBackend(FsspecStreams, AzureBackend):
             given = {k: v for k, v in self.target.options.items() if k.endswith(("_id", "_secret"))}
             host = account.url.partition("://")[2]
             options = {"account_name": account.name, "account_host": host, "anon": False}
-            options |= given if "client_secret" in given else {}
+            forget_variables()
+            if "client_secret" in given:
+                options |= given
+            elif "client_id" in given:
+                os.environ["AZURE_CLIENT_ID"] = given["client_id"]
         else:  # Only a connection string takes an endpoint with a path, or with plain HTTP.
             parts = {
                 "BlobEndpoint": account.url,

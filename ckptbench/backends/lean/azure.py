@@ -11,6 +11,7 @@ from urllib.parse import quote, urlsplit
 
 from azure.storage.blob import generate_container_sas
 
+from ckptbench.backends.azure.account import RENEW_BEFORE_S
 from ckptbench.backends.azure.backend import AzureBackend
 from ckptbench.backends.azure.blocks import Blocks
 from ckptbench.backends.base import Upload
@@ -23,7 +24,7 @@ from ckptbench.specs.storesettings import TransferSettings
 
 _SCOPE = "https://storage.azure.com/.default"
 _SAS_LIFETIME = timedelta(hours=1)
-_RENEW_BEFORE_S, _LEAST_USE_S = 900, 30
+_LEAST_USE_S = 30
 
 
 class LeanAzureBackend(LeanBackend[AzureBackend]):
@@ -98,4 +99,4 @@ class LeanAzureBackend(LeanBackend[AzureBackend]):
                 token = account.identity.get_token(_SCOPE)
                 self._headers = {"Authorization": f"Bearer {token.token}"}
                 expires = datetime.fromtimestamp(token.expires_on, UTC)
-            self._renew_at = max(expires.timestamp() - _RENEW_BEFORE_S, time.time() + _LEAST_USE_S)
+            self._renew_at = max(expires.timestamp() - RENEW_BEFORE_S, time.time() + _LEAST_USE_S)
