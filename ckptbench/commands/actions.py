@@ -178,12 +178,22 @@ def _price_of_syncing(diagnosis: Diagnosis) -> str:
     )
 
 
+def _has_ended_early(drill: Case) -> bool:
+    is_explained = drill.status == "ok" or any(fault.has_failed for fault in drill.faults)
+    return bool(drill.drill and drill.drill.ended_early) or not is_explained
+
+
 def _unchecked(evidence: Evidence) -> Iterator[str]:
     if not evidence.recording:
         yield "No recording is among these results, so the job's own costs were not measured."
     if not evidence.drills:
         yield "No drill is among these results, so the job's recovery was not tested."
-    elif any(case.drill and case.drill.ended_early for case in evidence.drills):
+    elif any(map(_has_ended_early, evidence.drills)):
         yield "A drill ended early, so some faults were not tried."
     if not evidence.diagnosis:
         yield "No diagnosis is among these results, so faster ways to save were not tried."
+    elif not evidence.diagnosis.is_search_whole:
+        yield "The diagnosis ran out of time, so some faster ways to save were not tried."
+    for warning in evidence.recording.warnings if evidence.recording else ():
+        if warning.code not in FINDINGS_OF_JOBS:
+            yield warning.message

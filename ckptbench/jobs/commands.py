@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import structs
 
@@ -10,6 +10,8 @@ from ckptbench.jobs.attempts import Act, Attempt
 from ckptbench.jobs.events import Command, CommandEnd
 from ckptbench.jobs.saves import SaveCalls
 from ckptbench.probe.call import WRITING, Role
+from ckptbench.probe.pagecache import Mount
+from ckptbench.probe.places import is_url
 
 _MOST_SAVES_BACK = 8
 
@@ -37,18 +39,28 @@ def _files_below(source: str, save: SaveCalls) -> dict[str, int]:
     }
 
 
+def _is_final(command: Command, starter: Act, save: SaveCalls, files: Collection[str]) -> bool:
+    """A second copy on the same disk, or in memory, is not where the checkpoint lives."""
+    deleted = {path for act in save.acts for _, path, new_path in act.call.changes if not new_path}
+    if command.moves or is_url(command.destination) or deleted >= set(map(save.final_path, files)):
+        return True
+    own = {Mount(*look.mount) for act in save.saves for look in act.looks}
+    there = [Mount(*look.mount) for look in starter.log.looks.get(command.number, [])]
+    return any(mount not in own and not mount.is_memory for mount in there)
+
+
 def _add(save: SaveCalls, starter: Act, command: Command, files: dict[str, int]) -> None:
     """A command that succeeded counts as one more call of the save."""
     end = starter.log.command_ends.get(command.number)
     save.commands.append((command, end))
-    if not (end and has_arrived(command, end)):
+    if not (end and has_arrived(command, end) and _is_final(command, starter, save, files)):
         return
+    # `os.system` tells of its command's end only after its own.
+    end_at = min(end.at, starter.call.end) if starter.call.name == "os.system" else end.at
 
     def copied(path: str) -> str:
         return command.destination + save.final_path(path).removeprefix(command.source)
 
-    is_beside = os.path.dirname(command.source) == os.path.dirname(command.destination)
-    is_a_second_copy = is_beside and command.program != "mv"
     places = (act.call.place for act in save.saves if act.call.place in files)
     folder = os.path.commonpath(list(map(save.final_path, files)))
     call = structs.replace(
@@ -57,13 +69,13 @@ def _add(save: SaveCalls, starter: Act, command: Command, files: dict[str, int])
         name=command.program,
         role=Role.BESIDE,
         start=command.start,
-        end=end.at,
-        data_end=end.at,
+        end=end_at,
+        data_end=end_at,
         place=copied(next(places, None) or max(folder, command.source, key=len)),
-        phases={WRITING: end.at - command.start},
+        phases={WRITING: end_at - command.start},
         files={copied(path): size for path, size in files.items()},
-        sent=() if is_a_second_copy else tuple(files),
-        copy_of=next(iter(files)) if is_a_second_copy else None,
+        sent=tuple(files),
+        copy_of=None,
         layouts={},
         signature=None,
         changes=[],

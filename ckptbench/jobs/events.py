@@ -77,12 +77,13 @@ class Command(Struct):
     source: str
     destination: str
     has_verdict: bool
+    moves: bool
 
 
 class CommandEnd(_Event, tag="command-end"):
     number: _Count
     at: Offset
-    exit_code: Annotated[int, Meta(ge=-255, le=255)]
+    exit_code: Annotated[int, Meta(ge=-255, le=255)] | None
 
 
 class CallEvent(_Event, tag="call"):

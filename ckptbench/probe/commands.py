@@ -10,7 +10,7 @@ from .places import files_below, is_url
 from .spoolfile import Event
 
 _EXIT_STATUS_FIELD = 49
-_CLOCK_TICK_S = 0.02
+_CLOCK_TICK_S, _DELAY_S = 0.02, 30.0
 
 
 class Commands:
@@ -29,7 +29,7 @@ class Commands:
     def reaped(self, event: Event) -> None:
         self._reaped[event["number"]] = event
 
-    def ended(self) -> Iterator[tuple[Event, Event]]:
+    def ended(self, *, is_closing: bool) -> Iterator[tuple[Event, Event]]:
         """Yield the end of each command, and a call that stands for the files that it wrote.
 
         A job that never waits for a command leaves a zombie, whose status is in `/proc`.
@@ -43,11 +43,12 @@ class Commands:
             elif len(fields) > _EXIT_STATUS_FIELD:
                 status = int(fields[_EXIT_STATUS_FIELD])
                 end, exit_code = time.monotonic(), status >> 8 or -(status & 0x7F)
-            else:  # The job has just reaped it, and is about to tell its exit code.
-                command.setdefault("end", time.monotonic())
-                continue
+            else:  # The job has reaped it. Unless asyncio did that, its exit code will follow.
+                end, exit_code = command.setdefault("end", time.monotonic()), None
+                if not is_closing and time.monotonic() < end + _DELAY_S:
+                    continue
             del self._running[number]
-            files = {} if exit_code else _files_written_by(command)
+            files = _files_written_by(command) if exit_code == 0 else {}
             yield (
                 {"kind": "command-end", "number": number, "at": end, "exit_code": exit_code},
                 {**command, "end": end, "files": files, "place": None},
@@ -59,4 +60,5 @@ def _files_written_by(command: Event) -> dict[str, int]:
         return {}
     since = command["start"] + time.time() - time.monotonic() - _CLOCK_TICK_S
     files = files_below(command["destination"])
-    return {path: status.st_size for path, status in files if status.st_ctime >= since}
+    is_renamed = command["program"] == "mv"  # That leaves the times of a folder's files alone.
+    return {path: each.st_size for path, each in files if is_renamed or each.st_ctime >= since}

@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from itertools import takewhile
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from .places import is_url, place_of
 
 _LOCAL = ("cp", "mv", "rsync", "scp", "rclone")
 _REMOTE = ("aws", "s5cmd", "s3cmd", "mc", "gsutil", "gcloud", "azcopy", "hdfs")
-_SHELLS = ("sh", "bash")
+_SHELLS, _HELPERS = ("sh", "bash"), ("rm", "mkdir", "sync", "touch")
+# With one of these, the words do not show which files go where.
+_UNCLEAR = re.compile(r"--(exclude|include|filter|files-from|dry|target-dir)|-[tnx]$|~|.*[$`]")
+_OPTIONS_OF_A_REMOTE = re.compile(r",[^/]*=.*:")
 _REDIRECTION = re.compile(r"\s\d?>[>&]?\s*[^\s;&|]+")
-_WITH_A_HOST = re.compile(r"[^/]+:")
+_WITH_A_HOST = re.compile(r"[^/]*:")
 
 
 class Copy(NamedTuple):
@@ -22,7 +26,9 @@ class Copy(NamedTuple):
     destination: str
     """What `source` is called there."""
     has_verdict: bool
-    """The exit code 0 shows that the copy succeeded, which a shell's `&`, `;` or `|` hides."""
+    """The exit code is that of the copy, and not of another command in the same shell."""
+    moves: bool
+    """It also removes the source."""
 
 
 def copy_in(command: Any, folder: Any, is_saved: Callable[[str], bool]) -> Copy | None:
@@ -34,8 +40,12 @@ def copy_in(command: Any, folder: Any, is_saved: Callable[[str], bool]) -> Copy 
     if len(words) > 2 and os.path.basename(words[0]) in _SHELLS and words[1] == "-c":
         words = words[2:3]
     commands, has_verdict = _split(words[0]) if len(words) == 1 else ([words], True)
-    found = (copy for each in commands for copy in _copies(each, folder or "", is_saved))
-    return next((copy._replace(has_verdict=has_verdict) for copy in found), None)
+    found = [next(_copies(each, folder or "", is_saved), None) for each in commands]
+    others = [each[0] for each, copy in zip(commands, found) if each and not copy]
+    if not (last := next(filter(None, reversed(found)), None)):
+        return None
+    has_verdict &= all(os.path.basename(name) in _HELPERS for name in others)
+    return last._replace(has_verdict=has_verdict, moves=last.moves or "rm" in others)
 
 
 def _split(script: str) -> tuple[list[list[str]], bool]:
@@ -59,14 +69,17 @@ def _copies(words: Sequence[str], folder: Any, is_saved: Callable[[str], bool]) 
     """The program may follow others, such as `nohup` or `timeout 60`."""
     names = [os.path.basename(word) for word in words]
     start = next((n for n, name in enumerate(names) if name in (*_LOCAL, *_REMOTE)), len(words))
-    pairs = zip(words[start:], words[start + 1 :])
-    operands = [word for before, word in pairs if word[:1] != "-" and "endpoint" not in before]
-    for index, word in enumerate(operands[:-1]):
+    if start == len(words) or any(map(_UNCLEAR.match, words[start:])):
+        return
+    for index, word in enumerate(words[start + 1 :], start + 1):
         source = place_of(os.path.join(folder, re.sub(r"/(\*|\.)?$", "", word)))
-        if source and not is_url(word) and is_saved(source):
-            later = operands[index + 1 :]
-            target = next(filter(is_url, later), later[-1])
-            yield Copy(names[start], source, _destination(names[start], word, target, folder), True)
+        # What follows an option may be that option's value, such as a secret.
+        later = list(takewhile(lambda each: not each.startswith("-"), words[index + 1 :]))
+        if later and source and not is_url(word) and is_saved(source):
+            target = _OPTIONS_OF_A_REMOTE.sub(":", later[-1])
+            destination = _destination(names[start], word, target, folder)
+            moves = not {"mv", "move", "--remove-source-files"}.isdisjoint(names[start:])
+            yield Copy(names[start], source, destination, True, moves)
 
 
 def _destination(program: str, source: str, target: str, folder: Any) -> str:

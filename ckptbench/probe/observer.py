@@ -147,12 +147,13 @@ class _Follower(threading.Thread):
         # The look comes before the write, which may be slow, since the page cache will not wait.
         completed = list(self._completed(events))
         completed += self._completed(list(self._own_files.saves()))
-        for command_end, as_a_call in self._commands.ended():
+        is_closing = any(event["kind"] == "closing" for event in events)
+        for command_end, as_a_call in self._commands.ended(is_closing=is_closing):
             self._files.watch(as_a_call, lists_folder=False)
             completed.append(command_end)
         kinds = {event["kind"] for event in completed}
         looks = list(self._files.looks(after_call=bool(kinds & {"call", "command-end", "closing"})))
-        end = [{"kind": "end"}] if "closing" in kinds else []
+        end = [{"kind": "end"}] if is_closing else []
         spoolfile.append(self._stem, [*completed, *looks, *end])
         if end:
             self._files, self._peaks = Files(), {}

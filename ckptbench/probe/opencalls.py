@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
-import io
+import functools
 import os
 import stat
 import threading
 import time
+from pathlib import Path
 from typing import Any, Iterator
 
 from . import compiling, process
@@ -25,10 +26,16 @@ def marker_calls(tracker: Tracker) -> Iterator[Call]:
 
 
 def wrap_open(tracker: Tracker) -> None:
-    wrapper: Any = _Open(tracker, io.open, _marking(tracker, "io", "open", 0, "file"))
-    if builtins.open is io.open:
-        builtins.open = wrapper
-    io.open = wrapper
+    """`io.open` stays as it is, since pickle looks for the built-in function under that name."""
+    own: Any = _Open(tracker, builtins.open, _marking(tracker, "builtins", "open", 0, "file"))
+    of_a_path = _Open(tracker, Path.open, _marking(tracker, "pathlib", "Path.open", 0, "self"))
+
+    @functools.wraps(Path.open)
+    def open_path(*args: Any, **kwargs: Any) -> Any:
+        return of_a_path(*args, **kwargs)
+
+    builtins.open = own
+    Path.open = open_path  # type: ignore[method-assign]
 
 
 def _marking(tracker: Tracker, module: str, attribute: str, index: int, name: str) -> Call:

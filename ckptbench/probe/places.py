@@ -12,7 +12,9 @@ from typing import Any, Callable, Iterator
 from .call import Given
 
 _MOST_PLACES = 1024
-_MARKER = re.compile(r"[._]*(latest|done|success|complete|commit|ready)[a-z_]*(\.txt)?", re.I)
+_MARKER = re.compile(
+    r"[._]*(latest(_checkpoint[a-z_]*)?|done|success|completed?|commit(ted)?|ready)(\.txt)?", re.I
+)
 _USER = re.compile(r"^[^/]*:.*@|^[^/?]*@", re.S)
 """A password may hold any character, so it ends only at the last `@`."""
 

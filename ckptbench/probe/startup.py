@@ -15,6 +15,9 @@ except Exception as error:
     sys.stderr.write("ckptbench: this process is not recorded: " + repr(error) + "\n")
 
 sys.path[:] = [entry for entry in sys.path if entry != _archive]
+if os.environ.get("PYTHONPATH") == _archive + os.pathsep:  # Ray had no PYTHONPATH to append.
+    os.environ["PYTHONPATH"] = _archive
+    sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())]
 _own_module = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")

@@ -181,7 +181,8 @@ def _file_after_marker(written: Written) -> tuple[str, File] | None:
         own = (save.end for save in calls.saves if save.rank is act.rank)
         if act.call.markers and not act.call.saves and max(own, default=math.inf) <= act.start:
             at, marker = act.call.markers[0]
-            files = written.files_of_known_writers
+            below = f"{os.path.dirname(marker)}/"
+            files = (each for each in written.files_of_known_writers if each.path.startswith(below))
             if late := next((file for file in files if _is_later(file, act, at)), None):
                 return marker, late
     return None

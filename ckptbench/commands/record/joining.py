@@ -20,7 +20,7 @@ _CLOCKS_DOUBT = timedelta(seconds=30)
 
 
 def joined(results: Sequence[Result], notice: Notice) -> list[Result]:
-    """Parts belong together if they ran at one time, with the same labels, size and model."""
+    """Parts belong together if they ran at one time, with the same labels and number of ranks."""
     groups: list[list[Result]] = []
     for result in sorted(filter(_is_a_part, results), key=lambda each: moment(each.started_at)):
         group = next((g for g in groups if all(_are_alike(result, each) for each in g)), None)
@@ -54,7 +54,7 @@ def _end(result: Result) -> datetime:
 
 
 def _are_alike(later: Result, earlier: Result) -> bool:
-    one, other = ((r.labels, _case(r).config.ranks, _case(r).parameters) for r in (later, earlier))
+    one, other = ((r.labels, _case(r).config.ranks) for r in (later, earlier))
     shares_a_rank = {i.rank for i in _case(later).ranks} & {i.rank for i in _case(earlier).ranks}
     doubt = timedelta() if shares_a_rank else _CLOCKS_DOUBT
     return one == other and moment(later.started_at) <= _end(earlier) + doubt

@@ -17,7 +17,7 @@ def failed(case: Case, written: Sequence[Written]) -> str | None:
         (save.step, command, end.exit_code)
         for save, each in zip(case.saves, written, strict=True)
         for command, end in _unconfirmed(each)
-        if end and end.exit_code
+        if end and end.exit_code and command.has_verdict
     ]
     if not found:
         return None
@@ -34,8 +34,10 @@ def failed(case: Case, written: Sequence[Written]) -> str | None:
 def unseen(case: Case, written: Sequence[Written]) -> str | None:
     for save, each in zip(case.saves, written, strict=True):
         for command, end in _unconfirmed(each):
-            if end and not end.exit_code:
-                why = f"a shell's `&`, `;` or `|` hides the exit code of {command.program}"
+            if end and not command.has_verdict:
+                why = f"its shell hides the exit code of {command.program}"
+            elif end and end.exit_code is None:
+                why = f"the exit code of {command.program} was not seen"
             elif not end and each.calls.attempt.has_ended:
                 why = f"{command.program} was still running when the job ended"
             else:

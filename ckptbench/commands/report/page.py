@@ -66,6 +66,8 @@ def saved(results: Sequence[Result], *, in_detail: bool = True) -> Iterator[Bloc
     if evidence := actions.evidence_in(results):
         yield from actions.page(evidence)
         if not in_detail:
+            others = (each for each in results if each.command != "drill" or not each.cases)
+            yield from (Line(text, "bad") for each in others for text in phrases.problems(each))
             yield Line("--details also shows each result by itself.", "quiet")
             return
     for result in results:

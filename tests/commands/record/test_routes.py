@@ -40,6 +40,11 @@ def test_a_save_through_open_gets_its_count_size_and_durability(cli, syncs):
     assert all((save["save_s"] is not None) == syncs for save in case["saves"])
 
 
+def test_open_can_be_pickled_from_before_and_after_torch_is_imported(cli):
+    script = "import pickle; early = open; import torch; pickle.loads(pickle.dumps((early, open)))"
+    assert recorded(cli, sys.executable, "-c", script)[1]["status"] == "ok"
+
+
 def test_a_dump_beside_known_saves_is_no_checkpoint(cli):
     body = """
     def before_step(step):
@@ -76,6 +81,7 @@ def test_an_upload_gives_the_checkpoint_its_place(cli, s3, send):
     case = uploading(cli, s3, send)
     assert (case["location"], case["config"]["backend"]) == (s3.place, "s3")
     assert len(case["saves"]) == 4 and codes(case) == set()
+    assert case["config"]["strategy"] == "sync"
     for save in case["saves"]:
         assert save["stored_bytes"] == pytest.approx(4 * 2**20, rel=0.01)
         assert save["save_s"] > save["stall_s"] / 2 and save["unsynced_bytes"] == 0
@@ -109,6 +115,17 @@ def test_a_synced_checkpoint_that_a_command_copies_on_is_judged_at_its_final_pla
     _, case = recorded_loop(cli, SENT_ON.format(send=send))
     assert case["location"] == str(cli.folder / "final") and codes(case) == {"engine-unsynced"}
     assert case["payload_bytes"] == bytes_in(cli.folder / "final/step-4")
+
+
+@pytest.mark.parametrize(
+    ("send", "expected"),
+    [
+        ('subprocess.run(["mv", folder, f"{folder}-done"])', {"engine-unsynced"}),
+        thorough('sync(path); subprocess.run(["cp", path, "for-evaluation.pt"])', set()),
+    ],
+)
+def test_a_rename_keeps_a_finding_and_a_second_copy_adds_none(cli, send, expected):
+    assert codes(recorded_loop(cli, SENT_ON.format(send=send))[1]) == expected
 
 
 @pytest.mark.parametrize("waits", [False, thorough(True)])
@@ -152,7 +169,12 @@ def test_a_save_that_ends_the_job_by_the_timeout(cli):
     ("command", "expected"),
     [
         ("aws s3 cp --endpoint-url http://h:1 F/a.pt s3://b/p/", ("aws", "s3://b/p/a.pt", True)),
-        ("aws s3 sync F s3://b/p --exclude x --endpoint-url http://h", ("aws", "s3://b/p", True)),
+        ("aws s3 sync F s3://b/p --endpoint-url http://h", ("aws", "s3://b/p", True)),
+        ("aws s3 sync F s3://b/p --exclude '*.pt'", None),
+        ("rclone copy F far:b --s3-secret-access-key SECRET", ("rclone", "rclone://far:b", True)),
+        ("rclone copy F :s3,secret_access_key=SE/CRET:b", ("rclone", "rclone://:s3:b", True)),
+        ("aws s3 sync F s3://b/p && python evaluate.py", ("aws", "s3://b/p", False)),
+        ("cp -r F $BACKUP", None),
         ("nohup gsutil -m cp -r 'F/*' gs://b/p >log 2>&1 &", ("gsutil", "gs://b/p", False)),
         (["bash", "-c", "rsync -a F/ me@host:/to"], ("rsync", "rsync://host:/to", True)),
         (["azcopy", "copy", "F", "https://a/c?sig=secret"], ("azcopy", "https://a/c", True)),
