@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import COMMAND, Figures, Row, Setup, output_of
+from tests.support.stackjobs import QUIET_RAY
 
 JOBS = Path(__file__).parent / "jobs"
 ONE_RANK = (sys.executable,)
@@ -22,6 +24,7 @@ _TORCHRUN = (*ONE_RANK, "-m", "torch.distributed.run", "--standalone", "--local-
 TWO_RANKS = (*_TORCHRUN, "--nproc-per-node=2")
 ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _SHAPE = ("--width", 1536, "--steps", 25, "--step-s", 0.1)
+_TIMING_THEIR_RESTART = ("titan", "library", "ray")
 # Each with its package, its launcher, its job, and the checkpoint of its step 24.
 _STACKS = {
     "`torch.save`": ("torch", ONE_RANK, ("plain",), "24"),
@@ -40,6 +43,7 @@ _STACKS = {
         ("library", "torch-checkpointing"),
         "step-24",
     ),
+    "Ray Train": ("ray", ONE_RANK, ("ray",), "run/checkpoint_2*"),
     "DeepSpeed": ("deepspeed", TWO_RANKS, ("deepspeed",), "global_step24"),
     "Megatron": ("megatron", TWO_RANKS, ("megatron",), "step-24"),
     "Megatron, async": ("megatron", TWO_RANKS, ("megatron", "--background"), "step-24"),
@@ -48,7 +52,10 @@ _STACKS = {
 
 def _record(setup: Setup, *command: object) -> dict[str, Any]:
     result = setup.folder / "job.json"
-    output_of(*COMMAND, "record", "-o", result, "--", *command, env=ENV)
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        env = ENV | QUIET_RAY | {"HOME": home, "RAY_TMPDIR": home}
+        output_of(*COMMAND, "record", "-o", result, "--", *command, env=env)
     return dict(json.loads(result.read_text())["cases"][0])
 
 
@@ -82,7 +89,8 @@ def accuracy(setup: Setup) -> Iterator[Row]:
         ]
         own_s = own_times_s(timer, "save")
         yield Row(f"{name}, saves", "its own count", len(saves), len(own_s), least=1, most=1)
-        files = [each for each in (folder / last, *(folder / last).rglob("*")) if each.is_file()]
+        newest = max(folder.glob(last))
+        files = [each for each in (newest, *newest.rglob("*")) if each.is_file()]
         sizes = saves[5]["stored_bytes"], sum(file.stat().st_size for file in files)
         yield Row(f"{name}, bytes", "the disk", *sizes, least=0.99, most=1.01)
         pairs = zip((save["stall_s"] for save in saves), own_s, strict=False)
@@ -90,6 +98,12 @@ def accuracy(setup: Setup) -> Iterator[Row]:
         margin = max(0.05, 0.01 / theirs_s)
         limits = {"least": round(1 - margin, 3), "most": round(1 + margin, 3)}
         yield Row(f"{name}, worst stall, ms", "its timer", 1e3 * ours_s, 1e3 * theirs_s, **limits)
+        if job in _TIMING_THEIR_RESTART:
+            timer.unlink()
+            more = (*_SHAPE, "--steps", 26, "--timer", timer, *options)
+            restart_s = _record(setup, *launcher, script, folder, *more)["summary"]["restart_s"]
+            own_s = own_times_s(timer, "age")
+            yield Row(f"{name}, `restart_s`", "its timer", restart_s, own_s[0], 0.95, 1.05)
     yield from _known_sleeps(setup)
 
 

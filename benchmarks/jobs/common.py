@@ -48,6 +48,14 @@ def timed(options: argparse.Namespace, kind: str, step: int = 0) -> Iterator[Non
         _note(options, "durable", step, time.monotonic() - start_s)
 
 
+def note_age(options: argparse.Namespace, step: int) -> None:
+    """Note the time since the kernel started this process."""
+    if options.timer:
+        with open("/proc/self/stat") as file:
+            started_s = int(file.read().rpartition(") ")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        _note(options, "age", step, time.clock_gettime(time.CLOCK_BOOTTIME) - started_s)
+
+
 def _note(options: argparse.Namespace, kind: str, step: int, seconds: float) -> None:
     if options.timer:
         with open(options.timer, "a") as file:

@@ -87,6 +87,7 @@ def main():
         torch.manual_seed(step)
         model(torch.randn(4, options.width)).square().mean().backward()
         optimizer.step()
+        common.note_age(options, step)
         optimizer.zero_grad()
         if step % options.every == 0:
             with common.timed(options, "save", step):

@@ -39,6 +39,7 @@ def loop(config):
         torch.manual_seed(step)
         model(torch.randn(4, options.width)).square().mean().backward()
         optimizer.step()
+        common.note_age(options, step)
         optimizer.zero_grad()
         if step % options.every == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}

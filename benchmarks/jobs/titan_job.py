@@ -58,6 +58,7 @@ def main():
         torch.manual_seed(progress.step)
         model(torch.randn(4, options.width)).square().mean().backward()
         optimizer.step()
+        common.note_age(options, progress.step)
         optimizer.zero_grad()
         if progress.step % options.every == 0:
             with common.timed(options, "save", progress.step):
