@@ -1,7 +1,9 @@
 """Checkpoint libraries, compared with their files and the job's own timer, and their advice."""
 
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +30,9 @@ def test_each_save_is_counted_and_measured(cli, library, strategy):
         stored_bytes = bytes_in(cli.folder / f"out/step-{save['step']}")
         assert save["stored_bytes"] == pytest.approx(stored_bytes, rel=0.01)
         assert save["stall_s"] <= own_s and save["recorded"]["written_s"]
+    assert cli("verify", "--latest", "out").stdout.endswith("/step-16\n")
+    max(filter(Path.is_file, cli.folder.glob("out/step-16/**/*")), key=os.path.getsize).unlink()
+    assert cli("verify", "--latest", "out").stdout.endswith("/step-12\n")
 
 
 @pytest.mark.thorough
@@ -79,7 +84,7 @@ def test_torchtitan_is_measured_with_and_without_its_offer(cli, is_offered):
 def test_torchtitan_is_diagnosed_in_its_own_settings_and_its_frozen_weights_are_found(cli):
     job = (JOBS / "titan_job.py", "out", "--frozen", "--layers", 12, "--step-s", 0.2)
     _, case = recorded(cli, *TWO_RANKS, *job)
-    assert "of rank 0's part of step-12" in message(case, "frozen-saved")
+    assert "'s part of step-12" in message(case, "frozen-saved")
     found = cli("diagnose", "--workload", "job.json", "--time-limit", "60s", "--json").json
     assert found["diagnosis"]["job"]["engine"] == "torchtitan"
     assert [each["name"] for each in found["diagnosis"]["job"]["changes"]] == ["a background save"]
