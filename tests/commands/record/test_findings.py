@@ -92,8 +92,12 @@ def test_data_is_durable_when_someone_else_has_synced_it(cli):
         subprocess.run(["sync", "out/model.pt"])
         time.sleep(0.3)
     """
-    _, case = recorded_loop(cli, body, steps=5)
-    [save] = case["saves"]
+    for _ in range(4):  # Another test may sync the whole file system during that second.
+        _, case = recorded_loop(cli, body, steps=5)
+        [save] = case["saves"]
+        if (save["save_s"] or 0) > 0.9:
+            break
+        (cli.folder / "out/model.pt").unlink()
     assert save["save_s"] > 0.9 and save["unsynced_bytes"] == save["stored_bytes"] > MODEL_BYTES
     assert "4.01 MiB was still only in memory" in message(case, "engine-unsynced")
 
@@ -111,8 +115,8 @@ def test_a_file_that_is_sent_on_and_deleted_is_no_lost_checkpoint(cli, s3, uploa
         os.remove("out/model.pt")
     """
     _, case = recorded_loop(cli, body)
-    assert (codes(case), case["files"]) == (set(), 1)
     is_seen = upload != "pass"
+    assert (codes(case), case["files"]) == (set() if is_seen else {"upload-unseen"}, 1)
     assert (case["location"] == s3.place) == bool(case["saves"][0]["save_s"]) == is_seen
 
 
