@@ -14,8 +14,9 @@ class StayingData:
     """What some cases would delete on one target."""
 
     def __init__(self, plans: Sequence[CasePlan], rounds: int) -> None:
-        traffic = (traffic_of(plan.config, plan.work, rounds) for plan in plans)
-        self.size_bytes = sum(each.deleted_bytes + each.search_bytes for each in traffic if each)
+        traffic = [each for plan in plans if (each := traffic_of(plan.config, plan.work, rounds))]
+        self.search_bytes = sum(each.search_bytes for each in traffic)
+        self.size_bytes = sum(each.deleted_bytes for each in traffic) + self.search_bytes
         self.duration_s = rounds * sum(plan.config.duration_s or 0 for plan in plans)
 
     def __bool__(self) -> bool:
@@ -26,7 +27,8 @@ class StayingData:
             span = format_duration(self.duration_s)
             gigabyte_a_second = format_size(1e9 * self.duration_s)
             return f"all that is written in {span} ({gigabyte_a_second} at 1 GB/s)"
-        return format_size(self.size_bytes)
+        size = format_size(self.size_bytes)
+        return f"up to {size}" if self.search_bytes else size
 
     @property
     def needs_consent(self) -> bool:

@@ -76,7 +76,7 @@ def test_a_config_file_takes_the_same_names_and_yields_to_flags(tmp_path, encodi
         ({"target": ["s3:/bucket"]}, "lacks a slash"),
         ({"target": ["a=/x", "a=/y"]}, "two targets"),
         ({"endpoint_url": "http://127.0.0.1:9"}, "needs a bucket"),
-        ({"target": ["s3://a", "gs://b"], "endpoint_url": "http://h"}, "cannot serve both"),
+        ({"target": ["s3://a", "gs://b"], "endpoint_url": "http://h"}, "cannot serve two kinds"),
         ({"target": ["near=s3://a"], "storage_option": ["naer:region=x"]}, "did you mean 'near'"),
         ({"ranks": ",".join(map(str, range(1, 600)))}, "past the limit"),
     ],

@@ -1,6 +1,7 @@
 """On a bucket that keeps deleted data, ours goes for good, or the user is told beforehand."""
 
 import json
+import re
 import shutil
 import uuid
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -9,6 +10,7 @@ import boto3
 import pytest
 from msgspec import structs
 
+from ckptbench.units import parse_size
 from tests.support.command import ONCE, TINY
 from tests.support.proxy import Answer, proxied, s3_error
 from tests.support.servers import contents, flags, reach, through_fsspec, with_options
@@ -82,13 +84,21 @@ def test_retention_bounds_what_the_bucket_holds_while_the_run_goes_on(cli, versi
 
 def test_without_the_right_a_run_says_what_stays_and_clean_finds_it_later(cli, versioned):
     limited = without_version_deletes(versioned)
-    done = cli("run", *flags(limited), *SYNC, "--ranks", 2, "--iterations", 3)
+    options = (*flags(limited), *SYNC, "--ranks", 2, "--iterations", 3)
+    done = cli("run", *options, "--concurrency", 4)
     assert done.stderr.index("2 MiB would stay") < done.stderr.index("[1/1]")
     refused = cli("clean", versioned.place, *reach(limited), "--yes", code=3)
     assert "as old versions" in refused.errors[0]
 
     [run] = cli("clean", versioned.place, *reach(versioned), "--yes", "--json").json["runs"]
     assert run["removed"] and run["size_bytes"] > 2 * 2**20 and held(versioned) == THEIRS
+
+
+def test_what_would_stay_covers_the_search_for_a_concurrency(cli, versioned):
+    done = cli("run", *flags(without_version_deletes(versioned)), *SYNC, *ONCE)
+    stated = re.search(r"up to (.+?) would stay", done.stderr)[1]
+    page = client_of(versioned).list_object_versions(Bucket=versioned.bucket_and_prefix()[0])
+    assert 0 < sum(version["Size"] for version in page["Versions"]) <= parse_size(stated)
 
 
 def test_clean_goes_on_past_versions_that_it_may_not_delete(cli, versioned):
