@@ -302,7 +302,7 @@ def _repeats_past_last_step(act: Act, found: dict[_Key, SaveCalls]) -> bool:
 def _add_waits(
     attempt: Attempt, keys: dict[Act, _Key], found: dict[_Key, SaveCalls], pending: _Pending
 ) -> None:
-    waits_at_once = False
+    made_at_once: set[str] = set()  # The waits that the job makes in a save's own step.
     for act in attempt.acts:
         if act.call.role is not Role.WAIT:
             continue
@@ -317,8 +317,10 @@ def _add_waits(
             here.waits_for_previous.append(act)
         elif act.call.step < len(attempt.step_ends):
             owner.waits.append(act)
-            waits_at_once |= here is owner
-        elif waits_at_once:  # Otherwise training is over, and this wait delays none.
+            if here is owner:
+                made_at_once.add(act.call.name)
+        elif here is owner and act.call.name in made_at_once:
+            # Any other wait after the last step delays no training.
             owner.waits.append(act)
 
 

@@ -95,7 +95,7 @@ def test_without_the_right_a_run_says_what_stays_and_clean_finds_it_later(cli, v
 
 
 def test_what_would_stay_covers_the_search_for_a_concurrency(cli, versioned):
-    done = cli("run", *flags(without_version_deletes(versioned)), *SYNC, *ONCE)
+    done = cli("run", *flags(without_version_deletes(versioned)), *SYNC, "--iterations", 1)
     stated = re.search(r"up to (.+?) would stay", done.stderr)[1]
     page = client_of(versioned).list_object_versions(Bucket=versioned.bucket_and_prefix()[0])
     assert 0 < sum(version["Size"] for version in page["Versions"]) <= parse_size(stated)

@@ -35,6 +35,13 @@ def test_each_save_is_counted_and_measured(cli, library, strategy):
     assert cli("verify", "--latest", "out").stdout.endswith("/step-12\n")
 
 
+@pytest.mark.parametrize("steps", [9, thorough(8)])
+def test_waiting_for_the_last_save_after_training_is_no_stall(cli, steps):
+    job = (JOBS / "library_job.py", "out", "torch-checkpointing", "--width", 1536)
+    _, case = recorded(cli, sys.executable, *job, "--steps", steps, "--timer", "timer")
+    assert case["saves"][-1]["stall_s"] <= own_times_s(cli.folder / "timer", "save")[-1]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("when", ["step", "background"])
