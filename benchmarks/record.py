@@ -24,6 +24,12 @@ _TORCHRUN = (*ONE_RANK, "-m", "torch.distributed.run", "--standalone", "--local-
 TWO_RANKS = (*_TORCHRUN, "--nproc-per-node=2")
 ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _SHAPE = ("--width", 1536, "--steps", 25, "--step-s", 0.1)
+# A process's peak memory starts from its parent's, so a small parent measures it.
+_PRINT_USAGE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(*resource.getrusage(resource.RUSAGE_CHILDREN)[:3])
+"""
 _TIMING_THEIR_RESTART = ("titan", "library", "ray")
 # Each with its package, its launcher, its job, and the checkpoint of its step 24.
 _STACKS = {
@@ -128,8 +134,9 @@ def many_saves(setup: Setup) -> Iterator[Row]:
         recorder = (*COMMAND, "record", "--spool", spool, "--", "sh", "-c", f"{job}; kill -9 $PPID")
         subprocess.run(list(map(str, recorder)), env=ENV, cwd=setup.folder, check=False)
         report = (*COMMAND, "report", spool, "-o", setup.folder / f"{saves}.json")
-        _, _, usage = os.wait4(subprocess.Popen(list(map(str, report))).pid, 0)
-        return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+        usage = output_of(*ONE_RANK, "-c", _PRINT_USAGE, *report)
+        user_s, system_s, peak_kib = map(float, usage.split())
+        return user_s + system_s, peak_kib / 1024
 
     for unit, many, few in zip(("CPU s", "MiB"), cost(50_000), cost(5_000), strict=True):
         yield Row(f"50,000 saves, {unit}", "5,000 saves", many, few, most=11)
