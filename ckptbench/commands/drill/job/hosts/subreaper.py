@@ -28,7 +28,7 @@ def main(command: list[str]) -> None:
         # In a group of its own, since a script's `kill 0` must not end the subreaper.
         job = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, close_fds=False)
     except OSError as error:
-        print(f"cannot run {command[0]}: {error.strerror}")
+        print(f"cannot run {command[0]}: {error.strerror}", flush=True)
         os.write(0, b"%d\n" % _NOT_STARTED)
         return
     reaper = threading.Thread(target=_reap, args=(job.pid,))
