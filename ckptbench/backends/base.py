@@ -185,5 +185,14 @@ class Backend(Hooks, ABC):
         return self.target.child(key).shown if key else self.target.shown
 
 
+def copy_range(data: bytes, offset: int, into: memoryview) -> None:
+    """Copy the answer to a ranged read, which must have just the length that was asked for."""
+    if len(data) < len(into):
+        raise too_short(offset + len(into))
+    if len(data) > len(into):
+        raise StorageError("the store ignored the range that was asked for")
+    into[:] = data
+
+
 def too_short(size_needed: int) -> MissingError:
     return MissingError(f"the file ends before byte {size_needed:,}")

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from ckptbench.analysis.schema import StorageInfo
-from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.base import Backend, Upload, copy_range
 from ckptbench.backends.http.fsspec_ranges import add_range_check
 from ckptbench.backends.http.statuses import error_for
 from ckptbench.backends.meter import Meter
@@ -120,11 +120,7 @@ class FsspecBackend(Backend):
                 if self.fs.size(self.path(key)) > offset:
                     raise
                 data = b""
-            if len(data) < len(into):
-                raise too_short(offset + len(into))
-            if len(data) > len(into):
-                raise StorageError("the store ignored the range that was asked for")
-            into[:] = data
+            copy_range(data, offset, into)
 
         self.request("get", key, receive, len(into))
 

@@ -13,7 +13,7 @@ from ckptbench.analysis.schema import StorageInfo
 from ckptbench.backends.azure.account import OPTION_NAMES, account_of, container_of
 from ckptbench.backends.azure.blocks import Blocks
 from ckptbench.backends.azure.versions import AzureVersions
-from ckptbench.backends.base import Backend, Upload, too_short
+from ckptbench.backends.base import Backend, Upload, copy_range
 from ckptbench.backends.http.bodies import ViewReader
 from ckptbench.backends.http.ranges import check_range
 from ckptbench.backends.http.statuses import error_for
@@ -88,11 +88,7 @@ class AzureBackend(Backend):
             answers = 0
             how = {"raw_response_hook": check, "decompress": False}
             data = self.blob(key).download_blob(offset, len(into), **how).readall()
-            if len(data) < len(into):
-                raise too_short(offset + len(into))
-            if len(data) > len(into):
-                raise StorageError("the store ignored the range that was asked for")
-            into[:] = data
+            copy_range(data, offset, into)
 
         self.request("get", key, receive, len(into))
 
