@@ -33,8 +33,8 @@ def false_alarms(setup: Setup) -> Iterator[Row]:
                 verdicts[_verdict(new, history)] += 1
     print(f"  {dict(verdicts)}", file=sys.stderr)
     setup.raw.append({"runs": list(map(_medians, results)), "verdicts": [dict(verdicts)]})
-    # A true rate of 5% gives more than 3 in 20 less than twice in 100 tries.
-    yield Row("gate, false alarms", "unchanged runs", verdicts["regression"], TRIALS, most=0.15)
+    # A true rate of 3% gives more than 2 in 20 about twice in 100 tries.
+    yield Row("gate, false alarms", "unchanged runs", verdicts["regression"], TRIALS, most=0.1)
     alarms = _shuffled_alarms(results)
     yield Row("gate, false alarms", "draws from those runs", len(alarms), DRAWS)
     yield Row("gate, false alarms", "draws, by total time alone", alarms.count({"total"}), DRAWS)

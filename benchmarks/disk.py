@@ -52,7 +52,7 @@ def large_file(setup: Setup) -> Iterator[Row]:
         {OURS: ours, **peers, **with_warm_cache(scripts, 3 * GIB, setup.folder)}
     )
     for figure in RATES:
-        yield medians.row("1 GiB, local", figure, peers, least=0.95)
+        yield medians.row("1 GiB, local", figure, peers, least=0.97)
         yield from (medians.row("1 GiB, local", figure, [name], least=2) for name in scripts)
 
 
@@ -91,7 +91,7 @@ def _small(setup: Setup, folder: Path, place: str, threads: tuple[int, ...]) -> 
     wider = {} if is_local else {"`--concurrency 50`": partial(ours, "--concurrency", 50)}
     medians = setup.in_turns({OURS: ours, **wider, **peers}, _rounds(setup, folder))
     for figure in RATES:
-        yield medians.row(f"`kb`, {place}", figure, peers, least=0.9 if is_local else 0.95)
+        yield medians.row(f"`kb`, {place}", figure, peers, least=0.95)
         yield from (medians.row(f"`kb`, {place}, {name}", figure, peers, name) for name in wider)
 
 

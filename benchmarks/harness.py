@@ -110,6 +110,16 @@ class Setup:
         self.raw.append(runs)
         return Medians(runs)
 
+    def finalists(self, peers: dict[str, Contender]) -> dict[str, Contender]:
+        """Run each peer once, and keep those with 75% of the best throughput in some direction."""
+        heat = self.in_turns(peers, 1)
+        best = {figure: max(heat.of(name, figure) for name in peers) for figure in RATES}
+        return {
+            name: peer
+            for name, peer in peers.items()
+            if any(heat.of(name, figure) >= 0.75 * best[figure] for figure in RATES)
+        }
+
     def keep(self, rows: list[Row], path: Path) -> None:
         record = {"rows": [asdict(row) for row in rows], "rounds": self.raw}
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,5 @@
 """The default client of object stores, beside release 2.0's, which had its own HTTP and TLS."""
 
-import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -11,37 +9,16 @@ from pathlib import Path
 
 from msgspec import structs
 
-from benchmarks.closing import behind_nginx, nginx_serving
-from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, output_of, rates
+from benchmarks.closing import behind_nginx
+from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates
 from benchmarks.s3 import SIZES, on_a_new_server
 from ckptbench.planning.targets import Target
-from ckptbench.units import MIB
 from tests.support import servers
 from tests.support.command import ROOT
 from tests.support.link import behind_link
 
 RELEASE, _COMMIT = "release 2.0", "e51dd10"
 _CAPPED = ("--workload", "gb", "--size-per-rank", "256MiB")
-_DOWNLOAD = """
-import contextlib, json, sys, time
-from ckptbench.planning.targets import Target
-from ckptbench.transfer.extents import Extent, PlainMemory
-from tests.support.servers import store_at
-url, authority, size, turns = sys.argv[1:]
-if turns == "no":
-    import ckptbench.backends.lean.handle as handle
-    handle._RECEIVERS = dict.fromkeys(handle._RECEIVERS, contextlib.nullcontext())
-options = {"ca_bundle": authority}
-target = Target(name="", backend="gcs", place="gs://b", endpoint_url=url, options=options)
-memory = PlainMemory(memoryview(bytearray(b"1") * int(size)))
-with store_at(target, backend="gcs", client="lean", concurrency=32, part_size_bytes=2**23) as store:
-    store.connect()
-    start_s, start_cpu_s = time.monotonic(), time.process_time()
-    for _ in range(4):
-        store.read([Extent("object", memory, 0, int(size))])
-    seconds, cpu_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
-print(json.dumps({"MB/s": 4e-6 * int(size) / seconds, "MB a CPU second": 4e-6 * int(size) / cpu_s}))
-"""
 
 
 def sources(setup: Setup) -> dict[str, Path]:
@@ -119,23 +96,3 @@ def other_stores(setup: Setup) -> Iterator[Row]:
         ("`mb`, GCS", servers.gcs, "--workload", "mb"),
     ):
         yield from _rows(setup, name, {n: partial(turn, each, *case) for n, each in trees.items()})
-
-
-def download_cap(setup: Setup) -> Iterator[Row]:
-    """One process's downloads from nginx in memory, with and without turns, beside release 2.0."""
-    trees, size_bytes = sources(setup), 512 * MIB
-
-    def download(source: Path, *words: object) -> Figures:
-        return dict(json.loads(output_of(sys.executable, "-c", _DOWNLOAD, *words, cwd=source)))
-
-    with nginx_serving(os.urandom(MIB) * (size_bytes // MIB)) as (urls, authority):
-        for url in urls:
-            turns = {
-                name: partial(download, source, url, authority, size_bytes, "yes")
-                for name, source in trees.items()
-            }
-            turns["no turns"] = partial(download, ROOT, url, authority, size_bytes, "no")
-            medians = setup.in_turns(turns)
-            for figure in ("MB/s", "MB a CPU second"):
-                for peer in (RELEASE, "no turns"):
-                    yield medians.row(url.partition(":")[0].upper(), figure, [peer])

@@ -9,7 +9,18 @@ import psutil
 from msgspec import structs
 
 from benchmarks import s3_peers as peers
-from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, need, rates, run_case
+from benchmarks.harness import (
+    ONE_RANK,
+    ONE_SAVE,
+    OURS,
+    RATES,
+    Figures,
+    Row,
+    Setup,
+    need,
+    rates,
+    run_case,
+)
 from benchmarks.warmmemory import with_warm_memory
 from ckptbench.planning.targets import Target
 from ckptbench.units import GIB, KIB, MIB
@@ -56,20 +67,30 @@ def _after_a_pause(peer: Callable[..., Figures], objects: peers.Objects, target:
     return peer(target, objects)
 
 
-def _ours(workload: str, target: Target) -> Figures:
-    return rates(*servers.flags(target), "--workload", workload, *ONE_SAVE)
+def _ours(workload: str, scheme: str) -> Figures:
+    """The third save is measured, which reuses the server's memory of the first."""
+    schedule = ("--strategy", "sync", "--warmup", 2, "--iterations", 1, "--keep-last", 1)
+    with _SERVERS[scheme]("/dev/shm") as target:
+        return rates(*servers.flags(target), "--workload", workload, *ONE_RANK, *schedule)
+
+
+def _warmed_up(peer: Callable[..., Figures], objects: peers.Objects, scheme: str) -> Figures:
+    """The second pass is measured, which reuses the server's memory of the first."""
+    with _SERVERS[scheme]("/dev/shm") as target:
+        peer(target, objects)
+        return peer(target, objects)
 
 
 def _beside_the_best(setup: Setup, workload: str) -> Iterator[Row]:
     need("minio", "s5cmd")
     objects, others = objects_of(workload), _peers(workload)
-    clients = {name: partial(_after_a_pause, peer, objects) for name, peer in others.items()}
-    clients[OURS] = partial(_ours, workload)
     for scheme in _SERVERS:
-        turn = partial(on_a_new_server, scheme, sum(SIZES[workload]))
-        medians = setup.in_turns({name: partial(turn, each) for name, each in clients.items()})
+        turns = {name: partial(_warmed_up, peer, objects, scheme) for name, peer in others.items()}
+        finalists = setup.finalists(turns)
+        medians = setup.in_turns({OURS: partial(_ours, workload, scheme), **finalists})
+        least = 0.97 if workload == "kb" else 1
         for figure in RATES:
-            yield medians.row(f"`{workload}`, {scheme}", figure, others, least=0.95)
+            yield medians.row(f"`{workload}`, {scheme}", figure, finalists, least=least)
 
 
 def large_object(setup: Setup) -> Iterator[Row]:

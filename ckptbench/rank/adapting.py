@@ -68,6 +68,10 @@ class _Trials:
     def in_flight(self, connections: int, phase: str) -> int:
         return min(connections, len(self._requests(self._heaviest, connections, phase)))
 
+    def most_requests(self, connections: int, phase: str) -> int:
+        """Count the requests of the rank that makes the most. All ranks call this together."""
+        return int(self._of_all(len(self._requests(self._sizes, connections, phase)), max))
+
     def rates(self, connections: int, request_bytes: int, waves: int) -> tuple[Gains, float]:
         """Give each phase's throughput, and the time of the slower phase."""
         self.count += 1
@@ -141,7 +145,15 @@ class _Search(Climb):
         if self._trials.config.device == "cuda":  # Both phases share one pool of pinned buffers.
             count = max(save, load)
             return Choice(count, part_bytes(count, "save"), count, part_bytes(count, "save"))
-        return Choice(save, part_bytes(save, "save"), load, part_bytes(load, "load"))
+        return Choice(*self._settings(save, "save"), *self._settings(load, "load"))
+
+    def _settings(self, connections: int, phase: str) -> tuple[int, int]:
+        """Give the concurrency and the part size, with no more connections than requests.
+
+        Requests take the connections in turn, so each save would otherwise meet some cold ones.
+        """
+        needed = max(self._trials.most_requests(connections, phase), self._start)
+        return min(connections, needed), self._trials.part_bytes(connections, phase)
 
     def neighbours(self, setting: str, best: Settings) -> list[Settings]:
         """It goes on in one direction. Downwards, the steps are long, as the gains are small."""

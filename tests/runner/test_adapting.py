@@ -17,7 +17,7 @@ from tests.support.link import behind_link
 ON_S3 = Config(backend="s3", client="lean", concurrency=32, part_size_bytes=32 * MIB, ranks=1)
 
 
-def chosen(save_rate, load_rate=None, most=256):
+def chosen(save_rate, load_rate=None, most=256, requests=1000):
     """Each rate is a function of the connections."""
 
     def rates(connections, *_):
@@ -32,6 +32,7 @@ def chosen(save_rate, load_rate=None, most=256):
         largest_file_bytes=0,
         rates=rates,
         in_flight=lambda connections, _: connections,
+        most_requests=lambda *_: requests,
         part_bytes=lambda connections, phase: adapting.part_bytes_for(
             ON_S3, GIB, connections, phase
         ),
@@ -46,6 +47,10 @@ def test_it_climbs_until_the_link_is_full_for_each_phase_by_itself():
     assert chosen(lambda n: 2 * n if n <= 64 else 90, lambda n: n) == (64, 256)
     assert chosen(lambda n: n, most=64) == (64, 64)
     assert chosen(lambda n: 100 if n <= 8 else 85) == (8, 8)
+
+
+def test_it_opens_no_more_connections_than_there_are_requests():
+    assert chosen(lambda n: min(2 * n, 200), requests=52) == (52, 52)
 
 
 def test_noise_on_a_flat_curve_seldom_moves_it_and_one_stalled_trial_never_lowers_it():

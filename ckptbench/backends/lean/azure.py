@@ -15,7 +15,7 @@ from ckptbench.backends.azure.account import RENEW_BEFORE_S
 from ckptbench.backends.azure.backend import AzureBackend
 from ckptbench.backends.azure.blocks import Blocks
 from ckptbench.backends.base import Upload
-from ckptbench.backends.lean.base import LeanBackend, UnusualError
+from ckptbench.backends.lean.base import LeanBackend
 from ckptbench.backends.lean.messages import Answer, Request, Wanted
 from ckptbench.backends.lean.pool import Pool
 from ckptbench.backends.meter import Meter
@@ -74,10 +74,7 @@ class LeanAzureBackend(LeanBackend[AzureBackend]):
         answer = self.pools[0].send(Request(method, path, headers, **payload), is_new=is_new)
         if answer.status < 300:
             return answer
-        if answer.status < 400:
-            raise self.redirected()
-        if answer.status == 401:
-            raise UnusualError
+        self.leave_unusual_to_the_sdk(answer)
         raise self.default.error_of(answer.status, answer.header("x-ms-error-code") or "")
 
     def _renew_access(self) -> None:

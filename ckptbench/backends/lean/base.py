@@ -65,6 +65,13 @@ class LeanBackend(PayloadClient[B]):
             self.obstacle = "the store redirects its requests"
         return UnusualError()
 
+    def leave_unusual_to_the_sdk(self, answer: Answer) -> None:
+        """Raise for a redirect, and for a 401, after which the SDK renews its token."""
+        if 300 <= answer.status < 400:
+            raise self.redirected()
+        if answer.status == 401:
+            raise UnusualError
+
     def connect(self) -> None:
         self.default.connect()  # The SDK begins and completes the uploads in parts.
         key = f"{secrets.token_hex(4)}.connect"

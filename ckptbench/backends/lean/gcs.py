@@ -10,7 +10,7 @@ from google.auth.transport import mtls
 from ckptbench.backends.base import Upload
 from ckptbench.backends.gcs.backend import CONTENT_TYPE, GcsBackend, error_of
 from ckptbench.backends.gcs.composite import Composite
-from ckptbench.backends.lean.base import LeanBackend, UnusualError
+from ckptbench.backends.lean.base import LeanBackend
 from ckptbench.backends.lean.messages import Answer, Request, Wanted
 from ckptbench.backends.lean.pool import Pool
 from ckptbench.backends.meter import Meter
@@ -70,10 +70,7 @@ class LeanGcsBackend(LeanBackend[GcsBackend]):
         )
         if answer.status < 300:
             return answer
-        if answer.status < 400:
-            raise self.redirected()
-        if answer.status == 401:
-            raise UnusualError
+        self.leave_unusual_to_the_sdk(answer)
         raise error_of(answer.status, " ".join(answer.text.split())[:300])
 
 
