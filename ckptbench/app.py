@@ -14,12 +14,15 @@ from ckptbench.cli.helptext import PlainGroup
 from ckptbench.errors import UsageError
 from ckptbench.version import __version__
 
+PURPOSES = {
+    "Benchmark storage": ("run", "diagnose", "restore", "plan", "workloads", "clean"),
+    "Measure and test your training job": ("record", "drill", "verify"),
+    "Use saved results": ("report", "compare", "gate", "advise"),
+}
 COMMANDS = {
     name: f"ckptbench.commands.{name}" + ("" if name == "workloads" else ".command")
-    for name in (
-        *("run", "record", "plan", "diagnose", "restore", "drill", "verify"),
-        *("report", "compare", "gate", "advise", "workloads", "clean"),
-    )
+    for names in PURPOSES.values()
+    for name in names
 }
 """The module of each. Only the command that is called is imported, which saves start-up time."""
 
@@ -34,7 +37,8 @@ def app_of(names: Iterable[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        import_module(COMMANDS[name]).COMMAND.add_to(app)
+        purpose = next(purpose for purpose, own in PURPOSES.items() if name in own)
+        import_module(COMMANDS[name]).COMMAND.add_to(app, purpose)
     return app
 
 
@@ -50,7 +54,10 @@ _VERSION = typer.Option(
 
 
 def _root(version: Annotated[bool, _VERSION] = False) -> None:
-    """Benchmark checkpoint storage for PyTorch training. Start with `ckptbench run`."""
+    """Benchmark checkpoint storage, measure your PyTorch job, and test that it recovers.
+
+    Start with `ckptbench run`, which measures the disk of the current folder.
+    """
 
 
 def main() -> None:

@@ -133,7 +133,7 @@ def refuse_sandbox(runs: Iterable[CaseRun]) -> None:
         if run.sandbox:
             raise UsageError(
                 f"{run.case.id} ran against a sandbox, which measures no cloud; was --target "
-                "missing? --allow-sandbox takes it all the same"
+                "missing? --allow-sandbox accepts it anyway"
             )
 
 

@@ -81,11 +81,11 @@ def _warning(code: str, **facts: Any) -> Callable[[Callable[[Case], Messages]], 
     return lambda check: _declare(code, check=check, **facts)
 
 
-@_warning("sandbox", severity="alarm", doubt="ran against a sandbox, and says nothing of a cloud")
+@_warning("sandbox", severity="alarm", is_default=True)
 def _sandbox(case: Case) -> Messages:
     if case.config.sandbox:
         yield (
-            "This ran against a throw-away server on this machine, and measures no cloud. "
+            "This ran against a temporary server on this machine, and measures no cloud. "
             "Give --target to measure a real store."
         )
 
@@ -193,7 +193,8 @@ def _outage(case: Case) -> Messages:
         yield (
             f"The store had {counted(len(case.outages), 'outage')}. The longest lasted "
             f"{format_duration(longest.duration_s)}, from {longest.started_at:%H:%M:%S} UTC. A "
-            "save or load that met one includes the wait; `outage_s` takes a budget."
+            "save or load that met one includes the wait. To fail a build for outages, set a "
+            "budget on `outage_s`."
         )
 
 
@@ -246,7 +247,7 @@ def _unverified(case: Case) -> Messages:
     "throughput-drop",
     holds_for_trials=False,
     flatters=True,
-    doubt="slowed down for good, so its later rate is used",
+    doubt="slowed down for good, so its later throughput is used",
 )
 def _throughput_drop(case: Case) -> Messages:
     if drop := case.summary.drop:
@@ -255,7 +256,8 @@ def _throughput_drop(case: Case) -> Messages:
             f"The {drop.phase}s fell from {format_rate(drop.before_mb_s)} to "
             f"{format_rate(drop.after_mb_s)} MB/s at step {drop.from_step:,}{when}, after "
             f"{format_duration(drop.after_s)} and {format_size(drop.after_bytes)}, and stayed "
-            "there. A full cache or spent burst credit does that; plan with the later rate."
+            "there. A full cache or exhausted burst credits can cause that; plan with the later "
+            "throughput."
         )
 
 
@@ -279,7 +281,7 @@ def _reread(case: Case) -> Messages:
     "cpu-stall",
     is_default=True,
     holds_for_trials=False,
-    doubt="ran on CPU, so its stall is not a GPU's",
+    doubt="ran on CPUs, which leaves out the time to copy the state from the GPUs",
 )
 def _cpu_stall(case: Case) -> Messages:
     if not case.measured_saves or case.config.device != "cpu" or case.config.stream:
@@ -300,7 +302,7 @@ def _saves_in_background(case: Case) -> bool:
 @_warning(
     "idle-compute",
     is_default=True,
-    doubt="ran with --compute idle, which leaves out the slowdown of training",
+    doubt="was measured with no training beside it, so any slowdown of training is left out",
 )
 def _idle_compute(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.compute == "idle":
@@ -349,7 +351,7 @@ def _noisy(case: Case) -> Messages:
     ]
     if noisy and not case.summary.drop:
         more = "--steps" if case.drill else "--iterations"
-        yield f"The {' and '.join(noisy)}. More {more} steady the median."
+        yield f"The {' and '.join(noisy)}. More {more} would make the median steadier."
 
 
 @_warning("slow-barrier", holds_for_trials=False)
@@ -401,10 +403,10 @@ SHARED_TARGET = _declare(
 )
 LEFT_BEHIND = _declare("left-behind", text="Some data may be left in {}")
 DELETES_KEPT = _declare(
-    "deletes-kept", severity="hint", text="The bucket keeps, and bills, what was deleted, as {}."
+    "deletes-kept", severity="hint", text="The bucket keeps deleted data and bills for it, as {}."
 )
 PARTLY_RECORDED = _declare(
-    "partly-recorded", severity="alarm", flatters=True, text="The recording is not whole: {}."
+    "partly-recorded", severity="alarm", flatters=True, text="The recording is incomplete: {}."
 )
 # A recording's findings, which `commands/record/findings.py` looks for and words.
 FINDINGS_OF_JOBS = {

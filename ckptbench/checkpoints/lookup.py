@@ -107,7 +107,7 @@ def find_all(store: OpenStore, first: int | None, notice: Notice) -> Found:
 
 
 def _passed_over(step: int) -> str:
-    return f"step {step} is passed over: it has no {MANIFEST}, so it is no checkpoint"
+    return f"step {step} is skipped: it has no {MANIFEST}, so it is no checkpoint"
 
 
 def _only_case(store: OpenStore) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import typer
 
 from ckptbench.cli import console
-from ckptbench.cli.helptext import WORDS_AFTER_DASHES, PlainCommand
+from ckptbench.cli.helptext import HELP_ALL, WORDS_AFTER_DASHES, PlainCommand, show_all_options
 from ckptbench.cli.signals import handle_signals
 from ckptbench.errors import BUG_EXIT_CODE, exit_code_of, message_of
 from ckptbench.options.option import Option, option_name
@@ -36,12 +36,13 @@ class Command:
     argument: Argument | None = None
     examples: tuple[str, ...] = ()
     most_needed: tuple[str, ...] = ()
-    """The options that `--help` leads with, before the groups."""
+    """If there are any, `--help` shows only these options, and `--help-all` the others too."""
     runs_a_job: bool = False
     """Its argument is a command, which gets the signals and all options after its first word."""
 
-    def add_to(self, app: typer.Typer) -> None:
+    def add_to(self, app: typer.Typer, purpose: str) -> None:
         def callback(context: typer.Context, **given: Any) -> None:
+            del given[HELP_ALL]
             strays = context.args
             if self.argument and self.argument.optional:
                 words = given["argument"] or []
@@ -52,9 +53,8 @@ class Command:
                 context.fail(f"Unexpected argument: {redact(strays[0])}")
             raise typer.Exit(self._invoke(given))
 
-        leading = {field: replace(self.options[field], group=None) for field in self.most_needed}
-        others = {field: option for field, option in self.options.items() if field not in leading}
-        parameters = [_option(field, option) for field, option in (leading | others).items()]
+        parameters = [_option(field, option) for field, option in self._grouped_options().items()]
+        parameters.append(_help_all(is_listed=bool(self.most_needed)))
         if self.argument:
             metavar, about, many, optional = self.argument
             usual = None if optional else ...
@@ -67,8 +67,24 @@ class Command:
         text = inspect.getdoc(self.call)
         lenient = {"allow_extra_args": True, "allow_interspersed_args": not self.runs_a_job}
         app.command(
-            self.name, cls=PlainCommand, help=text, epilog=examples, context_settings=lenient
+            self.name,
+            cls=PlainCommand,
+            help=text,
+            epilog=examples,
+            context_settings=lenient,
+            rich_help_panel=purpose,
         )(callback)
+
+    def _grouped_options(self) -> dict[str, Option]:
+        """The most needed come first, and they alone are in no group."""
+        if not self.most_needed:
+            return dict(self.options)
+        leading = {field: replace(self.options[field], group=None) for field in self.most_needed}
+        return leading | {
+            field: replace(option, group=option.group or "Other")
+            for field, option in self.options.items()
+            if field not in leading
+        }
 
     def _invoke(self, given: dict[str, Any]) -> int:
         arguments = [given.pop("argument")] if self.argument else []
@@ -106,6 +122,18 @@ def _option(field: str, option: Option) -> inspect.Parameter:
     if option.repeat or option.sweep:
         return _parameter(field, list[str] | None, default)
     return _parameter(field, str | None, default)
+
+
+def _help_all(*, is_listed: bool) -> inspect.Parameter:
+    default = typer.Option(
+        False,
+        "--help-all",
+        help="Show all options and exit.",
+        is_eager=True,
+        callback=show_all_options,
+        hidden=not is_listed,
+    )
+    return _parameter(HELP_ALL, bool, default)
 
 
 def _parameter(name: str, kind: object, default: object) -> inspect.Parameter:

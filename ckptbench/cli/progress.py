@@ -25,8 +25,8 @@ _ALWAYS_LOGGED = 200
 _AWAITED = {
     "put": "the store to take and confirm what was sent",
     "write": "the file system to take it",
-    "complete": "the store to join the parts",
-    "compose": "the store to join the parts",
+    "complete": "the server to complete the multipart upload",
+    "compose": "the server to complete the multipart upload",
     "fsync": "fsync",
     "fsync-dir": "fsync",
     "syncfs": "fsync",

@@ -16,7 +16,9 @@ from ckptbench.report.formats.jsonfile import to_json
 
 T = TypeVar("T")
 
-RESULTS = Argument("RESULT...", "Result files, or folders or bucket prefixes of them.", many=True)
+RESULTS = Argument(
+    "RESULT...", "Result files, or folders or bucket prefixes that hold them.", many=True
+)
 
 
 def shared_options(output_help: str) -> dict[str, Option]:

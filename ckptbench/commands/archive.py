@@ -51,7 +51,7 @@ class Archive:
             except NotAResultError as error:
                 if self.is_single:
                     raise
-                self._notice(f"{error}; it is passed over")
+                self._notice(f"{error}; it is skipped")
         return results
 
     def check_recordable(self) -> None:

@@ -30,15 +30,17 @@ from ckptbench.workloads.shape import DIVIDING_FIELDS
 
 REACH = ("backend", "endpoint_url", "storage_option")
 MOST_NEEDED = (
-    *("target", "workload", "size_per_rank_bytes", "scale", "ranks", "engine", "strategy"),
-    *("iterations", "endpoint_url", "output", "json", "config"),
+    *("target", "backend", "endpoint_url", "workload", "size_per_rank_bytes", "ranks", "engine"),
+    *("strategy", "iterations", "output", "json", "config"),
 )
 """The options that most runs need."""
 _OUTPUT = ("config", "label", "output", "json", "no_save", "details", "verbose")
 
 _NOT_IN_DRILLS = ("calibrate", "stream", "whole_job", "duration_s", "phases", "between", "rounds")
 _SECTIONS = ("run", "restore", "drill", "diagnose", "gate")
-CASES = Option(text("ID"), "Only these cases: a glob, or words of the id.", sweep=True)
+CASES = Option(
+    text("ID"), "Use only the cases whose id matches this glob or contains these words.", sweep=True
+)
 
 S = TypeVar("S", bound=Struct)
 
@@ -49,15 +51,20 @@ _Output = partial(Option, group="Output")
 _Drill = partial(Option, group="Drill")
 JOB_DRILL_OPTIONS = {
     "resume_command": _Drill(
-        text("COMMAND"), "Restart your job with this, which has {folder} too. Default: the same."
+        text("COMMAND"),
+        "Restart your job with this command, which must also contain {folder}. Default: "
+        "the original command.",
     ),
-    "crash_host": _Drill(whole(0, 10**6), "Lose this host of your job, with its local disk."),
-    "crash_point": _Drill(text("NAME"), "Try only this one of --when every."),
+    "crash_host": _Drill(whole(0, 10**6), "Kill this host of your job, and empty its local disk."),
+    "crash_point": _Drill(
+        text("NAME"), "Try only this crash point, by the name that --when every prints."
+    ),
     "scheduler": _Drill(
         choice(SLURM, KUBERNETES),
-        "Preempt your job as slurm does (default), or as kubernetes does (default in a pod).",
+        "Whose preemption to imitate: slurm or kubernetes. Default: kubernetes inside a pod, "
+        "and otherwise slurm.",
     ),
-    "time_limit_s": _Drill(positive(DURATION), "Start your job no more after this time."),
+    "time_limit_s": _Drill(positive(DURATION), "Begin no further fault after this time."),
 }
 
 
@@ -68,9 +75,8 @@ class Invocation(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         _Storage(
             text("[NAME=]PLACE"),
-            "A folder, s3://, gs:// or az:// URL; repeat it to compare stores. Default: "
-            "CKPTBENCH_TARGET, or the current folder, or for a cloud's --backend a throw-away "
-            "server.",
+            "The storage to use: a folder, or an s3://, gs:// or az:// URL. Repeat it to "
+            "compare several. Default: CKPTBENCH_TARGET, or the current folder.",
             repeat=True,
         ),
     ] = ()
@@ -78,39 +84,57 @@ class Invocation(Struct, frozen=True, kw_only=True):
         tuple[tuple[str, str], ...],
         _Storage(
             PAIR,
-            "A setting of the backend, such as region=eu-west-1. NAME:K=V is for one target.",
+            "A setting for the backend, such as region=eu-west-1. Write NAME:K=V to set it for "
+            "one target only.",
             repeat=True,
         ),
     ] = ()
     allow_leftovers: Annotated[
         bool,
-        _Storage(FLAG, "Make a long or large run on a bucket that keeps, and bills, deleted data."),
+        _Storage(
+            FLAG, "Allow a long or large run on a bucket that keeps deleted data and bills for it."
+        ),
     ] = False
     launcher: Annotated[
         str,
         _Cluster(
             choice("auto", "local", "torchrun", "mpi", "slurm", "ray"),
-            "auto (default) joins a torchrun, mpi or slurm job if it is in one; local; or ray.",
+            "How the ranks start: auto, local, torchrun, mpi, slurm or ray. Default: auto, "
+            "which joins the job that ckptbench was started in.",
         ),
     ] = "auto"
     launch_timeout_s: Annotated[
-        float, _Cluster(positive(DURATION), "The longest wait for all ranks. Default: 300s.")
+        float,
+        _Cluster(positive(DURATION), "How long to wait for all ranks to join. Default: 300s."),
     ] = 300.0
     ray_address: Annotated[
-        str | None, _Cluster(text("ADDRESS"), "Default: RAY_ADDRESS, or this host's cluster.")
+        str | None,
+        _Cluster(
+            text("ADDRESS"),
+            "The Ray cluster to use. Default: RAY_ADDRESS, or the cluster on this host.",
+        ),
     ] = None
     ranks_per_node: Annotated[
-        int | None, _Cluster(whole(1, 1024), "On Ray. Default: spread over the nodes.")
+        int | None,
+        _Cluster(whole(1, 1024), "The ranks on each Ray node. Default: spread over the nodes."),
     ] = None
-    cpus_per_rank: Annotated[float, _Cluster(positive(NUMBER), "On Ray. Default: 1.")] = 1.0
+    cpus_per_rank: Annotated[
+        float, _Cluster(positive(NUMBER), "The CPUs that each rank reserves on Ray. Default: 1.")
+    ] = 1.0
     gpus_per_rank: Annotated[
-        float | None, _Cluster(SHARE, "On Ray: 1, or a fraction. Default: 1 where there are GPUs.")
+        float | None,
+        _Cluster(
+            SHARE,
+            "The GPUs that each rank reserves on Ray: 1 or a fraction. Default: 1 if the "
+            "cluster has GPUs.",
+        ),
     ] = None
     between: Annotated[
         str | None,
         Option(
             text("COMMAND"),
-            "Run this on each host, untimed, between saves and loads: your cache flush.",
+            "A shell command, such as a cache flush, that each host runs between the saves and "
+            "the loads. It is not timed.",
             group="Schedule",
         ),
     ] = None
@@ -118,27 +142,30 @@ class Invocation(Struct, frozen=True, kw_only=True):
         int,
         Option(
             whole(1, 1000),
-            "Measure the cases in turns, so many times over. Drift then hits all alike.",
+            "Alternate between the cases this many times, so that drift affects them equally.",
             group="Schedule",
         ),
     ] = 1
     config: Annotated[
-        str | None, Option(text("FILE"), "A TOML file of these options, by the same names.")
+        str | None,
+        Option(text("FILE"), "Read options from a TOML file, in which they have the same names."),
     ] = None
     label: Annotated[
-        tuple[tuple[str, str], ...], _Output(PAIR, "A free tag for the result.", repeat=True)
+        tuple[tuple[str, str], ...],
+        _Output(PAIR, "Add a label of your choice to the result.", repeat=True),
     ] = ()
     output: Annotated[
         tuple[str, ...],
         _Output(
             text("FILE"),
-            "Export by extension, or as FORMAT=FILE; repeatable.",
+            "Write a file in the format that its extension names, such as .json, .csv or .html. "
+            "FORMAT=FILE also works. Repeatable.",
             repeat=True,
             short="-o",
         ),
     ] = ()
-    json: Annotated[bool, _Output(FLAG, "Print JSON alone on standard output.")] = False
-    no_save: Annotated[bool, _Output(FLAG, "Do not put the JSON in results/.")] = False
+    json: Annotated[bool, _Output(FLAG, "Print only JSON on standard output.")] = False
+    no_save: Annotated[bool, _Output(FLAG, "Do not save the JSON result in results/.")] = False
     details: Annotated[
         bool, _Output(FLAG, "Show each case of a sweep in full, with its request latencies.")
     ] = False
@@ -163,18 +190,24 @@ def run_options() -> dict[str, Option]:
 
 def drill_options() -> dict[str, Option]:
     table = {field: SETTINGS[field] for field in DRILL_FIELDS} | {
-        "resume": Option(text("LOCATION"), "Go on with a drill that was kept.", group="Drill"),
+        "resume": Option(
+            text("LOCATION"),
+            "Continue a drill of the built-in loop whose checkpoints were kept.",
+            group="Drill",
+        ),
         "from_step": Option(_STEP, "With --resume: start a new run from this step.", group="Drill"),
     }
     table |= JOB_DRILL_OPTIONS
     table |= {field: each for field, each in run_options().items() if field not in _NOT_IN_DRILLS}
-    return table | {"strategy": replace(table["strategy"], help="As for `run`. Default: sync.")}
+    return table | {
+        "strategy": replace(table["strategy"], help="How to save, as in `run`. Default: sync.")
+    }
 
 
 def diagnose_options() -> dict[str, Option]:
     table = run_options()
-    limit = Option(positive(DURATION), "The time for all experiments. Default: 5min.")
-    strategy = replace(table["strategy"], help="As for `run`. Default: sync.")
+    limit = Option(positive(DURATION), "The total time for the diagnosis. Default: 5min.")
+    strategy = replace(table["strategy"], help="How to save, as in `run`. Default: sync.")
     return {"time_limit_s": limit} | table | {"strategy": strategy}
 
 
@@ -187,14 +220,22 @@ def restore_options() -> dict[str, Option]:
     table = pick_options(*REACH, *READER_FIELDS, "ranks", *DIVIDING_FIELDS, "iterations", *_OUTPUT)
     table |= pick_options("between")
     table |= {field: each for field, each in run_options().items() if each.group == "Cluster"}
-    table["ranks"] = replace(table["ranks"], help="Processes. Default: as many as saved it, or 1.")
+    table["ranks"] = replace(
+        table["ranks"],
+        help="The number of processes. Default: as many as saved the checkpoint, or 1.",
+    )
     table["engine"] = replace(
         SETTINGS["engine"], help="Your own engine, if that saved the checkpoint.", sweep=False
     )
-    table["iterations"] = replace(table["iterations"], help="Loads. Default: 1; of your files, 3.")
+    table["iterations"] = replace(
+        table["iterations"],
+        help="The number of loads. Default: 3 for your own files, and otherwise 1.",
+    )
     table |= pick_options("read_as")
     table["most_traffic_bytes"] = Option(
-        positive(SIZE), "The most that the loads may read. Default: 1TiB; of a bucket, 200GiB."
+        positive(SIZE),
+        "A limit on the total bytes that are read. Default: 1TiB for a folder, and 200GiB "
+        "for a bucket.",
     )
     steps = {
         "from_step": Option(_STEP, "The step to load. Default: the newest."),

@@ -41,7 +41,9 @@ def follow(
     )
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.post(Signalled(number)))
-    return agent.serve() or Finish(RankError.exit_code, "rank 0, which leads the job, has gone")
+    return agent.serve() or Finish(
+        RankError.exit_code, "rank 0, which coordinates the job, has gone"
+    )
 
 
 def follow_parent(argument: str) -> None:

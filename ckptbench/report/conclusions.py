@@ -11,6 +11,7 @@ from ckptbench.analysis.figures.metrics import METRICS
 from ckptbench.report.document import Block, Heading, Line
 from ckptbench.report.figures import setting_name, times
 from ckptbench.report.phrases import answer, conditions
+from ckptbench.report.system import tested
 from ckptbench.report.yardsticks import of_the_ceiling, reversal, what_it_holds_for
 from ckptbench.specs.engines import engine_title
 from ckptbench.units import listed
@@ -22,11 +23,12 @@ _MOST_PARTS = 4
 
 def opening(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
     """Yield what a page says first: a sentence for each setting, and then what qualifies them."""
-    first, *others = _answers(comparison, runs) or ["These cases share no figure."]
+    first, *others = _answers(comparison, runs) or ["These cases have no metric in common."]
     yield Heading(first)
     yield from map(Line, others)
     if any(each.by_total for each in comparison.conclusions):
-        yield Line("A few slow saves or loads, which a median hides, decided the total time.")
+        yield Line("A few slow saves or loads decided this by total time. The medians hide them.")
+    yield from tested(runs)
     yield from conditions(comparison.caveats, [run for run in runs if not run.fault])
     for name, fault in comparison.left_out.items():
         yield Line(f"Left out: {name}: {fault}", "wary")
@@ -69,7 +71,7 @@ def _subject(conclusion: Conclusion) -> str:
     if conclusion.together:
         return (
             f"The cases differ in several settings at once ({nouns_of(conclusion.together)}), so "
-            "none of those has a winner of its own. Taken together"
+            "no single setting can be credited. Taken together"
         )
     noun = nouns_of([setting]).capitalize()
     if not conclusion.not_compared:
@@ -91,13 +93,16 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
     noise = [_noise(each) for each in level if each.noise_ratio]
     level = [each for each in level if not each.noise_ratio]
     if hidden := [each for each in level if each.is_client_bound]:
-        clauses.append(f"the client was the limit, and hides any lead in {_nouns(hidden, 'and')}")
+        clauses.append(
+            f"the client was the bottleneck, which hides any difference in {_nouns(hidden, 'and')}"
+        )
         level = [each for each in level if not each.is_client_bound]
     if level and (not clauses or any(each.metric in _FIRST for each in level)):
         clauses.append(f"no clear difference in {_nouns(level, 'or')}")
     endings = {
         ", byte for byte": any(each.per_byte and (each.ratio or each.parts) for each in told),
-        ". No setting differs, so a lead is noise or a change in the storage": setting == RUN,
+        ". No setting differs, so any difference is noise or a change in the storage": setting
+        == RUN,
     }
     ending = "".join(text for text, applies in endings.items() if applies)
     return f"{_subject(conclusions[0])}: {'; '.join([*clauses, *noise])}{ending}."
@@ -139,7 +144,10 @@ def _changing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
             if part.ratio
         ]
         praise = METRICS[each.metric].praise or f"has the best {each.metric}"
-        yield f"which one {praise} depends on the rest: {listed(parts, _MOST_PARTS, ' and ')}"
+        yield (
+            f"which one {praise} depends on the other settings: "
+            f"{listed(parts, _MOST_PARTS, ' and ')}"
+        )
 
 
 def _trailing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
@@ -149,9 +157,9 @@ def _trailing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
     for values, alike in groups.items():
         names = listed([_name(setting, value) for value in values])
         verb = "is" if len(values) == 1 else "are"
-        others = "the others are level"
+        others = "the others are about equal"
         if any(each.is_client_bound for each in alike):
-            others = "the client hides any lead among the others"
+            others = "the client was the bottleneck for the others"
         by = " by total time" if any(each.by_total for each in alike) else ""
         yield f"{names} {verb} clearly behind in {_nouns(alike, 'and')}{by}, and {others}"
 

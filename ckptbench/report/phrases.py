@@ -57,8 +57,8 @@ def _timings(case: Case) -> str:
     summary, parts = case.summary, []
     if drop := summary.drop:
         parts.append(
-            f"The steady rate of {drop.phase}s is {rate(drop.after_mb_s)} MB/s: it fell from "
-            f"{rate(drop.before_mb_s)} MB/s at step {drop.from_step:,}, after "
+            f"The steady throughput of {drop.phase}s is {rate(drop.after_mb_s)} MB/s: it fell "
+            f"from {rate(drop.before_mb_s)} MB/s at step {drop.from_step:,}, after "
             f"{duration(drop.after_s)} and {format_size(drop.after_bytes)}."
         )
     if summary.stall_s and summary.save_s:
@@ -112,7 +112,7 @@ def _time_and_rate(times: Spread, mb_s: float | None) -> str:
     """The rate is that of all samples together, so it stands by the median only if they agree."""
     if abs(times.mean - times.median) <= 0.05 * times.median and times.stdev < 0.3 * times.mean:
         return f"{duration(times.median)} ({rate(mb_s)} MB/s)"
-    return f"{duration(times.min)} to {duration(times.max)} ({rate(mb_s)} MB/s over all)"
+    return f"{duration(times.min)} to {duration(times.max)} ({rate(mb_s)} MB/s overall)"
 
 
 def setting(case: Case) -> str:
@@ -131,9 +131,10 @@ def setting(case: Case) -> str:
 def storage(case: Case) -> str:
     info = case.storage
     if case.config.sandbox:
-        return f"{case.config.backend} sandbox, which measures no cloud"
+        return f"{case.config.backend} on loopback"
     if info.mount_point:
-        return f"{info.filesystem} at {info.mount_point}, {info.io_mode} I/O"
+        mode = "O_DIRECT" if info.io_mode == "direct" else f"{info.io_mode} I/O"
+        return f"{info.filesystem} at {info.mount_point}, {mode}"
     kind = info.filesystem or case.config.backend
     return f"{kind} at {info.endpoint}" if info.endpoint else kind
 

@@ -36,5 +36,5 @@ def abort_uploads(backend: Backend, folder: str, notice: Notice) -> int:
     try:
         return backend.abort_uploads(folder)
     except RejectedError as error:
-        notice(f"unfinished uploads may be left, and billed: {error}")
+        notice(f"unfinished multipart uploads may be left, and billed: {error}")
         return 0

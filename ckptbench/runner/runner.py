@@ -262,7 +262,7 @@ class Runner:
         target, notice = plan.target, self.observer.notice
         if target.sandbox:
             server = sandbox.server_for(target.kind).name
-            notice(f"starting a throw-away {server} server, which measures no cloud")
+            notice(f"starting a temporary {server} server, which measures no cloud")
             target = self._targets.enter_context(sandbox.serve(target))
         # Two names for one place would share a marker, and clean up each other's cases.
         for folder in self._folders.values():

@@ -109,8 +109,8 @@ def server_for(kind: StoreKind) -> _Server:
     )
     hint = " (npm install --global azurite)" * (kind is AZURE)
     raise UsageError(
-        f"--backend {kind.name} with no --target needs a throw-away server{hint}: {ways}"
-        "or give --target"
+        f"--backend {kind.name} with no --target needs a temporary server{hint}: {ways}or give "
+        "--target"
     )
 
 
@@ -181,12 +181,12 @@ def _wait_for_port(keeper: subprocess.Popen[bytes], name: str, port: int) -> Non
         if keeper.poll() is not None:
             assert keeper.stdout is not None
             log = keeper.stdout.read().decode(errors="replace").strip()
-            raise StorageError(f"the throw-away {name} server did not start: {log}")
+            raise StorageError(f"the temporary {name} server did not start: {log}")
         with socket.socket() as probe:
             if probe.connect_ex((LOOPBACK, port)) == 0:
                 return
         time.sleep(0.05)
-    raise StorageError(f"the throw-away {name} server did not start in {_START_TIMEOUT_S} s")
+    raise StorageError(f"the temporary {name} server did not start in {_START_TIMEOUT_S} s")
 
 
 def _create_bucket(target: Target) -> None:

@@ -36,50 +36,70 @@ _STEP = whole(1, 10**7)
 
 @dataclass(frozen=True, kw_only=True)
 class DrillOptions:
-    steps: Annotated[int | None, _Drill(_STEP, "Train to this step. Default: 20.")] = None
-    save_every: Annotated[int | None, _Drill(_STEP, "Steps between saves. Default: 5.")] = None
+    steps: Annotated[
+        int | None, _Drill(_STEP, "The step at which the built-in loop ends. Default: 20.")
+    ] = None
+    save_every: Annotated[
+        int | None, _Drill(_STEP, "The steps between the built-in loop's saves. Default: 5.")
+    ] = None
     crash_at: Annotated[
         tuple[int, ...],
         _Drill(
             _STEP,
-            "The steps with a fault. Default: one; none if only --steps is given.",
+            "The steps at which to inject a fault. For your own job, the earliest such step. "
+            "Default: one fault, or none if you give only --steps.",
             sweep=True,
         ),
     ] = ()
     crash_rank: Annotated[
-        int | None, _Drill(whole(0, 10**6), "Default: the last; of your job, all.")
+        int | None,
+        _Drill(
+            whole(0, 10**6),
+            "The rank that gets the fault. Default: all ranks of your job, or the last rank of "
+            "the built-in loop.",
+        ),
     ] = None
     fault: Annotated[
         str | None,
         _Drill(
             choice("exception", "kill", "hang", "preempt", POWER_CUT),
-            "exception, kill (default), hang or preempt; for your job also power-cut.",
+            "The fault to inject: kill (default), exception or preempt. Your own job also takes "
+            "power-cut, and the built-in loop takes hang.",
         ),
     ] = None
     grace_s: Annotated[
         float | None,
-        _Drill(positive(DURATION), "From a preemption's SIGTERM to its SIGKILL. Default: 30s."),
+        _Drill(
+            positive(DURATION),
+            "The time between a preemption's SIGTERM and its SIGKILL. Default: 30s.",
+        ),
     ] = None
     when: Annotated[
         str | None,
         _Drill(
             choice(*MOMENTS),
-            "step (default), mid-save or before-commit; for your job also save-start, "
-            "last-file, background, delete, after-save, or every.",
+            "When to inject the fault: step, save-start, mid-save, last-file, before-commit, "
+            "background, delete, after-save or every. Default: each of those moments. The "
+            "built-in loop takes only step (default), mid-save and before-commit.",
         ),
     ] = None
     allow: Annotated[
         tuple[str, ...] | None,
         _Drill(
             choice(*DIFFERENCE_KINDS, NOTHING),
-            "What may differ after your job's resume, or nothing. Default: "
-            f"{','.join(USUALLY_ALLOWED)}. Others: hyperparameters, data, buffers, other-modules, "
-            "weights.",
+            "What may differ after your job resumes, or nothing. Default: "
+            f"{','.join(USUALLY_ALLOWED)}. Others: hyperparameters, data, buffers, "
+            "other-modules, weights.",
             sweep=True,
             effect="none",
         ),
     ] = None
     max_restarts: Annotated[
         int | None,
-        _Drill(whole(0, 10**6), "Default: one for each fault, and at least 3.", effect="samples"),
+        _Drill(
+            whole(0, 10**6),
+            "How often the built-in loop may restart. Default: once for each fault, and at "
+            "least 3 times.",
+            effect="samples",
+        ),
     ] = None

@@ -131,7 +131,9 @@ class DcpOptions(EngineOptions):
     dcp_threads: Annotated[
         int,
         _EngineOption(
-            whole(1, 256), "DCP's writer threads and files a rank. Default: 1.", sweep=True
+            whole(1, 256),
+            "The number of DCP writer threads, and so of files, for each rank. Default: 1.",
+            sweep=True,
         ),
     ] = 1
     dcp_plan_cache: Annotated[
@@ -173,7 +175,7 @@ class SafetensorsOptions(EngineOptions):
         str,
         _EngineOption(
             choice(*WAYS),
-            "The way to read: mmap (default), read, prefetch or share.",
+            "The load method: mmap (default), read, prefetch or share.",
             sweep=True,
             of_reader=True,
         ),

@@ -31,7 +31,7 @@ class Method:
         str,
         _Training(
             choice("auto", "cpu", "cuda"),
-            "Where the state lives: auto, cpu or cuda.",
+            "The device that holds the tensors: auto (default), cpu or cuda.",
             effect="defines",
             of_reader=True,
         ),
@@ -58,7 +58,8 @@ class Method:
         bool,
         _Training(
             FLAG,
-            "Let training wait for the sync too, as in a job that adds an fsync to its framework.",
+            "Count fsync as part of the stall, as in a job that calls it after its framework's "
+            "save.",
             effect="defines",
             negatable=True,
         ),
@@ -74,7 +75,11 @@ class Method:
     ] = False
     staging_dir: Annotated[
         str | None,
-        _Training(text("FOLDER"), "Where `staged` writes first. Default: the temp folder."),
+        _Training(
+            text("FOLDER"),
+            "The local folder that the staged strategy writes to first. Default: the temporary "
+            "folder.",
+        ),
     ] = None
 
     @property

@@ -28,7 +28,8 @@ class Pace:
         float | None,
         _Schedule(
             DURATION,
-            "Training time between saves. Default: until the last save has committed.",
+            "The training time between saves. Default: each save starts when the previous one "
+            "has committed.",
             sweep=True,
             effect="defines",
         ),
@@ -37,11 +38,13 @@ class Pace:
         str,
         _Schedule(
             choice("idle", "train"),
-            "A step sleeps (idle, the default), or trains a small model (train).",
+            "What a training step does: idle (default) sleeps, and train trains a small model.",
             effect="defines",
         ),
     ] = "idle"
-    step_time_s: Annotated[float, _Schedule(DURATION, "Length of a step. Default: 50ms.")] = 0.05
+    step_time_s: Annotated[
+        float, _Schedule(DURATION, "The length of a training step. Default: 50ms.")
+    ] = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +54,9 @@ class Sampling:
     iterations: Annotated[
         int,
         _Schedule(
-            whole(1, 100_000), "Measured saves, and as many loads. Default: 5.", effect="samples"
+            whole(1, 100_000),
+            "The number of saves to measure, and of loads. Default: 5.",
+            effect="samples",
         ),
     ] = 5
     duration_s: Annotated[
@@ -60,28 +65,37 @@ class Sampling:
     ] = None
     phases: Annotated[
         str,
-        _Schedule(PHASES, "save,load (default), or save to read nothing.", effect="defines"),
+        _Schedule(PHASES, "save,load (default), or save to skip the loads.", effect="defines"),
     ] = "save,load"
     warmup: Annotated[
-        int, _Schedule(whole(0, 1000), "Unmeasured saves. Default: 1.", effect="samples")
+        int,
+        _Schedule(
+            whole(0, 1000),
+            "The number of saves before measuring begins. Default: 1.",
+            effect="samples",
+        ),
     ] = 1
     keep_last: Annotated[
         int | None,
         _Schedule(
-            whole(1, 1_000_000), "Retain the newest N checkpoints. Default: all; 2 for --duration."
+            whole(1, 1_000_000),
+            "Keep only the newest N checkpoints during the run. Default: all, or 2 with "
+            "--duration.",
         ),
     ] = None
     calibrate: Annotated[
         bool,
         _Tuning(
-            FLAG, "Also measure with the storage taken out, to find our own limit.", effect="none"
+            FLAG,
+            "Also run with no storage, to show whether ckptbench itself is the bottleneck.",
+            effect="none",
         ),
     ] = False
     trace: Annotated[
         bool,
         Option(
             FLAG,
-            "Keep single requests, for -o FILE.trace.json.",
+            "Record individual requests, for -o FILE.trace.json.",
             group="Output",
             effect="samples",
             of_reader=True,
@@ -91,7 +105,7 @@ class Sampling:
         tuple[Injection, ...],
         _Training(
             INJECTION,
-            "Like error:rank=1,step=2. Or slow, which also takes rate=20MB/s.",
+            "Inject a fault, such as error:rank=1,step=2 or slow:rank=1,rate=20MB/s.",
             repeat=True,
         ),
     ] = ()

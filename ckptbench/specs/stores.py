@@ -191,7 +191,7 @@ CLIENTS = (
         (S3,),
         refuses_buckets=_SIGNED_OTHERWISE,
         retries_itself=True,
-        hides="the parts of a large file's upload",
+        hides="the parts of a multipart upload",
         extra=("obstore", "obstore"),
         is_light=True,
         spelling=_OBSTORE_SPELLING,

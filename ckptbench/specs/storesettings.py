@@ -28,7 +28,8 @@ class StoreSettings:
         str,
         _Storage(
             text("NAME"),
-            "local, s3, gcs, azure or fsspec. Default: inferred from the place.",
+            "local, s3, gcs, azure or fsspec. Default: inferred from the target. With no "
+            "target, a cloud backend starts a temporary local server.",
             sweep=True,
             effect="defines",
         ),
@@ -38,7 +39,7 @@ class StoreSettings:
         str | None,
         _Tuning(
             choice("readahead", "none"),
-            "How s3fs reads for a framework: readahead (its default) or none.",
+            "The read cache that s3fs uses for a framework: readahead (default) or none.",
             sweep=True,
             of_reader=True,
         ),
@@ -46,7 +47,9 @@ class StoreSettings:
     endpoint_url: Annotated[
         str | None,
         _Storage(
-            text("URL"), "An S3-compatible store, an emulator, or an Azure account.", effect="none"
+            text("URL"),
+            "The URL of an S3-compatible server, an emulator or an Azure account.",
+            effect="none",
         ),
     ] = None
     sandbox: bool = False
@@ -54,8 +57,8 @@ class StoreSettings:
         str | None,
         _Storage(
             choice(*CLIENT_CHOICES),
-            f"An object store's library: {', '.join(CLIENT_CHOICES)}. Default: lean, and for "
-            "a framework fsspec.",
+            f"The client library for a bucket: {', '.join(CLIENT_CHOICES)}. Default: lean, or "
+            "fsspec for a framework.",
             sweep=True,
             effect="defines",
             of_reader=True,
@@ -65,7 +68,7 @@ class StoreSettings:
         bool,
         _Storage(
             FLAG,
-            "Direct I/O on a folder. Default: on.",
+            "Use O_DIRECT on a folder. Default: on.",
             negatable=True,
             effect="defines",
             of_reader=True,
@@ -73,13 +76,19 @@ class StoreSettings:
     ] = True
     fsync: Annotated[
         bool,
-        _Storage(FLAG, "Sync files and folders. Default: on.", negatable=True, effect="defines"),
+        _Storage(
+            FLAG,
+            "Call fsync on each file and folder. Default: on.",
+            negatable=True,
+            effect="defines",
+        ),
     ] = True
     file_order: Annotated[
         str,
         _Storage(
             choice("auto", "sequential", "parallel"),
-            "Within one file of a folder: sequential or parallel I/O. Default: by the mount.",
+            "Whether the parts of one file are read and written in sequential or parallel "
+            "order. Default: what the mount supports.",
             sweep=True,
             of_reader=True,
         ),
@@ -88,7 +97,7 @@ class StoreSettings:
         bool,
         _Storage(
             FLAG,
-            "On several hosts, let each write to its own folder of that name.",
+            "Let each host write to its own local folder at the target's path.",
             effect="defines",
         ),
     ] = False
@@ -110,7 +119,7 @@ class TransferSettings(StoreSettings):
         int,
         _Tuning(
             SIZE,
-            "Bytes in one request. Default: to suit backend and size.",
+            "The bytes in one request. Default: chosen for the backend and the workload.",
             sweep=True,
             of_reader=True,
         ),
@@ -119,7 +128,8 @@ class TransferSettings(StoreSettings):
         int,
         _Tuning(
             whole(1, 1024),
-            "Requests in flight a rank. Default: 16; on a bucket, what the warm-up finds.",
+            "The requests that each rank keeps in flight. Default: 16 on a folder. On a bucket, "
+            "the warm-up finds the best number.",
             sweep=True,
             of_reader=True,
         ),
@@ -128,7 +138,7 @@ class TransferSettings(StoreSettings):
         float,
         _Tuning(
             positive(DURATION),
-            "The longest a rank may make no progress. Default: 300s.",
+            "Fail if a rank makes no progress for this long. Default: 300s.",
             effect="none",
             of_reader=True,
         ),

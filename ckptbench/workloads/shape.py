@@ -37,7 +37,8 @@ class Contents:
         str,
         _Workload(
             text("NAME|PATH"),
-            "A preset, a workload file, a Hugging Face model or a checkpoint. Default: mixed.",
+            "What to save: a preset such as kb, mb, gb or llama3-8b, a recording, a workload "
+            "file, a Hugging Face model or a checkpoint. Default: mixed.",
             sweep=True,
         ),
     ] = "mixed"
@@ -45,7 +46,8 @@ class Contents:
         str | None,
         _Workload(
             choice("newest", "whole"),
-            "Take a folder's newest checkpoint, or the whole folder as one. Default: by its files.",
+            "newest uses a folder's newest checkpoint, and whole treats the entire folder as "
+            "one checkpoint. Default: inferred from its files.",
             effect="none",
         ),
     ] = None
@@ -59,19 +61,26 @@ class Contents:
     ] = "random"
     stream: Annotated[
         bool,
-        _Workload(FLAG, "Hold no state: make and check each part as it moves.", effect="defines"),
+        _Workload(
+            FLAG,
+            "Generate and verify the data on the fly, so that a checkpoint can be larger than "
+            "memory.",
+            effect="defines",
+        ),
     ] = False
     whole_job: Annotated[
         bool,
         _Workload(
-            FLAG, "With --stream: share out the files of all --world-size ranks.", effect="defines"
+            FLAG,
+            "With --stream, let the running ranks write the files of all --world-size ranks.",
+            effect="defines",
         ),
     ] = False
     seed: Annotated[
         int,
         _Workload(
             whole(0, MAX_SEED),
-            "The data's seed. Default: a fresh one for each case.",
+            "The random seed for the data. Default: a new seed for each case.",
             effect="none",
         ),
     ] = 0
@@ -83,35 +92,55 @@ class Shape:
 
     size_per_rank_bytes: Annotated[
         int | None,
-        _Workload(SIZE, "Resize a workload of files to this payload.", sweep=True),
+        _Workload(
+            SIZE, "The bytes that each rank saves, for a workload of plain files.", sweep=True
+        ),
     ] = None
     optimizer: Annotated[
         str | None,
         _Model(
-            choice("adam", "none"), "adam (default; a checkpoint's is none) or none.", sweep=True
+            choice("adam", "none"),
+            "The optimizer state to add: adam or none. Default: adam, or none for an "
+            "existing checkpoint.",
+            sweep=True,
         ),
     ] = None
     layout: Annotated[
         str | None,
-        _Model(choice("fsdp", "ddp", "rank0"), "fsdp (default), ddp or rank0.", sweep=True),
+        _Model(
+            choice("fsdp", "ddp", "rank0"),
+            "How the model is divided among the ranks: fsdp (default), ddp or rank0.",
+            sweep=True,
+        ),
     ] = None
     tp: Annotated[int | None, _Model(_RANKS, "Tensor-parallel ranks.", sweep=True)] = None
     pp: Annotated[int | None, _Model(_RANKS, "Pipeline stages.", sweep=True)] = None
     ep: Annotated[int | None, _Model(_RANKS, "Expert-parallel ranks.", sweep=True)] = None
-    replicas: Annotated[int | None, _Model(_RANKS, "Copies of an fsdp layout.", sweep=True)] = None
+    replicas: Annotated[
+        int | None,
+        _Model(_RANKS, "The number of replicas of an fsdp layout, as in HSDP.", sweep=True),
+    ] = None
     dtype: Annotated[
-        str | None, _Model(Kind("NAME", dtype_name), "The weights' type. Default: the model's own.")
+        str | None,
+        _Model(Kind("NAME", dtype_name), "The data type of the weights. Default: the model's own."),
     ] = None
     scale: Annotated[
         float | None,
-        _Model(positive(SHARE), "Shrink a model or checkpoint to this share.", sweep=True),
+        _Model(
+            positive(SHARE),
+            "Shrink a model or checkpoint to this fraction of its size.",
+            sweep=True,
+        ),
     ] = None
     world_size: Annotated[
-        int | None, _Model(_RANKS, "Play the first --ranks of a job of this size.")
+        int | None, _Model(_RANKS, "Run only the first --ranks ranks of a job with this many.")
     ] = None
     ranks: Annotated[
         int,
         _Training(
-            _RANKS, "Processes. Default: 2, or one for each GPU.", sweep=True, effect="defines"
+            _RANKS,
+            "The number of processes. Default: 2, or one for each GPU.",
+            sweep=True,
+            effect="defines",
         ),
     ] = 2

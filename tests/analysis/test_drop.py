@@ -53,7 +53,9 @@ def test_a_drop_leads_the_answer_is_no_noise_and_fails_the_budgets_that_its_save
     drop = case.summary.drop
     assert (drop.from_step, drop.after_bytes) == (15, 14 * 10**9)
     assert (drop.before_mb_s, drop.after_mb_s) == pytest.approx((150, 30))
-    assert answer(case).startswith("The steady rate of saves is 30 MB/s: it fell from 150 MB/s")
+    assert answer(case).startswith(
+        "The steady throughput of saves is 30 MB/s: it fell from 150 MB/s"
+    )
     assert [warning.code for warning in case.warnings] == ["throughput-drop"]
     for budget, code in (
         ("save_mb_s>=50", 1),

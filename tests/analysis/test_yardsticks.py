@@ -73,4 +73,6 @@ def test_two_stores_are_not_called_level_where_the_client_was_the_limit():
             part.cpu_s, part.idle_cores = 0.3 * part.done_s, 0.01
     comparison, lines = said(*cases)
     assert all(each.is_client_bound for each in comparison.conclusions)
-    assert lines[0].startswith("Store: the client was the limit, and hides any lead in save")
+    assert lines[0].startswith(
+        "Store: the client was the bottleneck, which hides any difference in save"
+    )

@@ -9,11 +9,11 @@ from tests.support.results import make_case, make_result
 
 EXPECTED = """\
 [b]x
-Training waits 100 ms for each save, which is durable after 1 s to 3 s (500 MB/s over all). \
+Training waits 100 ms for each save, which is durable after 1 s to 3 s (500 MB/s overall). \
 A load takes 500 ms (2,000 MB/s).
 Background saves are a best case: the trainer slept (see --compute) and no save waited for the \
 one before (see --interval).
-954 MiB in 4 files, 2 ranks on cuda; ext4 at /, direct I/O
+954 MiB in 4 files, 2 ranks on cuda; ext4 at /, O_DIRECT
 
        median     min     max  mean MB/s  first rank  last rank
 ---------------------------------------------------------------

@@ -85,7 +85,7 @@ def compare(
     groups = list(pools.values())
     if len(groups) < 2:
         causes = "".join(f"; {name}: {fault}" for name, fault in left_out.items())
-        raise UsageError(f"a comparison needs two sound cases, and has {len(groups)}{causes}")
+        raise UsageError(f"a comparison needs two successful cases, and has {len(groups)}{causes}")
     firsts = [group[0] for group in groups]
     settings = list(map(_settings, firsts))
     differing = varying(settings)

@@ -48,6 +48,8 @@ class Case(Struct, kw_only=True):
     plan_digest: str = ""
     reading: str | None = None
     """How a workload that the user already had was read, and what was assumed."""
+    has_training_state: bool = False
+    """Whether the user's files that `restore` loaded hold an optimizer's state or the like."""
     full_size: FullSize | None = None
     """The real job's checkpoint, where the workload is a model or a user's own checkpoint."""
     storage: StorageInfo = field(default_factory=StorageInfo)

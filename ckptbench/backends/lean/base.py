@@ -86,7 +86,9 @@ class LeanBackend(PayloadClient[B]):
         described = self.default.describe()
         if not self.obstacle:
             return described
-        return structs.replace(described, adaptations=[f"its SDK sends all, as {self.obstacle}"])
+        return structs.replace(
+            described, adaptations=[f"the cloud's SDK sends every request, as {self.obstacle}"]
+        )
 
     def classify(self, error: Exception) -> StorageError | None:
         return None if isinstance(error, UnusualError) else self.default.classify(error)

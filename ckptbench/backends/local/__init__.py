@@ -57,7 +57,7 @@ class LocalBackend(PosixFiles):
                 self.ordered_parts and self.config.file_order == "auto"
             ),
             "it cannot rename, so a manifest is committed by a second copy": not self._renames,
-            "it refused direct I/O, so I/O is buffered": self.config.direct and not self.direct,
+            "it refused O_DIRECT, so I/O is buffered": self.config.direct and not self.direct,
         }
         cache = "bypassed" if self.direct else "evicted"
         return structs.replace(

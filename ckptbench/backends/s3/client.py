@@ -1,4 +1,8 @@
-"""Set boto3 up for long transfers, with the user's credentials and storage options."""
+"""Set boto3's S3 client up for long transfers, with the user's credentials and storage options.
+
+That client is botocore's. The package boto3 is not required, since s3fs pins botocore to a few
+releases, and pip would try hundreds of releases of boto3 to find one that fits.
+"""
 
 import base64
 import hashlib
@@ -6,7 +10,6 @@ import os
 import re
 from typing import Any
 
-import boto3
 import botocore.config
 import botocore.handlers
 import botocore.session
@@ -17,13 +20,8 @@ from ckptbench.planning.targets import Target
 from ckptbench.redaction import SECRET_VARIABLES
 from ckptbench.version import __version__
 
-SESSION_OPTIONS = {
-    "access_key_id": "aws_access_key_id",
-    "secret_access_key": "aws_secret_access_key",
-    "session_token": "aws_session_token",
-    "region": "region_name",
-    "profile": "profile_name",
-}
+_KEY_OPTIONS = ("access_key_id", "secret_access_key", "session_token")
+SESSION_OPTIONS = (*_KEY_OPTIONS, "region", "profile")
 _AWS_REGION = re.compile(r"[a-z]{2}(-[a-z]+)+-\d")
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # S3 Express takes no MD5.
 
@@ -32,15 +30,18 @@ def new_session(target: Target) -> Any:
     for name in SECRET_VARIABLES:  # A file with Windows line ends leaves one in each value.
         if name in os.environ:
             os.environ[name] = os.environ[name].strip()
-    core, options = botocore.session.get_session(), target.options
+    session, options = botocore.session.get_session(), target.options
     # All ranks of a host ask its metadata service at once, and by default get one try.
     tries = "metadata_service_num_attempts"
-    core.set_config_variable(tries, max(core.get_config_variable(tries), 3))
-    given = {name: options[o].strip() for o, name in SESSION_OPTIONS.items() if o in options}
+    session.set_config_variable(tries, max(session.get_config_variable(tries), 3))
+    given = {name: options[name].strip() for name in SESSION_OPTIONS if name in options}
+    if "profile" in given:
+        session.set_config_variable("profile", given["profile"])
     # A role's credentials come from the session's region, and AWS has none called "auto".
-    if not _AWS_REGION.fullmatch(given.get("region_name", "")):
-        given.pop("region_name", None)
-    session = boto3.Session(botocore_session=core, **given)
+    if _AWS_REGION.fullmatch(given.get("region", "")):
+        session.set_config_variable("region", given["region"])
+    if any(keys := [given.get(name) for name in _KEY_OPTIONS]):
+        session.set_credentials(*keys)
     session.get_credentials()  # Later, it would take the region of the last client.
     return session
 
@@ -52,7 +53,7 @@ def new_client(session: Any, backend: Backend, endpoint_url: str | None) -> Any:
     s3_settings: dict[str, object] = {"payload_signing_enabled": False}
     if "addressing_style" in options:
         s3_settings["addressing_style"] = options["addressing_style"].lower()
-    client = session.client(
+    client = session.create_client(
         "s3",
         endpoint_url=endpoint_url,
         region_name=options.get("region", "").strip() or None,

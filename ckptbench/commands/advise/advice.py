@@ -117,7 +117,7 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
         causes = "".join(f"; {name}: {cause}" for name, cause in left_out.items())
         if recording and not left_out:
             causes = "; replay the recording on each store with `ckptbench run --workload FILE`"
-        raise UsageError(f"no case has both saves and loads to reckon with{causes}")
+        raise UsageError(f"no case has both saves and loads{causes}")
     cluster = with_gpus_per_host(cluster, [*filter(None, [recording]), *usable])
     job_start_s = start_outside_the_load_s(recording) if recording else 0.0
     cluster = structs.replace(cluster, restart_time_s=cluster.restart_time_s + job_start_s)
@@ -144,7 +144,7 @@ def advise(runs: Sequence[CaseRun], cluster: Cluster) -> Advice:
     if recording and is_of_its_size(recording, cluster):
         advice.today = today(recording, cluster)
     elif recording:
-        left_out["your job today"] = "its checkpoint is not of the size in --checkpoint-size"
+        left_out["your job today"] = "its checkpoint is not of the size that was asked about"
     advice.left_out, advice.job_start_s = left_out, job_start_s
     return advice
 

@@ -50,19 +50,24 @@ def _store_price(typed: str) -> tuple[str, float]:
 
 
 class Cluster(Struct, frozen=True, kw_only=True):
-    gpus: Annotated[int, Option(whole(1, 10_000_000), "The GPUs of the job, one rank each.")]
+    gpus: Annotated[int, Option(whole(1, 10_000_000), "The number of GPUs in the job. Required.")]
     gpus_per_host: Annotated[
-        int | None, Option(whole(1, 1024), "Default: that of a recording or a test on GPUs.")
+        int | None,
+        Option(
+            whole(1, 1024), "The GPUs in each host. Default: as in a recording or a test on GPUs."
+        ),
     ] = None
     gpu_price: Annotated[
-        float | None, Option(_PRICE, "Of one GPU for an hour, to give the cost of a month.")
+        float | None,
+        Option(_PRICE, "The price of one GPU-hour, from which the monthly cost follows."),
     ] = None
-    currency: Annotated[str, Option(text("NAME"), "That of the prices, such as EUR.")] = ""
+    currency: Annotated[str, Option(text("NAME"), "The currency of the prices, such as EUR.")] = ""
     store_price: Annotated[
         ByStore,
         Option(
             Kind("NAME=PRICE", _store_price),
-            "What a store costs a month; repeatable. The total cost then decides.",
+            "The monthly price of a target's storage. The ranking then uses the total cost. "
+            "Repeatable.",
             repeat=True,
         ),
     ] = ()
@@ -70,36 +75,40 @@ class Cluster(Struct, frozen=True, kw_only=True):
         ByStore,
         Option(
             _LIMIT,
-            "A store's total rate as its vendor quotes it, such as nfs=40GB/s; repeatable.",
+            "The total throughput that a vendor quotes, such as nfs=40GB/s. Repeatable.",
             repeat=True,
         ),
     ] = ()
-    write_limit: Annotated[ByStore, Option(_LIMIT, "The same for writes alone.", repeat=True)] = ()
-    read_limit: Annotated[ByStore, Option(_LIMIT, "The same for reads alone.", repeat=True)] = ()
+    write_limit: Annotated[
+        ByStore, Option(_LIMIT, "Like --store-limit, for writes only.", repeat=True)
+    ] = ()
+    read_limit: Annotated[
+        ByStore, Option(_LIMIT, "Like --store-limit, for reads only.", repeat=True)
+    ] = ()
     dirty_limit_bytes: Annotated[
         int | None,
-        Option(SIZE, "What a host may hold unwritten in its page cache. Default: the test's."),
+        Option(SIZE, "The dirty data that a host's page cache may hold. Default: as in the test."),
     ] = None
     mtbf_s: Annotated[
         float | None,
         Option(
             _MTBF,
-            "The whole job's mean time between failures. Default: 50,000 hours over --gpus.",
+            "The whole job's mean time between failures. Default: 50,000 hours divided by --gpus.",
         ),
     ] = None
     restart_time_s: Annotated[
         float,
         Option(
             DURATION,
-            "From a failure until the load begins. A recorded restart's own time is added. "
-            "Default: 10min.",
+            "The time from a failure until the load begins. The start-up time of a recorded "
+            "restart is added to it. Default: 10min.",
         ),
     ] = 600.0
     checkpoint_size_bytes: Annotated[
         int | None,
         Option(
             _CHECKPOINT_SIZE,
-            "Of the whole job. Default: the full size of a recording, a model or a checkpoint.",
+            "The size of the whole job's checkpoint. Default: the full size of the workload.",
         ),
     ] = None
 

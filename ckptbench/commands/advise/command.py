@@ -51,6 +51,10 @@ COMMAND = Command(
     advise,
     _OPTIONS,
     RESULTS,
+    most_needed=(
+        *("gpus", "gpus_per_host", "checkpoint_size_bytes", "gpu_price", "currency"),
+        *("store_limit", "store_price", "mtbf_s", "output", "json"),
+    ),
     examples=(
         "nfs.json s3.json --gpus 1024 --checkpoint-size 1TB",
         "r.json --gpus 512 --gpu-price 2.5 --store-limit nfs=40GB/s -o decision.html",

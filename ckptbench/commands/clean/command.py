@@ -11,13 +11,13 @@ from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import counted, format_size
 
 _OPTIONS = {
-    "yes": Option(FLAG, "Delete. Without it, only list.", short="-y"),
-    "all": Option(FLAG, "Also runs that were kept, by --keep-data or as evidence."),
+    "yes": Option(FLAG, "Delete the runs. Without this option, they are only listed.", short="-y"),
+    "all": Option(FLAG, "Include runs that were kept by --keep-data or as evidence."),
 } | pick_options(*REACH, "json", "verbose")
 
 
 def clean(place: str, raw: Raw) -> int:
-    """Remove what killed runs left on a target. Spares live runs and all other files."""
+    """Remove the data that killed runs left behind. It touches no live run or other file."""
     from ckptbench.commands.clean import sweep
 
     request = parse_request(raw, _OPTIONS)
@@ -52,6 +52,6 @@ COMMAND = Command(
     "clean",
     clean,
     _OPTIONS,
-    Argument("TARGET", "A folder or URL that runs were pointed at, or one run's folder."),
+    Argument("TARGET", "A folder or URL that was used as a target, or the folder of one run."),
     examples=("/mnt/nfs", "s3://bucket/prefix --all --yes"),
 )

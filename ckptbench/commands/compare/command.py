@@ -21,9 +21,9 @@ from ckptbench.report import phrases
 from ckptbench.report.exports import page_formats
 
 _OPTIONS = {
-    "metric": Option(METRIC, "The figures to show. Default: stall_s,save_s,load_s.", sweep=True),
+    "metric": Option(METRIC, "The metrics to show. Default: stall_s,save_s,load_s.", sweep=True),
     "case": CASES,
-    "pool": Option(FLAG, "Take runs with equal settings and labels as repeats of one case."),
+    "pool": Option(FLAG, "Treat runs with the same settings and labels as repeats of one case."),
 } | shared_options("Also write FILE.json or FILE.md.")
 
 

@@ -35,6 +35,6 @@ def curve(diagnosis: Diagnosis) -> Chart:
         for phase, finding in diagnosis.findings.items()
     ]
     layout = layout_of("", {"title": {"text": "MB/s"}, "rangemode": "tozero"}, 300)
-    title = {"text": "requests in flight, a rank"}
+    title = {"text": "requests in flight for each rank"}
     layout["xaxis"] = {"type": "log", "tickvals": lines[0]["x"], "title": title, "automargin": True}
     return Chart("", lines, layout)

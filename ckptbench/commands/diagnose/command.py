@@ -21,7 +21,12 @@ COMMAND = Command(
     "diagnose",
     diagnose,
     diagnose_options(),
+    most_needed=(
+        *("target", "endpoint_url", "workload", "ranks", "engine", "strategy", "time_limit_s"),
+        *("output", "json", "config"),
+    ),
     examples=(
+        "--workload job.json --target /mnt/nfs",
         "--target s3://bucket/prefix --workload gb -o tuned.toml",
         "--target /mnt/nfs --engine dcp --strategy async --time-limit 10min -o why.html",
     ),

@@ -171,7 +171,7 @@ class _Inquiry:
     def _find_the_limit(self) -> Ladder:
         """Trace the curve, and then measure rounds until the limit is clear or the time is up."""
         lab, curve = self._lab, self._curve
-        lab.tell("measuring the rate against connections")
+        lab.tell("measuring throughput for each number of connections")
         curve.trace()
         expected_rate = curve.rate_at(curve.connections)
         self._scale_down(expected_rate)
@@ -228,8 +228,8 @@ class _Inquiry:
         config, in_flight = self._lab.experiments.start.config, self._curve.connections
         if "concurrency" in self._start and in_flight < config.concurrency:
             self.diagnosis.notes.append(
-                f"A rank's checkpoint has only {counted(in_flight, 'request')}, so no more are in "
-                f"flight with --concurrency {config.concurrency}."
+                f"Each rank's checkpoint has only {counted(in_flight, 'request')}, so no more "
+                f"are in flight with --concurrency {config.concurrency}."
             )
 
     def _has_limit(self, limit: str) -> bool:
@@ -243,7 +243,8 @@ class _Inquiry:
             now = format_size(int(self._start["part_size_bytes"]))
             before = format_size(int(given["part_size_bytes"]))
             self.diagnosis.notes.append(
-                f"To fit the time limit, parts of {now} stood in for your parts of {before}."
+                f"To fit the time limit, parts of {now} were used instead of your parts of "
+                f"{before}."
             )
 
     def _spell_out(self, finding: Finding) -> None:

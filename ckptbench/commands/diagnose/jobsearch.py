@@ -37,7 +37,7 @@ _MOST_LOSS, _MOST_LOSS_S = 1.3, 0.05
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 4
 _GAINS = ("stall_s", "load_s")
 _NO_TIME, _NEEDLESS = "no time was left", "it adds too little to the others"
-_NOT_SOUGHT = "a job's diagnosis tries changes, and seeks no limit"
+_NOT_SOUGHT = "a diagnosis of a job tries changes to it, and does not look for a bottleneck"
 _NOUNS = {"stall_s": "the stall", "save_s": "the time until durable", "load_s": "a resume"}
 
 
@@ -84,7 +84,7 @@ class _JobSearch:
                 best = self._try(offer, best)
         self._drop_what_does_not_pay()
         if self._kept:
-            self._lab.tell("confirming the changes beside the job as it is")
+            self._lab.tell("confirming the changes against the unchanged job")
             self._confirm()
 
     def _note_what_is_unknown(self) -> None:
@@ -92,8 +92,8 @@ class _JobSearch:
         is_partial = advice_of(setup.stack).usual_traits and not (habits and habits.traits)
         if habits and (is_partial or not habits.versions):
             self.diagnosis.notes.append(
-                "This workload does not tell how the job is set up, so changes that depend on that "
-                "were not tried. A new recording of the job tells it."
+                "This workload does not say how the job is set up, so changes that depend on "
+                "the setup were not tried. Record the job again to try them."
             )
 
     def _size_the_trials(self) -> Trialled:

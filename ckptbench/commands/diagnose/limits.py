@@ -21,12 +21,16 @@ _WORKING_RANK = 0.35
 # The curve explains the checkpoint only if the client's rung has this share of the curve's rate.
 _NEAR_THE_CURVE = 0.6
 _SYNC_OPS = ("fsync", "fsync-dir", "complete", "compose")
-_NOISY = "the rounds differ too much, or lie between two answers"
+_NOISY = "the rounds differ too much, or fit two explanations"
 _FIXED_COST = (
-    "the engine's fixed time for each checkpoint hides it, with the data that fits the time limit"
+    "the time limit allows only small checkpoints, for which the engine's fixed overhead dominates"
 )
-_SEVERAL_LAYERS = "your case gets much less than the storage alone, and no one layer loses it all"
-RATE_FELL = "the storage's rate fell meanwhile, and the time ran out before it was measured again"
+_SEVERAL_LAYERS = (
+    "your case gets much less than the storage alone, and no single layer explains the loss"
+)
+RATE_FELL = (
+    "the storage's throughput fell meanwhile, and the time ran out before it was measured again"
+)
 
 
 def is_high(ratio: Ratio | None) -> bool:
@@ -61,7 +65,7 @@ def _limit(evidence: Evidence) -> tuple[Limit, str | None]:
         if engine.value > _HIGH:
             return "unclear", _NOISY
     if engine and engine.value < 1 / _HIGH:
-        return "unclear", "the engine outruns the plain files that the other experiments move"
+        return "unclear", "the engine is faster than the plain files of the other experiments"
     limit, why_unclear = _below_the_engine(evidence, evidence.scaling)
     if limit == "total-bandwidth" and falls_short_of_the_storage(evidence):
         return "unclear", _FIXED_COST if is_high(engine) else _SEVERAL_LAYERS

@@ -97,7 +97,7 @@ def curve(diagnosis: Diagnosis) -> Iterator[Block]:
             label += " (yours)"
         rows.append((label, rate(save.mb_s), rate(load.mb_s)))
     if rows:
-        yield Table(("requests in flight, a rank", "save MB/s", "load MB/s"), rows)
+        yield Table(("requests in flight for each rank", "save MB/s", "load MB/s"), rows)
     effort = f"{counted(diagnosis.trials, 'trial')}, within {duration(diagnosis.time_limit_s)}"
     yield Line(f"From {effort}. Every load was verified.", "quiet")
 
@@ -149,7 +149,9 @@ def _advice(diagnosis: Diagnosis) -> Iterator[Block]:
         others = counted(diagnosis.settings_tried - 1, "other setting")
         yield Line(f"Keep your settings: of {others}, none proved faster.")
     elif not gains and diagnosis.is_search_whole:
-        yield Line("Keep your settings: no nearby one changes the requests that this case makes.")
+        yield Line(
+            "Keep your settings: no similar setting would change the requests that this case makes."
+        )
     if not diagnosis.is_search_whole:
         yield Line("Some settings did not fit the time. A longer --time-limit may find more.")
 
@@ -209,7 +211,7 @@ def _time_hint(finding: Finding) -> str:
     """Suggest a longer time limit, if that could settle an unclear limit."""
     reason = finding.doubt or ""
     if any(words in reason for words in ("time ran", "time limit", "rounds")):
-        return "A longer --time-limit may tell."
+        return "A longer --time-limit may settle it."
     return ""
 
 
@@ -232,7 +234,7 @@ def _whose_cap(finding: Finding) -> str:
         "store": "the store's or a shared link's, and more hosts will not help",
         None: "not clearly the hosts' or the store's",
     }
-    shown = f"{evidence.hosts} hosts get {_ratio(evidence.hosts_gain)} the rate of one"
+    shown = f"{evidence.hosts} hosts get {_ratio(evidence.hosts_gain)} the throughput of one"
     return f"{shown}, so the cap is {whose[finding.cap]}."
 
 

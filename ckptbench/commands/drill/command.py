@@ -15,7 +15,7 @@ from ckptbench.redaction import redact
 def drill(command: list[str], raw: Raw) -> int:
     """Crash your training job, start it again, and see whether it comes back.
 
-    With no command it crashes a loop of its own, which takes the options of `run` for one case.
+    With no command, it crashes a built-in training loop, which takes the options of `run`.
     """
     from ckptbench.commands.drill import coordinator
     from ckptbench.commands.measuring import measure_and_report
@@ -81,9 +81,13 @@ COMMAND = Command(
     Argument(
         "[-- COMMAND...]", "Your job, with {folder} where it saves.", many=True, optional=True
     ),
+    most_needed=(
+        *("target", "when", "fault", "crash_rank", "grace_s", "allow", "resume_command"),
+        *("time_limit_s", "output", "json"),
+    ),
     examples=(
         "--target /mnt/scratch -- python train.py --output {folder}",
+        "--when every -- torchrun --nproc-per-node 2 train.py --output {folder}",
         "--steps 20 --save-every 10 --crash-at 16",
-        "--target s3://bucket/prefix --strategy async --crash-at 10 --when mid-save",
     ),
 )

@@ -58,12 +58,13 @@ class Gate:
         changed = set() if rules.accept else _changed_cases(outcome)
         if changed:
             outcome.notes.append(
-                f"Other work enters the history only with --accept: {listed(sorted(changed))}."
+                "These cases do different work than the baseline, and are recorded only with "
+                f"--accept: {listed(sorted(changed))}."
             )
         doubtful = set() if rules.accept else _inconclusive_cases(outcome)
         if doubtful:
             outcome.notes.append(
-                f"Recorded for the trend, and as no baseline: {listed(sorted(doubtful))}."
+                f"Recorded for the trend, but not used as a baseline: {listed(sorted(doubtful))}."
             )
         for result in candidates:
             if cause := unfit(result):

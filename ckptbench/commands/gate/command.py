@@ -25,12 +25,20 @@ _FORMATS = (*page_formats(page), Format("junit", to_junit, (".xml",)))
 _OPTIONS = (
     {
         "baseline": Option(
-            _PLACE, "A result, or a folder or bucket prefix of them.", repeat=True, group="History"
+            _PLACE,
+            "The earlier results: a file, a folder or a bucket prefix.",
+            repeat=True,
+            group="History",
         ),
         "pinned": Option(
-            _PLACE, "A fixed reference, against slow creep.", repeat=True, group="History"
+            _PLACE,
+            "Also compare with this fixed result, which catches gradual slowdowns.",
+            repeat=True,
+            group="History",
         ),
-        "record": Option(FLAG, "If the gate passes, add the results to it.", group="History"),
+        "record": Option(
+            FLAG, "If the gate passes, add the results to the baseline.", group="History"
+        ),
     }
     | options_of(Rules)
     | pick_options("config")
@@ -39,7 +47,7 @@ _OPTIONS = (
 
 
 def gate(places: list[str], raw: Raw) -> int:
-    """Pass or fail a build: exits 1 if the results are slower than their baseline, or failed."""
+    """Fail a CI build, with exit code 1, if results are slower than a baseline or a budget."""
     request = parse_request(raw, _OPTIONS, "gate")
     given = request.settings
     baseline, pinned = (given.get(name, ()) for name in ("baseline", "pinned"))
@@ -78,6 +86,10 @@ COMMAND = Command(
     gate,
     _OPTIONS,
     RESULTS,
+    most_needed=(
+        *("baseline", "init", "record", "accept", "budget", "max_slowdown", "metric", "strict"),
+        *("output", "json"),
+    ),
     examples=(
         "new.json --baseline old.json",
         "new.json --baseline s3://bucket/history --record -o gate.xml",

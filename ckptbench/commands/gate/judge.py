@@ -75,7 +75,7 @@ def judge(
     young = any(c.against == "history" and 0 < c.baseline_runs < MIN_RUNS for c in outcome.checks)
     if young and rules.threshold > DEFAULT_MAX_SLOWDOWN and not outcome.exit_code:
         outcome.notes.append(
-            f"Under {MIN_RUNS} baseline runs there is no t-test, so any slowdown up to "
+            f"With fewer than {MIN_RUNS} baseline runs there is no t-test, so any slowdown up to "
             f"{rules.threshold:.0%} passes. --fail-above sets a limit that loosens nothing."
         )
     return outcome
@@ -146,7 +146,8 @@ def _against(
 ) -> list[Check]:
     if history.unfit:
         outcome.notes.append(
-            f"Failed or fault-injected, and no baseline: {counted(history.unfit, 'run')}."
+            "These runs failed or had injected faults, and are not used as a baseline: "
+            f"{counted(history.unfit, 'run')}."
         )
     if not history and against == "history" and rules.init:
         outcome.started_history = True

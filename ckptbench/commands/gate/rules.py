@@ -20,7 +20,7 @@ _History = partial(Option, group="History")
 
 class Rules(Struct, frozen=True, kw_only=True):
     init: Annotated[
-        bool, _History(FLAG, "If the history is empty, start it with these results.")
+        bool, _History(FLAG, "If the baseline is empty, start it with these results.")
     ] = False
     accept: Annotated[
         str | None,
@@ -30,28 +30,39 @@ class Rules(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         _Rule(
             METRIC,
-            "The figures to check. Default: stall_s,save_s,load_s; of a recording stall_s,lost_s.",
+            "The metrics to check. Default: stall_s,save_s,load_s, or stall_s,lost_s for a "
+            "recording.",
             sweep=True,
         ),
     ] = ()
     case: Annotated[tuple[str, ...], replace(CASES, group="Rules")] = ()
     min_effect: Annotated[
-        float, _Rule(SHARE, "The t-test fails no smaller slowdown. Default: 10%.")
+        float, _Rule(SHARE, "The smallest slowdown that the t-test may fail. Default: 10%.")
     ] = 0.10
     max_slowdown: Annotated[
         float | None,
-        _Rule(SHARE, "In place of the 25% that holds under five baseline runs; and beyond them."),
+        _Rule(
+            SHARE,
+            "Fail any slowdown above this. Default: 25% until the baseline has five runs, after "
+            "which the t-test decides.",
+        ),
     ] = None
     fail_above: Annotated[
         float | None,
-        _Rule(SHARE, "Also fail above this, however noisy the history. It loosens no other rule."),
+        _Rule(
+            SHARE,
+            "Also fail any slowdown above this, however noisy the baseline is. Unlike "
+            "--max-slowdown, it never loosens another rule.",
+        ),
     ] = None
     budget: Annotated[
         tuple[Budget, ...],
         _Rule(BUDGET, "A limit such as 'save_mb_s>=500' or 'async:stall_s<=2s'.", repeat=True),
     ] = ()
     strict: Annotated[bool, _Rule(FLAG, "Fail on an inconclusive or incomparable row too.")] = False
-    allow_sandbox: Annotated[bool, _Rule(FLAG, "Take results from a throw-away server.")] = False
+    allow_sandbox: Annotated[bool, _Rule(FLAG, "Accept results from a temporary local server.")] = (
+        False
+    )
 
     @property
     def threshold(self) -> float:

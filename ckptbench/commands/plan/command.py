@@ -6,14 +6,14 @@ from ckptbench.cli import console
 from ckptbench.cli.command import Command, Raw
 from ckptbench.commands.plan.preview import CasePreview, preview
 from ckptbench.planning.cases import Capacity
-from ckptbench.planning.request import parse_request, run_options
+from ckptbench.planning.request import MOST_NEEDED, parse_request, run_options
 from ckptbench.report.document import Block, Heading, Line
 from ckptbench.report.formats.jsonfile import to_json
 from ckptbench.units import counted, format_duration, format_size
 
 
 def plan(raw: Raw) -> int:
-    """Show the files, bytes, memory and space that `run` would need. Touches no storage."""
+    """Show the files, bytes, memory and space that `run` would need, without running it."""
     request = parse_request(raw, run_options())
     planned = preview(request, Capacity.likely())
     for notice in planned.notices:
@@ -39,7 +39,7 @@ def _facts(case: CasePreview) -> list[Block]:
         ranks += f", {share} {config.world_size:,}"
     checkpoints = counted(needs.checkpoints, "checkpoint")
     facts = {
-        "target": "a throw-away server" if config.sandbox else case.target,
+        "target": "a temporary server" if config.sandbox else case.target,
         "checkpoint": f"{format_size(case.payload_bytes)} in {files}",
         "parameters": case.parameters and f"{case.parameters:,}",
         "ranks": ranks,
@@ -63,4 +63,10 @@ def _traffic(case: CasePreview) -> str:
     return text
 
 
-COMMAND = Command("plan", plan, run_options(), examples=("--workload ray-release --ranks 8",))
+COMMAND = Command(
+    "plan",
+    plan,
+    run_options(),
+    most_needed=MOST_NEEDED,
+    examples=("--workload ray-release --ranks 8",),
+)

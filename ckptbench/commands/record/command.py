@@ -24,14 +24,17 @@ _OPTIONS = {
 } | {
     "spool": Option(
         text("FOLDER"),
-        "Where the job's processes leave their events. Hosts that share it give one result. "
-        "Default: beside the result.",
+        "The folder for the job's events while it runs. Hosts that share it produce one result. "
+        "Default: next to the result.",
     )
 }
 
 
 def record(command: list[str], raw: Raw) -> int:
-    """Measure the checkpoints of your own training job, unchanged. Exits with the job's code."""
+    """Measure what checkpoints cost your training job, with no change to its code.
+
+    It exits with the job's own exit code.
+    """
     if sys.platform != "linux":
         raise UsageError("recording needs Linux; saved results can be read anywhere")
     request = parse_request(raw, _OPTIONS)

@@ -139,7 +139,7 @@ def slow_resume(case: Case, _: Sequence[Written]) -> str | None:
         return (
             f"{whole}, {format_duration(restart.base_s)} go to reading other weights than the "
             "checkpoint's, such as a base model. `ckptbench restore` on that model measures "
-            "which storage and which way of reading are faster."
+            "which storage and which load method are faster."
         )
     return None
 

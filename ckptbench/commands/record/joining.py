@@ -32,8 +32,9 @@ def joined(results: Sequence[Result], notice: Notice) -> list[Result]:
         ranks = [info.rank for part in group for info in _case(part).ranks]
         if len(set(ranks)) < len(ranks):
             notice(
-                "two jobs of one kind were recorded at one time, so their hosts are not joined; "
-                "give each job's files alone, or record each job with a --label of its own"
+                "two similar jobs were recorded at the same time, so their hosts are not "
+                "joined; give each job's files alone, or record each job with a --label of its "
+                "own"
             )
             continue
         notice(f"joined the recordings of {counted(len(group), 'host')} into one")

@@ -174,8 +174,8 @@ def _qualifications(case: Case, job: RecordedJob) -> Iterator[str]:
         )
     if any(each.background_phases and not each.phases for each in recorded):
         yield (
-            "A thread of the job's own saves. Its copy of the state and its wait for that thread "
-            "are in no call that is seen, so they count as lost, and not as the stall."
+            "The job saves from a thread of its own. The recorder cannot see it copy the state "
+            "or wait for that thread, so those times count as lost, and not as the stall."
         )
     if any(each.is_past_last_step for each in recorded):
         yield (
@@ -218,7 +218,9 @@ def _setting(case: Case, job: RecordedJob) -> str:
     if job.unfinished_saves:
         parts.append(f"{counted(job.unfinished_saves, 'save')} did not finish")
     if job.other_saves:
-        parts.append(f"left out as no checkpoint: {counted(job.other_saves, 'other save')}")
+        parts.append(
+            f"left out because they are not checkpoints: {counted(job.other_saves, 'other save')}"
+        )
     return "; ".join(parts)
 
 
@@ -262,11 +264,14 @@ def _notes_on_durability(case: Case) -> Iterator[Line]:
     unseen = [save for save in case.saves if save.save_s is None]
     if any(save.unsynced_bytes is not None for save in unseen):
         yield Line(
-            "A dash means that the files were not seen to leave the page cache.",
+            "A dash means that the files were still in the page cache when they were last checked.",
             "quiet",
         )
     elif unseen and case.storage.filesystem:
-        text = f"On this {case.storage.filesystem}, only a sync shows when a save is durable."
+        text = (
+            f"On this {case.storage.filesystem}, the time until a save is durable is known only "
+            "if the job calls fsync."
+        )
         yield Line(text, "quiet")
     last = case.saves[-1]
     is_nearly_synced = 0 < (last.unsynced_bytes or 0) <= negligible_bytes(last.stored_bytes or 0)

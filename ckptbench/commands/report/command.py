@@ -18,10 +18,15 @@ from ckptbench.report.exports import format_named
 
 _NAMES = ", ".join(each.name for each in RESULT_FORMATS)
 _OPTIONS = {
-    "format": Option(text("NAME"), f"For -o, or else for standard output: {_NAMES}.", short="-f"),
+    "format": Option(
+        text("NAME"), f"The format of -o, or else of standard output: {_NAMES}.", short="-f"
+    ),
     "case": CASES,
     **pick_options("details"),
-} | shared_options("Export by extension, or as FORMAT=FILE; repeatable.")
+} | shared_options(
+    "Write a file in the format that its extension names, such as .json, .csv or .html. "
+    "FORMAT=FILE also works. Repeatable."
+)
 
 
 def report(places: list[str], raw: Raw) -> int:

@@ -11,7 +11,7 @@ from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.comparison.axes import labels_of
 from ckptbench.analysis.comparison.compare import compare
 from ckptbench.analysis.comparison.identity import definition, frozen, surroundings
-from ckptbench.analysis.schema import Diagnosis, Result
+from ckptbench.analysis.schema import Case, Diagnosis, Result
 from ckptbench.analysis.warnings import warning_kind
 from ckptbench.commands import actions
 from ckptbench.commands.diagnose import charts as diagnosischarts
@@ -21,11 +21,11 @@ from ckptbench.commands.record import charts as recordingcharts
 from ckptbench.commands.record import page as recording
 from ckptbench.commands.report import page as result_page
 from ckptbench.commands.report.views import first_verdicts, view_of
-from ckptbench.report import phrases
+from ckptbench.report import phrases, system
 from ckptbench.report.conclusions import opening
 from ckptbench.report.document import Block, Heading, Line, Table
 from ckptbench.report.figures import setting, setting_name
-from ckptbench.report.html import charts
+from ckptbench.report.html import charts, overtime
 from ckptbench.report.html.charts import Chart
 from ckptbench.report.html.templates import render
 from ckptbench.units import counted, format_size
@@ -51,12 +51,14 @@ def to_html(results: Sequence[Result]) -> str:
         for name, each in zip(names, series, strict=True)
         if len(good := [run for run in each if not run.fault]) > 1
     ]
-    sections = list(_sections(latest, sound, trends, shown))
+    sections = list(_sections(latest, sound, trends, shown, _every_run(names, series)))
     first = list(_opening(shown, list(latest.values())))
     if diagnosed := next((result for result in reversed(results) if result.diagnosis), None):
         assert diagnosed.diagnosis
         first = [
             *diagnosis.opening(diagnosed, diagnosed.diagnosis),
+            *system.tested([*sound.values()]),
+            *phrases.conditions(caveats([run for run in sound.values() if run.sandbox]), ()),
             *_origins(shown, sound.values()),
         ]
         folded = (section._replace(is_open=False) for section in sections)
@@ -88,7 +90,8 @@ def _opening(results: Sequence[Result], latest: list[CaseRun]) -> Iterator[Block
     elif len(sound) > 1:
         yield from opening(compare(sound), sound)
     else:
-        yield Heading(phrases.answer(sound[0].case) if sound else "No case ended well.")
+        yield Heading(phrases.answer(sound[0].case) if sound else "No case succeeded.")
+        yield from system.tested(sound)
         yield from phrases.conditions(caveats(sound), sound)
     yield from _origins(results, sound)
 
@@ -97,8 +100,8 @@ def _recording_sections(recordings: dict[str, CaseRun]) -> Iterator[Section]:
     drawn = (recordingcharts.steps(name, run.case) for name, run in recordings.items())
     yield Section(
         "Steps and saves",
-        "Each step's time, with any save before it. In a long job a point is the longest of "
-        "several steps.",
+        "Each point is the time of one step, including any save before it. In a long job, a "
+        "point shows the longest of several steps.",
         list(filter(None, drawn)),
         is_open=True,
     )
@@ -125,14 +128,15 @@ def _evidence(found: Diagnosis) -> Iterator[Section]:
         return
     yield Section(
         "Where the time goes",
-        "Each bar adds one layer. The largest fall shows where the rate is lost.",
+        "Each bar adds one layer. The largest fall shows where the throughput is lost.",
         [diagnosischarts.ladder(found)] if found.save.evidence.ladder else [],
         [*diagnosis.ladder(found)],
         is_open=True,
     )
     yield Section(
-        "The rate against connections",
-        "Plain files. A rising line gains from more connections, and a flat one has met a cap.",
+        "Throughput by number of connections",
+        "Measured with plain files. Where the line rises, more connections help. Where it is "
+        "flat, something else is the limit.",
         [diagnosischarts.curve(found)] if found.save.evidence.curve else [],
         [*diagnosis.curve(found)],
         is_open=True,
@@ -141,6 +145,7 @@ def _evidence(found: Diagnosis) -> Iterator[Section]:
 
 def _origins(results: Sequence[Result], sound: Iterable[CaseRun]) -> Iterator[Block]:
     yield from (Line(alarm, "bad") for alarm in _alarms(results, sound))
+    yield from system.hosts(results)
     for result in results:
         yield Line(f"Run {result.run_id}. {phrases.origin(result)}", "quiet")
 
@@ -152,6 +157,16 @@ def _series(results: Sequence[Result]) -> list[list[CaseRun]]:
         place = run.case.storage.mount_point or surroundings(run)["endpoint"]
         series.setdefault((run.case.id, place, frozen(definition(run))), []).append(run)
     return [sorted(each, key=lambda run: run.started) for each in series.values()]
+
+
+def _every_run(names: Sequence[str], series: Sequence[list[CaseRun]]) -> dict[str, Case]:
+    """Name each run of each case, oldest first."""
+    named = [
+        (run.started, f"{name}, {run.result.run_id}" if len(runs) > 1 else name, run.case)
+        for name, runs in zip(names, series, strict=True)
+        for run in runs
+    ]
+    return {name: case for _, name, case in sorted(named, key=lambda each: each[0])}
 
 
 def _alarms(results: Iterable[Result], sound: Iterable[CaseRun]) -> Iterator[str]:
@@ -166,22 +181,25 @@ def _sections(
     sound: dict[str, CaseRun],
     trends: list[Chart],
     results: Sequence[Result],
+    every_run: dict[str, Case],
 ) -> Iterator[Section]:
     if len(latest) > 1 or all(run.case.is_a_benchmark for run in latest.values()):
         yield Section(
             "Stall, save and load",
             "Stall is how long training waits for a checkpoint, save is the time until it is "
-            "durable, and load is a restore. Shorter is better. Times are medians, and whiskers "
-            "the range.",
+            "durable, and load is a restore. Shorter is better. The bars show medians, and the "
+            "whiskers show the range.",
             [charts.costs(sound)] if sound else [],
             [next(result_page.overview(list(latest.values())))],
             is_open=True,
         )
+    singly = (overtime.of_one(name, run.case) for name, run in latest.items())
     yield Section(
         "Over time",
-        "Bars are the bytes moved in each slice of time, idle time included. Dots above are the "
-        "rate of each save and load, and dots below the mean latency of requests.",
-        [chart for name, run in latest.items() if (chart := charts.over_time(name, run.case))],
+        "Each dot is the throughput of one save or load. The chart of a single run also shows the "
+        "mean latency of its requests. In a long run, bars show the bytes moved, idle time "
+        "included.",
+        [*overtime.of_several(every_run), *filter(None, singly)],
         is_open=any(r.case.summary.drop or r.case.config.duration_s for r in latest.values()),
     )
     yield Section(

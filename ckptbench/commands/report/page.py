@@ -130,7 +130,7 @@ def overview(runs: Sequence[CaseRun]) -> Iterator[Block]:
             row.append(NONE if run.fault else rate(run.case.summary.read_mb_s))
         rows.append(row)
     yield Table((*headers, "read MB/s") if has_replicas else headers, rows)
-    yield Line("Times are medians. MB/s is all bytes over all time.", "quiet")
+    yield Line("Times are medians. MB/s is the total bytes divided by the total time.", "quiet")
 
 
 def _medians(run: CaseRun, shown: Sequence[Metric]) -> Sequence[str]:

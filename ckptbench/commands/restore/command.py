@@ -7,9 +7,9 @@ from ckptbench.planning.request import parse_request, restore_options
 
 
 def restore(location: str, raw: Raw) -> int:
-    """Time the load of your model or checkpoint on many ranks. Never writes there.
+    """Measure how fast many ranks load your model or checkpoint. It only reads.
 
-    Of a checkpoint that `run --keep-data` left, it verifies every byte.
+    If `run --keep-data` wrote the checkpoint, it also verifies every byte.
     """
     from ckptbench.commands.measuring import measure_and_report
     from ckptbench.commands.restore import coordinator
@@ -23,6 +23,13 @@ COMMAND = Command(
     "restore",
     restore,
     restore_options(),
-    Argument("LOCATION", "A folder or URL: yours, or a case's as `run --keep-data` prints it."),
+    Argument(
+        "LOCATION",
+        "The folder or URL of your model or checkpoint, or one that `run --keep-data` printed.",
+    ),
+    most_needed=(
+        *("ranks", "tp", "safetensors_load", "from_step", "all_steps", "endpoint_url"),
+        *("output", "json"),
+    ),
     examples=("/models/llama --ranks 8", "s3://bucket/ckptbench-RUN/CASE --from-step 3"),
 )

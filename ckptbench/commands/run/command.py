@@ -5,7 +5,10 @@ from ckptbench.planning.request import MOST_NEEDED, parse_request, run_options
 
 
 def run(raw: Raw) -> int:
-    """Measure checkpoint saves and loads. A comma list sweeps an option."""
+    """Measure how fast storage saves and loads checkpoints.
+
+    Give an option a comma-separated list to measure each of its values.
+    """
     from ckptbench.commands.measuring import measure_and_report
     from ckptbench.commands.run import coordinator
 

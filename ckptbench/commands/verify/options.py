@@ -32,10 +32,13 @@ _SHARED = pick_options(
 )
 OPTIONS = options_of(Wanted) | _SHARED
 OPTIONS["concurrency"] = replace(
-    _SHARED["concurrency"], help="Reads in flight. Default: 16; 32 on an object store.", sweep=False
+    _SHARED["concurrency"],
+    help="The reads in flight. Default: 16 on a folder, and 32 on a bucket.",
+    sweep=False,
 )
 OPTIONS["launcher"] = replace(
     _SHARED["launcher"],
     kind=choice("auto", "local", "torchrun", "mpi", "slurm"),
-    help="Share the files among that job's ranks. Default: auto; with --latest, local.",
+    help="Divide the files among the ranks of this launcher's job. Default: auto, or local with "
+    "--latest.",
 )

@@ -111,7 +111,7 @@ def too_old(verification: Verification) -> str | None:
     if not verification.newest:
         return f"there is no whole checkpoint, and --max-age asks for one within {limit}."
     if age_s is None:
-        return "the storage does not tell the checkpoints' age, which --max-age needs."
+        return "the storage does not report the checkpoints' age, which --max-age needs."
     if age_s > verification.max_age_s:
         return f"the newest whole checkpoint is {_age(age_s)} old, and --max-age is {limit}."
     return None
@@ -128,7 +128,11 @@ def limits(verification: Verification) -> Iterator[str]:
         yield "--quick read no tensors, so it cannot see flipped bits, lost blocks or NaN."
     if unprotected := _names(name for each in whole for name in each.unprotected_files):
         has_tensors = any(each.depth == "values" for each in whole)
-        zeros = " Nor can lost data that looks like whole rows of zeros." if has_tensors else ""
+        zeros = (
+            " Lost data that looks like whole rows of zeros cannot be seen either."
+            if has_tensors
+            else ""
+        )
         yield f"No checksum covers {unprotected}, so a flipped bit there cannot be seen.{zeros}"
     if any(each.stack == "ckptbench" for each in whole):
         yield "`ckptbench restore` compares every byte of a checkpoint that ckptbench wrote."
@@ -137,7 +141,7 @@ def limits(verification: Verification) -> Iterator[str]:
     if lone := [each.name for each in whole if each.may_lack_files]:
         yield (
             f"A missing file that the job itself would add cannot be seen in {listed(lone, 3)}, "
-            "with no like checkpoint to compare with."
+            "with no similar checkpoint to compare with."
         )
     for each in verification.in_state("damaged"):
         age_s = verification.age_s(each)

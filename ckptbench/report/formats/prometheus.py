@@ -17,7 +17,7 @@ Labels = dict[str, str]
 _MOST_SILENCE = timedelta(minutes=5)
 _SETTINGS = ("target", "backend", "workload", "engine", "strategy", "ranks", "device")
 _HELP = dict(metric.exported for metric in METRICS.values() if metric.exported) | {
-    "success": "1 if the case ended well and every load was verified, or its job runs well.",
+    "success": "1 if the case succeeded and every load was verified, or its job is healthy.",
     "running": "1 while a recorded job is running.",
     "last_run_timestamp_seconds": "When the run started.",
     "payload_bytes": "One checkpoint, over all ranks.",

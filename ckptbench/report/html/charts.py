@@ -8,20 +8,17 @@ from typing import NamedTuple
 from ckptbench.analysis.caseruns import CaseRun
 from ckptbench.analysis.figures.latency import READ_OPS, WRITE_OPS, seconds_of
 from ckptbench.analysis.figures.metrics import HEADLINES
-from ckptbench.analysis.figures.summary import rate_mb_s
 from ckptbench.analysis.schema import Case
 from ckptbench.options.option import option_name
 from ckptbench.planning.config import DRILL_FIELDS, SETTINGS
 from ckptbench.report.document import printable
 from ckptbench.report.figures import duration, setting
 from ckptbench.report.timeline import Phase, phases
-from ckptbench.units import MB
 
 Data = dict[str, object]
 
 COLOURS = {metric.label: metric.colour for metric in HEADLINES} | {"warm-up": "#a9c4d6"}
 _MOST_RANKS_DRAWN = 64
-_MOST_POINTS = 2000
 _DATA_OPS = (*WRITE_OPS, *READ_OPS, "fsync", "complete", "compose")
 
 
@@ -85,52 +82,6 @@ def ranks(name: str, case: Case) -> Chart | None:
     layout = layout_of("seconds since the start", axis, 130 + min(30 * len(drawn), 800))
     title = name if len(drawn) == len(busy) else f"{name}, the {len(drawn)} slowest ranks"
     return Chart(title, bars, layout | {"barmode": "overlay"}) if bars else None
-
-
-def over_time(name: str, case: Case) -> Chart | None:
-    """Chart the rate of each slice and of each whole save and load, above the requests' latency."""
-    if not case.series or not case.started_at:
-        return None
-    curves: list[Data] = []
-    for kind, samples, size, count, seconds in (
-        ("save", case.measured_saves, "written_bytes", "writes", "write_s"),
-        ("load", case.verified_loads, "read_bytes", "reads", "read_s"),
-    ):
-        style = {"legendgroup": kind, "marker": {"color": COLOURS[kind], "size": 5}}
-        busy = [piece for piece in case.series if getattr(piece, size)]
-        timed = [piece for piece in busy if getattr(piece, count)]
-        whole = [each for each in samples[:: len(samples) // _MOST_POINTS + 1] if each.started_at]
-        bars = {
-            "x": [piece.start_s + piece.duration_s / 2 for piece in busy],
-            "y": [getattr(piece, size) / piece.duration_s / MB for piece in busy],
-            "width": [piece.duration_s for piece in busy],
-        }
-        points = {
-            "x": [(s.started_at - case.started_at).total_seconds() for s in whole if s.started_at],
-            "y": [rate_mb_s(case.payload_bytes, getattr(each, f"{kind}_s")) for each in whole],
-        }
-        waits = {
-            "x": [piece.start_s + piece.duration_s / 2 for piece in timed],
-            "y": [1000 * getattr(piece, seconds) / getattr(piece, count) for piece in timed],
-        }
-        curves += [
-            style | bars | {"type": "bar", "name": size.replace("_", " "), "opacity": 0.35},
-            style | points | {"mode": "markers", "name": f"each {kind}"},
-            style | waits | {"mode": "markers", "yaxis": "y2", "name": kind, "showlegend": False},
-        ]
-    rates = {"title": {"text": "MB/s"}, "rangemode": "tozero", "domain": [0.38, 1]}
-    layout = layout_of("seconds since the start", rates, 460) | {"barmode": "overlay"}
-    layout["yaxis2"] = rates | {
-        "title": {"text": "request, ms"},
-        "domain": [0, 0.3],
-        "automargin": True,
-    }
-    layout["xaxis"] = {
-        "title": {"text": "seconds since the start"},
-        "anchor": "y2",
-        "automargin": True,
-    }
-    return Chart(name, curves, layout)
 
 
 def latencies(name: str, case: Case) -> Chart | None:

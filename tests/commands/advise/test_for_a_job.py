@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from ckptbench.analysis.caseruns import case_runs
@@ -34,13 +36,43 @@ def test_the_store_is_chosen_for_the_jobs_stack_with_today_and_the_ceilings_besi
     assert recommendation(given).startswith("Choose b for DCP: ")
     assert (given.today.forecast.cost_s, given.today.forecast.interval_s) == (50, 600)
     assert given.left_out == {"a-megatron": "it is not the recorded job's stack"}
-    for text in (to_markdown(page(given)), to_decision_page(given)):
-        assert "your job today" in text and "a (ceiling)" in text.replace("\\", "")
+    text = to_markdown(page(given)).replace("\\", "")
+    assert "your job today" in text and "a (ceiling)" in text
+    assert "your job today" in to_decision_page(given)
+
+
+def read(html):
+    text = re.sub(r"<(style|footer).*?</\1>", "", html, flags=re.S)
+    return " ".join(re.sub("<[^>]*>", "", text).split())
+
+
+@pytest.mark.parametrize("engine", ["native", "dcp"])
+@pytest.mark.parametrize("gpus", [2, 4096])
+def test_the_decision_page_has_a_short_headline_and_no_flags_or_jargon(engine, gpus):
+    results = on("a", 40, engine, device="cpu"), on("b", 10, engine, device="cpu")
+    for result in results:
+        result.cases[0].storage.filesystem = "lustre"
+    html = to_decision_page(advice(*results, gpus=gpus, gpu_price=2.5))
+    assert read(re.search("<h3>.*</h3>", html)[0]).startswith("Choose b")
+    assert len(read(re.search("<h3>.*</h3>", html)[0])) < 60
+    assert not re.search(r"--\w|\b(stall|ceiling|goodput|rank|native|case)s?\b", read(html))
+
+
+def test_the_decision_page_asks_for_what_would_narrow_a_useless_range():
+    results = on("a", 40), on("b", 10)
+    for result in results:
+        result.cases[0].storage.filesystem = "lustre"
+    cluster = {"gpus": 4096, "checkpoint_size_bytes": 1000 * GB}
+    unknown = read(to_decision_page(advice(*results, **cluster)))
+    assert "Still needed: the total write and read throughput of" in unknown
+    assert "not known" in unknown and not re.search(r"\d (s|min) to [\d.]+ h", unknown)
+    quoted = advice(*results, **cluster, store_limit=(("a", 5e9), ("b", 20e9)))
+    assert not re.search("Still needed|not known", read(to_decision_page(quoted)))
 
 
 def test_a_recording_of_another_size_gets_no_row_beside_the_forecasts():
     given = advice(recording(), on("a", 40, "dcp"), checkpoint_size_bytes=50 * GB)
-    assert given.today is None and "--checkpoint-size" in given.left_out["your job today"]
+    assert given.today is None and "size" in given.left_out["your job today"]
 
 
 def test_ceilings_alone_are_the_most_that_any_stack_could_get():

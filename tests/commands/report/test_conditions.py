@@ -42,7 +42,7 @@ def test_what_is_true_by_default_is_said_once_and_is_no_warning(cli, tmp_path, c
     done = cli(command, str(path), *(["-o", str(tmp_path / output)] if output else []))
     text = " ".join(((tmp_path / output).read_text() if output else done.stdout).split())
     text = re.sub("</?span[^>]*>", "", text)
-    assert text.count(BEST_CASE) == text.count("Measured on CPUs, so stalls are not a GPU") == 1
+    assert text.count(BEST_CASE) == text.count("Measured on CPUs, so on GPUs") == 1
     assert not any(code in text + done.stderr for code in CODES)
 
 
@@ -51,6 +51,17 @@ def test_the_codes_stay_in_the_result_though_a_run_prints_none():
     stored = json.loads(to_json(result))["cases"][1]["warnings"]
     assert tuple(warning["code"] for warning in stored) == CODES
     assert run_warnings(result) == []
+
+
+def test_a_default_run_says_its_size_and_ranks_and_names_the_sandbox_once():
+    result = default_result(backend="s3", sandbox=True)
+    text = to_markdown(saved([result], in_detail=False))
+    assert "Checkpoints of 954 MiB, from 2 ranks on cpu." in text
+    assert text.count("sandbox") == 1 and run_warnings(result) == []
+
+
+def test_a_run_with_no_background_save_has_no_caveat_about_gpus():
+    assert "GPU" not in to_markdown(saved([make_result(make_case(strategy="sync", device="cpu"))]))
 
 
 def test_other_warnings_are_still_printed():

@@ -21,7 +21,7 @@ def test_a_folder_is_read_past_other_json_and_a_list_reads_back(cli):
     write(cli.folder / "all/b.JSON", failed(timed()))
     (cli.folder / "all/ray.json").write_text("{}")
     done = cli("report", "all", "all/a.json", "-o", "both.json")
-    assert "passed over" in done.stderr and "counts once" in done.stderr
+    assert "skipped" in done.stderr and "counts once" in done.stderr
     assert len(json.loads((cli.folder / "both.json").read_text())) == 2
     assert "the disk is full" in cli("report", "both.json").stdout
     assert "overwrite" in cli("report", "all", "-o", "all/a.json", code=2).stderr

@@ -37,7 +37,7 @@ def test_no_older_step_stands_in_for_a_newest_one_that_is_lost(cli):
     location = written(cli)
     Path(location, "step-000004/manifest.json").unlink()
     done = cli("restore", location, code=4)
-    assert "step 4 was committed and kept" in done.errors[0] and "passed over" not in done.stderr
+    assert "step 4 was committed and kept" in done.errors[0] and "skipped" not in done.stderr
     cli("restore", location, "--from-step", 3)
 
 

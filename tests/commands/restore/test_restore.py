@@ -43,7 +43,7 @@ def test_the_newest_committed_step_is_verified_and_nothing_is_written(cli, copy)
     done = cli("restore", copy.parent, "--json")
     [case] = done.json["cases"]
     assert [(load["step"], load["verified"]) for load in case["loads"]] == [(2, True)]
-    assert case["saves"] == [] and "step 3 is passed over" in done.stderr
+    assert case["saves"] == [] and "step 3 is skipped" in done.stderr
     assert before == {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
 
 

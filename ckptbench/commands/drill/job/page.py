@@ -161,8 +161,8 @@ def details(case: Case) -> Iterator[Block]:
         )
     if any(fault.kind == POWER_CUT and not fault.crash_point for fault in drill.faults):
         yield Line(
-            "The power cut is one possible outcome: it took the data that the kernel had not "
-            "written, and left every rename and deletion. --when every tries the others.",
+            "The power cut is one possible outcome: it discarded the data that the kernel had "
+            "not written, and kept every rename and deletion. --when every tries the others.",
             "quiet",
         )
 

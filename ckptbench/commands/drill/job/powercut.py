@@ -17,10 +17,10 @@ _LARGEST_FOLIO_BYTES = 2 * 2**20
 
 def check_is_local(folder: TrialFolder) -> None:
     if folder.is_bucket:
-        raise SkippedError("a bucket does not tell what has reached its devices")
+        raise SkippedError("a bucket does not report what has reached its disks")
     mount = pagecache.mount_of(folder.place)
     if mount.is_memory:
-        raise SkippedError(f"{mount.filesystem} is memory, so a power cut takes all of it")
+        raise SkippedError(f"{mount.filesystem} is in memory, so a power cut would lose all of it")
     if not mount.is_of_one_host:
         raise SkippedError(f"this host cannot see what a mount of {mount.filesystem} has stored")
 
@@ -30,7 +30,9 @@ def check_knowable(folder: TrialFolder) -> None:
     descriptor = os.open(folder.place, os.O_RDONLY)
     try:
         if pagecache.dirty_bytes(descriptor) is None:
-            raise SkippedError("the kernel does not tell what is unwritten; that needs Linux 6.5")
+            raise SkippedError(
+                "the kernel does not report which pages are dirty; that needs Linux 6.5"
+            )
     finally:
         os.close(descriptor)
 

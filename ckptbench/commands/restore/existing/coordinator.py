@@ -40,6 +40,7 @@ from ckptbench.transfer.coordinator_store import (
     unless_stalled,
 )
 from ckptbench.transfer.store import OpenStore
+from ckptbench.workloads.filenames import is_training_state
 
 _ENTRY = "ckptbench.rank.existing.loop:main"
 _DCP_MODULE = "ckptbench.rank.existing.dcpfolder"
@@ -101,6 +102,7 @@ class _Loads:
             files=len(found.sizes),
             reading=found.note or None,
             is_of_users_files=True,
+            has_training_state=any(map(is_training_state, found.sizes)),
             unchecked_files=self._unchecked_files,
         )
 

@@ -24,7 +24,7 @@ _OTHER_FORMATS = {
 def page(runs: Sequence[CaseRun]) -> Iterator[Block]:
     sound = [run for run in runs if not run.fault]
     if not sound or any(run.case.exit_code == 4 for run in runs):
-        yield Heading("The loads did not end well, so no way of reading is named.", "bad")
+        yield Heading("The loads failed, so no load method is recommended.", "bad")
         return
     for alike in _by_other_settings(sound).values():
         yield from _answer(sorted(alike, key=lambda run: _LOAD.cost(run.case) or 0))
@@ -35,8 +35,8 @@ def page(runs: Sequence[CaseRun]) -> Iterator[Block]:
     yield from _wholeness(sound[0].case)
     if any(run.case.is_bounded for run in sound):
         yield Line(
-            "The ranks lack the memory to hold it, so they loaded it in step, through buffers of "
-            "256 MiB.",
+            "The ranks do not have the memory to hold it, so they loaded it together, 256 MiB "
+            "at a time.",
             "quiet",
         )
 
@@ -58,18 +58,21 @@ def _answer(ranked: Sequence[CaseRun]) -> Iterator[Block]:
     level = [run.case.config.safetensors_load for run in ranked[1:] if run not in behind]
     if behind:
         leads = [f"{_lead(case, run.case)} as {run.case.config.safetensors_load}" for run in behind]
-        first += f" That is {'' if level else 'the fastest way: '}{listed(leads)}."
+        first += f" That is {'' if level else 'the fastest load method: '}{listed(leads)}."
     if level:
         first += f" It is not clearly ahead of {listed(level, separator=' or ')}."
     yield Heading(first)
     if traffic := phrases.traffic(case):
         yield Line(traffic)
     elif case.storage.durability != "none":
-        yield Line(f"A mount of {case.storage.filesystem} does not tell how much it delivered.")
+        yield Line(
+            f"A mount of {case.storage.filesystem} does not report how many bytes it delivered."
+        )
     if (
         behind
         and case.config.engine_spec.has_load_methods
         and case.config.store_kind.is_file_system
+        and not case.has_training_state
     ):
         yield from (ShellLine(f"  {name}: {text}") for name, text in way.spellings.items())
     elif behind and way.name in _OTHER_FORMATS:
@@ -99,7 +102,7 @@ def _checks(runs: Sequence[CaseRun]) -> str:
     loads = sum(len(case.loads) for case in cases)
     what = phrases.setting(cases[0])
     if loads == 1 and cases[0].config.ranks == (cases[0].config.tp or 1):
-        return f"{what}. Each byte was loaded once, so nothing was checked against it."
+        return f"{what}. Each byte was loaded only once, so no checksums could be compared."
     return f"{what}. All ranks agree by checksum, in {counted(loads, 'load')}."
 
 

@@ -55,5 +55,5 @@ def test_a_job_on_s3_is_drilled_and_its_power_cut_is_skipped(cli, s3):
     assert (fault["outcome"], fault["resumed_from_step"]) == ("resumed", 4)
     how["options"] = (*servers.reach(s3), "--fault", "power-cut")
     done, _ = drilled(cli, *job, **how, code=2)
-    assert "a bucket does not tell" in done.errors[0]
+    assert "a bucket does not report" in done.errors[0]
     assert servers.contents(s3) == {} and not servers.open_uploads(s3)

@@ -28,9 +28,8 @@ def details(faults: Sequence[Fault], skipped: Sequence[SkippedFault]) -> Iterato
         rows.append((fault.crash_point or "", _words(fault), outcome, f"{twins:,}"))
     yield Table(("crash point", "fault", "outcome", "others like it"), rows, left=3)
     yield Line(
-        f"{counted(len(rows), 'restart')} covered {counted(len(faults), 'crash point')}. "
-        "The others leave a state that the job cannot tell from one of these, or that lacks the "
-        "same file.",
+        f"{counted(len(rows), 'restart')} covered {counted(len(faults), 'crash point')}. The "
+        "other points leave files that look the same to the job, or lack the same file.",
         "quiet",
     )
     if left_out := [each.crash_point for each in skipped if each.crash_point]:

@@ -109,7 +109,7 @@ def _at_the_end(
         yield point._replace(priority=Priority.POWER_AT_END)
         for number, name in enumerate(point.cut if len(point.cut) > 1 else (), 1):
             state = end.cut_to({end.nodes[name].content: point.state.nodes[name].size_bytes})
-            only = f"{where} that takes only the data of {name}"
+            only = f"{where} that loses only the data of {name}"
             yield CrashPoint(
                 f"{ALL_UNSYNCED}.{number}",
                 POWER_CUT,
@@ -126,7 +126,7 @@ def _at_the_end(
     ]
     if lost:
         state = _durable_part(journalled, synced)
-        where = f"{where} that takes its unsynced names"
+        where = f"{where} that loses the renames and new names that were not synced"
         yield CrashPoint(
             "forgotten-end",
             POWER_CUT,

@@ -70,7 +70,9 @@ class Stash:
         try:
             os.link(trial, kept / "link")
         except OSError:
-            raise SkippedError("this file system has no hard links to keep each state by") from None
+            raise SkippedError(
+                "this file system has no hard links, which the drill needs to keep each state"
+            ) from None
         os.utime(trial, ns=(_UNREAD_NS, trial.stat().st_mtime_ns))
         self._shows_reads = bool(trial.read_bytes()) and trial.stat().st_atime_ns != _UNREAD_NS
 
