@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 # Only what is used gets compiled, at its first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-megatron test-torch lint benchmark gpu-check schema servers conda-servers guest
+.PHONY: demo test test-all test-megatron test-torch lint lint-examples benchmark gpu-check schema servers conda-servers guest
 
 demo: .venv/installed
 	.venv/bin/ckptbench run
@@ -51,6 +51,16 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# The linters of Kubernetes and of GitHub Actions get an environment of their own.
+lint-examples:
+	test -x .venv-examples/bin/actionlint || \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-examples" -c conda-forge actionlint
+	test -x .venv-examples/python/bin/pip || $(PYTHON) -m venv .venv-examples/python
+	.venv-examples/python/bin/pip install --quiet check-jsonschema kubernetes-validate
+	.venv-examples/bin/actionlint docs/examples/github-*.yml .github/workflows/*.yml
+	.venv-examples/python/bin/check-jsonschema --builtin-schema github-actions action.yml
+	.venv-examples/python/bin/kubernetes-validate --strict docs/examples/kubernetes*.yaml
+
 benchmark: .venv/installed servers
 	.venv/bin/python -m benchmarks $(ARGS)
 
@@ -61,6 +71,7 @@ gpu-check:
 schema: .venv/installed
 	.venv/bin/python -c 'import json, msgspec, ckptbench; \
 		print(json.dumps(msgspec.json.schema(ckptbench.Result), indent=1))' >docs/result.schema.json
+	.venv/bin/python docs/generate_options.py >docs/reference/options.md
 
 # torchtitan requires all that its trainer needs, and the tests use only its checkpoints.
 .venv/installed: pyproject.toml constraints.txt

@@ -108,7 +108,7 @@ def numbered(actions: Sequence[Action], stack: str) -> Iterator[Block]:
         if action.price:
             yield Line(action.price)
     if lines := code_for(stack, (action.fix for action in actions)):
-        yield Heading("The code for those fixes, where `...` stands for your own:")
+        yield Heading("The code for those fixes follows. Replace `...` with your own code.")
         yield from indented(lines)
 
 

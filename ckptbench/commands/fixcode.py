@@ -12,7 +12,7 @@ def fix_code(case: Case) -> Iterator[Block]:
     messages = [*(each.message for each in case.warnings), *(f.cure or "" for f in faults)]
     messages += (each.fix for fault in faults for each in fault.differences)
     if lines := code_for(case.config.engine, messages):
-        yield Heading("The code for those fixes, where `...` stands for your own:")
+        yield Heading("The code for those fixes follows. Replace `...` with your own code.")
         yield from indented(lines)
 
 

@@ -1,4 +1,4 @@
-# Two pods of eight GPUs each. Set the image and the volume claim, and then:
+# Two pods of eight GPUs each. Set your image (see Dockerfile) and your volume claim, and then run:
 #   kubectl apply -f kubernetes.yaml
 # The result is left on the volume.
 apiVersion: v1
@@ -24,9 +24,15 @@ spec:
     spec:
       subdomain: ckptbench
       restartPolicy: Never
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        # This lets that user write to the volume. Kubernetes changes the group of its files if needed.
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: ckptbench
-          image: ckptbench:latest
+          image: registry.example.com/ckptbench:3.0
           env:
             - name: NODE_RANK
               valueFrom:

@@ -40,7 +40,9 @@ def test_the_manual_shows_only_code_that_is_tested():
         return {ast.unparse(each) for each in ast.parse(text).body}
 
     tested = statements("\n".join(line for fix in ALL_FIXES for line in lines_of(fix.code)))
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mending.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/fix-a-job.md").read_text(), re.S
+    )
     assert blocks and statements("".join(blocks)) <= tested
 
 

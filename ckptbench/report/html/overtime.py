@@ -19,7 +19,7 @@ class _Phase(NamedTuple):
 
     name: str
     size: str
-    count: str
+    requests: str
     seconds: str
 
 
@@ -70,9 +70,10 @@ def _samples(case: Case, phase: _Phase) -> Data:
     samples = case.measured_saves if phase.name == "save" else case.verified_loads
     starts_s, rates = [], []
     for each in samples[:: len(samples) // _MOST_POINTS + 1]:
-        if each.started_at and case.started_at:
+        seconds = getattr(each, f"{phase.name}_s")  # A job's save may never have become durable.
+        if seconds and each.started_at and case.started_at:
             starts_s.append((each.started_at - case.started_at).total_seconds())
-            rates.append(rate_mb_s(case.payload_bytes, getattr(each, f"{phase.name}_s")))
+            rates.append(rate_mb_s(case.payload_bytes, seconds))
     return {"x": starts_s, "y": rates}
 
 
@@ -100,8 +101,8 @@ def _stretches(case: Case, phase: _Phase) -> Data:
 
 
 def _latencies(case: Case, phase: _Phase) -> Data:
-    timed = [piece for piece in case.series if getattr(piece, phase.count)]
+    timed = [piece for piece in case.series if getattr(piece, phase.requests)]
     return {
         "x": [piece.start_s + piece.duration_s / 2 for piece in timed],
-        "y": [1000 * getattr(each, phase.seconds) / getattr(each, phase.count) for each in timed],
+        "y": [1000 * getattr(one, phase.seconds) / getattr(one, phase.requests) for one in timed],
     }

@@ -119,7 +119,7 @@ def test_a_case_whose_work_changed_is_recorded_only_when_it_is_accepted(cli):
 def recipe(cli, seconds, *more, code=0):
     """The options of the manual's CI recipes."""
     [options] = set(
-        re.findall(r"--record( --fail-above \S+)", (ROOT / "docs/gating.md").read_text())
+        re.findall(r"--record( --fail-above \S+)", (ROOT / "docs/guides/gate.md").read_text())
     )
     path = write(cli.folder / "new.json", timed(seconds))
     return cli(

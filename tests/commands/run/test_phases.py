@@ -53,7 +53,7 @@ def test_a_failure_of_that_command_fails_the_run_and_its_output_is_only_shown(cl
 
 
 def test_the_manuals_acceptance_test_passes_and_fails_by_its_contract(cli):
-    page = ROOT / "docs/acceptance.md"
+    page = ROOT / "docs/guides/acceptance.md"
     contract = re.findall(r"^```toml\n(.*?)^```", page.read_text(), re.M | re.S)[0]
     run, gate = (
         line.split()[1:]

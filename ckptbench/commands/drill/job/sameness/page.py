@@ -108,7 +108,11 @@ def _coverage(resumed: Sequence[Fault], differences: Sequence[RunDifference]) ->
             "the differences above change them too" if differences else "no step followed the save"
         )
         unchecked[unchecked.index("weights")] = f"the weights after those steps, since {why}"
-    said = f"Not compared: {'; '.join(unchecked)}." if unchecked else "Every kind was compared."
+    said = (
+        f"Not compared: {'; '.join(unchecked)}."
+        if unchecked
+        else "All kinds of state that the drill can see were compared."
+    )
     return f"{said} {_ONLY_IN_THE_WEIGHTS}"
 
 
