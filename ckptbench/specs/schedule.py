@@ -105,7 +105,8 @@ class Sampling:
         tuple[Injection, ...],
         _Training(
             INJECTION,
-            "Inject a fault, such as error:rank=1,step=2 or slow:rank=1,rate=20MB/s.",
+            "Inject a fault, as in error:rank=1,step=2. The fault slow takes a rank and a "
+            "throughput such as rate=20MB/s.",
             repeat=True,
         ),
     ] = ()

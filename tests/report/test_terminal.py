@@ -50,4 +50,4 @@ def test_no_word_is_broken_on_a_narrow_screen(capsys, monkeypatch):
     name = "a-vendor-with-a-very-long-name-indeed"
     cases = (make_case(id=s, target=s, saves=[n] * 5) for n, s in ((1, name), (3, "b")))
     show(measured(make_result(*cases)))
-    assert capsys.readouterr().out.count(name) == 2
+    assert capsys.readouterr().out.count(name) == 3

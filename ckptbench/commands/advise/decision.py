@@ -52,6 +52,7 @@ def to_decision_page(advice: Advice) -> str:
         opening=[Heading(headline), Line(reason), *_qualifications(advice, shown)],
         gpus=counted(advice.gpus, "GPU"),
         table=table,
+        has_projections=any(cell != _NOT_KNOWN for row in table.rows for cell in row[1:]),
         chart_title=loss_name[0].upper() + loss_name[1:],
         bars=bars,
         caption=caption,
@@ -110,7 +111,7 @@ def _qualifications(advice: Advice, shown: Sequence[Choice]) -> Iterator[Block]:
         unknown = list(dict.fromkeys([advice.break_even.store, *unknown]))
     if unknown and not advice.unshared_by_hosts:
         yield Line(
-            f"Still needed: the total write and read throughput of {listed(unknown)} for "
+            f"Still needed: the total write and read throughput of {listed(unknown, separator=' and ')} for "
             f"{counted(advice.gpus, 'GPU')}. Ask the vendor for it, or test on more machines.",
             "wary",
         )

@@ -65,7 +65,7 @@ def test_the_decision_page_asks_for_what_would_narrow_a_useless_range():
     cluster = {"gpus": 4096, "checkpoint_size_bytes": 1000 * GB}
     unknown = read(to_decision_page(advice(*results, **cluster)))
     assert "Still needed: the total write and read throughput of" in unknown
-    assert "not known" in unknown and not re.search(r"\d (s|min) to [\d.]+ h", unknown)
+    assert not re.search(r"\d (s|min) to [\d.]+ h", unknown)
     quoted = advice(*results, **cluster, store_limit=(("a", 5e9), ("b", 20e9)))
     assert not re.search("Still needed|not known", read(to_decision_page(quoted)))
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from ckptbench import load_results
+from ckptbench.analysis.caseruns import case_runs
 from ckptbench.analysis.figures.traffic import delivered_bytes
 from ckptbench.analysis.warnings import WARNINGS
 from ckptbench.backends.meter import Meter
+from ckptbench.commands.restore.existing.page import page
 from ckptbench.commands.restore.existing.plan import held_by_a_rank
 from ckptbench.planning.config import Config
 from ckptbench.planning.targets import Target
@@ -20,6 +22,7 @@ from ckptbench.probe.pagecache import mount_of
 from ckptbench.rank.existing.files import Files
 from ckptbench.rank.existing.memory import Memory, end_of, place
 from ckptbench.rank.existing.source import Source
+from ckptbench.report.formats.markdown import to_markdown
 from ckptbench.transfer.store import open_store
 from ckptbench.workloads.pieces import split
 from tests.support import needs, servers
@@ -32,6 +35,7 @@ from tests.support.models import (
     weights,
 )
 from tests.support.needs import thorough
+from tests.support.results import make_case, make_result
 
 MAKERS = {"safetensors": safetensors_model, "dcp": dcp_checkpoint}
 ONE_LOAD = ("--iterations", 1)
@@ -265,6 +269,18 @@ def test_started_inside_the_model_it_writes_no_result_there(cli):
     options = ("--safetensors-load", "read", *ONE_LOAD)
     done = cli("restore", ".", *options, under=("env", "-C", model))
     assert snapshot(model) == before and "give -o FILE.json" in done.stderr
+
+
+@pytest.mark.parametrize("has_training_state", [False, True])
+def test_only_a_model_gets_the_settings_of_inference_servers(has_training_state):
+    cases = [
+        make_case(id=way, engine="safetensors", safetensors_load=way, saves=[], loads=[seconds] * 3)
+        for way, seconds in (("read", 1), ("mmap", 5))
+    ]
+    for case in cases:
+        case.is_of_users_files, case.has_training_state = True, has_training_state
+    text = to_markdown(page(case_runs([make_result(*cases)])))
+    assert "the fastest load method" in text and ("vLLM" in text) != has_training_state
 
 
 def test_tp_slices_tensors_and_leaves_plain_files_whole():
