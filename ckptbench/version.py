@@ -1,3 +1,3 @@
 """The version, which the build reads too."""
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"

@@ -55,7 +55,10 @@ JOB_DRILL_OPTIONS = {
         "Restart your job with this command, which must also contain {folder}. Default: "
         "the original command.",
     ),
-    "crash_host": _Drill(whole(0, 10**6), "Kill this host of your job, and empty its local disk."),
+    "crash_host": _Drill(
+        whole(0, 10**6),
+        "Kill your job's processes on this host, and empty the local folder of its trial.",
+    ),
     "crash_point": _Drill(
         text("NAME"), "Try only this crash point, by the name that --when every prints."
     ),

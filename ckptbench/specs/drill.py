@@ -79,8 +79,9 @@ class DrillOptions:
         _Drill(
             choice(*MOMENTS),
             "When to inject the fault: step, save-start, mid-save, last-file, before-commit, "
-            "background, delete, after-save or every. Default: each of those moments. The "
-            "built-in loop takes only step (default), mid-save and before-commit.",
+            "background, delete, after-save or every. Default: each of those moments, unless you "
+            "give another fault option. The built-in loop takes only step (default), mid-save "
+            "and before-commit.",
         ),
     ] = None
     allow: Annotated[

@@ -16,7 +16,7 @@ def test_help_fits_80_columns_whole_with_no_colour_and_has_examples(cli, command
 
 
 def test_the_version_and_shell_completion(cli):
-    assert cli("--version").stdout.startswith("ckptbench 2.")
+    assert cli("--version").stdout.startswith("ckptbench 3.")
     env = {
         "_CKPTBENCH_COMPLETE": "complete_bash",
         "COMP_WORDS": "ckptbench run --warm",

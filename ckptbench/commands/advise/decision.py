@@ -110,8 +110,9 @@ def _qualifications(advice: Advice, shown: Sequence[Choice]) -> Iterator[Block]:
     if advice.break_even:
         unknown = list(dict.fromkeys([advice.break_even.store, *unknown]))
     if unknown and not advice.unshared_by_hosts:
+        names = listed(unknown, separator=" and ")
         yield Line(
-            f"Still needed: the total write and read throughput of {listed(unknown, separator=' and ')} for "
+            f"Still needed: the total write and read throughput of {names} for "
             f"{counted(advice.gpus, 'GPU')}. Ask the vendor for it, or test on more machines.",
             "wary",
         )

@@ -166,7 +166,7 @@ def _evidence(finding: Finding) -> str:
         return text
     scaling = (
         f"{evidence.more_connections:,} requests in flight give {_ratio(evidence.scaling)} the "
-        f"rate of {evidence.connections:,}"
+        f"throughput of {evidence.connections:,} requests"
     )
     if is_high(evidence.engine_cost):
         scaling += (

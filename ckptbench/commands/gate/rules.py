@@ -30,8 +30,8 @@ class Rules(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         _Rule(
             METRIC,
-            "The metrics to check. Default: stall_s,save_s,load_s, or stall_s,lost_s for a "
-            "recording.",
+            "The metrics to check. Default: stall_s,save_s,load_s. For a recording it is "
+            "stall_s,lost_s, and also save_s if the job syncs its saves.",
             sweep=True,
         ),
     ] = ()

@@ -124,11 +124,11 @@ def _deleted_too_early(evidence: Evidence) -> str | None:
     verb, problem = "deleted", Problem.DELETES_EARLY
     if removal.is_overwrite:
         verb, problem = "overwritten", Problem.OVERWRITES
-    price = f"The price is room for one more checkpoint, {format_size(older.stored_bytes)}."
+    price = f"The price is the space for one more checkpoint, {format_size(older.stored_bytes)}."
     return (
         f"The checkpoint of step {evidence.step_of(older):,} was {verb} "
         f"({os.path.basename(removal.path)}) before that of step {evidence.step_of(newer):,} was "
-        f"durable, so a crash just then would have left neither.{again}"
+        f"durable, so a crash in between would have lost both.{again}"
         f"{evidence.fix(problem, price)}"
     )
 

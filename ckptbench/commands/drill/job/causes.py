@@ -106,10 +106,10 @@ def _has_a_next(scene: Scene, older: TrialSave) -> bool:
 
 def _unsynced(scene: Scene, picked: str | None) -> str:
     if picked:
-        return f"it picks {picked}, as that had not reached the device"
+        return f"it picks {picked}, because its data was still in the page cache"
     names = {name for each in scene.before.completed[-1:] for name in each.parts}
     name = next((name for name in scene.cut if name in names), scene.cut[0])
-    return f"{name} had not reached the device"
+    return f"{name} was still in the page cache"
 
 
 def _what_is_whole(scene: Scene, whole: list[TrialSave]) -> str:

@@ -169,7 +169,7 @@ def details(case: Case) -> Iterator[Block]:
 
 def _most_lost(drill: Drill) -> str:
     most = max((fault.steps_lost or 0 for fault in drill.faults), default=0)
-    return f", and trains at most {counted(most, 'step')} again" if most else ""
+    return f", and repeats at most {counted(most, 'step')}" if most else ""
 
 
 def _causes(losses: Sequence[Fault]) -> Iterator[Line]:

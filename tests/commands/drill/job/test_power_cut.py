@@ -63,7 +63,7 @@ def test_its_verdict_is_that_of_a_real_cut(cli, image, habit, is_safe):
         done, [fault] = drilled(cli, "habits", "--habit", habit, **how)
     assert "one possible outcome" in done.stdout
     assert survives_a_real_cut(image, "--habit", habit) == (not fault["is_loss"]) == is_safe
-    assert is_safe or "is empty, as that had not reached the device" in fault["why"]
+    assert is_safe or "is empty, because its data was still in the page cache" in fault["why"]
 
 
 @pytest.mark.thorough

@@ -44,7 +44,7 @@ def test_each_mistake_is_found_with_its_kind(cli, mistake):
     assert [each["kind"] for each in fault["differences"]] == [DECLARED["MISTAKES"][mistake]]
     assert fault["outcome"] == ("wrong-state" if mistake == "transposed" else "diverged")
     said = {
-        "schedule": "From step 10 its learning rate is 6.66667e-05, where it was 0.000333333: the "
+        "schedule": "From step 10 its learning rate is 6.66667e-05 instead of 0.000333333: the "
         "scheduler is not restored.",
         "milestone": "within 16 of its steps the learning rate will be 0.001, where it would have",
         "rate": "From step 9 its learning rate is 100,",

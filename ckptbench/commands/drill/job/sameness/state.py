@@ -201,12 +201,12 @@ def _are_equal(one: list[float] | str, other: list[float] | str) -> bool:
 
 def _contrast(now: list[float] | str, was: list[float] | str) -> str:
     if isinstance(now, str) or isinstance(was, str):
-        return "is not what it was"
+        return "has changed"
     for digits in (6, 9):
         texts = [", ".join(f"{number:.{digits}g}" for number in each) for each in (now, was)]
         if texts[0] != texts[1]:
             break
-    return f"is {texts[0]}, where it was {texts[1]}"
+    return f"is {texts[0]} instead of {texts[1]}"
 
 
 def _key(tensor: UntrainedTensor) -> tuple[str, str, str]:
