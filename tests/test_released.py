@@ -1,6 +1,7 @@
 """What each release wrote, and the flags that it had. `released/` only ever grows."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -76,7 +77,9 @@ def test_a_recording_is_shown_gated_and_replayed(cli, path):
 
 @each("job/drill.json")
 def test_a_jobs_drill_keeps_its_verdict(cli, path):
-    assert "it was overwriting step-0.pt" in cli("report", path).stdout
+    verdict = json.loads(path.read_text())["error"]
+    cause = re.search(r"cannot start: (it \w+ .*?\.pt)", verdict)[1]
+    assert cause in cli("report", path).stdout
     cli("gate", path, "--budget", "steps_lost<=9", code=1)
 
 
@@ -85,3 +88,15 @@ def test_a_load_of_a_users_files_is_shown_again(cli, path):
     assert "agree" in cli("report", path).stdout
     ways = {case.config.safetensors_load for case in load_results(path)[0].cases}
     assert ways == {"mmap", "read", "prefetch", "share"}
+
+
+@each("job/verification.json")
+def test_a_verification_keeps_its_verdicts(cli, path):
+    assert "step-0010.pt is damaged: it is cut off" in cli("report", path).stdout
+
+
+@each("spool")
+def test_a_spool_opens_whole(cli, path):
+    shutil.copytree(path, cli.folder / "spool")
+    [case] = cli("report", "spool", "--json").json["cases"]
+    assert ([save["step"] for save in case["saves"]], case["job"]["steps"]) == ([4, 8, 12], 13)

@@ -64,7 +64,9 @@ class Command:
         callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         callback.__annotations__ = {each.name: each.annotation for each in parameters}
         examples = "\n\n".join(f"$ ckptbench {self.name} {example}" for example in self.examples)
-        text = inspect.getdoc(self.call)
+        # Typer would keep the docstring's line breaks, whatever the terminal's width.
+        paragraphs = (inspect.getdoc(self.call) or "").split("\n\n")
+        text = "\n\n".join(paragraph.replace("\n", " ") for paragraph in paragraphs)
         lenient = {"allow_extra_args": True, "allow_interspersed_args": not self.runs_a_job}
         app.command(
             self.name,

@@ -79,7 +79,7 @@ class _Coordinator:
                 if not config.sandbox:
                     drill.resume_command = resume_command(assignment, folder.options)
                 raise RankError(
-                    f"{error}; after {counted(drill.restarts, 'restart')} none is left"
+                    f"{error}; the limit of {counted(drill.restarts, 'restart')} is reached"
                 ) from error
             drill.restarts += 1
             if by_launcher:

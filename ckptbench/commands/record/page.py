@@ -199,8 +199,8 @@ def _qualifications(case: Case, job: RecordedJob) -> Iterator[str]:
     lost_s = case.summary.lost_s.median if case.summary.lost_s else 0
     if outside_s > max(_NOTABLE_SHARE * lost_s, 2 * job.step_noise_s, 0.005):
         yield (
-            f"{duration(outside_s)} of the loss lies in the job's own code around the save. If "
-            "some of that is evaluation or a new epoch, it could not be told apart."
+            f"{duration(outside_s)} of the loss is spent in the job's own code around the save. It "
+            "may include evaluation or the start of an epoch, which could not be told apart."
         )
 
 

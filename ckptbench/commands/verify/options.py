@@ -33,7 +33,7 @@ _SHARED = pick_options(
 OPTIONS = options_of(Wanted) | _SHARED
 OPTIONS["concurrency"] = replace(
     _SHARED["concurrency"],
-    help="The reads in flight. Default: 16 on a folder, and 32 on a bucket.",
+    help="The number of concurrent reads. Default: 16 on a folder, and 32 on a bucket.",
     sweep=False,
 )
 OPTIONS["launcher"] = replace(

@@ -1,4 +1,4 @@
-"""`report SPOOL` reads a spool of release 2.0, and refuses one that no probe can have written."""
+"""`report SPOOL` refuses a spool that no probe can have written."""
 
 import json
 import math
@@ -17,11 +17,6 @@ def events(tmp_path):
     spool = shutil.copytree(ROOT / "tests/released/2.0/spool", tmp_path / "spool")
     [path] = spool.glob("*/*.jsonl")
     return path
-
-
-def test_a_spool_of_release_2_0_opens_whole(cli, events):
-    [case] = cli("report", "spool", "--json").json["cases"]
-    assert ([save["step"] for save in case["saves"]], case["job"]["steps"]) == ([4, 8, 12], 13)
 
 
 @pytest.mark.parametrize(
