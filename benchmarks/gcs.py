@@ -46,8 +46,7 @@ def beside_obstore(setup: Setup) -> Iterator[Row]:
     for workload, given, least in (("kb", fewer, 0.97), ("mb", "mb", 1)):
         objects = dict(islice(objects_of(workload).items(), _MOST_OBJECTS))
         others = {
-            f"obstore, {count} threads": partial(_obstore, objects, count)
-            for count in (4, 16)
+            f"obstore, {count} threads": partial(_obstore, objects, count) for count in (4, 16)
         }
         clients = {OURS: partial(_ours, given), **others}
         medians = setup.in_turns({n: partial(_on_a_new_emulator, c) for n, c in clients.items()})

@@ -10,8 +10,8 @@ UNOFFICIAL = (
     "outside MLPerf's rules, so this is no official MLPerf submission and its figures are not "
     "comparable"
 )
-_SANDBOX = "against a sandbox, which is a temporary server on this machine and no real storage"
-_ON_CPUS = "on CPUs, so on GPUs training will wait a different time for a background save"
+_SANDBOX = "against a sandbox (a temporary server on this machine), not real storage"
+_ON_CPUS = "on CPUs, so the stall of a background save will differ on GPUs"
 
 
 def caveats(runs: Sequence[CaseRun], *, after_drops: bool = False) -> list[str]:

@@ -306,7 +306,7 @@ def _saves_in_background(case: Case) -> bool:
 )
 def _idle_compute(case: Case) -> Messages:
     if _saves_in_background(case) and case.config.compute == "idle":
-        yield "The trainer slept, so this shows no contention with training; --compute train does."
+        yield "Nothing trained during the saves. --compute train measures how they slow training."
 
 
 @_warning("best-case-stall", is_default=True, holds_for_trials=False, severity="hint")

@@ -173,7 +173,7 @@ def _price_of_syncing(diagnosis: Diagnosis) -> str:
     if not (diagnosis.job and (today := diagnosis.job.today) and today.save_s > today.stall_s):
         return ""
     return (
-        "The price is the wait for the storage. In the diagnosis, that took "
+        "Each save then waits for the storage, which in the diagnosis took "
         f"{duration(today.save_s - today.stall_s)} for {format_size(diagnosis.ladder_bytes)}."
     )
 

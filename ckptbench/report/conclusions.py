@@ -100,7 +100,9 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
     if level and (not clauses or any(each.metric in _FIRST for each in level)):
         clauses.append(f"no clear difference in {_nouns(level, 'or')}")
     endings = {
-        ", byte for byte": any(each.per_byte and (each.ratio or each.parts) for each in told),
+        ". Their sizes differ, so throughput is compared": any(
+            each.per_byte and (each.ratio or each.parts) for each in told
+        ),
         ". No setting differs, so any difference is noise or a change in the storage": setting
         == RUN,
     }
@@ -166,8 +168,8 @@ def _trailing(setting: str, conclusions: list[Conclusion]) -> Iterator[str]:
 
 def _noise(conclusion: Conclusion) -> str:
     return (
-        f"the {times(conclusion.noise_ratio or 1)} between the {METRICS[conclusion.metric].noun} "
-        "figures is noise or a change in the storage, as that choice cannot affect them"
+        f"the {METRICS[conclusion.metric].noun} times differ by "
+        f"{times(conclusion.noise_ratio or 1)}, which is noise, as this choice cannot affect them"
     )
 
 

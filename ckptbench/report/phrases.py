@@ -128,13 +128,15 @@ def setting(case: Case) -> str:
     return f"{text}; the warm-up chose {save} in flight for saves, and {load} for loads"
 
 
-def storage(case: Case) -> str:
+def storage(case: Case, *others: Case) -> str:
+    """Describe a case's storage. The others have the same target."""
     info = case.storage
     if case.config.sandbox:
         return f"{case.config.backend} on loopback"
     if info.mount_point:
-        mode = "O_DIRECT" if info.io_mode == "direct" else f"{info.io_mode} I/O"
-        return f"{info.filesystem} at {info.mount_point}, {mode}"
+        modes = dict.fromkeys(each.storage.io_mode for each in (case, *others))
+        names = ("O_DIRECT" if mode == "direct" else f"{mode} I/O" for mode in modes)
+        return f"{info.filesystem} at {info.mount_point}, {' and '.join(names)}"
     kind = info.filesystem or case.config.backend
     return f"{kind} at {info.endpoint}" if info.endpoint else kind
 
@@ -205,6 +207,7 @@ def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
             if not warning_kind(warning.code).is_default:
                 by_message = holders.setdefault(warning.code, {})
                 by_message.setdefault(warning.message, []).append(case.id)
+    has_ceiling = any(case.config.engine_spec.is_ceiling for case in cases)
     lines = []
     for code, messages in holders.items():
         for message, ids in list(messages.items())[:_MOST_NAMED]:
@@ -212,6 +215,6 @@ def warnings(cases: Iterable[Case]) -> list[tuple[str, str]]:
             lines.append((code, message if len(ids) == len(cases) else f"{who}: {message}"))
         if more := sum(map(len, list(messages.values())[_MOST_NAMED:])):
             lines.append((code, f"Likewise in {counted(more, 'more case')}; see the JSON."))
-    if "client-bound" in holders and not any(case.config.engine_spec.is_ceiling for case in cases):
-        lines.append(("client-bound", "--engine native shows what the storage can do."))
+        if code == "client-bound" and not has_ceiling:
+            lines[-1] = code, f"{lines[-1][1]} --engine native shows what the storage can do."
     return lines

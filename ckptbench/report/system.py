@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptbench.analysis.caseruns import CaseRun
-from ckptbench.analysis.schema import Result
+from ckptbench.analysis.schema import Case, Result
 from ckptbench.report import phrases
 from ckptbench.report.document import Line
 from ckptbench.units import counted, format_size, listed
@@ -20,8 +20,11 @@ def tested(runs: Sequence[CaseRun]) -> Iterator[Line]:
     ranks = sorted(case.config.ranks for case in cases)
     who = _range(f"{count:,}" for count in ranks) + (" rank" if ranks[-1] == 1 else " ranks")
     devices = " and ".join(dict.fromkeys(case.config.device for case in cases))
-    places = {(case.config.target, phrases.storage(case)): None for case in cases}
-    storage = [text if len(places) == 1 else f"{name} is {text}" for name, text in places]
+    by_target: dict[str, list[Case]] = {}
+    for case in cases:
+        by_target.setdefault(case.config.target, []).append(case)
+    places = {name: phrases.storage(*own) for name, own in by_target.items()}
+    storage = [text if len(places) == 1 else f"{name} is {text}" for name, text in places.items()]
     yield Line(
         f"Checkpoints of {sizes}, from {who} on {devices}. "
         f"Storage: {listed(storage, _MOST_NAMED, '; ')}.",

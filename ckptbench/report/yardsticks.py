@@ -24,9 +24,9 @@ def of_the_ceiling(shares: Sequence[CeilingShare]) -> Iterator[str]:
 
 def _share(share: CeilingShare, store: str) -> str:
     if share.save is None:
-        return f"{_percent(share.load or 0)} of what {store} can do in loads"
-    text = f"{_percent(share.save)} of what {store} can do in saves"
-    return text if share.load is None else f"{text}, and {_percent(share.load)} in loads"
+        return f"{_percent(share.load or 0)} of the best load throughput of {store}"
+    text = f"{_percent(share.save)} of the best save throughput of {store}"
+    return text if share.load is None else f"{text}, and {_percent(share.load)} for loads"
 
 
 def _percent(share: float) -> str:

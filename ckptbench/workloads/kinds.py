@@ -77,7 +77,7 @@ class Workload(ABC):
         if not self.origin:
             return None
         (read_as, disk_bytes), planned_bytes = self.origin, work.payload_bytes()
-        size = f"{format_size(planned_bytes)} is planned"
+        size = f"each save will write {format_size(planned_bytes)}"
         if disk_bytes:
             size += f", {planned_bytes / disk_bytes:.2f}× the {format_size(disk_bytes)} on disk"
         return f"{Path(typed).name or self.name} was read as {read_as}; {self._assumed(work)}{size}"

@@ -56,7 +56,7 @@ def test_a_setting_wins_only_what_it_can_affect(shared, setting, values, affecte
 def test_a_difference_that_the_setting_cannot_cause_is_called_noise():
     results = [timed(1, 1.02, id="a"), timed(1, 0.5, 0.1, id="b", **ASYNC)]
     [said] = sentences(compare(case_runs(results)).conclusions)
-    assert "loads fastest" not in said and "the 2.04× between the load figures is noise" in said
+    assert "loads fastest" not in said and "load times differ by 2.04×, which is noise" in said
 
 
 def test_among_three_strategies_only_the_staged_one_can_trail_in_loads():

@@ -24,7 +24,7 @@ def said(*cases):
 
 def test_the_ceiling_wins_nothing_and_a_framework_gets_a_share_of_it():
     comparison, lines = said(case("a", 1), case("a", 16, engine="dcp"))
-    assert lines[0] == "DCP gets 6% of what this storage can do in saves, and 6% in loads."
+    assert lines[0] == "DCP gets 6% of the best save throughput of this storage, and 6% for loads."
     assert comparison.conclusions == [] and set(comparison.leads.values()) == {None}
 
 

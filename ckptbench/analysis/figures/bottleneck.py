@@ -38,7 +38,7 @@ def _cpu_limit(case: Case, samples: Sequence[Sequence[RankSample]]) -> str | Non
     if is_busy:
         return "the ranks used all their cores; use more hosts, or give each rank more cores"
     if _competes_with_the_server(case, samples):
-        return "the ranks and the store's server shared all cores; measure it from another host"
+        return "the ranks and the storage server shared all cores; run them on separate hosts"
     slowest = [max(parts, key=lambda part: part.done_s) for parts in samples]
     if statistics.median(part.cpu_s / part.done_s for part in slowest) < _BUSY:
         return None

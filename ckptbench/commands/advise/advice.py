@@ -10,9 +10,10 @@ from ckptbench.analysis.caseruns import CaseRun, distinct_names
 from ckptbench.analysis.caveats import caveats
 from ckptbench.analysis.comparison.axes import Axes, labels_of, stores_of
 from ckptbench.analysis.comparison.chosen import chosen_fields
+from ckptbench.analysis.comparison.contrast import contrast_with_totals
 from ckptbench.analysis.comparison.identity import definition, frozen, surroundings
 from ckptbench.analysis.comparison.influence import can_affect
-from ckptbench.analysis.figures.metrics import METRICS
+from ckptbench.analysis.figures.metrics import HEADLINES, METRICS
 from ckptbench.analysis.rerun import on_more_hosts
 from ckptbench.commands.advise.cluster import Cluster, Forecast, forecast
 from ckptbench.commands.advise.eligibility import hosts_of, on_local_disks, usable_runs
@@ -210,7 +211,7 @@ def _ranked(
         and any(choice.best.goodput >= LEAST_GOODPUT for choice in choices)
         and not confounded
     )
-    wins = comparable and _wins(*ranked[0], choices)
+    wins = comparable and _wins(*ranked[0], choices) and _stands_out(ranked[0][0], ranked)
     return Advice(
         gpus=cluster.gpus,
         gpus_per_host=cluster.gpus_per_host,
@@ -330,11 +331,28 @@ def _wins(winner: Choice, own: Projection, choices: Sequence[Choice]) -> bool:
     return bool(rivals) and all(unlucky < each.best.loss for each in rivals)
 
 
+def _stands_out(choice: Choice, ranked: Sequence[tuple[Choice, Projection]]) -> bool:
+    """Tell whether more than the noise of the iterations sets it apart from every rival."""
+    of_choice = {id(each): projection for each, projection in ranked}
+    rivals = _rivals(choice, [each for each, _ in ranked])
+    return all(_has_an_edge(of_choice[id(choice)], of_choice[id(each)]) for each in rivals)
+
+
+def _has_an_edge(own: Projection, rival: Projection) -> bool:
+    if own.quote != rival.quote or len(own.save_rates) > 1 or len(rival.save_rates) > 1:
+        return True  # A vendor's figure, a price or the growth with more hosts decides.
+    measured = (m for m in HEADLINES if m.cost(own.top.case) and m.cost(rival.top.case))
+    leads = (contrast_with_totals(metric, own.top_runs, rival.top_runs) for metric in measured)
+    return any(lead.is_clear(_NOISE) for lead in leads)
+
+
 def _break_even(ranked: Sequence[tuple[Choice, Projection]]) -> BreakEven | None:
     """Only the store with the best better bound can be shown to win, whatever the others do."""
     choice, own = min(ranked, key=lambda pair: pair[0].best.loss)
     others = [each.best.loss for each, _ in ranked if each.store != choice.store]
     if not others or own.at((own.best[0] / _NOISE, own.best[1] / _NOISE)).loss >= min(others):
+        return None
+    if not _stands_out(choice, ranked):
         return None
     low, high = 0.0, max(own.best)
     for _ in range(60):

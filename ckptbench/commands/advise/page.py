@@ -185,8 +185,7 @@ def _assumed(advice: Advice) -> Iterator[Line]:
         yield Line(f"{text} ({option})" if option else text)
     if advice.ceilings:
         yield Line(
-            "A ceiling has the shortest stall, save and load of the native engine and of the "
-            "frameworks on that store."
+            "A ceiling row takes the best stall, save and load that any engine had on that store."
         )
     elif advice.choices[0].ceiling:
         yield Line("The native engine shows the storage's ceiling, which no framework exceeds.")

@@ -29,6 +29,8 @@ class Projection:
         self._cluster, self.quote = cluster, quote
         self.top = max(family, key=lambda run: run.case.config.ranks)
         case = self._case = self.top.case
+        self.top_runs = [run for run in family if run.case.config.ranks == case.config.ranks]
+        """The largest test, and its repeats."""
         self._config = case.config
         self._whole = case.full_size or _of_preset(case)
         self.size_bytes = cluster.checkpoint_size_bytes or self._usual_size()

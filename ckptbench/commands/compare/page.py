@@ -31,9 +31,8 @@ def page(comparison: Comparison, runs: Sequence[CaseRun]) -> Iterator[Block]:
         yield Line("The cases were measured in turns, and are compared round by round.", "quiet")
     elif not comparison.pooled:
         yield Line(
-            "Runs differ by more than their iterations show, so a difference under "
-            f"{LEAST_LEAD - 1:.0%} does not count. `run --rounds`, or --pool on repeated runs, "
-            "finds smaller ones.",
+            f"Differences under {LEAST_LEAD - 1:.0%} are ignored, because separate runs can vary "
+            "that much. `run --rounds`, or --pool on repeated runs, finds smaller ones.",
             "quiet",
         )
     if rows[0].settings:

@@ -9,7 +9,7 @@ from ckptbench.planning.config import READER_FIELDS
 from ckptbench.planning.repeat import Options, command, only_reach, setting_options, without_gaps
 
 _NO_WORSE = 0.95
-_HEADER = "# The best settings that `ckptbench diagnose` confirmed."
+_HEADER = "# Your options, with any faster settings that `ckptbench diagnose` confirmed."
 
 
 def to_config(results: Sequence[Result]) -> str:

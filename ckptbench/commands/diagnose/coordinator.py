@@ -87,8 +87,8 @@ def diagnose_in(lab: Lab) -> Diagnosis:
     diagnosis.trials = len(lab.trial_shares)
     if fall:
         diagnosis.notes.append(
-            f"{fall} during the diagnosis, as when a cache fills or burst credit ends. Nothing "
-            "from before that is used."
+            f"{fall} at one point, so the diagnosis started again and uses no earlier trial. "
+            "Other load, a full cache or the end of burst credit can cause such a fall."
         )
         for finding in diagnosis.findings.values():
             if not finding.evidence.ladder:

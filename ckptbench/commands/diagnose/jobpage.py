@@ -56,7 +56,8 @@ def _beside_the_ceiling(own: Trialled, ceiling: Trialled | None, who: str) -> It
     if ceiling:
         save, load = (min(ceiling.save_s / own.save_s, 1), min(ceiling.load_s / own.load_s, 1))
         yield Line(
-            f"{who} gets {save:.0%} of what this storage can do in saves, and {load:.0%} in loads."
+            f"{who} gets {save:.0%} of the best save throughput of this storage, "
+            f"and {load:.0%} for loads."
         )
 
 
@@ -73,6 +74,7 @@ def table(job: JobDiagnosis) -> Iterator[Block]:
     if job.ceiling:
         rows.append(_row("the ceiling", job.ceiling, ""))
     yield Table(("trial", "", "stall", "to durable", "resume"), rows, left=2)
+    yield Line("These times are from replays on this target, not from the recording.", "quiet")
 
 
 def _row(name: str, own: Trialled | None, verdict: str) -> Sequence[str]:

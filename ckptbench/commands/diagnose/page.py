@@ -84,7 +84,7 @@ def ladder(diagnosis: Diagnosis) -> Iterator[Block]:
     ]
     yield Table(("the same bytes through", "save MB/s", "ratio", "load MB/s", "ratio"), rows)
     shares = ", ".join(f"{name} {share:.0%}" for name, share in diagnosis.shares.items())
-    yield Line(f"The layers overlap, so they do not add up. Of your save: {shares}.", "quiet")
+    yield Line(f"Shares of a save's time, which can overlap: {shares}.", "quiet")
 
 
 def curve(diagnosis: Diagnosis) -> Iterator[Block]:
@@ -226,7 +226,7 @@ def _cap(finding: Finding) -> str:
 def _whose_cap(finding: Finding) -> str:
     evidence = finding.evidence
     if evidence.path == "disk":
-        return "The cap is the disk's, so a faster disk will help, or several."
+        return "The disk is the limit. Use a faster disk, or more disks."
     if not evidence.hosts_gain:
         return "The cap may be this host's link or the store's: only several hosts can tell."
     whose = {

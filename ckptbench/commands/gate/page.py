@@ -77,7 +77,9 @@ def _methods(checks: Sequence[Check]) -> list[str]:
         elif check.rule == "threshold" and check.against == "pinned":
             methods.append(f"{new} {runs}, pinned: a fixed threshold.")
         elif check.rule == "threshold" and check.baseline_runs < MIN_RUNS:
-            methods.append(f"{new} {runs}: a fixed threshold, as a t-test needs {MIN_RUNS}.")
+            methods.append(
+                f"{new} {runs}: a fixed threshold decides until the history has {MIN_RUNS} runs."
+            )
         elif check.rule == "threshold":
             methods.append(f"{check.metric} is past the fixed threshold that you gave.")
         elif check.rule == "total":

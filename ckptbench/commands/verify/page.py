@@ -147,7 +147,7 @@ def limits(verification: Verification) -> Iterator[str]:
         age_s = verification.age_s(each)
         is_short = all(flaw.kind in ("missing", "empty", "cut-off") for flaw in each.flaws)
         if is_short and age_s is not None and age_s < _RECENT_S:
-            yield f"Nothing was seen writing {each.name}, which last changed {_age(age_s)} ago."
+            yield f"{each.name} changed {_age(age_s)} ago, but no process seems to be writing it."
 
 
 def tests(case: Case) -> Iterator[TestCase]:

@@ -170,8 +170,8 @@ AFTERWARDS = (
     "which runs only once that save is complete."
 )
 AT_THE_NEXT_SAVE = (
-    f"{AFTERWARDS} It runs at the next `finish_save()`, so a resume that needs a marker from there "
-    "is one checkpoint behind."
+    f"{AFTERWARDS} It runs when the next save starts. If it writes a file such as `latest`, that "
+    "file therefore lags by one checkpoint."
 )
 
 SEED_STEP = '''

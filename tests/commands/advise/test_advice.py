@@ -14,7 +14,15 @@ from ckptbench.commands.advise.page import recommendation
 from ckptbench.commands.advise.scaling import rate_bounds
 from ckptbench.planning.cases import Capacity, Planner
 from ckptbench.planning.request import parse_request, run_options
-from tests.support.results import like_the_test, on_hosts, refreshed, timed, write
+from tests.support.results import (
+    like_the_test,
+    make_case,
+    make_result,
+    on_hosts,
+    refreshed,
+    timed,
+    write,
+)
 
 DAY_S = 86_400
 
@@ -61,6 +69,16 @@ def test_equal_cases_have_no_winner():
     assert (
         advise(case_runs([sized("a", 1, 10), sized("b", 1, 10.5)]), like_the_test(2)).winner is None
     )
+
+
+@pytest.mark.parametrize(("spread", "winner"), [(1.02, "a"), (1.6, None)])
+def test_a_lead_within_the_noise_of_the_iterations_names_no_winner(spread, winner):
+    def measured(name, median_s):
+        saves = [median_s * spread**power for power in (-1, -0.5, 0, 0.5, 1)]
+        return make_result(make_case(saves, saves, id=name, target=name))
+
+    advice = advise(case_runs([measured("a", 10), measured("b", 13)]), like_the_test(2))
+    assert (advice.winner, advice.break_even) == (winner, None)
 
 
 @given(st.sets(st.integers(1, 64), min_size=1), st.integers(1, 500), st.floats(1, 200))

@@ -101,4 +101,4 @@ def test_a_disk_is_not_said_to_have_a_link():
     said = " ".join(
         block.text for block in opening(make_result(), Diagnosis(save=finding, load=finding))
     )
-    assert "The cap is the disk's" in said and "link" not in said and "connection" not in said
+    assert "The disk is the limit" in said and "link" not in said and "connection" not in said

@@ -144,7 +144,7 @@ def test_a_checkpoint_that_is_being_written_is_no_failure(cli, run):
         file.flush()
         assert "step-20 is still being written" in cli("verify", run).stdout
         assert cli("verify", "--latest", run).stdout == f"{run}/step-16\n"
-    assert "Nothing was seen writing step-20" in cli("verify", run, code=4).stdout
+    assert "no process seems to be writing it" in cli("verify", run, code=4).stdout
     (run / "step-20").rename(run / "tmp-step-20")
     assert states(run)["tmp-step-20"] == "unfinished"
 

@@ -117,13 +117,13 @@ class _JobDrill:
 
     def run(self, faults: Sequence[PlannedFault], deadline_s: float) -> None:
         case, drill, self._deadline_s = self._case, self._drill, deadline_s
+        # Only the earlier trials show whether an optional fault applies, so the total may grow.
+        total = sum(not plan.is_optional for plan in faults)
+        applying = (plan for plan in faults if not plan.is_optional or self._applies(plan))
         try:
-            for number, plan in enumerate(faults, 1):
-                if plan.is_optional and not self._applies(plan):
-                    continue
-                self._observer.event(
-                    f"[{number}/{len(faults)}] {page.title(plan.fault, plan.when)}"
-                )
+            for number, plan in enumerate(applying, 1):
+                total += plan.is_optional
+                self._observer.event(f"[{number}/{total}] {page.title(plan.fault, plan.when)}")
                 self._try(plan)
                 self._describe_the_job()
                 self._observer.result_so_far(structs.replace(self._result, cases=[cut_short(case)]))

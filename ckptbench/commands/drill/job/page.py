@@ -149,8 +149,9 @@ def details(case: Case) -> Iterator[Block]:
     yield from sameness.tables(drill.faults)
     told = [fault for fault in drill.faults if not fault.crash_point]
     told += [alike[0] for alike in crash_points.by_cause(drill.faults) if alike[0].crash_point]
-    errors = (fault.error for fault in told if fault.error not in (fault.why or ""))
-    yield from (Line(f"Its last error: {error}", "quiet") for error in dict.fromkeys(errors))
+    by_error = {f.error: f for f in reversed(told) if f.error not in (f.why or "")}
+    for error, fault in reversed(by_error.items()):
+        yield Line(f"The job's error after the {_title_of(fault)}: {error}", "quiet")
     for each in (each for each in drill.skipped if not each.crash_point):
         yield Line(f"The {title(each.kind, each.when)} was skipped, as {each.why}.", "quiet")
     if drill.is_unguarded:
@@ -161,8 +162,8 @@ def details(case: Case) -> Iterator[Block]:
         )
     if any(fault.kind == POWER_CUT and not fault.crash_point for fault in drill.faults):
         yield Line(
-            "The power cut is one possible outcome: it discarded the data that the kernel had "
-            "not written, and kept every rename and deletion. --when every tries the others.",
+            "The drill simulated one possible outcome of a power cut, in which unwritten data is "
+            "lost but every rename and deletion is kept. --when every tries the other outcomes.",
             "quiet",
         )
 
@@ -197,9 +198,12 @@ def _notice(fault: Fault, grace_s: float | None) -> Line:
 
 
 def _row(fault: Fault) -> Sequence[str | Line]:
+    outcome = fault.outcome or NONE
+    if outcome == "resumed" and not fault.compared:
+        outcome += " (no step compared)"
     return (
         _title_of(fault),
-        Line(fault.outcome or NONE, "bad" if fault.has_failed else ""),
+        Line(outcome, "bad" if fault.has_failed else ""),
         f"{fault.step:,}",
         NONE if fault.steps_lost is None else f"{fault.steps_lost:,}",
         duration(fault.restart_s),

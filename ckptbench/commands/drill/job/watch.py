@@ -74,7 +74,8 @@ class Watch:
         if any(line.startswith("Traceback") for line in lines):  # DCP wraps each rank's own.
             lines = lines[-1:]
         text = " ".join(" ".join(lines).split()).rstrip(":") or cause_of_death(job.exit_code or 0)
-        return redact(text.replace(self.folder.place, PLACEHOLDER))[:_MOST_ERROR_CHARACTERS]
+        text = redact(text.replace(self.folder.place, PLACEHOLDER))
+        return text[:_MOST_ERROR_CHARACTERS] + "…" * (len(text) > _MOST_ERROR_CHARACTERS)
 
     @property
     def _is_running(self) -> bool:

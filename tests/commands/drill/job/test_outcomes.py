@@ -1,6 +1,7 @@
 """Jobs whose fate after each fault is known from their code."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,9 @@ def test_each_habit_gets_its_outcomes_in_the_default_list(cli, habit):
         assert [fault["steps_lost"] for fault in faults] == [2, 4, 4, 4, 0, 0]
         assert all(f["restart_s"] + f["load_s"] == pytest.approx(f["recovery_s"]) for f in faults)
         assert "Your job (torch.save, 1 rank) loses no completed checkpoint" in done.stdout
+        assert re.findall(r"\[(\d/\d)\]", done.stderr) == [f"{n}/7" for n in range(1, 8)]
+        # The last two faults hit right after the checkpoint that the job resumes from.
+        assert done.stdout.count("resumed (no step compared)") == 2
         assert not list((cli.folder / "target").iterdir())
         cli("gate", "drill.json", "--budget", "steps_lost<=4")
         cli("gate", "drill.json", "--baseline", "history", "--init")

@@ -83,4 +83,4 @@ def test_a_name_whose_folder_was_never_synced_is_lost_as_in_a_real_cut(cli, imag
 def test_it_is_skipped_where_it_cannot_be_known(cli):
     with needs.tmpfs(cli.folder / "memory", "64m") as folder:
         done, _ = drilled(cli, "habits", options=("--fault", "power-cut"), target=folder, code=2)
-    assert "no fault could be tried: tmpfs is memory" in done.errors[0]
+    assert "no fault could be tried: tmpfs is in memory" in done.errors[0]

@@ -11,7 +11,7 @@ from ckptbench.units import counted
 
 DIVERGES = "resumes, but not as the same run"
 _ONLY_IN_THE_WEIGHTS = (
-    "State outside modules, optimizers and the global generators shows only in the weights."
+    "Other state, such as a counter of your own, is checked only by its effect on the weights."
 )
 
 
@@ -32,7 +32,7 @@ def lines(
     resumed = [fault for fault in faults if fault.outcome in ("resumed", "diverged")]
     differences = differences_in(resumed)
     if not has_headline and any(not each.is_allowed for each in differences):
-        yield Line("Where it resumes, it is not the same run.", "bad")
+        yield Line("When it does resume, it trains differently.", "bad")
     elif resumed and not differences:
         proof = _proof(resumed)
         yield Line(
@@ -85,10 +85,13 @@ def _proof(resumed: Sequence[Fault]) -> str:
     if ranks := next(filter(None, (fault.resized_to for fault in resumed)), None):
         return f"On {counted(ranks, 'rank')} it has its checkpoint's whole weights."
     if not steps:
-        return "It has its checkpoint's state, but no whole step after that could be compared."
+        return (
+            "It restores its checkpoint's state. Whether it then trains the same was not checked, "
+            "as it had made no whole step between that checkpoint and the fault."
+        )
     deviations = [fault.weights_within for fault in resumed if fault.weights_within is not None]
     if not deviations:
-        return f"It goes on as the same run, bit for bit over {counted(steps, 'step')}."
+        return f"It trains as it did before the fault, bit for bit over {counted(steps, 'step')}."
     bound = f"1e{math.ceil(math.log10(max(*deviations, 1e-12)))}"
     inputs = "" if "data" in _unchecked(resumed) else "the same inputs, and "
     return f"It goes on with {inputs}sampled weights within {bound} over {counted(steps, 'step')}."
@@ -104,10 +107,8 @@ def _coverage(resumed: Sequence[Fault], differences: Sequence[RunDifference]) ->
         kinds = ", ".join(unchecked).replace("weights", "the weights after the next steps")
         return f"These cannot be compared across sizes: {kinds}."
     if "weights" in unchecked:
-        why = (
-            "the differences above change them too" if differences else "no step followed the save"
-        )
-        unchecked[unchecked.index("weights")] = f"the weights after those steps, since {why}"
+        why = "the run already differs" if differences else "no step followed the save"
+        unchecked[unchecked.index("weights")] = f"the weights after the next steps, since {why}"
     said = (
         f"Not compared: {'; '.join(unchecked)}."
         if unchecked
