@@ -24,7 +24,10 @@ def tested(runs: Sequence[CaseRun]) -> Iterator[Line]:
     for case in cases:
         by_target.setdefault(case.config.target, []).append(case)
     places = {name: phrases.storage(*own) for name, own in by_target.items()}
-    storage = [text if len(places) == 1 else f"{name} is {text}" for name, text in places.items()]
+    storage = [
+        text if len(places) == 1 or text.startswith(f"{name} ") else f"{name} is {text}"
+        for name, text in places.items()
+    ]
     yield Line(
         f"Checkpoints of {sizes}, from {who} on {devices}. "
         f"Storage: {listed(storage, _MOST_NAMED, '; ')}.",

@@ -42,7 +42,7 @@ def test_what_is_true_by_default_is_said_once_and_is_no_warning(cli, tmp_path, c
     done = cli(command, str(path), *(["-o", str(tmp_path / output)] if output else []))
     text = " ".join(((tmp_path / output).read_text() if output else done.stdout).split())
     text = re.sub("</?span[^>]*>", "", text)
-    assert text.count(BEST_CASE) == text.count("Measured on CPUs, so on GPUs") == 1
+    assert text.count(BEST_CASE) == text.count("Measured on CPUs, so the stall") == 1
     assert not any(code in text + done.stderr for code in CODES)
 
 

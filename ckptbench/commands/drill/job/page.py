@@ -199,7 +199,7 @@ def _notice(fault: Fault, grace_s: float | None) -> Line:
 
 def _row(fault: Fault) -> Sequence[str | Line]:
     outcome = fault.outcome or NONE
-    if outcome == "resumed" and not fault.compared:
+    if outcome == "resumed" and not (fault.matched_steps or fault.differences):
         outcome += " (no step compared)"
     return (
         _title_of(fault),
