@@ -9,13 +9,14 @@ import boto3
 from botocore.config import Config
 
 from benchmarks import s3_peers as peers
-from benchmarks.harness import ONE_RANK, OURS, RATES, Figures, Row, Setup, need, rates, round_trip
+from benchmarks.harness import OURS, RATES, WARMED_UP, Figures, Row, Setup, need, rates, round_trip
+from benchmarks.s3 import on_a_new_server
+from benchmarks.warmmemory import bytes_with_a_search
 from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
 from tests.support import servers
 from tests.support.link import behind_link
 
-WARMED_UP = (*ONE_RANK, "--strategy", "sync", "--iterations", 1, "--warmup", 1, "--keep-last", 1)
 _LINKS = {
     "near": ({}, ((8, 32), (32, 8))),
     "30 ms away": ({"delay_s": 0.03, "connection_rate": 10e6}, ((32, 8), (64, 5))),
@@ -35,8 +36,11 @@ def beside_fixed_settings(setup: Setup) -> Iterator[Row]:
     need("minio")
 
     def turn(shape: dict[str, float], *options: object) -> Figures:
-        with servers.s3("/dev/shm") as near, behind_link(near, **shape) as far:
-            return ours(far if shape else near, *options)
+        def client(near: Target) -> Figures:
+            with behind_link(near, **shape) as far:
+                return ours(far if shape else near, *options)
+
+        return on_a_new_server("HTTP", bytes_with_a_search(_SIZE_BYTES), client)
 
     for name, (shape, settings) in _LINKS.items():
         fixed = {

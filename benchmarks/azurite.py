@@ -8,9 +8,9 @@ from functools import partial
 from azure.storage.blob import ContainerClient
 
 from benchmarks import s3_peers as peers
-from benchmarks.adaptive import WARMED_UP
-from benchmarks.harness import OURS, RATES, Figures, Row, Setup, need, rates, round_trip
-from benchmarks.s3 import objects_of
+from benchmarks.harness import OURS, RATES, WARMED_UP, Figures, Row, Setup, need, rates, round_trip
+from benchmarks.s3 import SIZES, objects_of
+from benchmarks.warmmemory import IN_MEMORY, bytes_with_a_search, with_warm_memory
 from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
 from tests.support import servers
@@ -41,14 +41,18 @@ def beside_peers(setup: Setup) -> Iterator[Row]:
     need("azurite-blob")
 
     def peer(client: Callable[..., Figures], objects: peers.Objects) -> Figures:
-        with servers.azure("/dev/shm") as target:
+        def twice() -> Figures:
             client(target, objects)
             time.sleep(1)
             return client(target, objects)
 
+        with servers.azure(IN_MEMORY) as target:
+            return with_warm_memory(twice, 2 * sum(map(len, objects.values())))
+
     def ours(workload: str) -> Figures:
-        with servers.azure("/dev/shm") as target:
-            return rates(*servers.flags(target), "--workload", workload, *WARMED_UP)
+        with servers.azure(IN_MEMORY) as target:
+            turn = partial(rates, *servers.flags(target), "--workload", workload, *WARMED_UP)
+            return with_warm_memory(turn, bytes_with_a_search(sum(SIZES[workload])))
 
     for workload in ("gb", "mb"):
         objects = objects_of(workload)

@@ -6,8 +6,17 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from benchmarks.adaptive import WARMED_UP
-from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, rates, round_trip
+from benchmarks.harness import (
+    ONE_SAVE,
+    OURS,
+    RATES,
+    WARMED_UP,
+    Figures,
+    Row,
+    Setup,
+    rates,
+    round_trip,
+)
 from benchmarks.s3 import Client, objects_of
 from benchmarks.s3_peers import Objects, obstore_threads
 from ckptbench.planning.targets import Target

@@ -24,6 +24,7 @@ ONCE = ("--iterations", 1, "--warmup", 0)
 ONE_RANK = ("--ranks", 1, "--device", "cpu")
 # One save and one load with no warm-up, as each peer gets.
 ONE_SAVE = (*ONE_RANK, "--strategy", "sync", *ONCE)
+WARMED_UP = (*ONE_RANK, "--strategy", "sync", "--iterations", 1, "--warmup", 1, "--keep-last", 1)
 _STUDENT = {3: 4.303, 4: 3.182}
 """Student's t for an interval of 95%, by the number of rounds."""
 

@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import psutil
 from msgspec import structs
 
 from benchmarks import s3_peers as peers
 from benchmarks.harness import (
-    ONE_RANK,
     ONE_SAVE,
     OURS,
     RATES,
+    WARMED_UP,
     Figures,
     Row,
     Setup,
@@ -21,7 +20,7 @@ from benchmarks.harness import (
     rates,
     run_case,
 )
-from benchmarks.warmmemory import with_warm_memory
+from benchmarks.warmmemory import IN_MEMORY, bytes_with_a_search, with_warm_memory
 from ckptbench.planning.targets import Target
 from ckptbench.units import GIB, KIB, MIB
 from tests.support import servers
@@ -31,6 +30,8 @@ from tests.support.tls import s3_over_https
 Client = Callable[[Target], Figures]
 _SERVERS = {"HTTP": servers.s3, "HTTPS": s3_over_https}
 _CPU = ("save CPU s/GiB", "load CPU s/GiB")
+_COPIES_OF_A_PEER = 5
+"""It saves twice, and a peer that moves files also has its source and its download in memory."""
 SIZES = {"gb": [GIB], "mb": [4 * MIB] * 64, "kb": [4 * KIB] * 1000}
 """Those of the files of each workload."""
 
@@ -57,9 +58,12 @@ def _peers(workload: str) -> dict[str, Callable[..., Figures]]:
 
 
 def on_a_new_server(scheme: str, size_bytes: int, client: Client) -> Figures:
-    """In memory, or the disk would limit all alike. A new server has no deleted objects."""
-    with _SERVERS[scheme]("/dev/shm") as target:
-        return with_warm_memory(partial(client, target), 3 * size_bytes // 2, _loopback_bytes)
+    """In memory, or the disk would limit all alike. The size is of all that the client writes.
+
+    MinIO keeps deleted objects for minutes, so no save reuses the memory of an earlier one.
+    """
+    with _SERVERS[scheme](IN_MEMORY) as target:
+        return with_warm_memory(partial(client, target), size_bytes)
 
 
 def _after_a_pause(peer: Callable[..., Figures], objects: peers.Objects, target: Target) -> Figures:
@@ -67,27 +71,27 @@ def _after_a_pause(peer: Callable[..., Figures], objects: peers.Objects, target:
     return peer(target, objects)
 
 
-def _ours(workload: str, scheme: str) -> Figures:
-    """The third save is measured, which reuses the server's memory of the first."""
-    schedule = ("--strategy", "sync", "--warmup", 2, "--iterations", 1, "--keep-last", 1)
-    with _SERVERS[scheme]("/dev/shm") as target:
-        return rates(*servers.flags(target), "--workload", workload, *ONE_RANK, *schedule)
+def _ours(workload: str, target: Target) -> Figures:
+    return rates(*servers.flags(target), "--workload", workload, *WARMED_UP)
 
 
-def _warmed_up(peer: Callable[..., Figures], objects: peers.Objects, scheme: str) -> Figures:
-    """The second pass is measured, which reuses the server's memory of the first."""
-    with _SERVERS[scheme]("/dev/shm") as target:
-        peer(target, objects)
-        return peer(target, objects)
+def _warmed_up(peer: Callable[..., Figures], objects: peers.Objects, target: Target) -> Figures:
+    peer(target, objects)
+    return peer(target, objects)
 
 
 def _beside_the_best(setup: Setup, workload: str) -> Iterator[Row]:
+    """Every client has one untimed round first."""
     need("minio", "s5cmd")
-    objects, others = objects_of(workload), _peers(workload)
+    objects, size_bytes = objects_of(workload), sum(SIZES[workload])
+    others = {name: partial(_warmed_up, peer, objects) for name, peer in _peers(workload).items()}
     for scheme in _SERVERS:
-        turns = {name: partial(_warmed_up, peer, objects, scheme) for name, peer in others.items()}
-        finalists = setup.finalists(turns)
-        medians = setup.in_turns({OURS: partial(_ours, workload, scheme), **finalists})
+        ours = partial(
+            on_a_new_server, scheme, bytes_with_a_search(size_bytes), partial(_ours, workload)
+        )
+        turn = partial(on_a_new_server, scheme, _COPIES_OF_A_PEER * size_bytes)
+        finalists = setup.finalists({name: partial(turn, peer) for name, peer in others.items()})
+        medians = setup.in_turns({OURS: ours, **finalists})
         least = 0.97 if workload == "kb" else 1
         for figure in RATES:
             yield medians.row(f"`{workload}`, {scheme}", figure, finalists, least=least)
@@ -124,15 +128,11 @@ def cpu_time(setup: Setup) -> Iterator[Row]:
         "curl": partial(_after_a_pause, peers.curl, objects_of("gb")),
     }
     medians = setup.in_turns(
-        {n: partial(on_a_new_server, "HTTPS", GIB, c) for n, c in clients.items()}
+        {n: partial(on_a_new_server, "HTTPS", 3 * GIB, c) for n, c in clients.items()}
     )
     for figure in _CPU:
         yield medians.row("1 GiB, HTTPS", figure, ["curl"], most=1.25)
         yield medians.row("1 GiB, HTTPS", figure, ["4 in flight"], most=1.15)
-
-
-def _loopback_bytes() -> int:
-    return int(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
 
 
 def distant_store(setup: Setup) -> Iterator[Row]:
