@@ -9,7 +9,18 @@ import boto3
 from botocore.config import Config
 
 from benchmarks import s3_peers as peers
-from benchmarks.harness import OURS, RATES, WARMED_UP, Figures, Row, Setup, need, rates, round_trip
+from benchmarks.harness import (
+    OURS,
+    RATES,
+    WARMED_UP,
+    Figures,
+    Row,
+    Setup,
+    median_rates,
+    need,
+    rates,
+    round_trip,
+)
 from benchmarks.s3 import on_a_new_server
 from benchmarks.warmmemory import bytes_with_a_search
 from ckptbench.planning.targets import Target
@@ -24,11 +35,11 @@ _LINKS = {
 }
 """Each link, with the concurrency and the MiB of a part that are likeliest to be its best."""
 _SIZE_BYTES = 256 * MIB
+_WORK = ("--workload", "gb", "--size-per-rank", _SIZE_BYTES)
 
 
 def ours(target: Target, *options: object) -> Figures:
-    work = ("--workload", "gb", "--size-per-rank", _SIZE_BYTES)
-    return rates(*servers.flags(target), *work, *WARMED_UP, *options)
+    return rates(*servers.flags(target), *_WORK, *WARMED_UP, *options)
 
 
 def beside_fixed_settings(setup: Setup) -> Iterator[Row]:
@@ -37,8 +48,10 @@ def beside_fixed_settings(setup: Setup) -> Iterator[Row]:
 
     def turn(shape: dict[str, float], *options: object) -> Figures:
         def client(near: Target) -> Figures:
+            if not shape:
+                return median_rates(*servers.flags(near), *_WORK, *options)
             with behind_link(near, **shape) as far:
-                return ours(far if shape else near, *options)
+                return ours(far, *options)
 
         return on_a_new_server("HTTP", bytes_with_a_search(_SIZE_BYTES), client)
 

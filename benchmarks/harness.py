@@ -165,6 +165,16 @@ def rates(*options: object, **how: Any) -> Figures:
     }
 
 
+def median_rates(*options: object) -> Figures:
+    """For a fast server in memory, where one save in a few meets cold memory after a search."""
+    case = run_case(*WARMED_UP, "--iterations", 3, *options)
+    figures = {}
+    for name, phase in zip(RATES, ("save", "load"), strict=True):
+        times_s = [sample[f"{phase}_s"] for sample in case[f"{phase}s"][-3:]]
+        figures[name] = case["payload_bytes"] / 1e6 / statistics.median(times_s)
+    return figures
+
+
 def timed(call: Callable[[], object]) -> float:
     start_s = time.monotonic()
     call()

@@ -12,10 +12,10 @@ from benchmarks.harness import (
     ONE_SAVE,
     OURS,
     RATES,
-    WARMED_UP,
     Figures,
     Row,
     Setup,
+    median_rates,
     need,
     rates,
     run_case,
@@ -72,7 +72,7 @@ def _after_a_pause(peer: Callable[..., Figures], objects: peers.Objects, target:
 
 
 def _ours(workload: str, target: Target) -> Figures:
-    return rates(*servers.flags(target), "--workload", workload, *WARMED_UP)
+    return median_rates(*servers.flags(target), "--workload", workload)
 
 
 def _warmed_up(peer: Callable[..., Figures], objects: peers.Objects, target: Target) -> Figures:

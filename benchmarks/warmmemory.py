@@ -23,8 +23,8 @@ _SURPLUS = 1.25
 
 
 def bytes_with_a_search(checkpoint_bytes: int) -> int:
-    """Estimate what two saves and the search for a concurrency write. A trial is short."""
-    return 2 * checkpoint_bytes + min(MOST_TRIALS * checkpoint_bytes, 8 * GIB)
+    """Estimate what four saves and the search for a concurrency write. A trial is short."""
+    return 4 * checkpoint_bytes + min(MOST_TRIALS * checkpoint_bytes, 7 * GIB)
 
 
 def with_warm_cache(
