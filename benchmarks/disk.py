@@ -48,9 +48,7 @@ def large_file(setup: Setup) -> Iterator[Row]:
     peers = {name: partial(fio.large_file, setup.folder, s) for name, s in _LARGE_SETTINGS.items()}
     scripts = {name: partial(bare, name, setup.folder, "gb", 1, 1) for name in ("torch", "dcp")}
     ours = partial(rates, "--target", setup.folder, "--workload", "gb", *ONE_SAVE)
-    medians = setup.in_turns(
-        {OURS: ours, **peers, **with_warm_cache(scripts, 3 * GIB, setup.folder)}
-    )
+    medians = setup.in_turns({OURS: ours, **peers, **with_warm_cache(scripts, 3 * GIB)})
     for figure in RATES:
         yield medians.row("1 GiB, local", figure, peers, least=0.97)
         yield from (medians.row("1 GiB, local", figure, [name], least=2) for name in scripts)
@@ -104,7 +102,7 @@ def _medium(setup: Setup, folder: Path, place: str, workload: str, least: float)
     ours = partial(rates, "--target", folder, "--workload", workload, *ONE_SAVE)
     turns = {OURS: ours, **peers}
     if folder != setup.folder:  # The mount's server writes through the page cache.
-        turns = with_warm_cache(turns, 512 * MIB, setup.folder)
+        turns = with_warm_cache(turns, 512 * MIB)
     medians = setup.in_turns(turns, _rounds(setup, folder))
     for figure in RATES:
         yield medians.row(f"`{workload}`, {place}", figure, peers, least=least)

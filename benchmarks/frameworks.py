@@ -25,7 +25,7 @@ def bare_scripts(setup: Setup) -> Iterator[Row]:
         ours = partial(rates, "--target", setup.folder, *_WORK, "--engine", engine)
         script = partial(bare, engine, setup.folder, _MODEL, _SCALE, _SAVES + 1)
         turns = {OURS: ours, "a bare script": script}
-        medians = setup.in_turns(with_warm_cache(turns, 3 * GIB, setup.folder))
+        medians = setup.in_turns(with_warm_cache(turns, 3 * GIB))
         for figure in RATES:
             yield medians.row(
                 f"`{engine}` engine", figure, ["a bare script"], least=0.95, most=1.05

@@ -6,19 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from benchmarks.harness import (
-    ONE_SAVE,
-    OURS,
-    RATES,
-    WARMED_UP,
-    Figures,
-    Row,
-    Setup,
-    rates,
-    round_trip,
-)
+from benchmarks.harness import ONE_SAVE, OURS, RATES, Figures, Row, Setup, rates, round_trip
 from benchmarks.s3 import Client, objects_of
-from benchmarks.s3_peers import Objects, obstore_threads
+from benchmarks.s3_peers import obstore_threads
 from ckptbench.planning.targets import Target
 from ckptbench.units import MIB
 from tests.support import servers
@@ -47,15 +37,16 @@ def capped_connections(setup: Setup) -> Iterator[Row]:
 
 
 def beside_obstore(setup: Setup) -> Iterator[Row]:
-    """200 files of `kb`, and `mb`, compared with obstore. Each client has one untimed round."""
-    # The emulator slows down with each object that it holds.
+    """200 files of `kb`, and `mb`, compared with obstore."""
+    # The emulator slows down with each object that it holds, so no client has a warm-up.
     (fewer := setup.folder / "kb.toml").write_text(
         f'[[files]]\ncount = {_MOST_OBJECTS}\nsize = "4KiB"\n'
     )
     for workload, given, least in (("kb", fewer, 0.97), ("mb", "mb", 1)):
         objects = dict(islice(objects_of(workload).items(), _MOST_OBJECTS))
         others = {
-            f"obstore, {count} threads": partial(_obstore, objects, count) for count in (4, 16)
+            f"obstore, {count} threads": partial(obstore_threads, objects=objects, threads=count)
+            for count in (4, 16)
         }
         clients = {OURS: partial(_ours, given), **others}
         medians = setup.in_turns({n: partial(_on_a_new_emulator, c) for n, c in clients.items()})
@@ -63,12 +54,7 @@ def beside_obstore(setup: Setup) -> Iterator[Row]:
 
 
 def _ours(workload: object, target: Target) -> Figures:
-    return rates(*servers.flags(target), "--workload", workload, *WARMED_UP)
-
-
-def _obstore(objects: Objects, threads: int, target: Target) -> Figures:
-    obstore_threads(target, objects, threads)
-    return obstore_threads(target, objects, threads)
+    return rates(*servers.flags(target), "--workload", workload, *ONE_SAVE)
 
 
 def _on_a_new_emulator(client: Client) -> Figures:

@@ -166,7 +166,7 @@ def rates(*options: object, **how: Any) -> Figures:
 
 
 def median_rates(*options: object) -> Figures:
-    """For a fast server in memory, where one save in a few meets cold memory after a search."""
+    """For a fast server in memory, where a single save is too short to be steady."""
     case = run_case(*WARMED_UP, "--iterations", 3, *options)
     figures = {}
     for name, phase in zip(RATES, ("save", "load"), strict=True):

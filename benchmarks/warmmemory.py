@@ -5,8 +5,6 @@ save's work, and how much of it a contender meets would depend on what ran befor
 """
 
 import mmap
-import shutil
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +16,9 @@ from ckptbench.units import GIB, MIB
 
 IN_MEMORY = Path("/dev/shm")
 _HUGE_PAGE_BYTES = 2 * MIB
-_SURPLUS = 1.25
-"""Other processes take some of what is freed."""
+_SPARE_BYTES = 2 * GIB
+"""The client and the server take some memory for themselves."""
+_MADV_COLD = 20
 
 
 def bytes_with_a_search(checkpoint_bytes: int) -> int:
@@ -27,32 +26,23 @@ def bytes_with_a_search(checkpoint_bytes: int) -> int:
     return 4 * checkpoint_bytes + min(MOST_TRIALS * checkpoint_bytes, 7 * GIB)
 
 
-def with_warm_cache(
-    turns: dict[str, Contender], size_bytes: int, disk: Path
-) -> dict[str, Contender]:
-    """For turns that write to a folder's disk through the page cache."""
-    return {name: partial(with_warm_memory, turn, size_bytes, disk) for name, turn in turns.items()}
+def with_warm_cache(turns: dict[str, Contender], size_bytes: int) -> dict[str, Contender]:
+    """For turns that write to a disk through the page cache."""
+    return {name: partial(with_warm_memory, turn, size_bytes) for name, turn in turns.items()}
 
 
-def with_warm_memory(turn: Contender, size_bytes: int, disk: Path = IN_MEMORY) -> Figures:
-    """Hold touched memory for all that the turn writes, and free it as fast as the disk fills."""
-    over = threading.Event()
-    with mmap.mmap(-1, int(_SURPLUS * size_bytes), flags=mmap.MAP_PRIVATE) as held:
+def with_warm_memory(turn: Contender, size_bytes: int) -> Figures:
+    """Touch memory for all that the turn writes, and free all but one page of each huge page.
+
+    Linux hands back only whole huge pages, and it allocates from the smaller free blocks first.
+    """
+    with mmap.mmap(-1, size_bytes + _SPARE_BYTES, flags=mmap.MAP_PRIVATE) as held:
         held.madvise(mmap.MADV_HUGEPAGE)
         np.frombuffer(held, np.uint8)[:: mmap.PAGESIZE] = 1
-        (watcher := threading.Thread(target=_free_in_step, args=(held, disk, over))).start()
-        try:
-            return turn()
-        finally:
-            over.set()
-            watcher.join()
-
-
-def _free_in_step(held: mmap.mmap, disk: Path, over: threading.Event) -> None:
-    used_bytes, written_bytes, freed_bytes = shutil.disk_usage(disk).used, 0, 0
-    while not over.wait(0.005):
-        before_bytes, used_bytes = used_bytes, shutil.disk_usage(disk).used
-        written_bytes += max(used_bytes - before_bytes, 0)
-        while freed_bytes < min(_SURPLUS * written_bytes, len(held)):
-            held.madvise(mmap.MADV_DONTNEED, freed_bytes, _HUGE_PAGE_BYTES)
-            freed_bytes += _HUGE_PAGE_BYTES
+        held.madvise(mmap.MADV_NOHUGEPAGE)
+        for start in range(0, len(held), _HUGE_PAGE_BYTES):
+            held.madvise(_MADV_COLD, start, mmap.PAGESIZE)  # It splits the huge page at once.
+            held.madvise(
+                mmap.MADV_DONTNEED, start + mmap.PAGESIZE, _HUGE_PAGE_BYTES - mmap.PAGESIZE
+            )
+        return turn()
