@@ -94,8 +94,8 @@ def runs_in(place: Entry) -> list[Run]:
         return [Run(place.path, [_of_entries([place])])]
     own, others = Run(place.path, [], [place]), []
     for step in steps:
-        if len(step) == 1 and _holds_steps(step[0]):
-            for run in runs_in(step[0]):
+        if all(map(_holds_steps, step)):
+            for run in (run for folder in step for run in runs_in(folder)):
                 if is_a_version(step[0]):
                     own.checkpoints += run.checkpoints
                     own.folders += run.folders

@@ -18,6 +18,10 @@ _PARTS = re.compile(
 _ONLY_PARTS = re.compile(r"\d-of-\d|\.distcp$|[mt]p_rank_")
 _STEP_FIRST = re.compile(r"(\d{1,18})[-_]?(?:step|iter)s?(?![a-z]|[-_=]?\d)")
 _VERSION = re.compile(r"-v\d+(?=\.|$)")
+_RANDOM_ID = re.compile(
+    r"(?:(?<=\d{8}-\d{6}-)|(?<![a-z\d])(?!ba\d+(?![a-z\d])))[\da-f]{6,}(?![a-z\d])"
+)
+"""In a hexadecimal id, such as the one after the date of a run, `ba` does not count batches."""
 
 
 class Numbers(NamedTuple):
@@ -36,6 +40,7 @@ class Numbers(NamedTuple):
 
 def numbers_in(name: str) -> Numbers:
     name = _STEP_FIRST.sub(r"step\1", _VERSION.sub("", name.lower()))
+    name = _RANDOM_ID.sub(lambda found: found[0].replace("ba", "id"), name)
     found = list(_LABELLED.finditer(name))
     whole = [(match[1], int(match[2])) for match in found if match[2]]
     metrics = tuple(match[0] for match in found if not match[2])

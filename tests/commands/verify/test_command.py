@@ -263,6 +263,29 @@ def test_ckptbenchs_own_checkpoints(cli, age, engine):
         age(step)
 
 
+def test_runs_of_a_sweep_that_share_their_numbers_are_not_one_checkpoint(tmp_path, age):
+    names = [
+        f"{mode}-width-{width}/step-{step}"
+        for mode in ("async", "sync")
+        for width in (3, 11)
+        for step in (1, 2)
+    ]
+    for name in names:
+        (tmp_path / name).mkdir(parents=True)
+        torch.save({"weight": torch.ones(1000)}, tmp_path / name / "model.pt")
+    age(tmp_path)
+    assert states(tmp_path) == dict.fromkeys(names, "whole")
+
+
+@pytest.mark.parametrize("run_id", ["3b9ba3", "ba12cd", "20270102-055936-ba1234"])
+def test_a_runs_random_id_is_not_a_count_of_batches(tmp_path, age, run_id):
+    name = f"run-{run_id}/case/step-1"
+    (tmp_path / name).mkdir(parents=True)
+    torch.save({"weight": torch.ones(1000)}, tmp_path / name / "model.pt")
+    age(tmp_path)
+    assert states(tmp_path) == {name: "whole"}
+
+
 @pytest.mark.parametrize("kind", ["s3", "gcs"])
 def test_a_bucket(cli, request, run, kind):
     target = request.getfixturevalue(kind)
