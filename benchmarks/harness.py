@@ -168,11 +168,11 @@ def rates(*options: object, **how: Any) -> Figures:
 def median_rates(*options: object) -> Figures:
     """For a fast server in memory, where a single save is too short to be steady."""
     case = run_case(*WARMED_UP, "--iterations", 3, *options)
-    figures = {}
-    for name, phase in zip(RATES, ("save", "load"), strict=True):
-        times_s = [sample[f"{phase}_s"] for sample in case[f"{phase}s"][-3:]]
-        figures[name] = case["payload_bytes"] / 1e6 / statistics.median(times_s)
-    return figures
+    size_mb, summary = case["payload_bytes"] / 1e6, case["summary"]
+    return {
+        "save MB/s": size_mb / summary["save_s"]["median"],
+        "load MB/s": size_mb / summary["load_s"]["median"],
+    }
 
 
 def timed(call: Callable[[], object]) -> float:

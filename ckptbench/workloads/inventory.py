@@ -94,15 +94,16 @@ def runs_in(place: Entry) -> list[Run]:
         return [Run(place.path, [_of_entries([place])])]
     own, others = Run(place.path, [], [place]), []
     for step in steps:
-        if all(map(_holds_steps, step)):
-            for run in (run for folder in step for run in runs_in(folder)):
-                if is_a_version(step[0]):
-                    own.checkpoints += run.checkpoints
-                    own.folders += run.folders
-                else:
-                    others.append(run)
-        else:
+        if not all(map(_holds_steps, step)):
             own.checkpoints.append(_of_entries(step, is_numbered=True))
+            continue
+        for folder in step:
+            if not is_a_version(folder):
+                others += runs_in(folder)
+                continue
+            for run in runs_in(folder):
+                own.checkpoints += run.checkpoints
+                own.folders += run.folders
     in_a_step = {entry for step in steps for entry in step}
     rest = [each for each in entries if each not in in_a_step]
     unnumbered = list(_of_loose_files(place, [each for each in rest if not each.is_folder]))
