@@ -66,8 +66,7 @@ class Checks:
         (self._target / "own_engine.py").write_text(_OWN_ENGINE)
         engines = {name: spec.strategies for name, spec in ENGINES.items()}
         for name, strategies in (*engines.items(), ("own_engine.py", engines["native"][:2])):
-            extra = name in ENGINES and ENGINES[name].extra
-            if extra and not find_spec(extra[0]):
+            if name in ENGINES and not ENGINES[name].is_installed:
                 yield Line(name, "skipped", "it is not installed")
                 continue
             sweep = ("--engine", name, "--strategy", ",".join(each.name for each in strategies))
@@ -139,9 +138,8 @@ class Checks:
         for case in cases:
             name = f"reshard-{case['config']['engine']}"
             if case["status"] == "ok":
-                yield from self._check(name, "restore", case["location"], "--ranks", 3, "--tp", 3)[
-                    0
-                ]
+                others = ("--ranks", 3, "--tp", 3)
+                yield from self._check(name, "restore", case["location"], *others)[0]
             else:
                 yield Line(name, "not run", "its checkpoint was not saved")
 

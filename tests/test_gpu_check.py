@@ -66,6 +66,7 @@ def test_rows_are_written_as_they_come(tmp_path):
 def test_the_whole_list_passes_on_a_cpu(tmp_path):
     code, table = gpu_check(tmp_path, "cpu")
     assert code == 0 and "No check failed" in table, table
+    assert "not installed" not in table
     for check in ("megatron: async-process", "own_engine: async", "reshard-dcp", "drill", "train"):
         assert f"\n{check}" in table
     assert "\nrecord-trainer: sync" in table and "\nrecord-lightning: sync" in table

@@ -27,10 +27,10 @@ def main():
     if options.resume_newest:
         folders = list(Path(options.folder).glob("step-*"))
         options.resume = max((int(each.name.removeprefix("step-")) for each in folders), default=0)
-    dist.init_process_group("gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if options.device == "cuda" else "gloo")
     for_saves = dist.new_group(backend="gloo")
     model = common.layers(options)
-    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    fully_shard(model, mesh=init_device_mesh(options.device, (dist.get_world_size(),)))
     optimizer, saving = torch.optim.AdamW(model.parameters()), None
     if options.resume:
         state = state_of(model, optimizer)
@@ -41,7 +41,7 @@ def main():
             )
     for step in range(options.resume + 1, options.steps + 1):
         time.sleep(options.step_s)
-        model(torch.ones(4, options.width)).square().mean().backward()
+        model(torch.ones(4, options.width, device=options.device)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % options.every == 0:

@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed._tensor import DeviceMesh, DTensor, Shard
 from torch.distributed.checkpoint import FileSystemWriter
-from training import EVERY, SHAPE, Job, Model, barrier, launch, sgd, train
+from training import DEVICE, EVERY, Job, Model, barrier, launch, sgd, train
 
 region = "us-east-1"
 
@@ -14,8 +14,8 @@ def main():
     job = Job()
     folder, model, start, saving = job.folder, Model(job.rank), 0, None
     optimizer = sgd(model.parameters())
-    momentum = optimizer.state[model.weight]["momentum_buffer"] = torch.zeros(SHAPE)
-    mesh = DeviceMesh("cpu", [0, 1])
+    momentum = optimizer.state[model.weight]["momentum_buffer"] = torch.zeros_like(model.weight)
+    mesh = DeviceMesh(DEVICE, [0, 1])
     group = dist.new_group(backend="gloo") if "own-group" in job else None
 
     def state_at(step):

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from training import EVERY, Job, Model, launch, sgd
+from training import DEVICE, EVERY, Job, Model, launch, sgd
 
 
 class Module(LightningModule):
@@ -70,7 +70,7 @@ def main():
         os.environ.update(TORCHELASTIC_RUN_ID="job", GROUP_RANK="0")
         assert TorchElasticEnvironment.detect()
     trainer = Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=1 if "one-rank" in job else 2,
         strategy=strategy_of(job),
         max_steps=job.steps,

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 EVERY = 4
 SHAPE = 128, 512
+DEVICE = "cuda" if "cuda" in sys.argv else "cpu"
 
 
 class Job:
@@ -54,8 +55,9 @@ class Job:
 class Model(torch.nn.Module):
     def __init__(self, own=0):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(SHAPE))
-        self.gradient = torch.arange(self.weight.numel()).reshape(SHAPE) % 7 + 1.0 + own
+        self.weight = torch.nn.Parameter(torch.zeros(SHAPE, device=DEVICE))
+        positions = torch.arange(self.weight.numel(), device=DEVICE).reshape(SHAPE)
+        self.gradient = positions % 7 + 1.0 + own
 
     def forward(self, steps_done):
         expected = -self.gradient * (steps_done * (steps_done + 1) // 2)

@@ -1,7 +1,6 @@
 import threading
 
 import pytest
-import torch
 
 from ckptbench.rank.state.cuda import CudaDevice
 from ckptbench.rank.state.pattern import Pattern
@@ -10,6 +9,7 @@ from ckptbench.rank.state.tensors import tensors_of
 from ckptbench.workloads.image import lay_out
 from ckptbench.workloads.shards import FilePlan, Shard
 from tests.support import standin
+from tests.support.gpu import GPU
 
 SHARDS = (
     Shard.whole("flags", "bool", (33,)),
@@ -18,10 +18,9 @@ SHARDS = (
     Shard("columns", "float32", (500, 3000), (7, 1001), (300, 1500)),
 )
 LAYOUT = lay_out([FilePlan("theirs", 1, SHARDS[:1]), FilePlan("ours", 0, SHARDS[1:])], rank=0)
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.fixture(params=["host", "stand-in", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["host", "stand-in", pytest.param("cuda", marks=GPU)])
 def device(request):
     if request.param == "stand-in":
         with standin.installed(local_rank=1):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from ckptbench.specs.strategies import STRATEGIES
+from tests.support.gpu import GPU
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = GPU
 SMALL = ("--size-per-rank", "96MiB", "--iterations", "2", "--seed", "3", "--keep-data", "--json")
 
 
