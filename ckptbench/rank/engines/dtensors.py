@@ -1,6 +1,7 @@
 """A rank's shards as DTensors, placed as FSDP and tensor parallelism place them."""
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -23,6 +24,7 @@ def distributed_state(arena: Arena, role: Role, *, with_groups: bool = False) ->
     }
     if not isinstance(role.work, ModelWork) or role.work.is_subset:
         return tensors
+    _keep_device_guard_alive()
     meshes = {
         mesh: _device_mesh(mesh, role, arena.device.type, with_groups)
         for mesh in role.work.all_meshes()
@@ -48,3 +50,13 @@ def _device_mesh(mesh: RankMesh, role: Role, device_type: str, with_groups: bool
     players = torch.tensor(role.players)[torch.tensor(mesh.ranks())]
     names = ("copy", "tp", "dp")
     return DeviceMesh(device_type, players, mesh_dim_names=names, _init_backend=with_groups)
+
+
+def _keep_device_guard_alive() -> None:
+    """Be the first thread to enter the mode in which DTensors work out their shapes.
+
+    A CUDA build of torch 2.11 that sees no GPU then installs a stand-in for the device, which
+    belongs to the entering thread. If that is a stager's thread, which ends, the next one crashes.
+    """
+    with FakeTensorMode():
+        pass
