@@ -8,7 +8,8 @@ from benchmarks.harness import OURS, RATES, Figures, Lacking, Row, Setup, run_ca
 from ckptbench.units import GIB
 
 _STALL = "stall ms"
-_COPY, _DCP, _HOST = "a pinned copy", "DCP's async_save", "the same from host memory"
+_COPY, _HOST = "a pinned copy", "the same from host memory"
+_DCP, _TUNED_DCP = "DCP's async_save", "DCP's async_save with a pinned stager"
 
 
 def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iterator[Row]:
@@ -26,10 +27,10 @@ def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iter
         if on_gpu:
             torch.cuda.synchronize()
 
-    def measure(engine: str, strategy: str, device: str) -> Figures:
+    def measure(engine: str, strategy: str, device: str, *more: str) -> Figures:
         work = ("--target", setup.folder, "--workload", "gb", "--size-per-rank", size_bytes)
         method = ("--engine", engine, "--strategy", strategy, "--device", device, "--ranks", 1)
-        summary = run_case(*work, *method, "--iterations", 3)["summary"]
+        summary = run_case(*work, *method, *more, "--iterations", 3)["summary"]
         rates = zip(RATES, (summary["save_mb_s"], summary["load_mb_s"]), strict=True)
         return {_STALL: 1000 * summary["stall_s"]["median"], **dict(rates)}
 
@@ -38,11 +39,13 @@ def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iter
             OURS: partial(measure, "native", "async", device),
             _COPY: lambda: {_STALL: 1000 * statistics.median(timed(copy) for _ in range(3))},
             _DCP: partial(measure, "dcp", "async", device),
+            _TUNED_DCP: partial(measure, "dcp", "async", device, "--dcp-stager", "reused"),
             "sync": partial(measure, "native", "sync", device),
             _HOST: partial(measure, "native", "sync", "cpu"),
         }
     )
     yield medians.row("`async`", _STALL, [_COPY], most=1.1)
-    yield medians.row("`async`", _STALL, [_DCP], most=1.0)
+    for peer in (_DCP, _TUNED_DCP):
+        yield medians.row("`async`", _STALL, [peer], most=1.0)
     for figure in RATES:
         yield medians.row("`sync`", figure, [_HOST], "sync", least=0.95)

@@ -19,7 +19,7 @@ _SPAWNED_BYTES = 300 * MIB
 # The shared pages that a full garbage collection copies.
 _COLLECTED_BYTES = 100 * MIB
 # On a GPU: a process's context, NCCL's buffers, and the model of `--compute train` as it trains.
-_CONTEXT_BYTES, _NCCL_BYTES, _TRAINING_BYTES = 768 * MIB, 512 * MIB, 4 * GIB
+_CONTEXT_BYTES, _NCCL_BYTES, _TRAINING_BYTES = 768 * MIB, 768 * MIB, 4 * GIB
 
 
 class Needs(Struct, frozen=True, kw_only=True):

@@ -14,8 +14,8 @@ HABITS = ("plain", "overflows", "steps-in-backward", "graph", "compiled")
 ONE_RANK = (*TORCHRUN, "--nproc-per-node=1", "--standalone", "--local-addr=127.0.0.1")
 
 
-def fault_of(cli, habit):
-    done = cli("drill", "--when", "step", "--json", "--", *JOB, "{folder}", habit)
+def fault_of(cli, habit, code=0):
+    done = cli("drill", "--when", "step", "--json", "--", *JOB, "{folder}", habit, code=code)
     [fault] = done.json["cases"][0]["drill"]["faults"]
     return fault
 
@@ -44,7 +44,7 @@ def test_a_sound_job_resumes_as_the_same_run(cli, habit):
 
 
 def test_a_generator_that_is_not_restored_is_named(cli):
-    differences = fault_of(cli, "forgets-the-generator")["differences"]
+    differences = fault_of(cli, "forgets-the-generator", code=1)["differences"]
     assert any(each["kind"] == "random-state" and "CUDA" in each["what"] for each in differences)
 
 
@@ -55,7 +55,7 @@ def test_fsdp_on_nccl_is_recorded(cli, how):
     assert (case["config"]["engine"], case["config"]["device"]) == ("dcp", "cuda")
     for save in case["saves"]:
         on_disk = bytes_in(cli.folder / f"out/step-{save['step']}")
-        assert save["bytes"] == pytest.approx(on_disk, rel=0.01)
+        assert save["stored_bytes"] == pytest.approx(on_disk, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,6 @@ def test_fsdp_on_nccl_is_recorded(cli, how):
     ids=["fsdp", "trainer", "lightning"],
 )
 def test_a_framework_resumes_with_its_state(cli, job, launcher):
-    options = ("--when", "step")
+    options = ("--when", "step", "--allow", "data")  # Lightning starts its batches anew.
     _, [fault] = drilled(cli, *job, "--device", "cuda", options=options, launcher=launcher)
     assert fault["outcome"] == "resumed" and fault["resumed_from_step"]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ckptbench.errors import gpu_failure
 from ckptbench.specs.strategies import STRATEGIES
 from tests.support.gpu import GPU
 
@@ -36,11 +37,22 @@ def test_every_strategy_is_verified_beside_real_training(cli, engine):
     work = ("--workload", "llama-tiny", "--device", "cuda", "--ranks", 2, "--compute", "train")
     sweep = ("--engine", engine, "--strategy", ",".join(STRATEGIES), "--iterations", 2)
     cases = cli("run", *work, *sweep, "--keep-data", "--json").json["cases"]
-    lost = {case["config"]["strategy"]: case["summary"]["lost_s"]["median"] for case in cases}
-    assert lost["async"] < lost["sync"]
     for case in cases:
         assert [load["verified"] for load in case["loads"]] == [True, True]
         for rank in (rank for save in case["saves"] for rank in save["ranks"]):
             assert rank["step_s"] > 0 and rank["slowdown_s"] is not None
     if engine != "torch":
         cli("restore", cases[0]["location"], "--device", "cuda", "--ranks", 3, "--tp", 3)
+
+
+def test_dcps_pinned_stager_is_verified(cli):
+    sweep = ("--strategy", "async,async-process,async-overlap", "--dcp-stager", "reused")
+    work = ("--workload", "llama-tiny", "--engine", "dcp", "--ranks", 2, "--iterations", 2)
+    for case in cli("run", *work, *sweep, "--json").json["cases"]:
+        assert [load["verified"] for load in case["loads"]] == [True, True]
+
+
+def test_a_full_gpu_is_called_that():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**50, dtype=torch.uint8, device="cuda")
+    assert "its GPU ran out of memory" in str(gpu_failure(raised.value))

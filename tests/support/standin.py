@@ -88,7 +88,13 @@ class _Driver:
 
     def register(self, address, size, _flags):
         self.use()
+        if any(address in each for each in self.pinned):
+            return 712  # cudaErrorHostMemoryAlreadyRegistered
         self.pinned.append(range(address, address + size))
+        return 0
+
+    def unregister(self, address):
+        self.pinned = [each for each in self.pinned if each.start != address]
         return 0
 
     def pending(self):
@@ -234,7 +240,7 @@ def _spawn_with_stand_in(real):
 
 
 def _patches():
-    cudart = SimpleNamespace(cudaHostRegister=driver.register, cudaHostUnregister=lambda _: 0)
+    cudart = SimpleNamespace(cudaHostRegister=driver.register, cudaHostUnregister=driver.unregister)
     cuda = {
         "is_available": driver.is_available,
         "device_count": driver.count,

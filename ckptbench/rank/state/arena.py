@@ -117,7 +117,7 @@ class DeviceArena(Arena):
         self._free: queue.SimpleQueue[tuple[HostBlock, CopyStream]] = queue.SimpleQueue()
         for _ in range(buffers):
             buffer = HostBlock(buffer_bytes)
-            gpu.pin(buffer.tensor)
+            gpu.pin(buffer.tensor, owner=buffer)
             self._free.put((buffer, CopyStream(gpu)))
 
     @contextmanager

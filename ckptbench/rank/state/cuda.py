@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -31,20 +32,23 @@ class CudaDevice:
             raise gpu_failure(error) or cause from error
         self.name = f"cuda:{self.index}"
         self.uuid = uuid_of(self.index)
-        self._pinned: list[torch.Tensor] = []
         self._pid = os.getpid()
         threading.setprofile(self._bind_thread)
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
-    def pin(self, memory: torch.Tensor) -> None:
-        """Pin memory in place. torch's pinned allocator would round it up to a power of two."""
+    def pin(self, memory: torch.Tensor, owner: object) -> None:
+        """Pin memory in place for as long as its owner lives.
+
+        torch's pinned allocator would round its size up to a power of two.
+        """
         status = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.numel(), 0))
         if status:
             size = format_size(memory.numel())
             raise UsageError(f"cannot pin {size} of host memory (CUDA error {status})")
-        self._pinned.append(memory)  # Registered memory must stay mapped.
+        # The finalizer holds the memory, which must stay mapped while it is registered.
+        weakref.finalize(owner, self._unpin, memory).atexit = False
 
     def await_all(self) -> None:
         torch.cuda.synchronize(self.index)
@@ -55,6 +59,10 @@ class CudaDevice:
 
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.index)
+
+    def _unpin(self, memory: torch.Tensor) -> None:
+        if os.getpid() == self._pid:
+            torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
     def _bind_thread(self, *_: object) -> None:
         """Run first in each new thread, a framework's too, which would otherwise use GPU 0."""

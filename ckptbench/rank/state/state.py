@@ -55,7 +55,7 @@ class State:
         """Allocate host memory for a copy of the arena's first bytes."""
         snapshot = HostBlock(size_bytes, self._on_progress, shared_fd)
         if self.device:
-            self.device.pin(snapshot.tensor)
+            self.device.pin(snapshot.tensor, owner=snapshot)
         return snapshot
 
     def adopt(self, step: int) -> None:

@@ -88,3 +88,11 @@ def test_each_tensor_of_a_framework_is_a_whole_allocation_as_cuda_ipc_needs(devi
     storages = [t.untyped_storage() for t in tensors_of(LAYOUT.files, state.arena).values()]
     assert sorted(each.nbytes() for each in storages) == sorted(s.size_bytes for s in SHARDS)
     assert all(each.resizable() for each in storages)  # A slice of another storage is not.
+
+
+def test_the_buffers_of_an_arena_that_is_replaced_are_unpinned():
+    with standin.installed(local_rank=0):
+        state = State(LAYOUT, Pattern(5, "random"), device=CudaDevice(0), buffers=2, separate=True)
+        for _ in range(3):
+            state.rearrange(LAYOUT)
+        assert len(standin.driver.pinned) == 2
