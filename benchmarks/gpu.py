@@ -9,11 +9,12 @@ from ckptbench.units import GIB
 
 _STALL = "stall ms"
 _COPY, _HOST = "a pinned copy", "the same from host memory"
+_HOST_KB = "the same files from host memory"
 _DCP, _TUNED_DCP = "DCP's async_save", "DCP's async_save with a pinned stager"
 
 
 def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iterator[Row]:
-    """1 GiB on one GPU."""
+    """1 GiB, and 1,000 files of 4 KiB, on one GPU."""
     import torch
 
     on_gpu = device == "cuda"
@@ -34,6 +35,11 @@ def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iter
         rates = zip(RATES, (summary["save_mb_s"], summary["load_mb_s"]), strict=True)
         return {_STALL: 1000 * summary["stall_s"]["median"], **dict(rates)}
 
+    def small_files(device: str) -> Figures:
+        work = ("--target", setup.folder, "--workload", "kb", "--strategy", "sync")
+        summary = run_case(*work, "--device", device, "--ranks", 1)["summary"]
+        return dict(zip(RATES, (summary["save_mb_s"], summary["load_mb_s"]), strict=True))
+
     medians = setup.in_turns(
         {
             OURS: partial(measure, "native", "async", device),
@@ -42,6 +48,8 @@ def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iter
             _TUNED_DCP: partial(measure, "dcp", "async", device, "--dcp-stager", "reused"),
             "sync": partial(measure, "native", "sync", device),
             _HOST: partial(measure, "native", "sync", "cpu"),
+            "kb": partial(small_files, device),
+            _HOST_KB: partial(small_files, "cpu"),
         }
     )
     yield medians.row("`async`", _STALL, [_COPY], most=1.1)
@@ -49,3 +57,5 @@ def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iter
         yield medians.row("`async`", _STALL, [peer], most=1.0)
     for figure in RATES:
         yield medians.row("`sync`", figure, [_HOST], "sync", least=0.95)
+    for figure in RATES:
+        yield medians.row("`kb`", figure, [_HOST_KB], "kb", least=0.95)

@@ -1,5 +1,6 @@
 """Every warning that a case can carry, each declared once: when it applies, and its words."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -297,6 +298,16 @@ def _cpu_stall(case: Case) -> Messages:
 
 def _saves_in_background(case: Case) -> bool:
     return bool(case.measured_saves) and not case.config.strategy_spec.blocks
+
+
+@_warning("shared-gpu", doubt="had several ranks on a GPU, which lengthens the stall")
+def _shared_gpu(case: Case) -> Messages:
+    sharing = Counter(rank.gpu_uuid for rank in case.ranks if rank.gpu_uuid)
+    if _saves_in_background(case) and (most := max(sharing.values(), default=1)) > 1:
+        yield (
+            f"{most:,} ranks shared one GPU and its link to the host, so the stall is up to "
+            f"{most:,}× that of a job with a GPU for each rank."
+        )
 
 
 @_warning(

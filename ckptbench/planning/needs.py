@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from ckptbench.planning.adapting import at_its_largest, search_bytes
 from ckptbench.planning.config import Config
-from ckptbench.planning.tuning import STREAM_BYTES
+from ckptbench.planning.tuning import MIRRORED_BELOW_BYTES, STREAM_BYTES
 from ckptbench.specs.method import Method
 from ckptbench.units import GIB, MIB
 from ckptbench.workloads.image import PAGE_BYTES, FileImage, image_of, round_up
@@ -20,6 +20,8 @@ _SPAWNED_BYTES = 300 * MIB
 _COLLECTED_BYTES = 100 * MIB
 # On a GPU: a process's context, NCCL's buffers, and the model of `--compute train` as it trains.
 _CONTEXT_BYTES, _NCCL_BYTES, _TRAINING_BYTES = 768 * MIB, 768 * MIB, 4 * GIB
+# torch's allocator rounds each tensor on a GPU up, which came to 3% of a Llama's state.
+_ROUNDING_SHARE = 0.05
 
 
 class Needs(Struct, frozen=True, kw_only=True):
@@ -53,27 +55,24 @@ def needs_of(config: Config, work: Work, *, saves: bool = True) -> Needs:
     worker_on_gpu = has_worker and on_gpu and config.engine_spec.worker_uses_gpu
 
     processes = 2 if worker_on_gpu else 1
+    shared = copy if has_worker and not worker_on_gpu else 0
     host = copy + processes * _PROCESS_BYTES["cuda" if on_gpu else "cpu"]
     host += min(config.concurrency * config.part_size_bytes, state) if on_gpu else state
     if not config.engine_spec.is_ceiling:
         host += _framework_bytes(config, ranks)
         if has_worker:
             host += _SPAWNED_BYTES
-    device = state + processes * _CONTEXT_BYTES
-    if config.engine_spec.division != "as planned" and config.has_loads:
-        # A stack's resume gives its optimizer new tensors, while the old ones are still there.
-        device += max(rank.optimizer_bytes for rank in ranks)
-    if config.gather and saves:
-        device += max(rank.largest_tensor_bytes for rank in ranks)
-    if config.wants_nccl and config.ranks > 1:
-        device += _NCCL_BYTES
-    if saves and config.compute == "train":
-        device += _TRAINING_BYTES
+    elif on_gpu:
+        host += max(rank.mirrored_bytes for rank in ranks)
+    if shared and config.engine_spec.shares_by_copying(config):
+        shared *= 2  # The process still holds the last snapshot when the next one arrives.
+        host += shared
+    device = max(_device_bytes(config, rank, saves) for rank in ranks) + processes * _CONTEXT_BYTES
 
     return Needs(
         host_memory_bytes=host,
         device_memory_bytes=device if on_gpu else 0,
-        shared_memory_bytes=copy if has_worker and not worker_on_gpu else 0,
+        shared_memory_bytes=shared,
         staging_bytes=state if config.strategy_spec.stages else 0,
         checkpoints=checkpoints,
         space_bytes=space_bytes,
@@ -138,12 +137,37 @@ class _Rank(NamedTuple):
         return sum(s.size_bytes * n for s, n in shards if s.name.startswith(OF_THE_OPTIMIZER))
 
     @property
+    def mirrored_bytes(self) -> int:
+        small = [each for each in self.files if each[0].size_bytes < MIRRORED_BELOW_BYTES]
+        return self._replace(files=small).size_bytes
+
+    @property
     def largest_tensor_bytes(self) -> int:
         return max(shard.size_bytes for file, _ in self.files for shard, _ in file.shards)
 
     @property
     def size_bytes(self) -> int:
         return sum(round_up(file.size_bytes, PAGE_BYTES) * count for file, count in self.files)
+
+
+def _device_bytes(config: Config, rank: _Rank, saves: bool) -> int:
+    """Size the most that a rank holds on its GPU at once, beside its CUDA context."""
+    engine, copied = config.engine_spec, 0
+    if saves and config.delegates and engine.snapshots_on_gpu(config):
+        copied = rank.size_bytes
+    elif engine.division != "as planned" and config.has_loads:
+        # A stack's resume gives its optimizer new tensors, while the old ones are still there.
+        copied = rank.optimizer_bytes
+    total = rank.size_bytes + copied
+    if config.gather and saves:
+        total += rank.largest_tensor_bytes
+    if not engine.is_ceiling:
+        total += int(_ROUNDING_SHARE * total)
+    if config.wants_nccl and config.ranks > 1:
+        total += _NCCL_BYTES
+    if saves and config.compute == "train":
+        total += _TRAINING_BYTES
+    return total
 
 
 def _copy_bytes(method: Method, rank: _Rank) -> int:

@@ -7,6 +7,8 @@ from ckptbench.planning.config import Config
 from ckptbench.specs.stores import StoreKind, client_for
 from ckptbench.units import MIB, exact_size
 
+MIRRORED_BELOW_BYTES = MIB
+"""Smaller files move between a GPU and the host together, and not one by one."""
 STREAM_BYTES = 512 * MIB
 """The most that the parts in flight of a rank hold, under `--stream`."""
 # A rank may hold a part for each connection.

@@ -100,7 +100,7 @@ def _sentence(setting: str, conclusions: list[Conclusion]) -> str:
     if level and (not clauses or any(each.metric in _FIRST for each in level)):
         clauses.append(f"no clear difference in {_nouns(level, 'or')}")
     endings = {
-        ". Their sizes differ, so throughput is compared": any(each.per_byte for each in told),
+        ". Their sizes differ, so times are compared per byte": any(each.per_byte for each in told),
         ". No setting differs, so any difference is noise or a change in the storage": setting
         == RUN,
     }

@@ -107,6 +107,10 @@ class EngineSpec:
     """Its snapshot also holds the replicated tensors that other ranks write."""
     holds: Held = "nothing"
     """The most that it keeps in host memory at once, beside the state and a snapshot."""
+    shares_by_copying: Callable[[Any], bool] = lambda _: False
+    """Given its options, whether it copies each new snapshot again to hand it to its process."""
+    snapshots_on_gpu: Callable[[Any], bool] = lambda _: False
+    """Given its options, whether its own snapshot is a second copy of the state on the GPU."""
     gathers_from_gpu: bool = False
     """It copies all that it writes from the GPU to the host, and keeps that until its save ends."""
     worker_uses_gpu: bool = False
@@ -221,6 +225,7 @@ _BUILT_IN = (
         reshards=True,
         is_collective=True,
         files_per_rank=lambda options: options.dcp_threads,
+        shares_by_copying=lambda options: options.dcp_stager == "fresh",
         copies_replicas=True,
         holds="tensor",
         gathers_from_gpu=True,
@@ -288,6 +293,7 @@ _BUILT_IN = (
         imports_cleanly_on_cpu=True,
         strategies=(SYNC, ASYNC),
         own_strategies=(ASYNC,),
+        snapshots_on_gpu=lambda options: options.lightning_snapshot == "device",
         is_collective=True,
         division="one writer",
         owns_io=True,

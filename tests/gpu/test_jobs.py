@@ -44,7 +44,7 @@ def test_a_sound_job_resumes_as_the_same_run(cli, habit):
 
 
 def test_a_generator_that_is_not_restored_is_named(cli):
-    differences = fault_of(cli, "forgets-the-generator", code=1)["differences"]
+    differences = fault_of(cli, "forgets-the-generator", code=4)["differences"]
     assert any(each["kind"] == "random-state" and "CUDA" in each["what"] for each in differences)
 
 

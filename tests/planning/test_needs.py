@@ -25,7 +25,19 @@ def gib_of(engine, strategy, **more):
 @pytest.mark.parametrize("engine", ["dcp", "megatron"])
 @pytest.mark.parametrize("strategy", ["sync", "async", "async-process"])
 def test_a_framework_holds_its_whole_share_of_a_gpus_state_on_the_host_once(engine, strategy):
-    assert STATE_GIB + 1 < gib_of(engine, strategy)[0] < 1.5 * STATE_GIB
+    reused = {"dcp_stager": "reused"} if engine == "dcp" else {}
+    assert STATE_GIB + 1 < gib_of(engine, strategy, **reused)[0] < 1.5 * STATE_GIB
+
+
+def test_dcps_process_needs_three_copies_unless_its_stager_is_reused():
+    host, _, shared = gib_of("dcp", "async-process")
+    assert 3 * STATE_GIB + 1 < host and shared == pytest.approx(2 * STATE_GIB, abs=0.02)
+
+
+def test_lightnings_own_snapshot_is_a_second_state_on_the_gpu():
+    state_gib = 8 * STATE_GIB  # Each rank holds all of it.
+    assert gib_of("lightning", "async")[1] > 2.03 * state_gib
+    assert gib_of("lightning", "async", lightning_snapshot="host")[1] < 2 * state_gib
 
 
 def test_native_holds_only_its_buffers():
@@ -40,7 +52,9 @@ def test_a_gpu_holds_the_state_a_context_and_the_model_that_trains():
 def test_megatrons_worker_needs_a_context_and_dcps_needs_shared_memory():
     _, without_worker, _ = gib_of("megatron", "async")
     assert gib_of("megatron", "async-process")[1:] == [without_worker + 0.75, 0]
-    assert gib_of("dcp", "async-process")[2] == pytest.approx(STATE_GIB, abs=0.01)
+    assert gib_of("dcp", "async-process", dcp_stager="reused")[2] == pytest.approx(
+        STATE_GIB, abs=0.01
+    )
 
 
 def test_a_million_files_are_sized_without_laying_each_out(monkeypatch):
@@ -57,4 +71,5 @@ def test_a_million_files_are_sized_without_laying_each_out(monkeypatch):
 
 def test_a_stacks_resume_holds_the_optimizers_state_twice_on_the_gpu():
     """8.03 billion parameters take 2 bytes for each weight, and 12 for its optimizer."""
-    assert gib_of("trainer", "sync")[1] == pytest.approx(8.03 * (2 + 2 * 12) / 1.0737, rel=0.02)
+    tensors_gib = 8.03 * (2 + 2 * 12) / 1.0737
+    assert 1.03 * tensors_gib < gib_of("trainer", "sync")[1] < 1.07 * tensors_gib

@@ -112,7 +112,7 @@ class DeviceArena(Arena):
         self, gpu: CudaDevice, regions: Sequence[Region], buffer_bytes: int, buffers: int
     ) -> None:
         super().__init__({start: gpu.allocate(size) for start, size in regions})
-        self._gpu, self.device = gpu, gpu.device
+        self.gpu, self.device = gpu, gpu.device
         self._snapshot_stream = CopyStream(gpu)
         self._free: queue.SimpleQueue[tuple[HostBlock, CopyStream]] = queue.SimpleQueue()
         for _ in range(buffers):
@@ -137,7 +137,7 @@ class DeviceArena(Arena):
 
     def settle(self) -> None:
         """Copies do not wait for compute, so whatever changes the tensors ends with this."""
-        self._gpu.await_all()
+        self.gpu.await_all()
 
     @contextmanager
     def _borrow(self, size: int) -> Iterator[tuple[HostBlock, CopyStream]]:

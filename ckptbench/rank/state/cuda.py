@@ -32,6 +32,7 @@ class CudaDevice:
             raise gpu_failure(error) or cause from error
         self.name = f"cuda:{self.index}"
         self.uuid = uuid_of(self.index)
+        self._runtime = torch.cuda.cudart()
         self._pid = os.getpid()
         threading.setprofile(self._bind_thread)
 
@@ -43,7 +44,7 @@ class CudaDevice:
 
         torch's pinned allocator would round its size up to a power of two.
         """
-        status = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.numel(), 0))
+        status = int(self._runtime.cudaHostRegister(memory.data_ptr(), memory.numel(), 0))
         if status:
             size = format_size(memory.numel())
             raise UsageError(f"cannot pin {size} of host memory (CUDA error {status})")
@@ -62,7 +63,7 @@ class CudaDevice:
 
     def _unpin(self, memory: torch.Tensor) -> None:
         if os.getpid() == self._pid:
-            torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+            self._runtime.cudaHostUnregister(memory.data_ptr())
 
     def _bind_thread(self, *_: object) -> None:
         """Run first in each new thread, a framework's too, which would otherwise use GPU 0."""

@@ -1,6 +1,7 @@
 """A rank's training state: filled once, changed by each step, and checked after each load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from ckptbench.units import MIB
 from ckptbench.workloads.image import FileImage, Layout
 from ckptbench.workloads.shards import Rectangle, Shard
 
-_SPOILED = 0xA5
+SPOILED = 0xA5
 _TILE_BYTES = 16 * PERIOD_BYTES
 # The most that filling or verifying moves at once.
 _PIECE_BYTES = MIB
+_CHUNKS_IN_A_PIECE = 4
 _MARK_STRIDE_BYTES = 16 * MIB
 
 
@@ -67,7 +69,7 @@ class State:
 
     def fill(self, step: int) -> None:
         for shard, start in self.layout.placed_shards():
-            for offset, data in self._pattern.chunks(shard, step):
+            for offset, data in self._chunks(shard, step):
                 self._put(start + offset, data)
         self.adopt(step)
         self._marked = False
@@ -118,7 +120,7 @@ class State:
         self.step += steps
 
     def spoil(self) -> None:
-        self.arena.overwrite(_SPOILED)
+        self.arena.overwrite(SPOILED)
 
     def wrong_tensors(self, step: int) -> list[tuple[FileImage, Shard, int]]:
         """Find the first tensor of each file that is not a step's, and its first wrong byte."""
@@ -127,7 +129,7 @@ class State:
             for shard, start in file.shards:
                 found = (
                     offset + index
-                    for offset, data in self._pattern.chunks(shard, step)
+                    for offset, data in self._chunks(shard, step)
                     if (index := self.difference(file.offset + start + offset, data)) is not None
                 )
                 if (index := next(found, None)) is not None:
@@ -158,6 +160,15 @@ class State:
         if self._separate:
             return Arena.on_host(tensors)
         return HostBlock(size_bytes, self._on_progress)
+
+    def _chunks(self, shard: Shard, step: int) -> Iterator[tuple[int, Bytes]]:
+        """Yield a shard's bytes. For a GPU they are joined, as each copy has a fixed cost."""
+        chunks = self._pattern.chunks(shard, step)
+        if not self.device:
+            yield from chunks
+            return
+        while joined := list(islice(chunks, _CHUNKS_IN_A_PIECE)):
+            yield joined[0][0], np.concatenate([data for _, data in joined])
 
     def _put(self, start: int, data: Bytes) -> None:
         for offset in range(0, len(data), _PIECE_BYTES):

@@ -10,15 +10,21 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
+from ckptbench.rank.engines.native import NativeEngine
 from ckptbench.rank.engines.stacks.holders import Moments, StackEngine
 from ckptbench.rank.existing.loop import _Replica
 from ckptbench.rank.existing.memory import Memory
 from ckptbench.rank.state.cuda import CudaDevice
+from ckptbench.rank.state.pattern import Pattern
+from ckptbench.rank.state.state import State
 from ckptbench.rank.state.training import SmallTransformer
 from ckptbench.specs.strategies import STRATEGIES
+from ckptbench.workloads.image import lay_out
+from ckptbench.workloads.shards import FilePlan, Shard
 from tests.support import standin
 from tests.support.command import ONCE, ROOT
 from tests.support.engines import PLAIN, engine_file
+from tests.support.jobs import codes, message
 from tests.support.models import safetensors_model
 from tests.support.needs import thorough
 
@@ -56,12 +62,44 @@ def test_every_engine_and_strategy_is_verified_on_the_ranks_own_gpu(
     for case in cases:
         assert [rank["device"] for rank in case["ranks"]] == ["cuda:0", "cuda:1"]
         assert case["summary"]["peak_device_bytes"] and case["loads"][0]["verified"]
+        assert "shared-gpu" not in codes(case)
+
+
+def test_small_files_between_large_ones_are_saved_as_a_cpu_saves_them(cli, gpus):
+    sizes = {"a": (40, "1000B"), "b": (1, "2MiB"), "c": (3, "700KiB")}
+    groups = (
+        f'[[files]]\nname = "{k}"\ncount = {n}\nsize = "{s}"\n' for k, (n, s) in sizes.items()
+    )
+    (cli.folder / "files.toml").write_text("".join(groups))
+    options = ("--workload", "files.toml", "--ranks", 2, "--strategy", "sync", "--keep-data")
+    [case] = gpus("run", *options, "--iterations", 2, "--step-time", 0).json["cases"]
+    assert [load["verified"] for load in case["loads"]] == [True, True]
+    cli("restore", case["location"], "--device", "cpu")
+
+
+def test_a_load_that_delivers_no_small_file_fails_verification():
+    layout = lay_out([FilePlan("small", 0, (Shard.whole("weight", "float32", (64,)),))], rank=0)
+    role = MagicMock(layout=layout, keeps_trainer_state=False, saved=None)
+    role.work.has_trainer_state = False
+    folder = MagicMock(key_of=str)
+    with standin.installed(local_rank=0):
+        state, engine = (
+            State(layout, Pattern(5, "random"), device=CudaDevice(0)),
+            NativeEngine(role),
+        )
+        state.fill(1)
+        engine.write(state.arena, folder, 1)
+        state.spoil()
+        engine.prepare_read(state, folder)
+        engine.read(state, folder)
+        assert state.wrong_tensors(1)
 
 
 def test_ranks_share_gpus_train_and_reshard_by_columns(gpus):
     options = ("--strategy", "async-overlap", "--compute", "train", "--ranks", 3, "--keep-data")
     [case] = gpus("run", *WORK, *ONCE, *options, gpus=2).json["cases"]
     assert [rank["gpu_uuid"] for rank in case["ranks"]] == ["uuid-0", "uuid-1", "uuid-0"]
+    assert "2 ranks shared one GPU" in message(case, "shared-gpu")
     [restored] = gpus("restore", case["location"], "--ranks", 2, "--tp", 2).json["cases"]
     assert restored["config"]["device"] == "cuda" and restored["loads"][0]["verified"]
 
