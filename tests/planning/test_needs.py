@@ -31,7 +31,7 @@ def test_a_framework_holds_its_whole_share_of_a_gpus_state_on_the_host_once(engi
 
 def test_dcps_process_needs_three_copies_unless_its_stager_is_reused():
     host, _, shared = gib_of("dcp", "async-process")
-    assert 3 * STATE_GIB + 1 < host and shared == pytest.approx(2 * STATE_GIB, abs=0.02)
+    assert host > 3 * STATE_GIB + 1 and shared == pytest.approx(2 * STATE_GIB, abs=0.02)
 
 
 def test_lightnings_own_snapshot_is_a_second_state_on_the_gpu():

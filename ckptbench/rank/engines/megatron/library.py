@@ -1,5 +1,6 @@
 """Import Megatron-Core, and cover what differs between its releases, and between GPU and CPU."""
 
+import gc
 import warnings
 from functools import partial
 from importlib import import_module
@@ -99,4 +100,8 @@ def _work(gpu_index: int | None, _rank: int, *arguments: object) -> None:
         stand_in_for_cuda()
         if not HAS_OWN_QUEUE:
             arguments = (*arguments[:-1], True)  # `cpu_shm_mode`, in which it makes no context.
-    getattr(import_module(_QUEUES).PersistentAsyncCaller, _WORKER_LOOP)(gpu_index or 0, *arguments)
+    loop = getattr(import_module(_QUEUES).PersistentAsyncCaller, _WORKER_LOOP)
+    # It collects garbage after it reports each save as done. Walking all of its modules takes about
+    # 0.2 s, for which our next save would stall, and that of a real job would not.
+    gc.freeze()
+    loop(gpu_index or 0, *arguments)
