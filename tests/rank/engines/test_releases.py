@@ -1,5 +1,8 @@
 """Only a tested release of a framework runs."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.command import ONCE, ROOT, TINY
@@ -32,3 +35,21 @@ def test_the_current_megatron_needs_another_package_for_background_saves(cli):
     done = cli("plan", *TINY, "--engine", "megatron", "--json", env=env)
     assert [case["config"]["strategy"] for case in done.json["cases"]] == ["sync"]
     assert "pip install 'nvidia-resiliency-ext>=0.7.1'" in done.json["notices"][0]
+
+
+WORKER = """
+import gc
+from ckptbench.rank.engines.megatron import library
+
+queues = library.import_module(library._QUEUES)
+loop = lambda *_: print(len(gc.get_objects()), gc.get_freeze_count())
+setattr(queues.PersistentAsyncCaller, library._WORKER_LOOP, loop)
+library._work(0, 0)
+"""
+
+
+@pytest.mark.thorough
+def test_megatrons_worker_has_little_to_collect_between_saves():
+    done = subprocess.run([sys.executable, "-c", WORKER], capture_output=True, check=True)
+    collected, frozen = map(int, done.stdout.split()[-2:])
+    assert collected < frozen / 100
