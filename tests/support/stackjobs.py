@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import importlib
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -439,6 +440,8 @@ def _as_a_rank(declared, folder, checkpoint, rank, port, answers):
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+    for helper in multiprocessing.active_children():  # Megatron's would outlive this process.
+        helper.terminate()
     os._exit(0)
 
 
