@@ -47,7 +47,7 @@ def test_each_mistake_is_found_with_its_kind(cli, mistake):
         "schedule": "From step 10 its learning rate is 6.66667e-05 instead of 0.000333333: the "
         "scheduler is not restored.",
         "milestone": "within 16 of its steps the learning rate will be 0.001, where it would have",
-        "rate": "From step 9 its learning rate is 100,",
+        "rate": "From step 9 its learning rate is 100 instead of 0.0003. ",
         "repeats": "From step 9 it repeats the batches that it had from step 1 on.",
         "skips": "At step 9 it skips the batches of 1 step.",
         "reshuffles": "repeats some samples and skips others",

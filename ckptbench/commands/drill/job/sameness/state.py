@@ -34,7 +34,9 @@ def compare_hyperparameters(lineup: Lineup, findings: Findings) -> None:
                 name = "learning rate" if key == "lr" else key
                 what = f"From step {step:,} its {name} {_contrast(now, was)}"
                 is_scheduled = len({_rate(turn) for turn in lineup.reference}) > 1 and key == "lr"
-                why = ": the scheduler is not restored." if is_scheduled else "."
+                # The first step's rate comes from the load or the job's code, and no scheduler.
+                is_by_scheduler = is_scheduled and step > pairs[0].step
+                why = ": the scheduler is not restored." if is_by_scheduler else "."
                 return findings.add("hyperparameters", step, what + why, Problem.LOSES_SCHEDULE)
     step, before, after = pairs[0]
     for earlier, later in zip(before.inputs.forecasts, after.inputs.forecasts, strict=False):
