@@ -122,6 +122,8 @@ class CallEvent(_Event, tag="call"):
     overwrites: bool = False
     copy_of: str | None = None
     resident_bytes: _Count | None = None
+    freed_bytes: _Count = 0
+    """What the job had freed at its start, and `malloc` had not returned to the kernel."""
     peak_bytes: _Count | None = None
     gpu_bytes: tuple[_Count, _Count] | None = None
     """What tensors held of its GPU at its start, and that GPU's size."""

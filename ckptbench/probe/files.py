@@ -35,7 +35,8 @@ class Watch:
         self.folder: str | None = event.get("completes") or event["place"]
         self.lists_folder = lists_folder
         self.step: int = event["step"]
-        self.inodes: dict[str, int] = {}
+        self.seen: dict[str, os.stat_result] = {}
+        """Each file as it was when it was first seen."""
         self.dirty_at: float | None = None
         self.due = 0.0
 
@@ -116,13 +117,24 @@ class Files:
         path = self.renamed(name, watch.start)
         try:
             status = os.stat(path)
-            is_replaced = watch.inodes.setdefault(name, status.st_ino) != status.st_ino
+            is_replaced = watch.seen.setdefault(name, status).st_ino != status.st_ino
             if is_replaced or status.st_size < watch.sizes[name] / 2:
                 return None  # A later save has taken its name.
             count = unsynced_bytes(path, status.st_size, mount_of(os.path.dirname(path)))
         except OSError:
-            return None
+            return self._unsynced_elsewhere(watch, name)
         return 0 if count is None and self._was_synced(status, watch.start) else count
+
+    def _unsynced_elsewhere(self, watch: Watch, name: str) -> int | None:
+        """Judge a file that has lost its name, as when another rank has renamed its folder."""
+        seen = watch.seen.get(name)
+        is_synced = seen and any(
+            at >= watch.start
+            and (device, inode) == (seen.st_dev, seen.st_ino)
+            and size >= watch.sizes[name]
+            for at, device, inode, size in self._synced
+        )
+        return 0 if is_synced else None
 
     def _was_synced(self, status: os.stat_result, since: float) -> bool:
         version = [status.st_dev, status.st_ino, status.st_size]

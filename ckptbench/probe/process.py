@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import mmap
 import os
 import re
@@ -46,6 +48,30 @@ def io_counts() -> Io:
 def resident_bytes(pid: int | str = "self") -> int:
     fields = read(f"/proc/{pid}/statm").split()
     return int(fields[1]) * mmap.PAGESIZE if fields else 0
+
+
+class _HeapCounts(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("others", ctypes.c_size_t * 8),
+        ("fordblks", ctypes.c_size_t),
+        ("keepcost", ctypes.c_size_t),
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def _mallinfo2() -> Any:
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if function:
+        function.restype = _HeapCounts
+    return function
+
+
+def freed_heap_bytes() -> int:
+    """Measure what this process has freed and `malloc` still holds. It is 0 before glibc 2.33."""
+    mallinfo2 = _mallinfo2()
+    return int(mallinfo2().fordblks) if mallinfo2 else 0
 
 
 def peak_resident_bytes(pid: int | str = "self") -> int:

@@ -198,6 +198,7 @@ class Tracker:
             notes.event["peak_bytes"] = process.peak_resident_bytes()
             if call.role in _SAVES:
                 steps.saves_in_progress += 1
+                notes.event["freed_bytes"] = process.freed_heap_bytes()
                 notes.traits.update({SHARDED: "yes"} if steps.is_sharded else {})
                 self.guarded("the GPU's memory", _note_gpu, notes)
                 self._introduce()

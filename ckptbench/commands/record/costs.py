@@ -38,7 +38,7 @@ def memory_grows(case: Case, written: Sequence[Written]) -> str | None:
         hosts.setdefault(each_rank.description.host, []).append(each_rank)
     for host, ranks in hosts.items():
         columns = zip(*(firsts[r.number] for r in ranks if r.number in firsts), strict=False)
-        used = [sum(call.resident_bytes or 0 for call in calls) for calls in columns]
+        used = [sum(map(_bytes_in_use, calls)) for calls in columns]
         if growth := _steady_growth(used, least_bytes):
             free_bytes = ranks[0].description.memory_bytes - used[-1]
             return _leak(case, f"the host {host}", growth, free_bytes)
@@ -152,6 +152,11 @@ def _steady_growth(values: Sequence[int], least: int) -> float | None:
     mean = statistics.fmean(rises)
     is_steady = sum(rise >= least for rise in rises) >= _STEADY_SHARE * len(rises)
     return mean if is_steady and mean >= least else None
+
+
+def _bytes_in_use(call: CallEvent) -> int:
+    """A fragmented heap grows for some saves and then stops, which is no leak."""
+    return (call.resident_bytes or 0) - call.freed_bytes
 
 
 def _leak(case: Case, where: str, growth_bytes: float, free_bytes: int) -> str:
