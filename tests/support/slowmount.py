@@ -1,4 +1,4 @@
-"""A FUSE mount that takes one write at a time, at 40 MB/s: for each file, or for all files."""
+"""A FUSE mount with a fixed rate for reads and writes: for each file, or for all files."""
 
 import os
 import subprocess
@@ -11,13 +11,15 @@ from contextlib import contextmanager
 from tests.support.command import ROOT, wait_until
 from tests.support.needs import program, root
 
-_BYTES_PER_S = 40e6
 
-
-def serve(below, mount, limit):
+def serve(below, mount, limit, bytes_per_s):
     import mfusepy
 
     locks = defaultdict(threading.Lock)
+
+    def pace(path, data):
+        with locks[path if limit == "each file" else None]:
+            time.sleep(len(data) / float(bytes_per_s))
 
     class Slow(mfusepy.Operations):
         use_ns = True
@@ -51,11 +53,12 @@ def serve(below, mount, limit):
             return os.open(below + path, os.O_RDWR)
 
         def read(self, path, size, offset, fh):
-            return os.pread(fh, size, offset)
+            data = os.pread(fh, size, offset)
+            pace(path, data)
+            return data
 
         def write(self, path, data, offset, fh):
-            with locks[path if limit == "each file" else None]:
-                time.sleep(len(data) / _BYTES_PER_S)
+            pace(path, data)
             return os.pwrite(fh, data, offset)
 
         def release(self, path, fh):
@@ -65,13 +68,14 @@ def serve(below, mount, limit):
 
 
 @contextmanager
-def slow_mount(folder, limit):
+def slow_mount(folder, limit, bytes_per_s=40e6):
     root()
     program("fusermount3")
     below, mount = folder / "below", folder / "mount"
     for place in (below, mount):
         place.mkdir(parents=True)
-    server = subprocess.Popen([sys.executable, "-m", __name__, below, mount, limit], cwd=ROOT)
+    command = [sys.executable, "-m", __name__, below, mount, limit, str(bytes_per_s)]
+    server = subprocess.Popen(command, cwd=ROOT)
     try:
         wait_until(lambda: os.path.ismount(mount) or server.poll() is not None)
         assert server.poll() is None

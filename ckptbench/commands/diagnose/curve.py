@@ -21,7 +21,7 @@ from ckptbench.units import KIB, MB, counted, format_speed
 
 _STEP_DOWN = 8
 _LEAST_REQUEST_BYTES = 128 * KIB
-# A request trial_shares a client some milliseconds of CPU, which must not become a probe's limit.
+# A request costs a client some milliseconds of CPU, which must not become a probe's limit.
 _MOST_REQUESTS_PER_S = 100
 _MOST_FILES, _LEAST_SMALL_WAVES = 8192, 3
 # The curve is still rising where the next point is this many times as fast.
@@ -227,7 +227,7 @@ class Curve:
         seconds = max(lab.phase_s, connections / _MOST_REQUESTS_PER_S)
         each_bytes = min(expected_rate * seconds, lab.most_bytes) / ranks / connections
         size_bytes = min(max(int(each_bytes), _LEAST_REQUEST_BYTES), self._request_bytes)
-        # The first wave also opens the connections, which trial_shares as much as a small request.
+        # The first wave also opens the connections, which costs as much as a small request.
         least_waves = (
             _LEAST_SMALL_WAVES if expected_rate and size_bytes < _LEAST_REQUEST_BYTES else 1
         )

@@ -14,6 +14,7 @@ from tests.support.engines import PLAIN, engine_file
 from tests.support.link import behind_link
 from tests.support.proxy import proxied
 from tests.support.servers import contents, flags, open_uploads, reach
+from tests.support.slowmount import slow_mount
 
 GB = ("--workload", "gb", "--ranks", 1, "--device", "cpu")
 
@@ -41,14 +42,17 @@ def test_it_names_latency_and_its_config_file_runs(cli, s3):
 
 
 def test_it_blames_an_engine_that_sleeps_and_claims_no_gain(cli):
-    sleeper = PLAIN.replace("folder):\n", "folder):\n    __import__('time').sleep(0.4)\n")
+    sleeper = PLAIN.replace("folder):\n", "folder):\n    __import__('time').sleep(0.6)\n")
     work = (*TINY, "--ranks", 1, "--engine", engine_file(cli, sleeper))
-    found = cli("diagnose", *work, "--time-limit", "45s", "-o", "best.toml", "--json").json
+    # Other tests change the rate of the disk, and a diagnosis starts again whenever it falls.
+    with slow_mount(cli.folder / "steady", "all files", bytes_per_s=2e6) as mount:
+        options = ("--target", mount, *work, "--time-limit", "60s", "-o", "best.toml", "--json")
+        found = cli("diagnose", *options).json
+        assert not list(mount.iterdir())
     for finding in (found["diagnosis"]["save"], found["diagnosis"]["load"]):
         assert (finding["limit"], finding["gain"]) == ("engine", 1)
         assert [r["name"] for r in finding["evidence"]["ladder"]] == ["storage", "client", "engine"]
     assert tomllib.loads((cli.folder / "best.toml").read_text())["run"]["engine"] == "mine.py"
-    assert not list(cli.folder.glob("ckptbench-*"))
 
 
 @pytest.mark.thorough
