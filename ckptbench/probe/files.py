@@ -121,24 +121,21 @@ class Files:
             if is_replaced or status.st_size < watch.sizes[name] / 2:
                 return None  # A later save has taken its name.
             count = unsynced_bytes(path, status.st_size, mount_of(os.path.dirname(path)))
-        except OSError:
-            return self._unsynced_elsewhere(watch, name)
-        return 0 if count is None and self._was_synced(status, watch.start) else count
+        except OSError:  # It has lost its name, as when another rank has renamed its folder.
+            seen = watch.seen.get(name)
+            synced_sizes = self._sizes_at_syncs(seen, watch.start) if seen else []
+            return 0 if any(size >= watch.sizes[name] for size in synced_sizes) else None
+        if count is None and status.st_size in self._sizes_at_syncs(status, watch.start):
+            return 0
+        return count
 
-    def _unsynced_elsewhere(self, watch: Watch, name: str) -> int | None:
-        """Judge a file that has lost its name, as when another rank has renamed its folder."""
-        seen = watch.seen.get(name)
-        is_synced = seen and any(
-            at >= watch.start
-            and (device, inode) == (seen.st_dev, seen.st_ino)
-            and size >= watch.sizes[name]
+    def _sizes_at_syncs(self, file: os.stat_result, since: float) -> list[float]:
+        """List the size that a file had each time that the job synced it."""
+        return [
+            size
             for at, device, inode, size in self._synced
-        )
-        return 0 if is_synced else None
-
-    def _was_synced(self, status: os.stat_result, since: float) -> bool:
-        version = [status.st_dev, status.st_ino, status.st_size]
-        return any(at >= since and synced == version for at, *synced in self._synced)
+            if at >= since and (device, inode) == (file.st_dev, file.st_ino)
+        ]
 
     def renamed(self, path: str, since: float) -> str:
         for at, old, new in list(self._renames):
