@@ -46,8 +46,12 @@ def headline(outcome: Outcome) -> str:
     if outcome.started_history and not outcome.exit_code:
         return "The history is started. There was no baseline to compare with."
     counts = Counter(check.verdict for check in outcome.checks)
-    tally = ", ".join(f"{count} {_PAST.get(verdict, verdict)}" for verdict, count in counts.items())
-    return f"The gate {'failed' if outcome.exit_code else 'passed'}: {tally}."
+    verdict = f"The gate {'failed' if outcome.exit_code else 'passed'}"
+    total = len(outcome.checks)
+    if set(counts) == {"pass"}:
+        return f"{verdict} all {total:,} checks." if total > 1 else f"{verdict} its only check."
+    tally = ", ".join(f"{count} {_PAST.get(name, name)}" for name, count in counts.items())
+    return f"{verdict}. It made {counted(total, 'check')}: {tally}."
 
 
 def sentence(check: Check) -> str:

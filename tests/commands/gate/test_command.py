@@ -113,7 +113,7 @@ def test_a_case_whose_work_changed_is_recorded_only_when_it_is_accepted(cli):
     assert "only with --accept: nfs" in gate("ext4")
     assert "1 incomparable" in gate("ext4")
     gate("ext4", "--accept", "a local disk")
-    assert "6 pass" in gate("ext4")
+    assert "passed all 6 checks" in gate("ext4")
 
 
 def recipe(cli, seconds, *more, code=0):
@@ -149,3 +149,18 @@ def test_each_store_has_its_own_budget_row_whose_limit_is_called_that(cli):
         said,
     )
     assert "baseline" not in said
+
+
+@pytest.mark.parametrize(
+    ("limits", "code", "headline"),
+    [
+        (["9s"], 0, "The gate passed its only check."),
+        (["9s", "9s"], 0, "The gate passed all 2 checks."),
+        (["1ms", "9s"], 1, "The gate failed. It made 2 checks: 1 failed, 1 passed."),
+    ],
+)
+def test_the_first_line_counts_the_checks(cli, limits, code, headline):
+    metrics = zip(("save_s", "load_s"), limits, strict=False)
+    budgets = [f"--budget={metric}<={limit}" for metric, limit in metrics]
+    done = cli("gate", write(cli.folder / "new.json", timed()), *budgets, code=code)
+    assert done.stdout.splitlines()[0] == headline
