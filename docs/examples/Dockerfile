@@ -7,8 +7,8 @@ COPY pyproject.toml README.md LICENSE /source/
 COPY ckptbench /source/ckptbench
 COPY workloads /source/workloads
 # Frameworks such as DCP reach buckets through s3fs, gcsfs and adlfs.
-RUN pip install --no-cache-dir '/source[safetensors,s3fs,gcsfs,adlfs]'
-RUN useradd --create-home --uid 1000 bench
+RUN pip install --no-cache-dir '/source[safetensors,s3fs,gcsfs,adlfs]' \
+    && useradd --create-home --uid 1000 bench
 USER 1000
 WORKDIR /home/bench
 ENTRYPOINT ["ckptbench"]
