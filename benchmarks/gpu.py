@@ -28,28 +28,25 @@ def snapshots(setup: Setup, device: str = "cuda", size_bytes: int = GIB) -> Iter
         if on_gpu:
             torch.cuda.synchronize()
 
-    def measure(engine: str, strategy: str, device: str, *more: str) -> Figures:
-        work = ("--target", setup.folder, "--workload", "gb", "--size-per-rank", size_bytes)
+    large = ("--workload", "gb", "--size-per-rank", size_bytes, "--iterations", 3)
+    small = ("--workload", "kb")
+
+    def measure(engine: str, strategy: str, device: str, *work: object) -> Figures:
         method = ("--engine", engine, "--strategy", strategy, "--device", device, "--ranks", 1)
-        summary = run_case(*work, *method, *more, "--iterations", 3)["summary"]
+        summary = run_case("--target", setup.folder, *work, *method)["summary"]
         rates = zip(RATES, (summary["save_mb_s"], summary["load_mb_s"]), strict=True)
         return {_STALL: 1000 * summary["stall_s"]["median"], **dict(rates)}
 
-    def small_files(device: str) -> Figures:
-        work = ("--target", setup.folder, "--workload", "kb", "--strategy", "sync")
-        summary = run_case(*work, "--device", device, "--ranks", 1)["summary"]
-        return dict(zip(RATES, (summary["save_mb_s"], summary["load_mb_s"]), strict=True))
-
     medians = setup.in_turns(
         {
-            OURS: partial(measure, "native", "async", device),
+            OURS: partial(measure, "native", "async", device, *large),
             _COPY: lambda: {_STALL: 1000 * statistics.median(timed(copy) for _ in range(3))},
-            _DCP: partial(measure, "dcp", "async", device),
-            _TUNED_DCP: partial(measure, "dcp", "async", device, "--dcp-stager", "reused"),
-            "sync": partial(measure, "native", "sync", device),
-            _HOST: partial(measure, "native", "sync", "cpu"),
-            "kb": partial(small_files, device),
-            _HOST_KB: partial(small_files, "cpu"),
+            _DCP: partial(measure, "dcp", "async", device, *large),
+            _TUNED_DCP: partial(measure, "dcp", "async", device, *large, "--dcp-stager", "reused"),
+            "sync": partial(measure, "native", "sync", device, *large),
+            _HOST: partial(measure, "native", "sync", "cpu", *large),
+            "kb": partial(measure, "native", "sync", device, *small),
+            _HOST_KB: partial(measure, "native", "sync", "cpu", *small),
         }
     )
     yield medians.row("`async`", _STALL, [_COPY], most=1.1)

@@ -19,14 +19,12 @@ from ckptbench.planning.tuning import STREAM_BYTES
 from ckptbench.rank.engines.base import Role, StepFolder
 from ckptbench.rank.engines.native import NativeEngine, file_name
 from ckptbench.rank.state.arena import Arena
-from ckptbench.rank.state.state import State
+from ckptbench.rank.state.state import SPOILED, State
 from ckptbench.rank.state.streampattern import StreamPattern
 from ckptbench.transfer.extents import Extent, largest_part_bytes
 from ckptbench.transfer.store import OpenStore
 from ckptbench.units import MIB, format_size
 from ckptbench.workloads.image import image_of, round_up
-
-_SPOILED = 0xA5
 
 
 class _File(NamedTuple):
@@ -127,7 +125,7 @@ class _Parts:
 
     def spoil(self) -> None:
         """Overwrite it all, or a read that brings nothing could pass for the last write."""
-        np.frombuffer(self._used, np.uint8).fill(_SPOILED)
+        np.frombuffer(self._used, np.uint8).fill(SPOILED)
 
     @contextmanager
     def borrowed(self, size_bytes: int) -> Iterator[memoryview]:

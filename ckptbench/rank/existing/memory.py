@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ckptbench.rank.state.cuda import CudaDevice
+from ckptbench.rank.state.state import SPOILED
 from ckptbench.units import MIB
 from ckptbench.workloads.dtypes import DTYPES
 from ckptbench.workloads.image import round_up
@@ -63,7 +64,7 @@ class Memory:
 
     def spoil(self) -> None:
         """Fill it, so that no earlier load can stand in for the next."""
-        self.bytes.fill_(0xA5)
+        self.bytes.fill_(SPOILED)
         self.settle()
 
     def settle(self) -> None:
