@@ -172,3 +172,5 @@ def overhead(setup: Setup) -> Iterator[Row]:
     for name, tensors, elements in (("2,000 tensors", 2000, 256), ("512 MiB", 128, 2**20)):
         saves = in_turns("--saves", 9, "--tensors", tensors, "--elements", elements)
         yield row(name, "save ms", saves, max(5, 0.01 * saves[1]["save ms"]))
+    copies = in_turns("--saves", 100, "--tensors", 4, "--elements", 2**21, "--copies")
+    yield row("100 saves of a new copy of 32 MiB", "final MiB", copies, 20)

@@ -14,6 +14,7 @@ parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--saves", type=int, default=0)
 parser.add_argument("--tensors", type=int, default=0)
 parser.add_argument("--elements", type=int, default=0)
+parser.add_argument("--copies", action="store_true", help="save a new copy of the state each time")
 options = parser.parse_args()
 
 
@@ -38,9 +39,12 @@ state = {f"layer.{n}.weight": torch.ones(options.elements) for n in range(option
 os.makedirs(options.folder)
 times_s = []
 for number in range(options.saves):
+    if options.copies:
+        state = {name: tensor.clone() for name, tensor in state.items()}
     start_s = time.monotonic()
     torch.save(state, path := f"{options.folder}/{number}.pt")
     times_s.append(time.monotonic() - start_s)
     train(10)
     os.remove(path)
-print(json.dumps(figures | {"save ms": 1e3 * statistics.median(times_s or [0])}))
+figures |= {"save ms": 1e3 * statistics.median(times_s or [0]), "final MiB": resident_mib()}
+print(json.dumps(figures))

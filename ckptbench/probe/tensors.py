@@ -21,7 +21,7 @@ _SAMPLED_TENSORS, _SAMPLED_BYTES, _REMEMBERED_STATES = 4, 256, 16
 _DIGITS = re.compile(r"\d+")
 
 _layouts: dict[object, int] = {}
-_states: OrderedDict[object, tuple[int, object]] = OrderedDict()
+_states: OrderedDict[object, tuple[int, list[Any]]] = OrderedDict()
 _state_numbers = count(1)
 new_layouts: list[dict[str, Any]] = []
 """Events that are yet to be written."""
@@ -96,10 +96,22 @@ def signature_of(state: Any) -> int | None:
         marks.append((reference.cdata, local.storage_offset(), version, _hash_of_start(local)))
     if not marks:
         return None
+    _forget_freed_states()
     number, _ = _states.setdefault(tuple(marks), (next(_state_numbers), references))
     if len(_states) > _REMEMBERED_STATES:
         _states.popitem(last=False)
     return number
+
+
+def _forget_freed_states() -> None:
+    """Drop the states that no save can hold again, since one of their tensors has been freed.
+
+    A weak reference keeps a few bytes of the heap. They can lie next to the freed tensor's data,
+    and then `malloc` cannot use that gap for the job's next aligned tensor of the same size.
+    """
+    for marks, (_, references) in list(_states.items()):
+        if any(reference.expired() for reference in references):
+            _states.pop(marks, None)
 
 
 def _hash_of_start(tensor: Any) -> int:
